@@ -1,0 +1,19 @@
+"""Run reinforcement-learning environments in parallel, through shared memory."""
+
+from shmvec._engine.backends.ray_options import RayBackend
+from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
+from shmvec._vector.batch import Batch
+from shmvec._vector.env import AsyncVectorEnv
+from shmvec._vector.make import make_vec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncVectorEnv",
+    "Batch",
+    "RayBackend",
+    "ShmvecError",
+    "StepTimeoutError",
+    "WorkerDiedError",
+    "make_vec",
+]

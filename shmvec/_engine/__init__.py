@@ -1,0 +1,1 @@
+"""The private engine. Imports point down only: pool, backends, group, data."""

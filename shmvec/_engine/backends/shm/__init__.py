@@ -1,0 +1,1 @@
+"""Worker processes on this machine, joined by shared memory and semaphores."""

@@ -1,0 +1,1 @@
+"""What both ends share: the ring, the messages, and how values are encoded."""

@@ -1,0 +1,22 @@
+"""Functions that the pool can call on an env, inside its worker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def get_through_wrappers(env: Any, name: str) -> Any:
+    lookup = getattr(env, "get_wrapper_attr", None)
+    return getattr(env, name) if lookup is None else lookup(name)
+
+
+def call_or_get(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = get_through_wrappers(env, name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
+def set_through_wrappers(env: Any, name: str, value: Any) -> None:
+    if hasattr(env, "set_wrapper_attr"):
+        env.set_wrapper_attr(name, value)
+    else:
+        setattr(env, name, value)

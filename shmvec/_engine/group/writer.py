@@ -1,0 +1,204 @@
+"""Check what an env returned, and write it to the env's row or to the side channel."""
+
+from __future__ import annotations
+
+import reprlib
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shmvec._engine.data import pickling, protocol
+from shmvec._engine.data.info_schema import InfoSchema, schema_of
+from shmvec._engine.data.ring import INFO_ROW_BYTES, REWARD_TYPES, Ring
+from shmvec._engine.data.trees import Leaf, checked
+from shmvec._engine.group.seat import Seat
+from shmvec._errors import BadValueError
+
+_MAX_SCHEMAS = 256  # an env that keeps inventing keys must not grow the cache for ever
+_REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
+
+
+class _Packer:
+    __slots__ = ("arrays", "id", "pack_into", "schema", "size")
+
+    def __init__(self, schema: InfoSchema) -> None:
+        packing = struct.Struct(schema.format)
+        self.schema = schema
+        self.id = schema.id
+        self.size = packing.size
+        self.pack_into = packing.pack_into
+        self.arrays = [at for at, field in enumerate(schema.fields) if field.kind is np.ndarray]
+
+
+class RowWriter:
+    """Writes one group's rows. `notes` gathers what must go with the next reply."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.notes: dict[tuple[int, int], Any] = {}
+        self.info_bytes = 0  # the widest info row so far
+        # A memoryview takes a scalar several times faster than an array does.
+        self.rewards: Any = ring.rewards.data
+        self.finished_at: Any = ring.finished_at.data
+        self._reward_types = ring.reward_types.data
+        self._terminated = ring.terminated.data
+        self._truncated = ring.truncated.data
+        self._first = ring.first.data
+        self._schema_ids = ring.info_schemas.data
+        self._info_rows = ring.info_rows.data
+        self._ring = ring
+        self._tree = ring.layout.observations
+        self._checked = ring.layout.checked
+        self._packers: dict[tuple[Any, ...], _Packer | None] = {}
+        self._announced: set[int] = set()
+        leaves = self._tree.leaves
+        self._has_loose_leaves = any(leaf.dtype is None for leaf in leaves)
+        self._int_ranges = [_int_range(leaf) for leaf in leaves]
+        # An array of exactly this shape and dtype needs no further check.
+        plain = ring.observations[0][0] if self._tree.is_leaf else None
+        self.plain_shape = None if plain is None else plain.shape[1:]
+        self.plain_dtype = np.dtype(float) if plain is None else plain.dtype
+
+    def seat(self, seat: Seat, row: int, slots: int) -> None:
+        """Give a seat its row. A private ring's single slot serves for all `slots`."""
+        seat.row = row
+        seat.targets = []
+        for slot in range(slots):
+            arrays = self._ring.observations[min(slot, self._ring.layout.slots - 1)]
+            places = [None if array is None else array[row, ...] for array in arrays]
+            seat.targets.append(places[0] if self._tree.is_leaf else places)
+
+    def observation(self, seat: Seat, slot: int, obs: Any) -> None:
+        places = seat.targets[slot]
+        if (
+            type(obs) is np.ndarray
+            and obs.shape == self.plain_shape
+            and obs.dtype == self.plain_dtype
+        ):
+            places[...] = obs
+        elif not self._checked:
+            self.notes[protocol.OBS, seat.env_id] = self._dumps(seat, obs, "observation")
+        elif self._tree.is_leaf:
+            self._leaves(seat, [places], [obs])
+        else:
+            self._leaves(seat, places, self._tree.flatten(obs, f"env {seat.env_id}: observation"))
+
+    def _leaves(self, seat: Seat, places: list[Any], values: list[Any]) -> None:
+        loose = []
+        for index, value in enumerate(values):
+            place, kind = places[index], type(value)
+            if place is None:
+                loose.append(value)
+            elif (
+                value in self._int_ranges[index]
+                if kind is int
+                else (kind is np.ndarray or kind is place.dtype.type)
+                and value.dtype == place.dtype
+                and value.shape == place.shape
+            ):
+                place[...] = value
+            else:
+                leaf = self._tree.leaves[index]
+                place[...] = checked(value, leaf, f"env {seat.env_id}: observation")
+        if self._has_loose_leaves:
+            self.notes[protocol.OBS, seat.env_id] = self._dumps(seat, loose, "observation")
+
+    def reward(self, seat: Seat, reward: Any) -> None:
+        code = _REWARD_CODES.get(type(reward))
+        if code is not None:
+            seat.reward_type = type(reward)
+        else:
+            seat.reward_type, code = None, 0
+            if self._checked:
+                reward = _as_number(reward, seat.env_id)
+            else:
+                self.notes[protocol.REWARD, seat.env_id] = self._dumps(seat, reward, "reward")
+                reward = 0.0
+        self.rewards[seat.row] = reward
+        self._reward_types[seat.row] = code
+
+    def flags(self, seat: Seat, terminated: bool, truncated: bool, first: bool) -> None:
+        row = seat.row
+        self._terminated[row] = terminated
+        self._truncated[row] = truncated
+        self._first[row] = first
+        seat.flagged = terminated or truncated or first
+
+    def final(self, seat: Seat, obs: Any, info: Any) -> None:
+        """Capture the end of an episode before the reset can reuse its objects."""
+        self.notes.pop((protocol.OBS, seat.env_id), None)
+        self.notes[protocol.FINAL, seat.env_id] = (
+            self._dumps(seat, obs, "final observation"),
+            self._dumps(seat, self._as_mapping(seat, info), "info"),
+        )
+
+    def info(self, seat: Seat, info: Any) -> None:
+        schema_id = 0
+        if info:
+            if type(info) is dict:
+                schema_id = self._pack(seat, info)
+            if not schema_id:
+                pickled = self._dumps(seat, self._as_mapping(seat, info), "info")
+                self.notes[protocol.INFO, seat.env_id] = pickled
+        if schema_id != seat.schema_id:
+            self._schema_ids[seat.row] = seat.schema_id = schema_id
+
+    def forget_announcements(self) -> None:
+        """Announce each schema anew, as an interrupted caller may have dropped a reply."""
+        self._announced.clear()
+
+    def _pack(self, seat: Seat, info: dict[Any, Any]) -> int:
+        values: Any = info.values()
+        signature = (*info, *map(type, values))
+        packer = self._packers.get(signature) or self._new_packer(signature, info)
+        if packer is not None and packer.arrays:
+            values = list(values)
+            for at in packer.arrays:
+                signature += (values[at].dtype, values[at].shape)
+                values[at] = values[at].tobytes()
+            packer = self._packers.get(signature) or self._new_packer(signature, info)
+        if packer is None:
+            return 0
+        try:
+            packer.pack_into(self._info_rows, seat.row * INFO_ROW_BYTES, *values)
+        except struct.error:  # an int beyond 64 bits
+            return 0
+        if packer.id not in self._announced:
+            self._announced.add(packer.id)
+            self.info_bytes = max(self.info_bytes, packer.size)
+            self.notes.setdefault((protocol.SCHEMAS, 0), []).append(packer.schema)
+        return packer.id
+
+    def _new_packer(self, signature: tuple[Any, ...], info: dict[Any, Any]) -> _Packer | None:
+        if signature not in self._packers and len(self._packers) < _MAX_SCHEMAS:
+            schema = schema_of(info)
+            self._packers[signature] = None if schema is None else _Packer(schema)
+        return self._packers.get(signature)
+
+    def _as_mapping(self, seat: Seat, info: Any) -> Any:
+        if isinstance(info, Mapping):
+            return info
+        if info is None:
+            return {}
+        raise BadValueError(f"env {seat.env_id}: info is {reprlib.repr(info)}; expected a dict")
+
+    def _dumps(self, seat: Seat, value: Any, what: str) -> bytes:
+        return pickling.dumps(value, f"env {seat.env_id}: {what}", to_caller=True)
+
+
+def _int_range(leaf: Leaf) -> range:
+    """Return the Python ints that a leaf holds as they are."""
+    if leaf.dtype is None or leaf.dtype.kind not in "iu" or leaf.shape:
+        return range(0)
+    limits = np.iinfo(leaf.dtype)
+    return range(limits.min, limits.max + 1)
+
+
+def _as_number(reward: Any, env_id: int) -> float:
+    try:
+        if hasattr(reward, "__float__") and not np.iscomplexobj(reward):
+            return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise BadValueError(f"env {env_id}: reward is {reprlib.repr(reward)}; expected one real number")

@@ -1,0 +1,1 @@
+"""Who is idle, busy or ready. The pool knows no framework."""

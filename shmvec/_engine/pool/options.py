@@ -1,0 +1,49 @@
+"""The choices that every front end offers, checked once."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import sys
+from typing import Any
+
+from shmvec._engine.backends.ray_options import RayBackend
+from shmvec._errors import ShmvecError
+
+_CONTEXTS = (None, "fork", "forkserver", "spawn")
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolOptions:
+    num_workers: int | None = None
+    backend: str | RayBackend = "shm"
+    on_error: str = "raise"
+    step_timeout: float | None = None
+    context: str | None = None
+    max_concurrency: int | None = None
+
+    def __post_init__(self) -> None:
+        if sys.platform == "win32":
+            raise ShmvecError("shmvec needs POSIX semaphores, which Windows lacks. Run it in WSL.")
+        check_count("num_workers", self.num_workers, minimum=0)
+        check_count("max_concurrency", self.max_concurrency, minimum=1)
+        if not isinstance(self.backend, RayBackend) and self.backend not in ("shm", "ray"):
+            raise ValueError(f"backend must be 'shm', 'ray' or a RayBackend, not {self.backend!r}")
+        if self.on_error not in ("raise", "restart"):
+            raise ValueError(f"on_error must be 'raise' or 'restart', not {self.on_error!r}")
+        if self.context not in _CONTEXTS:
+            raise ValueError(f"context must be one of {_CONTEXTS}, not {self.context!r}")
+        timeout = self.step_timeout
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
+            raise ValueError(f"step_timeout must be a positive number of seconds, not {timeout!r}")
+        if self.num_workers == 0 and timeout is not None:
+            raise ValueError("step_timeout needs a worker to stop, and num_workers=0 has none")
+        if self.backend != "shm" and (self.num_workers == 0 or self.context is not None):
+            raise ValueError("num_workers=0 and context are about local processes, not Ray actors")
+
+
+def check_count(name: str, value: Any, *, minimum: int) -> None:
+    """Refuse anything but None or an integer of at least `minimum`."""
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if value is not None and not (is_integer and value >= minimum):
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")

@@ -1,0 +1,470 @@
+"""The pool: per-env send and receive, lock-step on top of that, and calls.
+
+Interrupt rule: `_state` is _WORKING from the first change that an operation makes until its last.
+If the next operation finds it so, an interrupt tore the bookkeeping, and `_enter` has it rebuilt.
+A pool serves one thread at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from shmvec._engine.data import pickling, protocol
+from shmvec._engine.data.actions import PICKLED, ActionRing
+from shmvec._engine.data.failures import Failure, combine
+from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, SLOT_MASK, STREAM
+from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring, ring_bytes
+from shmvec._engine.data.trees import Array, Tree
+from shmvec._engine.pool import reports, startup
+from shmvec._engine.pool.hangs import HangWatch
+from shmvec._engine.pool.lending import Lender, slot_count
+from shmvec._engine.pool.lifetime import Lifetime
+from shmvec._engine.pool.options import PoolOptions
+from shmvec._engine.pool.reader import Reader, Rows
+from shmvec._errors import (
+    BusyError,
+    ClosedError,
+    NotInFlightError,
+    NotPicklableError,
+    ResetNeededError,
+    WorkerDiedError,
+    name_envs,
+)
+
+_CALM = 0  # idle, sound, and with nothing to say: the next lock-step needs no checks
+_OPEN = 1
+_WORKING = 2
+_CLOSED = 3
+_EVERY_ROW = slice(None)
+_LOOK_SECONDS = 0.1  # a caller that always finds rows ready must still learn of a death
+
+
+class Pool:
+    """Envs in workers. The constructor builds them; `attach` makes them ready to step."""
+
+    def __init__(self, factories: Sequence[Callable[[], Any]], options: PoolOptions) -> None:
+        started = monotonic()
+        self._dispatcher, self.descriptions = startup.start(factories, options)
+        self._backend = backend = self._dispatcher.backend
+        self._lifetime = Lifetime(self, backend)
+        self._build_seconds = monotonic() - started
+        self.options = options
+        self.num_envs = len(factories)
+        self.num_workers = 0 if backend.in_process else len(backend.groups)
+        self.in_flight: set[int] = set()  # sent, and not yet delivered
+        self._worker_of = [worker for worker, group in enumerate(backend.groups) for _ in group]
+        # In this process a value needs no class sent along, just as on the way back.
+        self._dumps = functools.partial(pickling.dumps, to_caller=backend.in_process)
+        self._state = _OPEN
+        self._closed_because = "it was closed"
+        self._never_reset = set(range(self.num_envs))
+        self._needs_reset: set[int] = set()
+        self._abandoned = False  # whether work in flight is to be discarded
+        self._may_warn = self.num_workers > 0 and options.max_concurrency is None
+        self._look_due = 0.0
+        self._call: tuple[Any, ...] = ()
+
+    def attach(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        autoreset: str,
+        *,
+        copy: bool = True,
+        shared: bool = True,
+        checked: bool = True,
+    ) -> None:
+        """Size the ring. Unless `checked`, only a plain array that fits its space uses it."""
+        dispatcher, backend = self._dispatcher, self._backend
+        if not checked and not Tree(observation_space).is_leaf:
+            observation_space = None
+        observations, timeout = Tree(observation_space), self.options.step_timeout
+        shared = shared and backend.shares_memory
+        slots = slot_count(observations, self.num_envs, copy)
+        layout = Layout(
+            *(self.num_envs, observations, Tree(action_space), slots, autoreset),
+            shared=shared,
+            checked=checked,
+            timed=timeout is not None,
+        )
+        ring = Ring(layout, backend.create_ring(ring_bytes(layout)) if shared else None)
+        self._actions = ActionRing(ring)
+        self._lender = Lender(ring, copy, shared and not backend.in_process)
+        self._reader = Reader(ring, self._lender, observation_space)
+        dispatcher.ring, dispatcher.reader = ring, self._reader
+        for worker in range(len(backend.groups)):
+            backend.send(worker, (protocol.ATTACH, layout))
+        self.settle()
+        dispatcher.restarts = self.options.on_error == "restart"
+        if timeout is not None:
+            dispatcher.watch = HangWatch(backend, timeout, self._build_seconds)
+
+    # Lock-step: every env takes part, and the batch is one slot of the ring.
+
+    def step_all(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        """Step every env, and return what Gymnasium's `step` does."""
+        if self._state != _CALM:
+            self._prepare_step_all()
+        code = self._actions.write(actions, _EVERY_ROW)
+        if code == PICKLED:
+            self.begin_step_all(actions)
+        else:
+            self._state = _WORKING
+            slot = self._lender.choose()
+            dispatcher = self._dispatcher
+            dispatcher.order = order = slot | code << ACTION_SHIFT
+            events = self._backend.step_groups(order)
+            if events is None and not dispatcher.restarts:
+                self._state = _CALM
+                return self._reader.read_step(slot)
+            dispatcher.adopt_step(events)
+            self._state = _OPEN
+        return self._reader.read_step(self._finish_all(None))
+
+    def begin_step_all(self, actions: Any) -> None:
+        if self._state != _CALM:
+            self._prepare_step_all()
+        self._send_steps(actions, None, self._lender.choose())
+
+    def begin_reset_all(self, arguments: Sequence[Mapping[str, Any] | None]) -> None:
+        """Discard what is in flight and reset. An env whose entry is None repeats its observation."""
+        pickled = self._pickle_resets(arguments)
+        self._enter()
+        kept = {env_id for env_id, kwargs in enumerate(arguments) if kwargs is None}
+        self._require_reset(kept & self._never_reset, "never been reset")
+        self.discard()
+        self._require_reset(kept & self._needs_reset)
+        self._send_resets(range(self.num_envs), arguments, pickled, self._lender.choose())
+
+    def wait_all(self, timeout: float | None = None) -> Rows | None:
+        """Return the batch that was begun, or None at the timeout.
+
+        After a timeout the batch can still be waited for. Any other operation discards it.
+        """
+        self._enter()
+        self._abandoned = False
+        slot = self._finish_all(_deadline(timeout))
+        return None if slot < 0 else self._reader.read(slot, None)
+
+    # Per env: rows are gathered from the home slot.
+
+    def send_steps(
+        self, actions: Any, env_ids: list[int], *, stream: bool = True, hold_reset: bool = False
+    ) -> None:
+        """Start a step in each env. `actions` has a row for each id."""
+        self._prepare_send(env_ids)
+        if self._needs_reset:
+            self._require_reset(self._needs_reset.intersection(env_ids))
+        self._send_steps(actions, env_ids, HOME_SLOT | STREAM * stream | HOLD_RESET * hold_reset)
+
+    def send_resets(
+        self, env_ids: list[int], arguments: Sequence[Mapping[str, Any]], *, stream: bool = True
+    ) -> None:
+        """Start `env.reset(**kwargs)` in each env."""
+        pickled = self._pickle_resets(arguments)
+        self._prepare_send(env_ids)
+        order = HOME_SLOT | STREAM * stream | self._dispatcher.order & HOLD_RESET
+        self._send_resets(env_ids, arguments, pickled, order)
+
+    def recv(self, k: int | None, timeout: float | None = None, *, or_more: bool = False) -> Rows:
+        """Return the `k` oldest rows, by default all in flight, or fewer at the timeout."""
+        self._prepare_send([])
+        count = len(self.in_flight) if k is None else k
+        if not self.in_flight:
+            self._require_reset(self._needs_reset)
+        if count > len(self.in_flight):
+            raise NotInFlightError(
+                f"cannot wait for {count} rows: only {len(self.in_flight)} envs are in flight"
+            )
+        dispatcher, ready = self._dispatcher, self._dispatcher.ready
+        if or_more or monotonic() > self._look_due:
+            self._look_due = monotonic() + _LOOK_SECONDS
+            self._wait(lambda: False, 0.0)
+        self._wait(lambda: len(ready) >= count or bool(dispatcher.failures), _deadline(timeout))
+        self._raise_failures()
+        return self._deliver(ready[: None if or_more else count])
+
+    def recv_envs(self, env_ids: list[int]) -> Rows:
+        """Return the rows of these envs, which are in flight, in this order."""
+        self._enter()
+        owed = [self._dispatcher.owed[worker] for worker in {self._worker_of[i] for i in env_ids}]
+        wanted = set(env_ids)
+        try:
+            self._wait(lambda: all(wanted.isdisjoint(each) for each in owed), None)
+            self._raise_failures()
+        except Exception:
+            self._abandoned = self._abandoned or self.in_flight <= wanted
+            raise
+        return self._deliver(env_ids)
+
+    # Calls: `function(env, *arguments)` in the worker, one round trip for each worker.
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        env_ids: Sequence[int],
+        arguments: Sequence[tuple[Any, ...]],
+        label: str,
+        *,
+        setting: str | None = None,
+    ) -> list[Any]:
+        """Return a result for each id. A call that names a `setting` is repeated after a rebuild."""
+        self.begin_call(function, env_ids, arguments, label, setting=setting)
+        return self.wait_call() or []
+
+    def begin_call(
+        self,
+        function: Callable[..., Any],
+        env_ids: Sequence[int],
+        arguments: Sequence[tuple[Any, ...]],
+        label: str,
+        *,
+        setting: str | None = None,
+    ) -> None:
+        self._enter()
+        dispatcher, code = self._dispatcher, self._dumps(function, label)
+        distinct = {id(each): each for each in arguments}
+        by_id = {key: self._dumps(each, f"an argument of {label}") for key, each in distinct.items()}
+        pickled = [by_id[id(each)] for each in arguments]
+        self._wait(lambda: not dispatcher.asked, None)  # one that timed out must not answer this
+        self._state = _WORKING
+        shares = self._by_worker(env_ids)
+        self._call = (shares, env_ids, label, setting, code, pickled)
+        for worker, positions in shares.items():
+            ids, own = [env_ids[at] for at in positions], [pickled[at] for at in positions]
+            dispatcher.ask(worker, (protocol.CALL, ids, code, own, label))
+        self._state = _OPEN
+
+    def wait_call(self, timeout: float | None = None) -> list[Any] | None:
+        """Return the results of the call that was begun, or None at the timeout."""
+        self._enter()
+        dispatcher = self._dispatcher
+        if not self._wait(lambda: not dispatcher.asked, _deadline(timeout)):
+            return None
+        (shares, env_ids, label, setting, code, pickled), self._call = self._call, ()
+        results: list[Any] = [None] * len(env_ids)
+        for worker, positions in shares.items():
+            for at, answer in zip(positions, dispatcher.answers.pop(worker), strict=True):
+                results[at] = answer
+                if setting is not None and not isinstance(answer, Failure):
+                    dispatcher.history.note_setting(env_ids[at], setting, code, pickled[at])
+        if failures := [each for each in results if isinstance(each, Failure)]:
+            raise combine(failures)
+        try:
+            return [pickling.loads(each) for each in results]
+        except Exception as error:
+            raise NotPicklableError(f"the result of {label} cannot be unpickled: {error!r}") from error
+
+    # The pool as a whole.
+
+    def require_all_idle(self) -> None:
+        self._enter()
+        self._require_reset(self._needs_reset)
+        if self.in_flight and not self._abandoned:
+            raise BusyError(f"cannot step every env with {name_envs(self.in_flight)} in flight")
+
+    def is_behind(self, *, discarding: bool) -> bool:
+        """Return whether a call, or a lock-step that is `discarding`, must first wait for others."""
+        self._enter()
+        return bool(self._backend.busy if discarding else self._dispatcher.asked)
+
+    def settle(self, timeout: float | None = None) -> bool:
+        """Wait until no worker is busy, and return False if the timeout comes first."""
+        self._enter()
+        return self._wait(lambda: not self._backend.busy, _deadline(timeout))
+
+    def discard(self) -> None:
+        """Let what is in flight finish, and deliver none of it."""
+        self._enter()
+        self._abandoned = True
+        self.settle()
+        self._state = _WORKING
+        dispatcher = self._dispatcher
+        self._needs_reset.update(each.env_id for each in dispatcher.failures if not each.env_intact)
+        dispatcher.forget_work()
+        self.in_flight.clear()
+        self._abandoned = False
+        self._state = _OPEN
+
+    def close(self, grace: float | None = None) -> None:
+        self._state = _CLOSED
+        self._lifetime.close(startup.CLOSE_GRACE_SECONDS if grace is None else grace)
+        self._drop_resources()
+
+    def disown(self) -> None:
+        self._state = _CLOSED
+        self._closed_because = "it belongs to the process that this one was forked from"
+        self._lifetime.disown()
+
+    def _drop_resources(self) -> None:
+        for name in ("_dispatcher", "_backend", "_actions", "_lender", "_reader", "_call"):
+            vars(self).pop(name, None)
+        self.descriptions = []
+
+    def _enter(self) -> None:
+        if self._state == _CLOSED:
+            raise ClosedError(f"this vector env cannot be used: {self._closed_because}")
+        dispatcher = self._dispatcher
+        death = dispatcher.death
+        if death is not None:
+            raise WorkerDiedError(f"{death} The pool can only be closed now.", death.env_ids)
+        if self._state == _WORKING:
+            self._needs_reset.update(range(self.num_envs))
+            self._abandoned = True
+            dispatcher.recover()
+        self._state = _OPEN
+        if self._may_warn and dispatcher.waiting_share is not None:
+            self._may_warn = False
+            text = reports.waiting(dispatcher.waiting_share, self.num_envs, self.num_workers)
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+    def _wait(self, done: Callable[[], bool], deadline: float | None) -> bool:
+        dispatcher = self._dispatcher
+        self._state = _WORKING
+        while not (finished := done()) and dispatcher.death is dispatcher.timeout is None:
+            dispatcher.pump(deadline)
+            if deadline is not None and monotonic() >= deadline:
+                finished = done()
+                break
+        error = dispatcher.death or dispatcher.timeout
+        if error is not None:
+            self._needs_reset |= dispatcher.dropped
+            self.in_flight -= dispatcher.dropped.difference(dispatcher.ready)
+            dispatcher.dropped.clear()
+            dispatcher.timeout = None
+        self._state = _OPEN
+        if error is not None:
+            raise error
+        return finished
+
+    def _finish_all(self, deadline: float | None) -> int:
+        """Wait for a lock-step batch and return its slot, or -1 at the deadline."""
+        dispatcher, busy = self._dispatcher, self._backend.busy
+        self._abandoned = True  # unless it is delivered below
+        if busy and not self._wait(lambda: not busy, deadline):
+            return -1
+        self._raise_failures()
+        self._state = _WORKING
+        dispatcher.ready.clear()
+        self.in_flight.clear()
+        self._abandoned = False
+        calm = not self._needs_reset and not (self._may_warn and dispatcher.waiting_share)
+        self._state = _CALM if calm and dispatcher.death is None else _OPEN
+        return dispatcher.order & SLOT_MASK
+
+    def _raise_failures(self) -> None:
+        if self._dispatcher.failures:
+            self._state = _WORKING
+            failures, self._dispatcher.failures = self._dispatcher.failures, []
+            self._needs_reset.update(each.env_id for each in failures if not each.env_intact)
+            self.in_flight.difference_update(each.env_id for each in failures)
+            self._state = _OPEN
+            raise combine(failures)
+
+    def _deliver(self, env_ids: list[int]) -> Rows:
+        self._state = _WORKING
+        ready = self._dispatcher.ready
+        if ready[: len(env_ids)] == env_ids:
+            del ready[: len(env_ids)]
+        else:
+            taken = set(env_ids)
+            ready[:] = [env_id for env_id in ready if env_id not in taken]
+        self.in_flight.difference_update(env_ids)
+        self._state = _OPEN
+        return self._reader.read(HOME_SLOT, env_ids)
+
+    def _prepare_step_all(self) -> None:
+        self.require_all_idle()
+        if self._abandoned or self._backend.busy:
+            self.discard()
+            self._require_reset(self._needs_reset)
+
+    def _prepare_send(self, env_ids: list[int]) -> None:
+        self._enter()
+        if self._abandoned:
+            self.discard()
+        if not env_ids:
+            return
+        if min(env_ids) < 0 or max(env_ids) >= self.num_envs:
+            unknown = [each for each in env_ids if not 0 <= each < self.num_envs]
+            raise ValueError(f"unknown {name_envs(unknown)}: ids run from 0 to {self.num_envs - 1}")
+        if len(set(env_ids)) != len(env_ids):
+            repeated = {each for each in env_ids if env_ids.count(each) > 1}
+            raise ValueError(f"repeated id: {name_envs(repeated)} can take one request at a time")
+        if not self.in_flight.isdisjoint(env_ids):
+            busy = name_envs(self.in_flight.intersection(env_ids))
+            raise BusyError(f"{busy}: still busy or in flight; receive the last result first")
+
+    def _require_reset(self, env_ids: set[int], why: str = "had an error or interrupt") -> None:
+        if env_ids:
+            raise ResetNeededError(f"call reset() first: {name_envs(env_ids)} {why}")
+
+    def _send_steps(self, actions: Any, env_ids: list[int] | None, order: int) -> None:
+        code = self._actions.write(actions, _EVERY_ROW if env_ids is None else env_ids)
+        order |= code << ACTION_SHIFT
+        groups = self._backend.groups
+        shares = dict(enumerate(groups)) if env_ids is None else self._by_worker(env_ids)
+        requests = []
+        for worker, positions in shares.items():
+            ids = positions if env_ids is None else [env_ids[at] for at in positions]
+            request: protocol.Message = order
+            if code == PICKLED:
+                packed = self._actions.pack(actions, positions, self._dumps)
+                request = (protocol.STEP, list(ids), order, packed)
+            elif len(ids) < len(groups[worker]):
+                request = (protocol.STEP, ids, order, None)
+            requests.append((worker, ids, request))
+        self._send(requests, order)
+
+    def _pickle_resets(self, arguments: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
+        what = "an argument of reset"
+        return [None if kwargs is None else self._dumps(dict(kwargs), what) for kwargs in arguments]
+
+    def _send_resets(
+        self,
+        env_ids: Sequence[int],
+        arguments: Sequence[Mapping[str, Any] | None],
+        pickled: list[bytes | None],
+        order: int,
+    ) -> None:
+        self._state = _WORKING
+        dispatcher = self._dispatcher
+        for env_id, kwargs, data in zip(env_ids, arguments, pickled, strict=True):
+            dispatcher.resetting[env_id] = data
+            if kwargs is not None:
+                dispatcher.history.note_seed(env_id, kwargs.get("seed"))
+                self._needs_reset.discard(env_id)
+                self._never_reset.discard(env_id)
+        requests = []
+        for worker, positions in self._by_worker(env_ids).items():
+            ids, own = [env_ids[at] for at in positions], [pickled[at] for at in positions]
+            requests.append((worker, ids, (protocol.RESET, ids, order, own)))
+        self._send(requests, order)
+
+    def _send(self, requests: Sequence[tuple[int, Sequence[int], protocol.Message]], order: int) -> None:
+        self._state = _WORKING
+        self._dispatcher.order = order
+        for worker, ids, request in requests:
+            self.in_flight.update(ids)
+            self._dispatcher.send_rows(worker, ids, request)
+        self._state = _OPEN
+
+    def _by_worker(self, env_ids: Sequence[int]) -> dict[int, Any]:
+        """Return, for each worker, the positions of its envs in `env_ids`."""
+        shares: dict[int, list[int]] = {}
+        worker_of = self._worker_of
+        for position, env_id in enumerate(env_ids):
+            worker = worker_of[env_id]
+            if worker in shares:
+                shares[worker].append(position)
+            else:
+                shares[worker] = [position]
+        return shares
+
+
+def _deadline(timeout: float | None) -> float | None:
+    return None if timeout is None else monotonic() + timeout

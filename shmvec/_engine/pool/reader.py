@@ -1,0 +1,208 @@
+"""Turn rows of the ring, and their notes, into values that belong to the caller."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from shmvec._engine.data import pickling, protocol
+from shmvec._engine.data.info_schema import InfoSchema
+from shmvec._engine.data.ring import HOME_SLOT, REWARD_TYPES, Ring
+from shmvec._engine.data.trees import Array, walk
+from shmvec._engine.pool import info_batch
+from shmvec._engine.pool.lending import Lender
+from shmvec._errors import NotPicklableError
+
+_NOTE_NAMES = {
+    protocol.INFO: "info",
+    protocol.OBS: "observation",
+    protocol.FINAL: "final observation or info",
+    protocol.REWARD: "reward",
+}
+
+
+class Rows:
+    """Results for some envs. The Gymnasium layout and the per-env one are both built on demand."""
+
+    __slots__ = (
+        "_blocks",
+        "_notes",
+        "_reward_types",
+        "env_ids",
+        "first",
+        "obs",
+        "rewards",
+        "terminated",
+        "truncated",
+    )
+    env_ids: Sequence[int]
+    obs: Any  # batched; for unchecked envs whose values did not fit the ring, a list
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    first: Array
+    _blocks: list[info_batch.Block]
+    _notes: dict[int, dict[int, Any]]  # by note, then by row
+    _reward_types: Array
+
+    def batched_infos(self) -> dict[str, Any]:
+        size, blocks = len(self.env_ids), self._blocks
+        infos = self._notes.get(protocol.INFO, {})
+        finals = self._notes.get(protocol.FINAL)
+        if finals:
+            infos = dict(infos)
+            for row, (obs, info) in finals.items():
+                infos[row] = {"final_obs": obs, "final_info": dict(info), **infos.get(row, {})}
+        if infos or len(blocks) > 1 or (blocks and len(blocks[0][0]) < size):
+            return info_batch.merge(size, sorted(infos.items()), blocks)
+        batched = {}
+        for _, fields in blocks:
+            masks = np.ones((len(fields), size), np.bool_)
+            for (key, kind, column), mask in zip(fields, masks, strict=True):
+                batched[key] = info_batch.whole_column(kind, column)
+                batched["_" + key] = mask
+        return batched
+
+    def env_infos(self) -> list[Any]:
+        """Return each env's info as it gave it. After a same-step reset that is the reset's."""
+        infos: list[Any] = [{} for _ in self.env_ids]
+        for rows, fields in self._blocks:
+            keys = [key for key, _, _ in fields]
+            columns = [info_batch.column_values(kind, column) for _, kind, column in fields]
+            for row, values in zip(rows.tolist(), zip(*columns, strict=True), strict=True):
+                infos[row] = dict(zip(keys, values, strict=True))
+        for row, info in self._notes.get(protocol.INFO, {}).items():
+            infos[row] = info
+        return infos
+
+    def finals(self) -> dict[int, tuple[Any, Any]]:
+        """Return the final observation and info of each row with a same-step reset."""
+        return self._notes.get(protocol.FINAL, {})
+
+    def env_rewards(self) -> Array | list[Any]:
+        """Return the rewards in the envs' own types, or `rewards` if they were all floats."""
+        odd = self._notes.get(protocol.REWARD, {})
+        if not odd and not self._reward_types.any():
+            return self.rewards
+        pairs = zip(self._reward_types.tolist(), self.rewards.tolist(), strict=True)
+        rewards = [REWARD_TYPES[code](reward) for code, reward in pairs]
+        for row, reward in odd.items():
+            rewards[row] = reward
+        return rewards
+
+
+class Reader:
+    """`notes` holds each undelivered row's notes, by env id and then by note."""
+
+    def __init__(self, ring: Ring, lender: Lender, observation_space: Any) -> None:
+        self.notes: dict[int, dict[int, Any]] = {}
+        self._ring = ring
+        self._lender = lender
+        self._tree = tree = ring.layout.observations
+        self._checked = ring.layout.checked
+        self._all_ids = range(ring.layout.num_envs)
+        self._loose = [
+            (index, _batcher(space))
+            for index, (_, space) in enumerate(walk(observation_space))
+            if tree.leaves[index].dtype is None
+        ]
+        self._columns: dict[int, list[tuple[str, type, Array]]] = {}
+        self._no_infos = bytes(ring.info_schemas.nbytes)
+        self._plain_home = ring.observations[HOME_SLOT][0] if tree.is_leaf else None
+
+    def learn(self, schema: InfoSchema) -> None:
+        columns = []
+        for key, kind, dtype, shape, offset in schema.fields:
+            width = np.dtype(dtype).itemsize * int(np.prod(shape))
+            column = self._ring.info_rows[:, offset : offset + width].view(dtype)
+            columns.append((key, kind, column.reshape(len(column), *shape)))
+        self._columns[schema.id] = columns
+
+    def read_step(self, slot: int) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        """Return every env's row as Gymnasium's `step` does."""
+        ring = self._ring
+        if self.notes or ring.info_schemas.tobytes() != self._no_infos:
+            rows = self.read(slot, None)
+            return rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.batched_infos()
+        if slot == HOME_SLOT and self._plain_home is not None:
+            obs = self._plain_home.copy()
+        else:
+            obs = self._tree.unflatten(self._lender.hand_over(slot))
+        return obs, ring.rewards.copy(), ring.terminated.copy(), ring.truncated.copy(), {}
+
+    def read(self, slot: int, env_ids: list[int] | None) -> Rows:
+        """Return the rows of some envs, or of all."""
+        ring, rows = self._ring, Rows()
+        pick: Callable[[Array], Array]
+        if env_ids is None:
+            rows.env_ids, pick = self._all_ids, np.ndarray.copy
+            leaves = self._lender.hand_over(slot)
+        else:
+            index = np.array(env_ids, np.intp)
+            rows.env_ids, pick = env_ids, lambda array: array[index]
+            arrays = ring.observations[slot]
+            leaves = [None if array is None else array.take(index, 0) for array in arrays]
+        rows.rewards = pick(ring.rewards)
+        rows.terminated = pick(ring.terminated)
+        rows.truncated = pick(ring.truncated)
+        rows.first = pick(ring.first)
+        rows._reward_types = pick(ring.reward_types)
+        rows._blocks = self._blocks(pick) if self._columns else []
+        rows._notes = self._open_notes(rows.env_ids) if self.notes else {}
+        pickled = rows._notes.get(protocol.OBS, {})
+        if self._checked:
+            for position, (leaf, batch) in enumerate(self._loose):
+                leaves[leaf] = batch([pickled[row][position] for row in range(len(rows.env_ids))])
+            rows.obs = self._tree.unflatten(leaves)
+        elif pickled or self._loose:
+            places = range(len(rows.env_ids))
+            rows.obs = [pickled[row] if row in pickled else leaves[0][row, ...] for row in places]
+        else:
+            rows.obs = leaves[0]
+        return rows
+
+    def _blocks(self, pick: Callable[[Array], Array]) -> list[info_batch.Block]:
+        schemas = pick(self._ring.info_schemas)
+        distinct = set(schemas.tolist())
+        blocks = []
+        for schema in distinct - {0}:
+            fields = [(key, kind, pick(column)) for key, kind, column in self._columns[schema]]
+            rows = (schemas == schema).nonzero()[0]
+            if len(distinct) > 1:
+                fields = [(key, kind, column[rows]) for key, kind, column in fields]
+            blocks.append((rows, fields))
+        return sorted(blocks, key=lambda block: block[0][0]) if len(blocks) > 1 else blocks
+
+    def _open_notes(self, env_ids: Sequence[int]) -> dict[int, dict[int, Any]]:
+        if env_ids is self._all_ids:
+            taken = [(env_id, env_id, notes) for env_id, notes in self.notes.items()]
+            self.notes.clear()
+        else:
+            found = ((row, env_id) for row, env_id in enumerate(env_ids) if env_id in self.notes)
+            taken = [(row, env_id, self.notes.pop(env_id)) for row, env_id in found]
+        opened: dict[int, dict[int, Any]] = {}
+        for row, env_id, notes in taken:
+            for note, data in notes.items():
+                try:
+                    if note == protocol.FINAL:
+                        value = (pickling.loads(data[0]), pickling.loads(data[1]))
+                    else:
+                        value = pickling.loads(data)
+                except Exception as error:
+                    message = f"env {env_id}: its {_NOTE_NAMES[note]} cannot be unpickled: {error!r}"
+                    raise NotPicklableError(message) from error
+                opened.setdefault(note, {})[row] = value
+        return opened
+
+
+def _batcher(space: Any) -> Callable[[list[Any]], Any]:
+    """Batch as a tuple, unless the space has registered a `concatenate` of its own."""
+    if not isinstance(space, Space) or concatenate.dispatch(type(space)) is concatenate.dispatch(
+        Space
+    ):
+        return tuple
+    return lambda items: concatenate(space, items, create_empty_array(space, len(items)))

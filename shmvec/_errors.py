@@ -1,0 +1,69 @@
+"""The errors that shmvec raises itself. An env's own exception keeps its own type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gymnasium import error as gym_error
+
+
+class ShmvecError(Exception):
+    """Base class of every error that shmvec raises itself."""
+
+
+class _EnvsLostError(ShmvecError):
+    def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.env_ids = tuple(env_ids)
+
+
+class WorkerDiedError(_EnvsLostError, RuntimeError):
+    """A worker ended unasked. `env_ids` holds the envs that lived in it."""
+
+
+class StepTimeoutError(_EnvsLostError):
+    """A step or reset outlasted `step_timeout`. `env_ids` holds the env that hung."""
+
+
+class BadValueError(ShmvecError, ValueError):
+    """A value cannot be delivered as it is, and changing it would hide a fault."""
+
+
+class NotPicklableError(ShmvecError, TypeError):
+    """A value cannot travel between processes."""
+
+
+class ResourceError(ShmvecError, OSError):
+    """The machine or cluster lacks something that the pool needs."""
+
+
+class ResetNeededError(ShmvecError, gym_error.ResetNeeded):
+    """An env's state is unknown to the caller until it is reset."""
+
+
+class ClosedError(ShmvecError, gym_error.ClosedEnvironmentError):
+    """The pool was closed, or belongs to another process."""
+
+
+class BusyError(ShmvecError, gym_error.AlreadyPendingCallError, ValueError):
+    """An env was given work before its last result was received."""
+
+    def __init__(self, message: str, name: str = "send") -> None:
+        gym_error.AlreadyPendingCallError.__init__(self, message, name)
+
+
+class NotInFlightError(ShmvecError, gym_error.NoAsyncCallError, ValueError):
+    """The caller waited for a result that was never asked for."""
+
+    def __init__(self, message: str, name: str = "send") -> None:
+        gym_error.NoAsyncCallError.__init__(self, message, name)
+
+
+def name_envs(env_ids: Iterable[int]) -> str:
+    """Return "env 3" or "envs 0, 1, 2" for a message, and a range where a list would be long."""
+    ids = sorted(env_ids)
+    if len(ids) == 1:
+        return f"env {ids[0]}"
+    if len(ids) > 8 and ids[-1] - ids[0] == len(ids) - 1:
+        return f"envs {ids[0]} to {ids[-1]}"
+    return "envs " + ", ".join(map(str, ids))

@@ -1,0 +1,94 @@
+"""Check the arguments of the vector env's methods, before anything is sent."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+from gymnasium.vector.utils import batch_space, iterate
+
+from shmvec._engine.data.actions import LeafBatches
+from shmvec._engine.data.trees import Array, Tree, name_path, walk
+
+
+def as_env_ids(env_ids: Any, num_envs: int) -> list[int]:
+    """Return ids as a list. None means all of them; their range is the pool's to check."""
+    if env_ids is None:
+        return list(range(num_envs))
+    if type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind in "iu":
+        return env_ids.tolist()  # type: ignore[no-any-return]
+    try:
+        items = [env_ids] if isinstance(env_ids, numbers.Integral) else list(env_ids)
+        if not any(isinstance(item, bool | np.bool_) for item in items):
+            return [operator.index(item) for item in items]
+    except TypeError:
+        pass
+    raise TypeError(f"env ids must be integers, not {reprlib.repr(env_ids)}")
+
+
+def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
+    """Return a seed for each env: an integer becomes `seed + env_id`."""
+    if seed is None:
+        return [None] * len(env_ids)
+    if isinstance(seed, numbers.Integral):
+        return [int(seed) + env_id for env_id in env_ids]
+    if not hasattr(seed, "__len__") or isinstance(seed, str):
+        raise TypeError(f"seed must be an integer, a list with one for each env, or None: {seed!r}")
+    if len(seed) != len(env_ids):
+        raise ValueError(f"got {len(seed)} seeds for {len(env_ids)} envs")
+    return [int(each) if isinstance(each, np.integer) else each for each in seed]
+
+
+def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
+    """Return `reset_mask`, if any, and the other options. The caller's dict is left as it is."""
+    if not isinstance(options, Mapping) or "reset_mask" not in options:
+        return None, options
+    mask, name = options["reset_mask"], "options['reset_mask']"
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{name} must be a numpy array, not {type(mask).__name__}")
+    if mask.shape != (num_envs,):
+        raise ValueError(f"{name} must have shape ({num_envs},), not {mask.shape}")
+    if mask.dtype != np.bool_:
+        raise TypeError(f"{name} must have dtype bool, not {mask.dtype}")
+    if not mask.any():
+        raise ValueError(f"{name} must select at least one env, but it is all False")
+    return mask, {key: value for key, value in options.items() if key != "reset_mask"}
+
+
+def check_timeout(timeout: Any) -> None:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+
+
+class ActionSplitter:
+    """Checks that a batch has one action for each env, and puts it in a form that the pool takes."""
+
+    def __init__(self, space: Any) -> None:
+        self._tree = Tree(space)
+        self._spaces = [leaf for _, leaf in walk(space)]
+
+    def __call__(self, actions: Any, count: int) -> Any:
+        if self._tree.is_leaf:
+            return self._rows(0, actions, count)
+        leaves = self._tree.flatten(actions, "actions")
+        return LeafBatches([self._rows(index, leaf, count) for index, leaf in enumerate(leaves)])
+
+    def _rows(self, index: int, batch: Any, count: int) -> Any:
+        leaf, space = self._tree.leaves[index], self._spaces[index]
+        if leaf.dtype is None and batch_space.dispatch(type(space)) is not batch_space.dispatch(Space):
+            batch = iterate(batch_space(space, count), batch)  # it has a batched form of its own
+        if type(batch) is not np.ndarray or batch.ndim == 0:
+            try:
+                batch = list(batch)
+            except TypeError:
+                name = name_path("actions", leaf.path)
+                raise TypeError(f"{name} must hold one action for each env: {batch!r}") from None
+        if len(batch) != count:
+            name = name_path("actions", leaf.path)
+            raise ValueError(f"{name} holds {len(batch)} actions for {count} envs")
+        return batch

@@ -1,0 +1,32 @@
+"""What first-k stepping returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    """One row for each env that was ready, oldest first.
+
+    Attributes:
+        env_ids: The env of each row.
+        obs: Observations, batched as `step` batches them.
+        rewards: Zero where `first` is true.
+        terminated: As in `step`.
+        truncated: As in `step`.
+        first: The row only starts an episode: no action was applied.
+        infos: Gymnasium's layout, with one entry for each row.
+    """
+
+    env_ids: NDArray[np.int64]
+    obs: Any
+    rewards: NDArray[np.float64]
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    first: NDArray[np.bool_]
+    infos: dict[str, Any]

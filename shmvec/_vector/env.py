@@ -1,0 +1,327 @@
+"""`AsyncVectorEnv`: Gymnasium's conventions over the pool, plus first-k stepping."""
+
+from __future__ import annotations
+
+import copy as copying
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import Env
+from gymnasium.spaces import Space
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from shmvec._engine.backends.ray_options import RayBackend
+from shmvec._engine.data.trees import Array
+from shmvec._engine.group import accessors
+from shmvec._engine.pool.options import PoolOptions, check_count
+from shmvec._engine.pool.pool import Pool
+from shmvec._vector import arguments, spaces
+from shmvec._vector.batch import Batch
+from shmvec._errors import BusyError, ClosedError, NotInFlightError
+
+StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
+_Self = TypeVar("_Self")
+
+
+class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
+    """Runs envs in parallel. A drop-in for `gymnasium.vector.AsyncVectorEnv`.
+
+    Args:
+        env_fns: One function for each env, which builds it. They run in the workers.
+        shared_memory: If false, observations travel as messages, which is slower.
+        copy: If false, the observations of `step` and `reset` are views. They outlive the next
+            `step` or `reset`, and are overwritten by the one after that.
+        context: "forkserver" (the default), "spawn" or "fork".
+        daemon: Accepted and unused. Workers always end with their pool, and may have children.
+        worker: Must be None.
+        observation_mode: "same", "different", or a (batched, single) pair of spaces.
+        autoreset_mode: An `AutoresetMode` or its value.
+        max_concurrency: The most envs that may be inside `step` or `reset` at once.
+        num_workers: Processes to spread the envs over. By default one for each usable core, and
+            never more than one for each env. With 0, the envs run in this process.
+        backend: "shm", "ray" or a `RayBackend`.
+        on_error: "raise", or "restart" to rebuild an env that crashed and go on.
+        step_timeout: Seconds after which one env's step or reset counts as hung.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Env[Any, Any]]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        num_workers: int | None = None,
+        backend: str | RayBackend = "shm",
+        on_error: str = "raise",
+        step_timeout: float | None = None,
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "shmvec cannot run a custom `worker`: it speaks Gymnasium's pipe protocol, which "
+                "shmvec does not use. Move its logic into a gymnasium.Wrapper."
+            )
+        spaces.check_observation_mode(observation_mode)
+        self.env_fns = list(env_fns)
+        self.num_envs = len(self.env_fns)
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.worker = worker
+        self.observation_mode = observation_mode
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.max_concurrency = max_concurrency
+        self._pending: str | None = None  # the `*_async` call that awaits its `*_wait`
+        self._timed_out: str | None = None  # one whose wait expired, and may be tried again
+        self._deferred: Callable[[], None] | None = None
+        options = PoolOptions(num_workers, backend, on_error, step_timeout, context, max_concurrency)
+        self._pool = Pool(self.env_fns, options)
+        try:
+            self._attach()
+        except BaseException:
+            self._pool.close()
+            raise
+
+    def _attach(self) -> None:
+        envs = self._pool.descriptions
+        self.metadata = {**(envs[0].metadata or {}), "autoreset_mode": self.autoreset_mode}
+        self.render_mode = envs[0].render_mode
+        self.single_action_space = spaces.action_space_of(envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.observation_space, self.single_observation_space = spaces.observation_spaces_of(
+            envs, self.observation_mode
+        )
+        self._split = arguments.ActionSplitter(self.single_action_space)
+        self._pool.attach(
+            self.single_observation_space,
+            self.single_action_space,
+            self.autoreset_mode.value,
+            copy=bool(self.copy),
+            shared=bool(self.shared_memory),
+        )
+        # An array of this shape holds one action for each env, with no need to look further.
+        self._batch_shape = self.action_space.shape
+
+    @property
+    def num_workers(self) -> int:
+        """The number of worker processes or actors."""
+        return self._pool.num_workers
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env."""
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset every env, or those in `options["reset_mask"]`. Work in flight is discarded."""
+        self._require_idle("reset")
+        self._pool.begin_reset_all(self._reset_arguments(seed, options))
+        rows = self._pool.wait_all()
+        assert rows is not None
+        return rows.obs, rows.batched_infos()
+
+    def reset_async(
+        self,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Begin a `reset`."""
+        self._require_idle("reset_async")
+        self._begin("reset", self._pool.begin_reset_all, self._reset_arguments(seed, options))
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """Finish a `reset_async`, or raise `multiprocessing.TimeoutError`."""
+        rows = self._finish("reset", self._pool.wait_all, timeout)
+        return rows.obs, rows.batched_infos()
+
+    def step(self, actions: Any) -> StepResult:
+        """Step every env with its action."""
+        if self._pending or self._timed_out:
+            self._require_idle("step")
+        if type(actions) is not np.ndarray or actions.shape != self._batch_shape:
+            self._require_idle("step")
+            actions = self._split(actions, self.num_envs)
+        return self._pool.step_all(actions)
+
+    def step_async(self, actions: Any) -> None:
+        """Begin a `step`."""
+        self._require_idle("step_async")
+        self._pool.require_all_idle()
+        self._begin("step", self._pool.begin_step_all, self._split(actions, self.num_envs))
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        """Finish a `step_async`, or raise `multiprocessing.TimeoutError`."""
+        rows = self._finish("step", self._pool.wait_all, timeout)
+        return rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.batched_infos()
+
+    def send_reset(
+        self,
+        env_ids: Any = None,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Start resetting some idle envs, by default all. Their rows arrive through `recv`.
+
+        An integer `seed` gives env i the seed `seed + i`; a list holds one seed for each id.
+        """
+        ids = arguments.as_env_ids(env_ids, self.num_envs)
+        if isinstance(options, Mapping) and "reset_mask" in options:
+            raise ValueError("send_reset chooses its envs by env_ids, not by a reset_mask")
+        seeds = arguments.seeds_for(seed, ids)
+        self._send_resets(ids, [{"seed": each, "options": options} for each in seeds])
+
+    def send(self, actions: Any, env_ids: Any = None) -> None:
+        """Start a step in some idle envs, by default all, with one action for each id."""
+        self._send_steps(actions, arguments.as_env_ids(env_ids, self.num_envs), False)
+
+    def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
+        """Return the first `k` envs to be ready, by default all that are in flight.
+
+        With a `timeout`, return those that are ready by then, which may be none.
+        """
+        self._require_idle("recv")
+        if type(k) is not int or k < 0:
+            check_count("k", k, minimum=0)
+        if timeout is not None:
+            arguments.check_timeout(timeout)
+        rows = self._pool.recv(k, timeout)
+        ids, infos = np.array(rows.env_ids, np.int64), rows.batched_infos()
+        return Batch(ids, rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.first, infos)
+
+    # The wrappers reach the first-k machinery through these, and pass them on to each other.
+
+    def _send_resets(self, env_ids: list[int], kwargs: Sequence[Mapping[str, Any]]) -> None:
+        self._require_idle("send_reset")
+        self._pool.send_resets(env_ids, kwargs)
+
+    def _send_steps(self, actions: Any, env_ids: list[int], hold_reset: bool) -> None:
+        self._require_idle("send")
+        self._pool.send_steps(self._split(actions, len(env_ids)), env_ids, hold_reset=hold_reset)
+
+    def _discard(self) -> None:
+        self._require_idle("reset")
+        self._pool.discard()
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each env, found through its wrappers, or read an attribute."""
+        self._require_idle("call")
+        self._begin_call((name, args, kwargs))
+        return tuple(self._pool.wait_call() or ())
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Begin a `call`."""
+        self._require_idle("call_async")
+        self._begin("call", self._begin_call, (name, args, kwargs))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Finish a `call_async`, or raise `multiprocessing.TimeoutError`."""
+        return tuple(self._finish("call", self._pool.wait_call, timeout))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Read an attribute of each env. As in Gymnasium, a callable one is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of each env. A list or tuple holds one value for each env."""
+        self._require_idle("set_attr")
+        if not isinstance(values, list | tuple):
+            each_env = [(name, values)] * self.num_envs
+        elif len(values) == self.num_envs:
+            each_env = [(name, value) for value in values]
+        else:
+            raise ValueError(f"set_attr got a list of {len(values)} values for {self.num_envs} envs")
+        ids, label = range(self.num_envs), f"set_attr({name!r})"
+        self._pool.call(accessors.set_through_wrappers, ids, each_env, label, setting=name)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return each env's frame."""
+        return self.call("render")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Give the envs `timeout` seconds to close, or none with `terminate`, then end them."""
+        arguments.check_timeout(timeout)
+        self._pending = self._deferred = None
+        self._pool.close(0.0 if terminate else timeout)
+
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
+        """Close the envs and end the workers, in under 5 s by default. It is safe to repeat."""
+        if hasattr(self, "_pool"):
+            super().close(timeout=timeout, terminate=terminate)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _reset_arguments(self, seed: Any, options: Any) -> list[dict[str, Any] | None]:
+        seeds = arguments.seeds_for(seed, range(self.num_envs))
+        mask, options = arguments.split_reset_mask(options, self.num_envs)
+        return [
+            {"seed": each, "options": options} if mask is None or mask[env_id] else None
+            for env_id, each in enumerate(seeds)
+        ]
+
+    def _begin_call(self, call: tuple[str, tuple[Any, ...], dict[str, Any]]) -> None:
+        name = call[0]
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"`call` cannot run {name!r}: use the vector env's own {name}()")
+        ids, each_env = range(self.num_envs), [call] * self.num_envs
+        self._pool.begin_call(accessors.call_or_get, ids, each_env, f"call({name!r})")
+
+    def _require_idle(self, method: str) -> None:
+        if self.closed:
+            raise ClosedError(f"cannot call `{method}`: this vector env was closed")
+        if self._pending:
+            raise BusyError(
+                f"cannot call `{method}` while a call to `{self._pending}_async` is pending",
+                self._pending,
+            )
+        self._timed_out = self._deferred = None
+
+    def _begin(self, name: str, begin: Callable[[Any], None], argument: Any) -> None:
+        """Begin now, or in the `*_wait` if earlier work may be stuck: only that has a timeout."""
+        if self._pool.is_behind(discarding=name != "call"):
+            snapshot = copying.deepcopy(argument)
+            self._deferred = lambda: begin(snapshot)
+        else:
+            begin(argument)
+        self._pending = name
+
+    def _finish(self, name: str, wait: Callable[[float | None], Any], timeout: float | None) -> Any:
+        if self.closed:
+            raise ClosedError(f"cannot call `{name}_wait`: this vector env was closed")
+        if name not in (self._pending, self._timed_out):
+            raise NotInFlightError(f"`{name}_wait` needs a call to `{name}_async` first", name)
+        arguments.check_timeout(timeout)
+        self._pending = self._timed_out = None
+        started, result = time.monotonic(), None
+        if self._deferred is not None and self._pool.settle(timeout):
+            begin, self._deferred = self._deferred, None
+            begin()
+        if self._deferred is None:
+            result = wait(timeout and max(timeout - (time.monotonic() - started), 0.0))
+        if result is None:
+            self._timed_out = name
+            raise multiprocessing.TimeoutError(f"`{name}_wait` timed out after {timeout} s")
+        return result

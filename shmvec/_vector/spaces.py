@@ -1,0 +1,66 @@
+"""The spaces of a vector env, from those of its envs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium.spaces import Space
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+
+from shmvec._engine.group.building import Description
+
+
+def check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, Space) for space in mode):
+            raise TypeError(f"observation_mode must be a pair of spaces, (batched, single): {mode}")
+    elif not isinstance(mode, str) or mode not in ("same", "different"):
+        raise ValueError(
+            f"observation_mode must be 'same', 'different' or a (batched, single) pair, not {mode!r}"
+        )
+
+
+def action_space_of(envs: Sequence[Description]) -> Space[Any]:
+    """Return the action space that all the envs must share."""
+    spaces = _spaces(envs, "action_space")
+    for env_id, space in enumerate(spaces):
+        if space is not spaces[0] and space != spaces[0]:
+            raise RuntimeError(
+                f"every env must have the same action space, but env 0 has {spaces[0]} "
+                f"and env {env_id} has {space}"
+            )
+    return spaces[0]
+
+
+def observation_spaces_of(envs: Sequence[Description], mode: Any) -> tuple[Space[Any], Space[Any]]:
+    """Return the batched and the single observation space."""
+    spaces = _spaces(envs, "observation_space")
+    single = mode[1] if isinstance(mode, tuple) else spaces[0]
+    for env_id, space in enumerate(spaces):
+        if space is single:
+            continue
+        if mode == "same" and space != single:
+            raise RuntimeError(
+                f"env 0 has the observation space {single}, but env {env_id} has {space}. "
+                "If only their bounds differ, pass observation_mode='different'."
+            )
+        if mode != "same" and not is_space_dtype_shape_equiv(space, single):
+            raise RuntimeError(
+                f"observation spaces must agree in shape and dtype, but env {env_id} has {space} "
+                f"where {single} is expected"
+            )
+    if isinstance(mode, tuple):
+        return mode[0], single
+    if mode == "same":
+        return batch_space(single, len(envs)), single
+    return batch_differing_spaces(spaces), single
+
+
+def _spaces(envs: Sequence[Description], name: str) -> list[Space[Any]]:
+    spaces = [getattr(env, name) for env in envs]
+    for env_id, space in enumerate(spaces):
+        if not isinstance(space, Space):
+            raise TypeError(f"the {name} of env {env_id} is not a Gymnasium space: {space!r}")
+    return spaces
