@@ -1,0 +1,1 @@
+"""Benchmarks. They measure; the tests under tests/ never do."""

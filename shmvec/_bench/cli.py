@@ -1,0 +1,146 @@
+"""The `shmvec` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+import shmvec
+from shmvec._bench import target, tune
+from shmvec._bench.measure import ROUNDS, measure
+from shmvec._bench.subjects import LIMIT, SHMVEC, Workload, standard_subjects
+from shmvec._engine.backends.machine import usable_cores
+from shmvec._engine.pool.options import PoolOptions
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        PoolOptions()  # says so if this platform cannot run shmvec
+        with contextlib.redirect_stdout(sys.stderr):  # the user's module may print
+            found = target.resolve(args.env)
+        workload = Workload(found.factory, args.num_envs, args.num_workers)
+        report = _tune(workload, found) if args.tune else _compare(workload)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        print(f"shmvec: cannot measure {args.env!r}: {reason}", file=sys.stderr)
+        return 1
+    report = {"env": args.env, "num_envs": args.num_envs, "cores": usable_cores(), **report}
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        (_print_tuning if args.tune else _print_comparison)(report)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="shmvec", description=shmvec.__doc__)
+    parser.add_argument("--version", action="version", version=f"shmvec {shmvec.__version__}")
+    summary = "Measure shmvec against Gymnasium's vector envs, and against the limit, on your env."
+    commands = parser.add_subparsers(dest="command", required=True)
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.add_argument("env", metavar="ENV_ID", help="a Gymnasium id, module:id or module:factory")
+    bench.add_argument("--num-envs", type=_at_least(1), default=16, metavar="N", help="default: 16")
+    bench.add_argument(
+        "--num-workers", type=_at_least(0), metavar="W", help="default: one for each usable core"
+    )
+    bench.add_argument("--tune", action="store_true", help="find the best worker count and k")
+    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    return parser
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return integer
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[], None]]:
+    console = Console(stderr=True)
+    # Drawn only between turns: a refresh thread would take time from the subjects.
+    bar = Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+    with bar if console.is_terminal else contextlib.nullcontext():
+        task = bar.add_task("Measuring", total=total)
+        yield lambda: bar.update(task, advance=1, refresh=True)
+
+
+def _compare(workload: Workload) -> dict[str, Any]:
+    subjects = standard_subjects(workload)
+    with _progress(len(subjects) * (ROUNDS + 1)) as advance:
+        result = measure(subjects, on_turn=advance, essential=SHMVEC)
+    workers = usable_cores() if workload.num_workers is None else workload.num_workers
+    return {
+        "num_workers": min(workers, workload.num_envs),
+        "results": {
+            name: {
+                "steps_per_second": result.rate(name),
+                "shmvec_ratio": result.ratio(SHMVEC, name),
+                "share_of_limit": result.ratio(name, LIMIT) if LIMIT in result.rates else None,
+            }
+            for name in result.rates
+        },
+        "errors": result.errors,
+    }
+
+
+def _tune(workload: Workload, found: target.Target) -> dict[str, Any]:
+    with _progress(tune.turns(workload)) as advance:
+        best, default, ratios = tune.tune(workload, advance)
+    code = f"envs = {found.opening.format(workload.num_envs)}, num_workers={best.num_workers})"
+    if best.k:
+        code += f"  # step with envs.recv({best.k}) and envs.send(actions, batch.env_ids)"
+    ranked = sorted(ratios.items(), key=lambda item: -item[1])
+    return {
+        "settings": [{**setting._asdict(), "ratio_to_default": ratio} for setting, ratio in ranked],
+        "default": default._asdict(),
+        "best": best._asdict(),
+        "code": code,
+    }
+
+
+def _table(title: str, first: str, *numeric: str) -> Table:
+    table = Table(first, title=title, title_justify="left", box=None)
+    for heading in numeric:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _print_comparison(report: dict[str, Any]) -> None:
+    title = "{env}: {num_envs} envs, {num_workers} workers, {cores} cores".format(**report)
+    table = _table(title, "", "steps/s", "share of limit", "shmvec is")
+    for name, row in report["results"].items():
+        share = row["share_of_limit"]
+        table.add_row(
+            name,
+            f"{row['steps_per_second']:,.0f}",
+            "" if share is None else f"{share:.2f}",
+            "" if name == SHMVEC else f"{row['shmvec_ratio']:.2f}x",
+        )
+    Console().print(table)
+    print("The limit is the same envs in bare loops on every core, with no communication.")
+    for name, error in report["errors"].items():
+        print(f"{name} could not run: {error}")
+
+
+def _print_tuning(report: dict[str, Any]) -> None:
+    title = "{env}: {num_envs} envs, {cores} cores".format(**report)
+    table = _table(title, "workers", "k", "speed over the default")
+    for row in report["settings"]:
+        k = str(row["k"] or "lock-step")
+        table.add_row(str(row["num_workers"]), k, f"{row['ratio_to_default']:.2f}x")
+    Console().print(table)
+    print(f"\nUse:\n    {report['code']}")

@@ -1,0 +1,177 @@
+"""What `shmvec bench` compares: shmvec, Gymnasium's two classes, and the limit."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import multiprocessing
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import batch_space, iterate
+
+from shmvec._bench.measure import Run, Subject, timed
+from shmvec._engine.backends.base import split_evenly
+from shmvec._engine.backends.machine import usable_cores
+from shmvec._engine.backends.threads import limit_loaded_libraries
+from shmvec._engine.data.trees import Tree
+from shmvec._vector.env import AsyncVectorEnv
+
+SHMVEC: Final = "shmvec"
+GYM_ASYNC: Final = "gymnasium.AsyncVectorEnv"
+GYM_SYNC: Final = "gymnasium.SyncVectorEnv"
+LIMIT: Final = "limit"
+
+_ACTION_BATCHES = 61  # sampled beforehand; a prime, so that it falls out of step with episodes
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    factory: Callable[[], Any]
+    num_envs: int
+    num_workers: int | None = None
+    k: int | None = None  # for subjects that have a first-k mode
+
+    @property
+    def factories(self) -> list[Callable[[], Any]]:
+        return [self.factory] * self.num_envs
+
+
+def standard_subjects(workload: Workload) -> dict[str, Subject]:
+    subjects = {SHMVEC: shmvec_subject, GYM_ASYNC: gym_async, GYM_SYNC: gym_sync, LIMIT: limit}
+    return {name: functools.partial(subject, workload) for name, subject in subjects.items()}
+
+
+def random_actions(space: Any, count: int) -> Iterator[Any]:
+    """Return an endless supply of batches of `count` actions."""
+    batched = batch_space(space, count)
+    batched.seed(0)
+    return itertools.cycle([batched.sample() for _ in range(_ACTION_BATCHES)])
+
+
+def holding(step: Callable[[Any], Any], actions: Iterator[Any], count: int) -> Run:
+    """Time `step`, holding each result while asking for the next, as a trainer does."""
+    held = [None]
+
+    def step_once() -> int:
+        held[0] = step(next(actions))
+        return count
+
+    return timed(step_once)
+
+
+def lock_step(envs: Any) -> Iterator[Run]:
+    with contextlib.closing(envs):
+        envs.reset(seed=0)
+        yield holding(envs.step, random_actions(envs.single_action_space, envs.num_envs), envs.num_envs)
+
+
+def first_k(envs: Any, k: int) -> Iterator[Run]:
+    def step(actions: Any) -> Any:
+        batch = envs.recv(k)
+        envs.send(actions, batch.env_ids)
+        return batch
+
+    def run(seconds: float) -> float:
+        envs.send(next(everyone))
+        rate = stepping(seconds)
+        envs.recv()  # nothing may run during another subject's turn
+        return rate
+
+    with contextlib.closing(envs):
+        envs.reset(seed=0)
+        everyone = random_actions(envs.single_action_space, envs.num_envs)
+        stepping = holding(step, random_actions(envs.single_action_space, k), k)
+        yield run
+
+
+def shmvec_subject(workload: Workload, **options: Any) -> Iterator[Run]:
+    envs = AsyncVectorEnv(workload.factories, num_workers=workload.num_workers, **options)
+    return lock_step(envs) if workload.k is None else first_k(envs, workload.k)
+
+
+def gym_async(workload: Workload) -> Iterator[Run]:
+    try:
+        envs = gymnasium.vector.AsyncVectorEnv(workload.factories, context="fork")
+    except (TypeError, ValueError):  # a space that it cannot put in shared memory
+        envs = gymnasium.vector.AsyncVectorEnv(workload.factories, False, context="fork")
+    return lock_step(envs)
+
+
+def gym_sync(workload: Workload) -> Iterator[Run]:
+    return lock_step(gymnasium.vector.SyncVectorEnv(workload.factories))
+
+
+def limit(workload: Workload) -> Iterator[Run]:
+    """The same envs in bare loops that store each observation once and never communicate.
+
+    There is one loop for each core, or for each worker if the workload asks for more.
+    """
+    count = min(workload.num_envs, max(usable_cores(), workload.num_workers or 0))
+    context = multiprocessing.get_context("fork")
+    pipes = []
+    for group in split_evenly(workload.num_envs, count):
+        pipe, far_end = context.Pipe()
+        context.Process(target=_bare_loop, args=(workload.factory, group, far_end)).start()
+        far_end.close()
+        pipes.append(pipe)
+
+    def run(seconds: float) -> float:
+        for pipe in pipes:
+            pipe.send(seconds)
+        return float(sum(pipe.recv() for pipe in pipes))
+
+    yield run
+    for pipe in pipes:
+        pipe.send(None)
+    for process in context.active_children():
+        process.join()
+
+
+def _bare_loop(factory: Callable[[], Any], group: range, pipe: Any) -> None:
+    limit_loaded_libraries()
+    envs = [factory() for _ in group]
+    for seed, env in zip(group, envs, strict=True):
+        env.reset(seed=seed)
+    stores = [_store(Tree(env.observation_space)) for env in envs]
+    space, done = envs[0].action_space, [False] * len(envs)
+    batches = itertools.islice(random_actions(space, len(envs)), _ACTION_BATCHES)
+    actions = itertools.cycle([list(iterate(batch_space(space, len(envs)), each)) for each in batches])
+
+    def step() -> int:
+        for index, action in enumerate(next(actions)):
+            if done[index]:  # a reset takes a step's place, as in Gymnasium's default mode
+                obs, done[index] = envs[index].reset()[0], False
+            else:
+                obs, _, terminated, truncated, _ = envs[index].step(action)
+                done[index] = terminated or truncated
+            stores[index][...] = obs
+        return len(envs)
+
+    while (seconds := pipe.recv()) is not None:
+        pipe.send(timed(step)(seconds))
+    for env in envs:
+        env.close()
+
+
+class _NestedStore:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._places = [
+            None if leaf.dtype is None else np.zeros(leaf.shape, leaf.dtype) for leaf in tree.leaves
+        ]
+
+    def __setitem__(self, _: Any, obs: Any) -> None:
+        for place, value in zip(self._places, self._tree.flatten(obs, "observation"), strict=True):
+            if place is not None:
+                place[...] = value
+
+
+def _store(tree: Tree) -> Any:
+    if tree.is_leaf and tree.leaves[0].dtype is not None:
+        return np.zeros(tree.leaves[0].shape, tree.leaves[0].dtype)
+    return _NestedStore(tree)

@@ -1,0 +1,77 @@
+"""Find the worker count and the k that step an env fastest."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shmvec._bench.measure import ROUNDS, measure
+from shmvec._bench.subjects import Workload, shmvec_subject
+from shmvec._engine.backends.machine import usable_cores
+
+_HEAT_ROUNDS = 3
+_FINALISTS = 3
+# A setting must win by this much. First-k also asks the user to change the training loop.
+_WORKERS_MARGIN = 1.05
+_FIRST_K_MARGIN = 1.15
+
+
+class Setting(NamedTuple):
+    num_workers: int
+    k: int | None
+
+    def __str__(self) -> str:
+        return f"num_workers={self.num_workers}, " + (f"k={self.k}" if self.k else "lock-step")
+
+
+class Tuning(NamedTuple):
+    best: Setting
+    default: Setting
+    ratios: dict[Setting, float]  # each setting's rate over the default's
+
+
+def turns(workload: Workload) -> int:
+    """Return at most how many turns `tune` takes."""
+    heats = _heats(workload)
+    return sum(len(heat) + 1 for heat in heats) * (_HEAT_ROUNDS + 1) + (_FINALISTS + 2) * (ROUNDS + 1)
+
+
+def tune(workload: Workload, on_turn: Callable[[], None]) -> Tuning:
+    """Race each worker count against the default, then the best few again for longer."""
+    default = Setting(min(usable_cores(), workload.num_envs), None)
+
+    def race(settings: list[Setting], rounds: int) -> dict[Setting, float]:
+        entrants = {str(each): each for each in (default, *settings)}
+        subjects = {
+            name: functools.partial(shmvec_subject, dataclasses.replace(workload, **each._asdict()))
+            for name, each in entrants.items()
+        }
+        result = measure(subjects, rounds, on_turn=on_turn, essential=str(default))
+        return {entrants[name]: result.ratio(name, str(default)) for name in result.rates}
+
+    ratios: dict[Setting, float] = {}
+    for heat in _heats(workload):
+        ratios |= race(heat, _HEAT_ROUNDS)
+    ranked = sorted(ratios, key=ratios.__getitem__, reverse=True)
+    final = race([*ranked[:_FINALISTS], next(each for each in ranked if not each.k)], ROUNDS)
+
+    def merit(setting: Setting) -> float:
+        margin = 1.0 if setting == default else _FIRST_K_MARGIN if setting.k else _WORKERS_MARGIN
+        return final[setting] / margin
+
+    return Tuning(max(final, key=merit), default, ratios | final)
+
+
+def _heats(workload: Workload) -> list[list[Setting]]:
+    """Return one heat for each worker count, so that few pools are alive at once."""
+    size, cores = workload.num_envs, usable_cores()
+    counts = {0, max(cores // 2, 1), cores, 2 * cores, 4 * cores, size}
+    if workload.num_workers is not None:
+        counts = {workload.num_workers}
+    ks = sorted({size // 2, size // 4} - {0}, reverse=True)
+    return [
+        [Setting(count, k) for k in (None, *(ks if count > 1 else ()))]
+        for count in sorted({min(count, size) for count in counts})
+    ]
