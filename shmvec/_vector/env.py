@@ -158,10 +158,10 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         """Step every env with its action."""
         if self._pending or self._timed_out:
             self._require_idle("step")
-        if type(actions) is not np.ndarray or actions.shape != self._batch_shape:
-            self._require_idle("step")
-            actions = self._split(actions, self.num_envs)
-        return self._pool.step_all(actions)
+        if type(actions) is np.ndarray and actions.shape == self._batch_shape:
+            return self._pool.step_all(actions, True)
+        self._require_idle("step")
+        return self._pool.step_all(self._split(actions, self.num_envs), False)
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""

@@ -36,9 +36,11 @@ SLOT_MASK: Final = 0b111
 STREAM: Final = 0b1000  # publish each env as it finishes
 HOLD_RESET: Final = 0b10000  # no same-step autoreset: the caller starts every episode
 ACTION_SHIFT: Final = 5
+QUIET: Final = 1 << 9  # the shm back end's own: the caller is spinning, so do not ring
 
 # Replies. A bare env id says that this env's row is written and has no notes.
 WHOLE_GROUP: Final = -1  # the same, for every env of the group
+PING: Final = -2  # the shm back end's own request and reply, which mean nothing to the pool
 ROWS: Final = 1  # (ROWS, env_ids, {(note, env_id): value})
 ANSWER: Final = 2  # (ANSWER, [pickled result or Failure, in the order asked])
 EXITED: Final = 3  # (EXITED, how), from the back end: the worker is gone

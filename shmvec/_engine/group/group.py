@@ -45,7 +45,7 @@ class Group:
         self._factories = factories
         self._stepper: Stepper
         self._probe = WaitProbe()
-        self._until_probe = 0 if len(env_ids) > 1 else -1
+        self._until_probe = 0 if len(env_ids) > 1 else -1  # counts down; negative is never
         self._handlers: dict[int, Callable[..., Message]] = {
             protocol.CALL: self._call,
             protocol.BUILD: self._build,
@@ -55,11 +55,11 @@ class Group:
 
     def handle(self, request: Any) -> Message:
         """Run one request and return its last reply."""
-        if self._until_probe == 0 and (type(request) is int or request[0] == protocol.STEP):
-            return self._handle_probed(request)
-        if type(request) is int:
+        if type(request) is int and self._until_probe:
             self._until_probe -= 1
             reply = self._stepper.step_group(request)
+        elif not self._until_probe and (type(request) is int or request[0] == protocol.STEP):
+            return self._handle_probed(request)
         else:
             self._until_probe -= request[0] == protocol.STEP
             reply = self._handlers[request[0]](*request[1:])

@@ -28,21 +28,25 @@ class Seat:
         "flagged",
         "obs",
         "reset_due",
+        "reset_mark",
         "reward_type",
         "row",
         "schema_id",
         "step_mark",
         "targets",
+        "vectors",
     )
 
     def __init__(self, env_id: int) -> None:
         self.env_id = env_id
         self.row = env_id
         self.step_mark = protocol.activity_mark(protocol.STEP, env_id)
+        self.reset_mark = protocol.activity_mark(protocol.RESET, env_id)
         self.env: Any = None
         self.driver: Any = None  # what is stepped and reset: the env, or a stand-in for it
         self.obs: Any = None
         self.targets: list[Any] = []  # the env's place in each slot
+        self.vectors: list[Any] | None = None  # the same as memoryviews, while a plain 1-D copy does
         self.reset_due = False
         self.forget_row()  # it may hold a dead worker's values
 

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
-from numpy import ndarray
-
 from shmvec._engine.data import pickling, protocol
 from shmvec._engine.data.actions import ActionRing, unpack
 from shmvec._engine.data.failures import Failure
-from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, SLOT_MASK, STREAM, Message
+from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, SLOT_MASK, STREAM, WHOLE_GROUP, Message
 from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring
 from shmvec._engine.group.activity import Activity
 from shmvec._engine.group.seat import LostEpisode, Seat
@@ -40,7 +38,17 @@ class Stepper:
         self._writer = RowWriter(self._ring)
         self.notes = self._writer.notes
         self._activity = activity
-        self._timed = layout.timed
+        ring = self._ring
+        # A memoryview takes a scalar several times faster than an array does.
+        self._hot: tuple[RowWriter, Any, Any, Any, Any, Any, Any] = (
+            self._writer,
+            activity.mark,
+            activity.started_at if layout.timed else None,
+            ring.rewards.data,
+            ring.terminated.data,
+            ring.truncated.data,
+            ring.first.data,
+        )
         self._publish = publish
         self._next_step = layout.autoreset == "NextStep"
         self._same_step = layout.autoreset == "SameStep"
@@ -78,11 +86,12 @@ class Stepper:
         publish = self._publish if order & STREAM else None
         for seat, kwargs in zip(seats, arguments, strict=True):
             try:
-                if kwargs is None:
-                    writer.observation(seat, slot, seat.obs)
-                    writer.info(seat, None)
-                else:
-                    self._begin_episode(seat, slot, pickling.loads(kwargs))
+                info = None
+                if kwargs is not None:
+                    _, info = self._reset_env(seat, pickling.loads(kwargs))
+                    writer.start_of_episode(seat)
+                writer.observation(seat, slot, seat.obs)
+                writer.info(seat, info)
             except Exception as error:
                 self._fail(seat, error)
             if publish is not None and seat is not seats[-1]:
@@ -90,81 +99,78 @@ class Stepper:
         return self._reply(seats if publish is None else seats[-1:], order)
 
     def _step(self, seats: list[Seat], actions: Iterable[Any], order: int) -> Message:
-        writer, mark, timed = self._writer, self._activity.mark, self._timed
-        rewards, shape, dtype = writer.rewards, writer.plain_shape, writer.plain_dtype
+        # Written flat on purpose. Beside real env code the caches are cold, and a call that costs
+        # 0.1 us in a bare loop costs about 1 us here.
+        writer, mark, started_at, rewards, ends, cuts, firsts = self._hot
         slot = order & SLOT_MASK
         publish = self._publish if order & STREAM else None
         for seat, action in zip(seats, actions):  # noqa: B905 - strict would cost an exception
-            if timed:
-                self._activity.started_at[0] = monotonic()
-            mark[0] = seat.step_mark
+            if started_at is not None:
+                started_at[0] = monotonic()
+            row = seat.row
             try:
                 if seat.reset_due:
-                    self._begin_episode(seat, slot, {})
+                    mark[0] = seat.reset_mark
+                    obs, info = seat.driver.reset()
+                    rewards[row] = 0.0
+                    seat.reset_due = ends[row] = cuts[row] = False
+                    seat.flagged = firsts[row] = True
                 else:
+                    mark[0] = seat.step_mark
                     obs, reward, terminated, truncated, info = seat.driver.step(action)
-                    if type(obs) is ndarray and obs.shape == shape and obs.dtype == dtype:
-                        seat.targets[slot][...] = obs
-                    else:
-                        writer.observation(seat, slot, obs)
-                    seat.obs = obs
                     if type(reward) is seat.reward_type:
-                        rewards[seat.row] = reward
+                        rewards[row] = reward
                     else:
                         writer.reward(seat, reward)
                     if terminated or truncated:
-                        self._end_episode(seat, order, bool(terminated), bool(truncated), info)
-                    else:
-                        if seat.flagged:
-                            writer.flags(seat, False, False, False)
-                        if info or seat.schema_id:
-                            writer.info(seat, info)
+                        ends[row], cuts[row], firsts[row] = terminated, truncated, False
+                        seat.flagged, seat.reset_due = True, self._next_step
+                        if self._same_step and not order & HOLD_RESET:
+                            obs, info = self._reset_at_once(seat, slot, obs, info)
+                    elif seat.flagged:
+                        seat.flagged = ends[row] = cuts[row] = firsts[row] = False
+                seat.obs = obs
+                if seat.vectors is None:
+                    writer.observation(seat, slot, obs)
+                else:
+                    try:  # a memoryview refuses any other shape or dtype, faster than we could
+                        seat.vectors[slot][:] = obs
+                    except Exception:
+                        seat.vectors = None
+                    if seat.vectors is None:
+                        writer.observation(seat, slot, obs)
+                if info or seat.schema_id:
+                    writer.info(seat, info)
             except Exception as error:
                 self._fail(seat, error)
             if publish is not None and seat is not seats[-1]:
                 if self.notes or not self._shared:
                     publish(self._reply([seat], order))
                 else:
-                    writer.finished_at[seat.row] = monotonic()
+                    writer.finished_at[row] = monotonic()
                     publish(seat.env_id)
         if seats is self._seats and self._shared and publish is None and not self.notes:
-            return protocol.WHOLE_GROUP
+            return WHOLE_GROUP
         return self._reply(seats if publish is None else seats[-1:], order)
 
-    def _begin_episode(self, seat: Seat, slot: int, kwargs: dict[str, Any]) -> None:
-        writer = self._writer
-        info = self._reset_env(seat, slot, kwargs)
-        writer.flags(seat, False, False, True)
-        writer.reward(seat, 0.0)
-        if info or seat.schema_id:
-            writer.info(seat, info)
+    def _reset_at_once(self, seat: Seat, slot: int, obs: Any, info: Any) -> tuple[Any, Any]:
+        """Capture the end of an episode, and return the start of the next."""
+        lost = type(seat.driver) is LostEpisode
+        self._writer.observation(seat, slot, obs)  # only to check it
+        try:
+            self._writer.final(seat, obs, info)
+        finally:  # an info that cannot be pickled must not leave the env finished
+            obs, info = self._reset_env(seat, {})
+        return obs, ({**(info or {}), "restarted": True} if lost else info)
 
-    def _end_episode(
-        self, seat: Seat, order: int, terminated: bool, truncated: bool, info: Any
-    ) -> None:
-        writer = self._writer
-        writer.flags(seat, terminated, truncated, False)
-        seat.reset_due = self._next_step
-        if self._same_step and not order & HOLD_RESET:
-            lost = type(seat.driver) is LostEpisode
-            try:
-                writer.final(seat, seat.obs, info)
-            finally:  # an info that cannot be pickled must not leave the env finished
-                info = self._reset_env(seat, order & SLOT_MASK, {})
-            if lost:
-                info = {**(info or {}), "restarted": True}
-        if info or seat.schema_id:
-            writer.info(seat, info)
-
-    def _reset_env(self, seat: Seat, slot: int, kwargs: dict[str, Any]) -> Any:
+    def _reset_env(self, seat: Seat, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         self._activity.begin(protocol.RESET, seat.env_id)
         result = seat.driver.reset(**kwargs)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError(f"reset() must return (observation, info), not {type(result).__name__}")
         seat.reset_due = False
         seat.obs = result[0]
-        self._writer.observation(seat, slot, seat.obs)
-        return result[1]
+        return result[0], result[1]
 
     def _fail(self, seat: Seat, error: Exception, operation: str | None = None) -> None:
         if operation is None:

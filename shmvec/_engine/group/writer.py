@@ -38,13 +38,9 @@ class RowWriter:
     def __init__(self, ring: Ring) -> None:
         self.notes: dict[tuple[int, int], Any] = {}
         self.info_bytes = 0  # the widest info row so far
-        # A memoryview takes a scalar several times faster than an array does.
-        self.rewards: Any = ring.rewards.data
+        self._rewards: Any = ring.rewards.data
         self.finished_at: Any = ring.finished_at.data
         self._reward_types = ring.reward_types.data
-        self._terminated = ring.terminated.data
-        self._truncated = ring.truncated.data
-        self._first = ring.first.data
         self._schema_ids = ring.info_schemas.data
         self._info_rows = ring.info_rows.data
         self._ring = ring
@@ -57,8 +53,8 @@ class RowWriter:
         self._int_ranges = [_int_range(leaf) for leaf in leaves]
         # An array of exactly this shape and dtype needs no further check.
         plain = ring.observations[0][0] if self._tree.is_leaf else None
-        self.plain_shape = None if plain is None else plain.shape[1:]
-        self.plain_dtype = np.dtype(float) if plain is None else plain.dtype
+        self._plain_shape = None if plain is None else plain.shape[1:]
+        self._plain_dtype = np.dtype(float) if plain is None else plain.dtype
 
     def seat(self, seat: Seat, row: int, slots: int) -> None:
         """Give a seat its row. A private ring's single slot serves for all `slots`."""
@@ -68,13 +64,16 @@ class RowWriter:
             arrays = self._ring.observations[min(slot, self._ring.layout.slots - 1)]
             places = [None if array is None else array[row, ...] for array in arrays]
             seat.targets.append(places[0] if self._tree.is_leaf else places)
+        # Unchecked, a bytes or array.array must stay one, and a memoryview would take them too.
+        if self._checked and self._plain_shape is not None and len(self._plain_shape) == 1:
+            seat.vectors = [target.data for target in seat.targets]
 
     def observation(self, seat: Seat, slot: int, obs: Any) -> None:
         places = seat.targets[slot]
         if (
             type(obs) is np.ndarray
-            and obs.shape == self.plain_shape
-            and obs.dtype == self.plain_dtype
+            and obs.shape == self._plain_shape
+            and obs.dtype == self._plain_dtype
         ):
             places[...] = obs
         elif not self._checked:
@@ -115,15 +114,14 @@ class RowWriter:
             else:
                 self.notes[protocol.REWARD, seat.env_id] = self._dumps(seat, reward, "reward")
                 reward = 0.0
-        self.rewards[seat.row] = reward
+        self._rewards[seat.row] = reward
         self._reward_types[seat.row] = code
 
-    def flags(self, seat: Seat, terminated: bool, truncated: bool, first: bool) -> None:
-        row = seat.row
-        self._terminated[row] = terminated
-        self._truncated[row] = truncated
-        self._first[row] = first
-        seat.flagged = terminated or truncated or first
+    def start_of_episode(self, seat: Seat) -> None:
+        ring, row = self._ring, seat.row
+        self._rewards[row] = 0.0
+        ring.terminated[row] = ring.truncated[row] = False
+        seat.flagged = ring.first[row] = True
 
     def final(self, seat: Seat, obs: Any, info: Any) -> None:
         """Capture the end of an episode before the reset can reuse its objects."""

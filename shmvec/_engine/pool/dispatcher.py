@@ -108,7 +108,7 @@ class Dispatcher:
                 if type(reply) is int:
                     if reply == WHOLE_GROUP:
                         arrived += self.groups[worker]
-                    else:
+                    elif reply >= 0:
                         arrived.append(reply)
                     continue
                 # What follows may rebuild the worker's envs, which needs their rows on record.
@@ -145,7 +145,7 @@ class Dispatcher:
                 failures.append(value)
             elif note == protocol.SCHEMAS:
                 for schema in value:
-                    self.reader.learn(schema)
+                    self.reader.columns.learn(schema)
             elif note == protocol.COPIES:
                 self.ring.copy_in(value[0], env_ids, value[1])
             elif self.waiting_share is None:

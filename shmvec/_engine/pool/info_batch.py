@@ -6,6 +6,7 @@ that would change a value. Then the dtype widens, to `object` if nothing narrowe
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -14,8 +15,6 @@ import numpy as np
 from shmvec._engine.data.trees import Array
 from shmvec._errors import BadValueError
 
-# Rows that share a schema, and for each key the values' type and their column.
-Block: TypeAlias = "tuple[Array, list[tuple[str, type, Array]]]"
 _Item: TypeAlias = "tuple[int, Any]"
 _Form: TypeAlias = "tuple[Any, tuple[int, ...]]"  # a column's dtype, and the shape of one value
 
@@ -25,60 +24,31 @@ _NUMERIC = (int, float, np.number, np.bool_, np.ndarray)
 _scalar_forms: dict[type, _Form] = {kind: (np.dtype(kind), ()) for kind in (int, float, bool)}
 
 
-def merge(size: int, infos: Iterable[_Item], blocks: Iterable[Block] = ()) -> dict[str, Any]:
-    """Batch `infos`, which are (row, info) in row order, together with `blocks` of columns."""
-    columns: dict[Any, list[tuple[Array, type, Array]]] = {}
-    items: dict[Any, list[_Item]] = {}
-    for rows, fields in blocks:
-        for key, kind, column in fields:
-            columns.setdefault(key, []).append((rows, kind, column))
+def merge(size: int, infos: Iterable[_Item]) -> dict[str, Any]:
+    """Batch `infos`, which are (row, info) in row order."""
+    by_key: dict[Any, list[_Item]] = {}
     for row, info in infos:
         for key, value in info.items():
-            items.setdefault(key, []).append((row, value))
+            by_key.setdefault(key, []).append((row, value))
     merged: dict[str, Any] = {}
-    for key in columns | items:
-        if f"_{key}" in columns or f"_{key}" in items:
-            raise BadValueError(f"info[{f'_{key}'!r}] would be overwritten by the mask of {key!r}")
-        mask = np.zeros(size, np.bool_)
-        merged[key] = _merge_key(key, columns.get(key, []), items.get(key, []), mask)
-        merged[f"_{key}"] = mask
+    for key, items in by_key.items():
+        mask_key = f"_{key}"
+        if mask_key in by_key:
+            raise BadValueError(f"info[{mask_key!r}] would be overwritten by the mask of {key!r}")
+        merged[key] = _filled(_OBJECTS, size, items) if key == "final_obs" else _column(size, items)
+        merged[mask_key] = mask = np.zeros(size, np.bool_)
+        for row, _ in items:
+            mask[row] = True
     return merged
 
 
-def column_values(kind: type, column: Array) -> list[Any]:
-    """Return a column's values in their original type."""
-    return column.tolist() if kind in (int, float, bool) else list(column)
-
-
-def whole_column(kind: type, column: Array) -> Array:
-    """Return a column as Gymnasium would hold it, which keeps `np.bool_` as objects."""
-    return np.fromiter(column, object, len(column)) if kind is np.bool_ else column
-
-
-def _merge_key(
-    key: Any, columns: list[tuple[Array, type, Array]], items: list[_Item], mask: Array
-) -> Any:
-    forms = {_form(value) for _, value in items} if key != "final_obs" else {_OBJECTS}
-    for rows, kind, column in columns:
-        mask[rows] = True
-        forms.add(_OBJECTS if kind is np.bool_ else (column.dtype, column.shape[1:]))
-    for row, _ in items:
-        mask[row] = True
+def _column(size: int, items: list[_Item]) -> Any:
+    forms = {_form(value) for _, value in items}
     if len(forms) == 1:
         form = forms.pop()
-        if form is _NESTED:
-            return merge(len(mask), items)
-        try:
-            merged = _filled(form, len(mask), items)
-        except OverflowError:
-            pass
-        else:
-            for rows, kind, column in columns:
-                merged[rows] = whole_column(kind, column)
-            return merged
-    for rows, kind, column in columns:
-        items.extend(zip(rows.tolist(), column_values(kind, column), strict=True))
-    return _lossless(len(mask), sorted(items, key=lambda item: item[0]))
+        with contextlib.suppress(OverflowError):  # an int beyond 64 bits
+            return merge(size, items) if form is _NESTED else _filled(form, size, items)
+    return _lossless(size, items)
 
 
 def _form(value: Any) -> _Form:

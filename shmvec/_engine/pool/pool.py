@@ -92,6 +92,7 @@ class Pool:
             timed=timeout is not None,
         )
         ring = Ring(layout, backend.create_ring(ring_bytes(layout)) if shared else None)
+        self._has_spare_slots = slots > 1
         self._actions = ActionRing(ring)
         self._lender = Lender(ring, copy, shared and not backend.in_process)
         self._reader = Reader(ring, self._lender, observation_space)
@@ -105,16 +106,24 @@ class Pool:
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 
-    def step_all(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
-        """Step every env, and return what Gymnasium's `step` does."""
+    def step_all(self, actions: Any, plain: bool) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        """Step every env, and return what Gymnasium's `step` does.
+
+        `plain` promises that `actions` is an ndarray of just the declared shape.
+        """
         if self._state != _CALM:
             self._prepare_step_all()
-        code = self._actions.write(actions, _EVERY_ROW)
+        ring = self._actions
+        if plain and actions.dtype is ring.last_dtype:
+            ring.last_view[...] = actions
+            code = ring.last_code
+        else:
+            code = ring.write(actions, _EVERY_ROW)
         if code == PICKLED:
             self.begin_step_all(actions)
         else:
             self._state = _WORKING
-            slot = self._lender.choose()
+            slot = self._lender.choose() if self._has_spare_slots else HOME_SLOT
             dispatcher = self._dispatcher
             dispatcher.order = order = slot | code << ACTION_SHIFT
             events = self._backend.step_groups(order)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,9 @@ from gymnasium.spaces import Space
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from shmvec._engine.data import pickling, protocol
-from shmvec._engine.data.info_schema import InfoSchema
 from shmvec._engine.data.ring import HOME_SLOT, REWARD_TYPES, Ring
 from shmvec._engine.data.trees import Array, walk
-from shmvec._engine.pool import info_batch
+from shmvec._engine.pool import info_batch, info_columns
 from shmvec._engine.pool.lending import Lender
 from shmvec._errors import NotPicklableError
 
@@ -45,36 +45,26 @@ class Rows:
     terminated: Array
     truncated: Array
     first: Array
-    _blocks: list[info_batch.Block]
+    _blocks: list[info_columns.Block]
     _notes: dict[int, dict[int, Any]]  # by note, then by row
     _reward_types: Array
 
     def batched_infos(self) -> dict[str, Any]:
-        size, blocks = len(self.env_ids), self._blocks
-        infos = self._notes.get(protocol.INFO, {})
-        finals = self._notes.get(protocol.FINAL)
-        if finals:
-            infos = dict(infos)
-            for row, (obs, info) in finals.items():
-                infos[row] = {"final_obs": obs, "final_info": dict(info), **infos.get(row, {})}
-        if infos or len(blocks) > 1 or (blocks and len(blocks[0][0]) < size):
-            return info_batch.merge(size, sorted(infos.items()), blocks)
-        batched = {}
-        for _, fields in blocks:
-            masks = np.ones((len(fields), size), np.bool_)
-            for (key, kind, column), mask in zip(fields, masks, strict=True):
-                batched[key] = info_batch.whole_column(kind, column)
-                batched["_" + key] = mask
+        batched = self._merged(self._notes.get(protocol.INFO, {})) if self._notes else {}
+        if self._blocks and not info_columns.add_batched(batched, self._blocks):
+            return self._merged(dict(enumerate(self.env_infos())))
         return batched
+
+    def _merged(self, infos: dict[int, Any]) -> dict[str, Any]:
+        finals = {
+            row: {"final_obs": obs, "final_info": dict(info), **infos.get(row, {})}
+            for row, (obs, info) in self.finals().items()
+        }
+        return info_batch.merge(len(self.env_ids), sorted((infos | finals).items()))
 
     def env_infos(self) -> list[Any]:
         """Return each env's info as it gave it. After a same-step reset that is the reset's."""
-        infos: list[Any] = [{} for _ in self.env_ids]
-        for rows, fields in self._blocks:
-            keys = [key for key, _, _ in fields]
-            columns = [info_batch.column_values(kind, column) for _, kind, column in fields]
-            for row, values in zip(rows.tolist(), zip(*columns, strict=True), strict=True):
-                infos[row] = dict(zip(keys, values, strict=True))
+        infos = info_columns.per_env(len(self.env_ids), self._blocks)
         for row, info in self._notes.get(protocol.INFO, {}).items():
             infos[row] = info
         return infos
@@ -110,40 +100,33 @@ class Reader:
             for index, (_, space) in enumerate(walk(observation_space))
             if tree.leaves[index].dtype is None
         ]
-        self._columns: dict[int, list[tuple[str, type, Array]]] = {}
-        self._no_infos = bytes(ring.info_schemas.nbytes)
+        self.columns = info_columns.InfoColumns(ring)
         self._plain_home = ring.observations[HOME_SLOT][0] if tree.is_leaf else None
-
-    def learn(self, schema: InfoSchema) -> None:
-        columns = []
-        for key, kind, dtype, shape, offset in schema.fields:
-            width = np.dtype(dtype).itemsize * int(np.prod(shape))
-            column = self._ring.info_rows[:, offset : offset + width].view(dtype)
-            columns.append((key, kind, column.reshape(len(column), *shape)))
-        self._columns[schema.id] = columns
 
     def read_step(self, slot: int) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Return every env's row as Gymnasium's `step` does."""
         ring = self._ring
-        if self.notes or ring.info_schemas.tobytes() != self._no_infos:
+        infos = self.columns.read_uniform() if self.columns.in_use else {}
+        if self.notes or infos is None:
             rows = self.read(slot, None)
             return rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.batched_infos()
         if slot == HOME_SLOT and self._plain_home is not None:
             obs = self._plain_home.copy()
         else:
             obs = self._tree.unflatten(self._lender.hand_over(slot))
-        return obs, ring.rewards.copy(), ring.terminated.copy(), ring.truncated.copy(), {}
+        return obs, ring.rewards.copy(), ring.terminated.copy(), ring.truncated.copy(), infos
 
     def read(self, slot: int, env_ids: list[int] | None) -> Rows:
         """Return the rows of some envs, or of all."""
         ring, rows = self._ring, Rows()
         pick: Callable[[Array], Array]
         if env_ids is None:
+            index = None
             rows.env_ids, pick = self._all_ids, np.ndarray.copy
             leaves = self._lender.hand_over(slot)
         else:
             index = np.array(env_ids, np.intp)
-            rows.env_ids, pick = env_ids, lambda array: array[index]
+            rows.env_ids, pick = env_ids, operator.itemgetter(index)
             arrays = ring.observations[slot]
             leaves = [None if array is None else array.take(index, 0) for array in arrays]
         rows.rewards = pick(ring.rewards)
@@ -151,7 +134,7 @@ class Reader:
         rows.truncated = pick(ring.truncated)
         rows.first = pick(ring.first)
         rows._reward_types = pick(ring.reward_types)
-        rows._blocks = self._blocks(pick) if self._columns else []
+        rows._blocks = self.columns.read(index) if self.columns.in_use else []
         rows._notes = self._open_notes(rows.env_ids) if self.notes else {}
         pickled = rows._notes.get(protocol.OBS, {})
         if self._checked:
@@ -164,18 +147,6 @@ class Reader:
         else:
             rows.obs = leaves[0]
         return rows
-
-    def _blocks(self, pick: Callable[[Array], Array]) -> list[info_batch.Block]:
-        schemas = pick(self._ring.info_schemas)
-        distinct = set(schemas.tolist())
-        blocks = []
-        for schema in distinct - {0}:
-            fields = [(key, kind, pick(column)) for key, kind, column in self._columns[schema]]
-            rows = (schemas == schema).nonzero()[0]
-            if len(distinct) > 1:
-                fields = [(key, kind, column[rows]) for key, kind, column in fields]
-            blocks.append((rows, fields))
-        return sorted(blocks, key=lambda block: block[0][0]) if len(blocks) > 1 else blocks
 
     def _open_notes(self, env_ids: Sequence[int]) -> dict[int, dict[int, Any]]:
         if env_ids is self._all_ids:

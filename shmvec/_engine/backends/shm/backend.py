@@ -26,7 +26,7 @@ from shmvec._engine.backends.shm.wiring import (
     read_exit_word,
 )
 from shmvec._engine.data import protocol
-from shmvec._engine.data.protocol import Message
+from shmvec._engine.data.protocol import QUIET, Message
 
 _MAX_SPUN_ON = 8  # with more busy workers than this, only the selector's cost is by what is ready
 _EXIT_CHECK_SECONDS = 0.1  # a spin sees no exits, so look at the selector this often anyway
@@ -97,15 +97,16 @@ class ShmBackend(Backend):
 
     def step_groups(self, order: int) -> Events | None:
         # `Channel.put` and `take` are written out here: calls would be a tenth of a cheap step.
-        channels, code = self._channels, order + CODE_OFFSET
-        if not channels:
+        channels, spinner = self._channels, self._spinner
+        if not channels or spinner.rest:
             return super().step_groups(order)
+        code = (order | QUIET) + CODE_OFFSET
         for channel in channels:
             channel.out_words[channel.next_out] = channel.next_in << ACK_SHIFT | code
             channel.next_out = next(channel.posts)[1]
         worker, taken = 0, []
         for channel in channels:
-            if not channel.unread_in.value and not self._spinner.wait((channel.unread_in,)):
+            if not channel.unread_in.value and not spinner.wait((channel.unread_in,)):
                 break
             cell = channel.next_in
             channel.next_in = next(channel.acquires)[1]
@@ -115,7 +116,8 @@ class ShmBackend(Backend):
             worker += 1
         if worker == len(channels) and not taken:
             return None
-        self.busy.update(range(worker, len(channels)))
+        for late in range(worker, len(channels)):
+            self.send(late, protocol.PING)  # its quiet reply would not wake us; this one will
         replies = {done: [protocol.WHOLE_GROUP] for done in range(worker)} | dict(taken)
         return list(replies.items())
 
@@ -172,6 +174,9 @@ class ShmBackend(Backend):
             link.channel.recover()
             if not link.channel.answered():
                 self.busy.add(worker)
+                last = (link.channel.out_words[link.channel.next_out - 1] & CODE_MASK) - CODE_OFFSET
+                if last > 0 and last & QUIET:
+                    self.send(worker, protocol.PING)
         return doubtful
 
     def close(self, grace: float) -> None:

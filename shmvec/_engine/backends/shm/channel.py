@@ -25,7 +25,7 @@ from shmvec._engine.data.protocol import Message
 # plus CODE_OFFSET, or zero for a pickled one.
 ACK_SHIFT: Final = 24
 CODE_MASK: Final = (1 << ACK_SHIFT) - 1
-CODE_OFFSET: Final = 2
+CODE_OFFSET: Final = 3
 
 _BODY_BYTES = 1024
 _HEADER = struct.Struct("qq")  # length, and offset in the spill file or -1

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
+from os import sched_yield
 from typing import Any
 
-_YIELDS = 150
+_YIELDS = range(300)
 _FORGIVEN = 2  # misses in a row that cost nothing: one slow step proves little
 _MAX_REST = 256
 
@@ -16,20 +16,21 @@ class Spinner:
 
     def __init__(self, enabled: bool) -> None:
         self._misses = 0
-        self._rest = 0 if enabled else 1 << 62
+        self.crowded = False
+        self.rest = 0 if enabled else 1 << 62
 
     def wait(self, semaphores: Sequence[Any]) -> bool:
         """Yield the core until one of the semaphores has a value. Return False to give up."""
-        if self._rest:
-            self._rest -= 1
+        if self.rest:
+            self.rest -= 1
             return False
-        for _ in range(_YIELDS):
-            os.sched_yield()
+        for _ in _YIELDS:
+            sched_yield()
             for semaphore in semaphores:
                 if semaphore.value:
                     self._misses = 0
                     return True
         self._misses += 1
         if self._misses > _FORGIVEN:
-            self._rest = min(1 << min(self._misses - _FORGIVEN, 30), _MAX_REST)
+            self.rest = min(1 << min(self._misses - _FORGIVEN, 30), _MAX_REST)
         return False

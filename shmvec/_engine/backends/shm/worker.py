@@ -19,11 +19,12 @@ import posix_ipc
 
 from shmvec._engine.backends.shm import system
 from shmvec._engine.backends.shm.channel import Channel
+from shmvec._engine.backends.shm.home_core import HomeCore
 from shmvec._engine.backends.shm.spinner import Spinner
 from shmvec._engine.backends.shm.system import Doorbell
 from shmvec._engine.backends.shm.wiring import STARTED, Block, Wiring
 from shmvec._engine.data import protocol
-from shmvec._engine.data.protocol import Message
+from shmvec._engine.data.protocol import QUIET, Message
 from shmvec._engine.group.group import Group
 
 _ORPHAN_CHECK_SECONDS = 0.25
@@ -63,7 +64,7 @@ def run_worker(
     block.status[STARTED] = generation
     wire.doorbell.ring()
     try:
-        server.serve(group)
+        server.serve(group, HomeCore(worker, len(wiring.wires)))
     except SystemExit:
         mark = block.activity.mark[0]
         group.close()
@@ -77,6 +78,7 @@ class _Server:
 
     The caller silences the doorbell first, then takes replies until it sees none. If an earlier
     reply is unread after our post, the caller has yet to take it, and so will see ours too.
+    A QUIET order is not rung for at all: the caller is spinning, and sends PING before it sleeps.
     """
 
     def __init__(self, channel: Channel, doorbell: Doorbell, spinner: Spinner) -> None:
@@ -91,19 +93,32 @@ class _Server:
         if channel.unread_out.value <= 1:
             self._ring()
 
-    def serve(self, group: Group) -> None:
-        channel, handle, spin = self._channel, group.handle, self._spinner.wait
+    def serve(self, group: Group, home: HomeCore) -> None:
+        channel, handle, spinner = self._channel, group.handle, self._spinner
         unread = channel.unread_in
         watched = (unread,)
         while True:
             if not unread.value:
-                spin(watched)
+                spinner.wait(watched)
             try:
                 request = channel.take()
             except posix_ipc.SignalError:  # a handler that an env installed has run
                 continue
-            if type(request) is not int and request[0] == protocol.CLOSE:
-                return
+            if type(request) is not int:
+                if request[0] == protocol.CLOSE:
+                    return
+            elif request == protocol.PING:
+                self._finished = channel.next_in
+                channel.put(request, self._finished)
+                self._ring()
+                continue
+            elif request & QUIET:
+                if not channel.next_in & 3 and not spinner.crowded:
+                    home.go_back()
+                reply = handle(request ^ QUIET)
+                self._finished = channel.next_in
+                channel.put(reply, self._finished)
+                continue
             reply = handle(request)
             self._finished = channel.next_in
             self.publish(reply)
