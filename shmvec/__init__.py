@@ -1,19 +1,25 @@
 """Run reinforcement-learning environments in parallel, through shared memory."""
 
+from shmvec import wrappers
 from shmvec._engine.backends.ray_options import RayBackend
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
+from shmvec.wrappers._evaluate import evaluate
+from shmvec.wrappers._finite import EpisodeResult
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AsyncVectorEnv",
     "Batch",
+    "EpisodeResult",
     "RayBackend",
     "ShmvecError",
     "StepTimeoutError",
     "WorkerDiedError",
+    "evaluate",
     "make_vec",
+    "wrappers",
 ]

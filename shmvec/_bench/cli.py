@@ -72,7 +72,9 @@ def _at_least(minimum: int) -> Callable[[str], int]:
 def _progress(total: int) -> Iterator[Callable[[], None]]:
     console = Console(stderr=True)
     # Drawn only between turns: a refresh thread would take time from the subjects.
-    bar = Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+    bar = Progress(
+        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
     with bar if console.is_terminal else contextlib.nullcontext():
         task = bar.add_task("Measuring", total=total)
         yield lambda: bar.update(task, advance=1, refresh=True)

@@ -113,7 +113,9 @@ class _Host:
         """Return the rate, or what went wrong. The first turn also sets the subject up."""
         try:
             if self._subject is not None:
-                self._connection.send((export_registrations(), pickling.dumps_by_value(self._subject)))
+                self._connection.send(
+                    (export_registrations(), pickling.dumps_by_value(self._subject))
+                )
                 self._subject = None
             self._signal(signal.SIGCONT)
             self._connection.send(seconds)

@@ -67,7 +67,9 @@ def holding(step: Callable[[Any], Any], actions: Iterator[Any], count: int) -> R
 def lock_step(envs: Any) -> Iterator[Run]:
     with contextlib.closing(envs):
         envs.reset(seed=0)
-        yield holding(envs.step, random_actions(envs.single_action_space, envs.num_envs), envs.num_envs)
+        yield holding(
+            envs.step, random_actions(envs.single_action_space, envs.num_envs), envs.num_envs
+        )
 
 
 def first_k(envs: Any, k: int) -> Iterator[Run]:
@@ -140,7 +142,9 @@ def _bare_loop(factory: Callable[[], Any], group: range, pipe: Any) -> None:
     stores = [_store(Tree(env.observation_space)) for env in envs]
     space, done = envs[0].action_space, [False] * len(envs)
     batches = itertools.islice(random_actions(space, len(envs)), _ACTION_BATCHES)
-    actions = itertools.cycle([list(iterate(batch_space(space, len(envs)), each)) for each in batches])
+    actions = itertools.cycle(
+        [list(iterate(batch_space(space, len(envs)), each)) for each in batches]
+    )
 
     def step() -> int:
         for index, action in enumerate(next(actions)):

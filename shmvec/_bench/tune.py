@@ -35,7 +35,9 @@ class Tuning(NamedTuple):
 def turns(workload: Workload) -> int:
     """Return at most how many turns `tune` takes."""
     heats = _heats(workload)
-    return sum(len(heat) + 1 for heat in heats) * (_HEAT_ROUNDS + 1) + (_FINALISTS + 2) * (ROUNDS + 1)
+    return sum(len(heat) + 1 for heat in heats) * (_HEAT_ROUNDS + 1) + (_FINALISTS + 2) * (
+        ROUNDS + 1
+    )
 
 
 def tune(workload: Workload, on_turn: Callable[[], None]) -> Tuning:

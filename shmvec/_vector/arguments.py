@@ -61,12 +61,12 @@ def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
 
 
 def check_timeout(timeout: Any) -> None:
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
         raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
 
 
 class ActionSplitter:
-    """Checks that a batch has one action for each env, and puts it in a form that the pool takes."""
+    """Checks that a batch has one action for each env, and puts it in the pool's form."""
 
     def __init__(self, space: Any) -> None:
         self._tree = Tree(space)
@@ -80,7 +80,9 @@ class ActionSplitter:
 
     def _rows(self, index: int, batch: Any, count: int) -> Any:
         leaf, space = self._tree.leaves[index], self._spaces[index]
-        if leaf.dtype is None and batch_space.dispatch(type(space)) is not batch_space.dispatch(Space):
+        if leaf.dtype is None and batch_space.dispatch(type(space)) is not batch_space.dispatch(
+            Space
+        ):
             batch = iterate(batch_space(space, count), batch)  # it has a batched form of its own
         if type(batch) is not np.ndarray or batch.ndim == 0:
             try:

@@ -19,9 +19,9 @@ from shmvec._engine.data.trees import Array
 from shmvec._engine.group import accessors
 from shmvec._engine.pool.options import PoolOptions, check_count
 from shmvec._engine.pool.pool import Pool
+from shmvec._errors import BusyError, ClosedError, NotInFlightError
 from shmvec._vector import arguments, spaces
 from shmvec._vector.batch import Batch
-from shmvec._errors import BusyError, ClosedError, NotInFlightError
 
 StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
 _Self = TypeVar("_Self")
@@ -84,7 +84,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self._pending: str | None = None  # the `*_async` call that awaits its `*_wait`
         self._timed_out: str | None = None  # one whose wait expired, and may be tried again
         self._deferred: Callable[[], None] | None = None
-        options = PoolOptions(num_workers, backend, on_error, step_timeout, context, max_concurrency)
+        options = PoolOptions(
+            num_workers, backend, on_error, step_timeout, context, max_concurrency
+        )
         self._pool = Pool(self.env_fns, options)
         try:
             self._attach()
@@ -97,10 +99,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = {**(envs[0].metadata or {}), "autoreset_mode": self.autoreset_mode}
         self.render_mode = envs[0].render_mode
         self.single_action_space = spaces.action_space_of(envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self.observation_space, self.single_observation_space = spaces.observation_spaces_of(
-            envs, self.observation_mode
-        )
+        self.single_observation_space = spaces.observation_space_of(envs, self.observation_mode)
         self._split = arguments.ActionSplitter(self.single_action_space)
         self._pool.attach(
             self.single_observation_space,
@@ -109,6 +108,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             copy=bool(self.copy),
             shared=bool(self.shared_memory),
         )
+        # Only now: a batched Box is larger than its ring, and the ring's check is the clearer.
+        self.observation_space = spaces.batched_observation_space(envs, self.observation_mode)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
         # An array of this shape holds one action for each env, with no need to look further.
         self._batch_shape = self.action_space.shape
 
@@ -206,7 +208,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             arguments.check_timeout(timeout)
         rows = self._pool.recv(k, timeout)
         ids, infos = np.array(rows.env_ids, np.int64), rows.batched_infos()
-        return Batch(ids, rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.first, infos)
+        return Batch(
+            ids, rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.first, infos
+        )
 
     # The wrappers reach the first-k machinery through these, and pass them on to each other.
 
@@ -249,7 +253,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         elif len(values) == self.num_envs:
             each_env = [(name, value) for value in values]
         else:
-            raise ValueError(f"set_attr got a list of {len(values)} values for {self.num_envs} envs")
+            raise ValueError(
+                f"set_attr got a list of {len(values)} values for {self.num_envs} envs"
+            )
         ids, label = range(self.num_envs), f"set_attr({name!r})"
         self._pool.call(accessors.set_through_wrappers, ids, each_env, label, setting=name)
 

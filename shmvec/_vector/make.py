@@ -47,7 +47,7 @@ def make_vec(
             "num_workers=0."
         )
     check_count("num_envs", num_envs, minimum=1)
-    workers = {} if num_workers is None else {"num_workers": num_workers}
+    workers: dict[str, Any] = {} if num_workers is None else {"num_workers": num_workers}
     factory = functools.partial(make_env, copy.deepcopy(spec), wrappers, env_kwargs)
     envs = AsyncVectorEnv([factory] * num_envs, **(vector_kwargs | workers))
     settings = {"num_envs": num_envs, "vector_kwargs": vector_kwargs, "wrappers": wrappers}

@@ -18,7 +18,7 @@ def check_observation_mode(mode: Any) -> None:
             raise TypeError(f"observation_mode must be a pair of spaces, (batched, single): {mode}")
     elif not isinstance(mode, str) or mode not in ("same", "different"):
         raise ValueError(
-            f"observation_mode must be 'same', 'different' or a (batched, single) pair, not {mode!r}"
+            f"observation_mode must be 'same', 'different' or (batched, single), not {mode!r}"
         )
 
 
@@ -34,10 +34,10 @@ def action_space_of(envs: Sequence[Description]) -> Space[Any]:
     return spaces[0]
 
 
-def observation_spaces_of(envs: Sequence[Description], mode: Any) -> tuple[Space[Any], Space[Any]]:
-    """Return the batched and the single observation space."""
+def observation_space_of(envs: Sequence[Description], mode: Any) -> Space[Any]:
+    """Return the single observation space, which every env's must fit."""
     spaces = _spaces(envs, "observation_space")
-    single = mode[1] if isinstance(mode, tuple) else spaces[0]
+    single: Space[Any] = mode[1] if isinstance(mode, tuple) else spaces[0]
     for env_id, space in enumerate(spaces):
         if space is single:
             continue
@@ -51,11 +51,15 @@ def observation_spaces_of(envs: Sequence[Description], mode: Any) -> tuple[Space
                 f"observation spaces must agree in shape and dtype, but env {env_id} has {space} "
                 f"where {single} is expected"
             )
+    return single
+
+
+def batched_observation_space(envs: Sequence[Description], mode: Any) -> Any:
     if isinstance(mode, tuple):
-        return mode[0], single
+        return mode[0]
     if mode == "same":
-        return batch_space(single, len(envs)), single
-    return batch_differing_spaces(spaces), single
+        return batch_space(envs[0].observation_space, len(envs))
+    return batch_differing_spaces([env.observation_space for env in envs])
 
 
 def _spaces(envs: Sequence[Description], name: str) -> list[Space[Any]]:

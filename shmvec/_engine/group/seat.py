@@ -46,7 +46,9 @@ class Seat:
         self.driver: Any = None  # what is stepped and reset: the env, or a stand-in for it
         self.obs: Any = None
         self.targets: list[Any] = []  # the env's place in each slot
-        self.vectors: list[Any] | None = None  # the same as memoryviews, while a plain 1-D copy does
+        self.vectors: list[Any] | None = (
+            None  # the same as memoryviews, while a plain 1-D copy does
+        )
         self.reset_due = False
         self.forget_row()  # it may hold a dead worker's values
 

@@ -10,7 +10,14 @@ from typing import Any
 from shmvec._engine.data import pickling, protocol
 from shmvec._engine.data.actions import ActionRing, unpack
 from shmvec._engine.data.failures import Failure
-from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, SLOT_MASK, STREAM, WHOLE_GROUP, Message
+from shmvec._engine.data.protocol import (
+    ACTION_SHIFT,
+    HOLD_RESET,
+    SLOT_MASK,
+    STREAM,
+    WHOLE_GROUP,
+    Message,
+)
 from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring
 from shmvec._engine.group.activity import Activity
 from shmvec._engine.group.seat import LostEpisode, Seat

@@ -12,7 +12,7 @@ _MIN_FROZEN_SECONDS = 1.0  # an idle worker may wait this long for a core on a c
 
 
 class HangWatch:
-    """A step or reset gets `step_timeout`, a rebuild a generous multiple, and a call all it needs."""
+    """A step or reset gets `step_timeout`, a rebuild a large multiple, and a call no limit."""
 
     def __init__(self, backend: Backend, step_timeout: float, build_seconds: float) -> None:
         self._backend = backend

@@ -40,7 +40,7 @@ class Lender:
         self._copy = copy
         self._last = HOME_SLOT
         # A base and its reference count while nothing is lent, for each large leaf of each slot.
-        self._bases = {
+        self._bases: dict[int, list[list[Any]]] = {
             slot: [[array.base, 0] for array in arrays if _is_large(array)]
             for slot, arrays in enumerate(self._slots)
             if slot != HOME_SLOT
@@ -68,7 +68,11 @@ class Lender:
         """Return each leaf's batch in `slot`, or None for a leaf with no fixed shape."""
         smallest_lent = sys.maxsize if slot == HOME_SLOT else LEND_BYTES * self._copy
         return [
-            None if array is None else array.view() if array.nbytes >= smallest_lent else array.copy()
+            None
+            if array is None
+            else array.view()
+            if array.nbytes >= smallest_lent
+            else array.copy()
             for array in self._slots[slot]
         ]
 

@@ -106,7 +106,9 @@ class Pool:
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 
-    def step_all(self, actions: Any, plain: bool) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+    def step_all(
+        self, actions: Any, plain: bool
+    ) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Step every env, and return what Gymnasium's `step` does.
 
         `plain` promises that `actions` is an ndarray of just the declared shape.
@@ -140,7 +142,7 @@ class Pool:
         self._send_steps(actions, None, self._lender.choose())
 
     def begin_reset_all(self, arguments: Sequence[Mapping[str, Any] | None]) -> None:
-        """Discard what is in flight and reset. An env whose entry is None repeats its observation."""
+        """Discard what is in flight and reset. An entry of None repeats that env's observation."""
         pickled = self._pickle_resets(arguments)
         self._enter()
         kept = {env_id for env_id, kwargs in enumerate(arguments) if kwargs is None}
@@ -221,7 +223,7 @@ class Pool:
         *,
         setting: str | None = None,
     ) -> list[Any]:
-        """Return a result for each id. A call that names a `setting` is repeated after a rebuild."""
+        """Return a result for each id. A call with a `setting` is repeated after a rebuild."""
         self.begin_call(function, env_ids, arguments, label, setting=setting)
         return self.wait_call() or []
 
@@ -237,7 +239,9 @@ class Pool:
         self._enter()
         dispatcher, code = self._dispatcher, self._dumps(function, label)
         distinct = {id(each): each for each in arguments}
-        by_id = {key: self._dumps(each, f"an argument of {label}") for key, each in distinct.items()}
+        by_id = {
+            key: self._dumps(each, f"an argument of {label}") for key, each in distinct.items()
+        }
         pickled = [by_id[id(each)] for each in arguments]
         self._wait(lambda: not dispatcher.asked, None)  # one that timed out must not answer this
         self._state = _WORKING
@@ -266,7 +270,9 @@ class Pool:
         try:
             return [pickling.loads(each) for each in results]
         except Exception as error:
-            raise NotPicklableError(f"the result of {label} cannot be unpickled: {error!r}") from error
+            raise NotPicklableError(
+                f"the result of {label} cannot be unpickled: {error!r}"
+            ) from error
 
     # The pool as a whole.
 
@@ -277,7 +283,7 @@ class Pool:
             raise BusyError(f"cannot step every env with {name_envs(self.in_flight)} in flight")
 
     def is_behind(self, *, discarding: bool) -> bool:
-        """Return whether a call, or a lock-step that is `discarding`, must first wait for others."""
+        """Return whether a call, or a lock-step that is `discarding`, must wait for others."""
         self._enter()
         return bool(self._backend.busy if discarding else self._dispatcher.asked)
 
@@ -334,7 +340,7 @@ class Pool:
     def _wait(self, done: Callable[[], bool], deadline: float | None) -> bool:
         dispatcher = self._dispatcher
         self._state = _WORKING
-        while not (finished := done()) and dispatcher.death is dispatcher.timeout is None:
+        while not (finished := done()) and not (dispatcher.death or dispatcher.timeout):
             dispatcher.pump(deadline)
             if deadline is not None and monotonic() >= deadline:
                 finished = done()
@@ -454,7 +460,9 @@ class Pool:
             requests.append((worker, ids, (protocol.RESET, ids, order, own)))
         self._send(requests, order)
 
-    def _send(self, requests: Sequence[tuple[int, Sequence[int], protocol.Message]], order: int) -> None:
+    def _send(
+        self, requests: Sequence[tuple[int, Sequence[int], protocol.Message]], order: int
+    ) -> None:
         self._state = _WORKING
         self._dispatcher.order = order
         for worker, ids, request in requests:

@@ -164,7 +164,9 @@ class Reader:
                     else:
                         value = pickling.loads(data)
                 except Exception as error:
-                    message = f"env {env_id}: its {_NOTE_NAMES[note]} cannot be unpickled: {error!r}"
+                    message = (
+                        f"env {env_id}: its {_NOTE_NAMES[note]} cannot be unpickled: {error!r}"
+                    )
                     raise NotPicklableError(message) from error
                 opened.setdefault(note, {})[row] = value
         return opened
@@ -176,4 +178,5 @@ def _batcher(space: Any) -> Callable[[list[Any]], Any]:
         Space
     ):
         return tuple
-    return lambda items: concatenate(space, items, create_empty_array(space, len(items)))
+    empty: Any = create_empty_array
+    return lambda items: concatenate(space, items, empty(space, len(items)))

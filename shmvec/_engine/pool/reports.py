@@ -6,9 +6,7 @@ from shmvec._engine.data import protocol
 from shmvec._engine.group.building import ONE_PER_PROCESS_HINT
 from shmvec._errors import StepTimeoutError, WorkerDiedError, name_envs
 
-_MEMORY_HINT = (
-    "SIGKILL often means that the system ran out of memory: check `dmesg` and the job's memory limit."
-)
+_MEMORY_HINT = "SIGKILL often means that memory ran out: check `dmesg` and the job's limit."
 
 
 def death(worker: int, group: range, how: str, mark: int, awaited: str | None) -> WorkerDiedError:
@@ -27,7 +25,9 @@ def death(worker: int, group: range, how: str, mark: int, awaited: str | None) -
 
 def hang(worker: int, group: range, mark: int, step_timeout: float) -> StepTimeoutError:
     operation, env_id = protocol.read_mark(mark)
-    what = f"The {protocol.OPERATION_NAMES[operation]} of env {env_id}" if mark else "An idle worker"
+    what = (
+        f"The {protocol.OPERATION_NAMES[operation]} of env {env_id}" if mark else "An idle worker"
+    )
     return StepTimeoutError(
         f"{what} gave no answer within step_timeout={step_timeout:g} s. "
         f"Worker {worker}, with {name_envs(group)}, is being replaced.",

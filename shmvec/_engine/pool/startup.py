@@ -24,13 +24,17 @@ CLOSE_GRACE_SECONDS: Final = 2.5
 Factory = Callable[[], Any]
 
 
-def start(factories: Sequence[Factory], options: PoolOptions) -> tuple[Dispatcher, list[Description]]:
+def start(
+    factories: Sequence[Factory], options: PoolOptions
+) -> tuple[Dispatcher, list[Description]]:
     """Return a dispatcher whose workers hold the envs, and each env's description."""
     if not factories:
         raise ValueError("env_fns is empty: a pool needs at least one env")
     for env_id, factory in enumerate(factories):
         if not callable(factory):
-            raise TypeError(f"env_fns[{env_id}] must be a function that returns an env: {factory!r}")
+            raise TypeError(
+                f"env_fns[{env_id}] must be a function that returns an env: {factory!r}"
+            )
     try:
         return _start(factories, options)
     except FactoryNotPortableError as error:
@@ -45,7 +49,9 @@ def start(factories: Sequence[Factory], options: PoolOptions) -> tuple[Dispatche
     return _start(factories, dataclasses.replace(options, context="fork"))
 
 
-def _start(factories: Sequence[Factory], options: PoolOptions) -> tuple[Dispatcher, list[Description]]:
+def _start(
+    factories: Sequence[Factory], options: PoolOptions
+) -> tuple[Dispatcher, list[Description]]:
     backend = _new_backend(factories, options)
     try:
         pickled = [None] * len(factories) if backend.inherits_factories else _pickle(factories)

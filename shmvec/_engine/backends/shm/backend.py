@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import selectors
 import signal
 from collections.abc import Callable, Sequence
@@ -42,12 +43,14 @@ class _Link:
         self.generation = generation
         self.channel: Channel | None = None
         self.backlog: list[Message] | None = []  # requests that wait for the worker to start
+        self.semaphores: list[Any] = []
         self.gone = False
 
     def disconnect(self) -> None:
-        channel, self.channel = self.channel, None
-        if channel is not None:
-            channel.close()
+        self.channel = None
+        for semaphore in self.semaphores:  # posix_ipc does not unmap one that is collected
+            with contextlib.suppress(posix_ipc.ExistentialError):
+                semaphore.close()
 
 
 class ShmBackend(Backend):
@@ -131,9 +134,9 @@ class ShmBackend(Backend):
         channels = self._channels
         if channels and len(self.busy) <= _MAX_SPUN_ON and monotonic() < self._select_due:
             self._take_posted(events)
-            if not events and timeout != 0:
-                if self._spinner.wait([channels[worker].unread_in for worker in self.busy]):
-                    self._take_posted(events)
+            watched = [] if events or timeout == 0 else [channels[w].unread_in for w in self.busy]
+            if watched and self._spinner.wait(watched):
+                self._take_posted(events)
             if events:
                 return events
         assert self._selector is not None
@@ -269,7 +272,7 @@ class ShmBackend(Backend):
     def _connect(self, worker: int, link: _Link) -> None:
         try:
             names = self._wiring.semaphore_names(worker, link.generation)
-            requests, replies = map(posix_ipc.Semaphore, names)
+            link.semaphores.extend(map(posix_ipc.Semaphore, names))
         except posix_ipc.ExistentialError:
             return  # it has just died, and its exit will ring
         self._wiring.unlink_semaphores(worker, link.generation)
@@ -277,8 +280,8 @@ class ShmBackend(Backend):
         link.channel = Channel(
             block.requests,
             block.replies,
-            requests,
-            replies,
+            link.semaphores[-2],
+            link.semaphores[-1],
             readable_value=self._readable,
             blocking=False,
         )

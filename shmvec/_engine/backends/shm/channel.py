@@ -7,7 +7,6 @@ pool can have messages outstanding. So a sender never waits, and no message is e
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -62,7 +61,7 @@ class _Counted:
     def __init__(self, operation: Callable[[], None], cells: int) -> None:
         self._cells = cells
         self._cycle = itertools.cycle([*range(1, cells), 0])
-        self.steps: Iterator[tuple[None, int]] = zip(iter(operation, 0), self._cycle)  # type: ignore[arg-type]  # noqa: B905
+        self.steps: Iterator[tuple[None, int]] = zip(iter(operation, 0), self._cycle)  # noqa: B905
 
     def position(self) -> int:
         return list(itertools.islice(self._cycle, self._cells))[-1]
@@ -82,7 +81,6 @@ class Channel:
         blocking: bool,
     ) -> None:
         self._outbox, self._inbox = outbox, inbox
-        self._semaphores = (out_semaphore, in_semaphore)
         self._posts = _Counted(out_semaphore.release, outbox.cells)
         waits = blocking or readable_value  # a value above zero means that it will not block
         acquire = in_semaphore.acquire if waits else functools.partial(in_semaphore.acquire, 0)
@@ -130,12 +128,6 @@ class Channel:
     def recover(self) -> None:
         """Put the positions right after an interrupt. It may have lost a message just taken."""
         self.next_out, self.next_in = self._posts.position(), self._acquires.position()
-
-    def close(self) -> None:
-        """Unmap the semaphores, which posix_ipc does not do when they are collected."""
-        for semaphore in self._semaphores:
-            with contextlib.suppress(posix_ipc.ExistentialError):
-                semaphore.close()
 
     def read_body(self, cell: int) -> Any:
         inbox, start = self._inbox, cell * _BODY_BYTES

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import math
 import mmap
 import multiprocessing
 import os
@@ -21,7 +22,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from shmvec._engine.backends.shm.wiring import EXIT, WANTED, Block, Wiring, exit_word, read_exit_word
+from shmvec._engine.backends.shm.wiring import (
+    EXIT,
+    WANTED,
+    Block,
+    Wiring,
+    exit_word,
+    read_exit_word,
+)
 from shmvec._engine.backends.shm.worker import run_worker
 from shmvec._engine.group.registry import Registrations, install_registrations
 
@@ -85,11 +93,13 @@ def _set_worker_signals() -> None:
 class _Child:
     process: Any
     generation: int
-    signals: list[tuple[float, int]] | None = None  # when to send which, once it is being stopped
+    nudge_at: float = math.inf
+    signals: list[tuple[float, int]] = dataclasses.field(default_factory=list)  # when, and which
 
     def stop(self, grace: float) -> None:
         nudge = time.monotonic() + grace
-        if self.signals is None or (self.signals and nudge < self.signals[0][0]):
+        if nudge < self.nudge_at:
+            self.nudge_at = nudge
             self.signals = [
                 (nudge, signal.SIGUSR2),
                 (nudge + NUDGE_SECONDS, signal.SIGTERM),

@@ -1,0 +1,36 @@
+"""Every test ends with a check that it left no process, descriptor or segment behind."""
+
+import ctypes
+import gc
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import leaks
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+PR_SET_CHILD_SUBREAPER = 36
+ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that an orphan cannot hide
+
+
+def pytest_collection_finish():
+    gc.freeze()  # keeps the collection after each test quick
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo and the trainers write logs where they run
+    before = leaks.snapshot()
+    yield
+    leaks.assert_none_since(before)

@@ -1,0 +1,62 @@
+"""Find what a test has left behind."""
+
+import contextlib
+import gc
+import os
+from pathlib import Path
+
+import psutil
+
+# Helpers that the standard library keeps for the life of a process, for frameworks' own classes.
+STDLIB_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+
+
+def live_descendants():
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            is_helper = process.ppid() == os.getpid() and any(
+                name in " ".join(process.cmdline()) for name in STDLIB_HELPERS
+            )
+            if process.status() != psutil.STATUS_ZOMBIE and not is_helper:
+                found.add(process)
+    return found
+
+
+def descriptors():
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            found.add((name, os.readlink(f"/proc/self/fd/{name}")))
+    return found
+
+
+def segments():
+    mapped = Path("/proc/self/maps").read_text().splitlines()
+    named = {name for name in os.listdir("/dev/shm") if "shmvec" in name}
+    return named | {line for line in mapped if "memfd:shmvec" in line or "/dev/shm/" in line}
+
+
+def snapshot():
+    return {"processes": live_descendants(), "descriptors": descriptors(), "segments": segments()}
+
+
+def assert_none_since(before):
+    strays = live_descendants() - before["processes"]
+    described = [f"{process.pid} {process.name()}" for process in strays]
+    for process in strays:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    assert not described, f"processes were left running: {described}"
+    gc.collect()  # a batch that the test kept holds its mapping until then
+    for kind, now in snapshot().items():
+        assert not now - before[kind], f"{kind} leaked: {now - before[kind]}"
+
+
+def wait_until_gone(pids, seconds):
+    """Return the pids that still run after `seconds`."""
+    processes = []
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes.append(psutil.Process(pid))
+    return [process.pid for process in psutil.wait_procs(processes, seconds)[1]]
