@@ -7,7 +7,7 @@ from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
 from shmvec.wrappers._evaluate import evaluate
-from shmvec.wrappers._finite import EpisodeResult
+from shmvec.wrappers._pass import EpisodeResult
 
 __version__ = "0.1.0"
 

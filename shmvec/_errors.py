@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from gymnasium import error as gym_error
 
@@ -67,3 +68,15 @@ def name_envs(env_ids: Iterable[int]) -> str:
     if len(ids) > 8 and ids[-1] - ids[0] == len(ids) - 1:
         return f"envs {ids[0]} to {ids[-1]}"
     return "envs " + ", ".join(map(str, ids))
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, module: str) -> Iterator[None]:
+    """Turn the absence of an optional package into one line that says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module:
+            raise
+        message = f"{module} is not installed; it comes with the extra: pip install 'shmvec[{extra}]'"
+        raise ModuleNotFoundError(message, name=module) from None

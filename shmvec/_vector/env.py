@@ -88,11 +88,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             num_workers, backend, on_error, step_timeout, context, max_concurrency
         )
         self._pool = Pool(self.env_fns, options)
-        try:
+        with self._pool.closed_on_error():
             self._attach()
-        except BaseException:
-            self._pool.close()
-            raise
 
     def _attach(self) -> None:
         envs = self._pool.descriptions
@@ -138,8 +135,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         """Reset every env, or those in `options["reset_mask"]`. Work in flight is discarded."""
         self._require_idle("reset")
         self._pool.begin_reset_all(self._reset_arguments(seed, options))
-        rows = self._pool.wait_all()
-        assert rows is not None
+        rows = self._pool.take_all()
         return rows.obs, rows.batched_infos()
 
     def reset_async(

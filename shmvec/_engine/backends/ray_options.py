@@ -15,9 +15,10 @@ class RayBackend:
     Attributes:
         address: The cluster to join. By default, the Ray that is already initialised or that
             `RAY_ADDRESS` names, and otherwise a local one that shmvec starts and stops.
-        num_cpus: CPUs for each actor.
-        num_gpus: GPUs for each actor.
-        resources: Custom resources for each actor.
+        num_cpus: CPUs to reserve for each actor. With none reserved, several pools can share a
+            cluster, and the actors of a lost node always fit on the others.
+        num_gpus: GPUs to reserve for each actor.
+        resources: Custom resources to reserve for each actor.
         placement: "spread" over the nodes, "pack" as Ray does by default, or one of Ray's
             scheduling strategy objects.
         runtime_env: Ray's runtime environment for the actors.
@@ -25,7 +26,7 @@ class RayBackend:
     """
 
     address: str | None = None
-    num_cpus: float = 1
+    num_cpus: float = 0
     num_gpus: float = 0
     resources: Mapping[str, float] | None = None
     placement: Any = "spread"

@@ -43,7 +43,7 @@ WHOLE_GROUP: Final = -1  # the same, for every env of the group
 PING: Final = -2  # the shm back end's own request and reply, which mean nothing to the pool
 ROWS: Final = 1  # (ROWS, env_ids, {(note, env_id): value})
 ANSWER: Final = 2  # (ANSWER, [pickled result or Failure, in the order asked])
-EXITED: Final = 3  # (EXITED, how), from the back end: the worker is gone
+EXITED: Final = 3  # (EXITED, how, whether replacing it is hopeless), from the back end
 
 # Notes: what a row needs that the ring cannot hold.
 INFO: Final = 0  # pickled info

@@ -173,6 +173,8 @@ class Stepper:
     def _reset_env(self, seat: Seat, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         self._activity.begin(protocol.RESET, seat.env_id)
         result = seat.driver.reset(**kwargs)
+        if result is None and not self._ring.layout.checked:  # an env whose data has run out
+            result = (None, {})
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError(f"reset() must return (observation, info), not {type(result).__name__}")
         seat.reset_due = False

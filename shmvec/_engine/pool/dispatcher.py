@@ -120,7 +120,7 @@ class Dispatcher:
                     self.asked.pop(worker, None)
                     self.answers[worker] = reply[1]
                 else:
-                    self._on_exit(worker, reply[1])
+                    self._on_exit(worker, reply[1], reply[2])
             self._accept(worker, arrived)
         if len(events) > 1 and self.order & STREAM and self.ring.layout.shared:
             ready[already:] = sorted(ready[already:], key=self.ring.finished_at.data.__getitem__)
@@ -172,7 +172,7 @@ class Dispatcher:
         self.resetting.pop(env_id, None)
         self.failures.append(failure)
 
-    def _on_exit(self, worker: int, how: str) -> None:
+    def _on_exit(self, worker: int, how: str, hopeless: bool) -> None:
         awaited = None
         if worker in self.asked:
             awaited = protocol.OPERATION_NAMES[self.asked[worker][0]]
@@ -180,7 +180,7 @@ class Dispatcher:
             awaited = "reset" if self.owed[worker] & self.resetting.keys() else "step"
         mark = self.backend.activity(worker)[0]
         error = reports.death(worker, self.groups[worker], how, mark, awaited)
-        if not self._restarted(worker, mark, error) and self.death is None:
+        if (hopeless or not self._restarted(worker, mark, error)) and self.death is None:
             self.death = error
 
     def _on_hang(self, worker: int, mark: int, step_timeout: float) -> None:

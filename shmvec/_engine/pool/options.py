@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import sys
+from collections import Counter
 from typing import Any
 
 from shmvec._engine.backends.ray_options import RayBackend
-from shmvec._errors import ShmvecError
+from shmvec._errors import ShmvecError, name_envs
 
 _CONTEXTS = (None, "fork", "forkserver", "spawn")
 
@@ -47,3 +48,13 @@ def check_count(name: str, value: Any, *, minimum: int) -> None:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if value is not None and not (is_integer and value >= minimum):
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+
+
+def check_env_ids(env_ids: list[int], num_envs: int) -> None:
+    """Refuse unknown and repeated ids."""
+    if env_ids and (min(env_ids) < 0 or max(env_ids) >= num_envs):
+        unknown = [each for each in env_ids if not 0 <= each < num_envs]
+        raise ValueError(f"unknown {name_envs(unknown)}: ids run from 0 to {num_envs - 1}")
+    if len(set(env_ids)) != len(env_ids):
+        repeated = [each for each, count in Counter(env_ids).items() if count > 1]
+        raise ValueError(f"repeated id: {name_envs(repeated)} can take one request at a time")

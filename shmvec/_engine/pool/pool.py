@@ -7,9 +7,10 @@ A pool serves one thread at a time.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -23,7 +24,7 @@ from shmvec._engine.pool import reports, startup
 from shmvec._engine.pool.hangs import HangWatch
 from shmvec._engine.pool.lending import Lender, slot_count
 from shmvec._engine.pool.lifetime import Lifetime
-from shmvec._engine.pool.options import PoolOptions
+from shmvec._engine.pool.options import PoolOptions, check_env_ids
 from shmvec._engine.pool.reader import Reader, Rows
 from shmvec._errors import (
     BusyError,
@@ -161,6 +162,12 @@ class Pool:
         slot = self._finish_all(_deadline(timeout))
         return None if slot < 0 else self._reader.read(slot, None)
 
+    def take_all(self) -> Rows:
+        """`wait_all` with no timeout."""
+        rows = self.wait_all()
+        assert rows is not None
+        return rows
+
     # Per env: rows are gathered from the home slot.
 
     def send_steps(
@@ -276,6 +283,11 @@ class Pool:
 
     # The pool as a whole.
 
+    def note_seeds(self, seeds: Sequence[Any]) -> None:
+        """Tell of seeds that a call gave the envs, so that a rebuilt env's derives from them."""
+        for env_id, seed in enumerate(seeds):
+            self._dispatcher.history.note_seed(env_id, seed)
+
     def require_all_idle(self) -> None:
         self._enter()
         self._require_reset(self._needs_reset)
@@ -304,6 +316,20 @@ class Pool:
         self.in_flight.clear()
         self._abandoned = False
         self._state = _OPEN
+
+    def abandon(self) -> None:
+        """`discard` without waiting. The next operation does that."""
+        self._abandoned = True
+        self.in_flight.clear()
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """For the rest of a front end's constructor."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     def close(self, grace: float | None = None) -> None:
         self._state = _CLOSED
@@ -402,14 +428,7 @@ class Pool:
         self._enter()
         if self._abandoned:
             self.discard()
-        if not env_ids:
-            return
-        if min(env_ids) < 0 or max(env_ids) >= self.num_envs:
-            unknown = [each for each in env_ids if not 0 <= each < self.num_envs]
-            raise ValueError(f"unknown {name_envs(unknown)}: ids run from 0 to {self.num_envs - 1}")
-        if len(set(env_ids)) != len(env_ids):
-            repeated = {each for each in env_ids if env_ids.count(each) > 1}
-            raise ValueError(f"repeated id: {name_envs(repeated)} can take one request at a time")
+        check_env_ids(env_ids, self.num_envs)
         if not self.in_flight.isdisjoint(env_ids):
             busy = name_envs(self.in_flight.intersection(env_ids))
             raise BusyError(f"{busy}: still busy or in flight; receive the last result first")

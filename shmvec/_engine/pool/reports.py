@@ -14,7 +14,7 @@ def death(worker: int, group: range, how: str, mark: int, awaited: str | None) -
     if mark:
         when = f"during the {protocol.OPERATION_NAMES[operation]} of env {env_id}"
     else:
-        when = "while idle" if awaited is None else f"while idle, or with a {awaited} pending"
+        when = "while idle" if awaited is None else f"while idle or with a {awaited} pending"
     message = f"Worker {worker}, with {name_envs(group)}, {how} {when}."
     if "SIGKILL" in how:
         message += f" {_MEMORY_HINT}"
@@ -26,7 +26,7 @@ def death(worker: int, group: range, how: str, mark: int, awaited: str | None) -
 def hang(worker: int, group: range, mark: int, step_timeout: float) -> StepTimeoutError:
     operation, env_id = protocol.read_mark(mark)
     what = (
-        f"The {protocol.OPERATION_NAMES[operation]} of env {env_id}" if mark else "An idle worker"
+        f"The {protocol.OPERATION_NAMES[operation]} of env {env_id}" if mark else "A worker"
     )
     return StepTimeoutError(
         f"{what} gave no answer within step_timeout={step_timeout:g} s. "

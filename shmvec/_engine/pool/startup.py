@@ -71,7 +71,7 @@ def _new_backend(factories: Sequence[Factory], options: PoolOptions) -> Backend:
     if options.num_workers == 0:
         return InProcessBackend(factories)
     if options.backend != "shm":
-        from shmvec._engine.backends.ray import ActorBackend
+        from shmvec._engine.backends.ray.backend import ActorBackend
 
         settings = options.backend if isinstance(options.backend, RayBackend) else RayBackend()
         return ActorBackend(len(factories), options.num_workers, settings, options.step_timeout)

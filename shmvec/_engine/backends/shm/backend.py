@@ -265,7 +265,7 @@ class ShmBackend(Backend):
             self._channels = []
             link.gone = True
             self.busy.discard(worker)
-            replies.append((protocol.EXITED, _describe_exit(exit_code)))
+            replies.append((protocol.EXITED, _describe_exit(exit_code), False))
         if replies:
             events.append((worker, replies))
 

@@ -1,0 +1,1 @@
+"""Groups of envs in Ray actors. Only this package imports Ray."""

@@ -1,0 +1,77 @@
+"""Read one shard of a dataset lazily, a pass at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec._engine.data.failures import add_note
+from shmvec._engine.pool.options import check_count
+from shmvec._errors import ShmvecError
+
+
+class Shard:
+    """The samples whose index leaves `rank` when divided by `world_size`."""
+
+    def __init__(self, dataset: Any, rank: int, world_size: int) -> None:
+        check_count("world_size", world_size, minimum=1)
+        check_count("rank", rank, minimum=0)
+        if rank >= world_size:
+            raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
+        if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__getitem__")):
+            raise TypeError(f"the dataset must be a sequence or an iterable, not {dataset!r}")
+        self.rank, self.world_size = int(rank), int(world_size)
+        self._dataset = dataset
+        self._spent = False
+        # Having `__getitem__` proves little: torch's IterableDataset has one that only raises.
+        self._indexed = isinstance(dataset, Sequence | np.ndarray) or (
+            hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
+        )
+
+    def dataset_size(self) -> int | None:
+        """Return the whole dataset's length, if it tells."""
+        try:
+            return len(self._dataset)
+        except TypeError:
+            return None
+
+    def begin(self, skip: Container[int]) -> Iterator[tuple[int, Any]]:
+        """Return a pass over the shard, as (index, sample), without the indices in `skip`."""
+        if self._indexed:
+            return self._by_index(skip)
+        if self._spent:
+            raise ShmvecError(
+                "the dataset is a one-shot iterator, and it is spent. For more than one pass, give "
+                "a sequence, or an object whose __iter__ starts again."
+            )
+        items = iter(self._dataset)
+        self._spent = items is self._dataset
+        return self._in_order(items, skip)
+
+    def _by_index(self, skip: Container[int]) -> Iterator[tuple[int, Any]]:
+        for index in range(self.rank, len(self._dataset), self.world_size):
+            if index not in skip:
+                try:
+                    sample = self._dataset[index]
+                except Exception as error:
+                    raise _with_place(error, index) from error.__cause__
+                yield index, sample
+
+    def _in_order(self, items: Iterator[Any], skip: Container[int]) -> Iterator[tuple[int, Any]]:
+        for index in itertools.count():
+            try:
+                sample = next(items)
+            except StopIteration:
+                return
+            except Exception as error:
+                raise _with_place(error, index) from error.__cause__
+            if index % self.world_size == self.rank and index not in skip:
+                yield index, sample
+
+
+def _with_place(error: Exception, index: int) -> Exception:
+    add_note(error, f"Raised by the dataset when it was asked for sample {index}.")
+    return error

@@ -1,0 +1,62 @@
+"""Returns, lengths and durations of episodes."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from shmvec._engine.data.trees import Array
+from shmvec._vector.batch import Batch
+from shmvec.wrappers._base import RowWrapper, layers, stepped_rows
+
+_KEPT_EPISODES = 100
+
+
+class RecordEpisodeStatistics(RowWrapper):
+    """Adds `infos["episode"]`, with "r", "l" and "t", to each row that ends an episode.
+
+    Attributes:
+        return_queue, length_queue, time_queue: The last 100 episodes that were not lost to a fault.
+        episode_count: How many such episodes there have been.
+    """
+
+    def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
+        if any(type(layer).__name__ == "RecordEpisodeStatistics" for layer in layers(envs)):
+            raise ValueError("these envs already have a RecordEpisodeStatistics wrapper")
+        super().__init__(envs)
+        self.episode_count = 0
+        self.return_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
+        self.length_queue: deque[int] = deque(maxlen=_KEPT_EPISODES)
+        self.time_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
+
+    def _resize(self, size: int) -> None:
+        super()._resize(size)
+        self._returns = np.zeros(size)
+        self._lengths = np.zeros(size, np.int64)
+        self._started = np.full(size, time.perf_counter())
+
+    def _process(self, batch: Batch, real: Array | None) -> tuple[Any, Array]:
+        ids, now = batch.env_ids, time.perf_counter()
+        stepped, ended = stepped_rows(batch, real), batch.terminated | batch.truncated
+        self._returns[ids] += batch.rewards
+        self._lengths[ids] += stepped
+        if ended.any():
+            if "episode" in batch.infos:
+                raise ValueError(
+                    "infos['episode'] is taken: the envs record their own episode statistics"
+                )
+            totals = {"r": self._returns[ids], "l": self._lengths[ids], "t": now - self._started[ids]}
+            batch.infos["episode"] = {key: np.where(ended, each, 0) for key, each in totals.items()}
+            batch.infos["_episode"] = ended
+            whole = ended & stepped
+            self.episode_count += int(whole.sum())
+            self.return_queue.extend(totals["r"][whole].tolist())
+            self.length_queue.extend(totals["l"][whole].tolist())
+            self.time_queue.extend(totals["t"][whole].tolist())
+        anew = ids[ended | batch.first]
+        self._returns[anew], self._lengths[anew], self._started[anew] = 0.0, 0, now
+        return batch.obs, batch.rewards

@@ -1,0 +1,173 @@
+"""Wrappers that normalise observations and rewards by their running statistics."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from shmvec._engine.data.trees import FIXED_SPACES, Array, Path, name_path, walk
+from shmvec._vector.batch import Batch
+from shmvec.wrappers._base import RowWrapper, lost_rows, stepped_rows
+from shmvec.wrappers._moments import require_finite
+from shmvec.wrappers._statistics import FilePath, Statistics
+
+
+class Normalizer(RowWrapper):
+    statistics: Statistics
+    frozen = False
+
+    def save(self, path: FilePath) -> None:
+        """Write the statistics to an `.npz` file."""
+        self.statistics.save(path)
+
+    def load(self, path: FilePath) -> None:
+        """Replace the statistics with saved ones. The wrapper's own settings stay."""
+        self.statistics._adopt(Statistics.load(path), str(path))
+
+
+class NormalizeObservation(Normalizer):
+    """Shifts and scales observations to zero mean and unit variance, as float32.
+
+    Args:
+        envs: Any Gymnasium vector env.
+        keys: For a Dict or Tuple space, what to normalise: keys, indices, or tuples of them for
+            nested ones. By default, every Box with a float dtype.
+        clip: Results are limited to this size. None turns that off.
+        epsilon: Added to the variance.
+
+    Attributes:
+        frozen: Set it to stop the statistics from changing, as for evaluation.
+        statistics: The `Statistics`.
+    """
+
+    def __init__(
+        self,
+        envs: VectorEnv[Any, Any, Any],
+        *,
+        keys: Iterable[Any] | None = None,
+        clip: float | None = 10.0,
+        epsilon: float = 1e-8,
+    ) -> None:
+        super().__init__(envs)
+        shapes = chosen_shapes(envs.single_observation_space, keys)
+        self.statistics = Statistics("observation", shapes, clip, epsilon)
+        bound = np.float32(self.statistics._clip)
+        boxes = {path: spaces.Box(-bound, bound, shape) for path, shape in shapes.items()}
+        self.single_observation_space = _with_leaves(envs.single_observation_space, boxes, ())
+        self._resize(envs.num_envs)
+
+    def normalize(self, obs: Any) -> Any:
+        """Normalise one observation or a batch, without changing the statistics."""
+        return self.statistics.normalize(obs)
+
+    def _resize(self, size: int) -> None:
+        super()._resize(size)
+        self.observation_space = batch_space(self.single_observation_space, size)
+
+    def _process(self, batch: Batch, real: Array | None) -> tuple[Any, Array]:
+        statistics, infos = self.statistics, batch.infos
+        counted: Array | bool = True if real is None else real
+        lost = lost_rows(batch)
+        if lost is not None:  # such a row repeats an observation, unless a reset came with it
+            counted = counted & ~(lost & ~infos.get("_final_obs", np.False_))
+        ended = infos["_final_obs"].nonzero()[0] if "final_obs" in infos else ()
+        for row in ended:
+            for path in statistics._moments:
+                leaf = statistics._leaf(infos["final_obs"][row], path)[None]
+                require_finite(leaf, [batch.env_ids[row]], name_path("final observation", path))
+        obs = statistics._observe(batch.obs, batch.env_ids, False if self.frozen else counted)
+        if len(ended):
+            finals = np.empty(len(batch.env_ids), object)
+            for row in ended:
+                finals[row] = statistics.normalize(infos["final_obs"][row])
+            infos["final_obs"] = finals
+        return obs, batch.rewards
+
+
+class NormalizeReward(Normalizer):
+    """Scales rewards so that each episode's running discounted return has unit variance.
+
+    Args:
+        envs: Any Gymnasium vector env.
+        gamma: The discount of that return.
+        clip: Results are limited to this size. None turns that off.
+        epsilon: Added to the variance.
+
+    Attributes:
+        frozen: Set it to stop the statistics from changing, as for evaluation.
+        statistics: The `Statistics`.
+    """
+
+    def __init__(
+        self,
+        envs: VectorEnv[Any, Any, Any],
+        *,
+        gamma: float = 0.99,
+        clip: float | None = 10.0,
+        epsilon: float = 1e-8,
+    ) -> None:
+        if not (isinstance(gamma, numbers.Real) and 0 <= gamma <= 1):
+            raise ValueError(f"gamma must be between 0 and 1, not {gamma!r}")
+        super().__init__(envs)
+        self._gamma = gamma
+        self.statistics = Statistics("reward", {(): ()}, clip, epsilon)
+
+    def _resize(self, size: int) -> None:
+        super()._resize(size)
+        self._returns = np.zeros(size)
+
+    def _process(self, batch: Batch, real: Array | None) -> tuple[Any, Array]:
+        ids, rewards, moments = batch.env_ids, batch.rewards, self.statistics._moments[()]
+        require_finite(rewards, ids, "reward")
+        stepped = stepped_rows(batch, real)
+        returns = self._returns[ids] * self._gamma + rewards
+        if not self.frozen:
+            moments.update(returns[stepped])
+        if real is not None:
+            returns[~real] = self._returns[ids[~real]]
+        returns[batch.terminated | batch.truncated | batch.first] = 0.0
+        self._returns[ids] = returns
+        return batch.obs, self.statistics._scaled(rewards, moments)
+
+
+def chosen_shapes(space: Any, keys: Iterable[Any] | None) -> dict[Path, tuple[int, ...]]:
+    """Return the path and shape of each leaf to normalise."""
+    leaves = dict(walk(space))
+    if keys is None:
+        chosen = [
+            path
+            for path, leaf in leaves.items()
+            if isinstance(leaf, spaces.Box) and (not path or np.dtype(leaf.dtype).kind == "f")
+        ]
+    else:
+        chosen = []
+        for key in [keys] if isinstance(keys, str | int) else keys:
+            prefix = key if isinstance(key, tuple) else (key,)
+            below = [path for path in leaves if path[: len(prefix)] == prefix]
+            if not below:
+                raise ValueError(f"keys holds {key!r}, which the observation space lacks: {space}")
+            chosen += below
+    for path in chosen:
+        if not isinstance(leaves[path], FIXED_SPACES):
+            name = name_path("observation", path)
+            raise ValueError(f"{name} cannot be normalised: {leaves[path]} has no fixed shape")
+    if not chosen:
+        raise ValueError(f"nothing to normalise in {space}: it needs a float Box, or `keys`")
+    return {path: tuple(leaf.shape) for path, leaf in leaves.items() if path in chosen}
+
+
+def _with_leaves(space: Any, leaves: dict[Path, Any], path: Path) -> Any:
+    if isinstance(space, spaces.Dict):
+        items = space.spaces.items()
+        return spaces.Dict([(key, _with_leaves(each, leaves, (*path, key))) for key, each in items])
+    if isinstance(space, spaces.Tuple):
+        children = enumerate(space.spaces)
+        return spaces.Tuple([_with_leaves(each, leaves, (*path, at)) for at, each in children])
+    return leaves[path] if path in leaves else copy.deepcopy(space)

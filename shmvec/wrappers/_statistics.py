@@ -1,0 +1,195 @@
+"""Normalisation statistics on their own: apply, merge, save and load them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import numbers
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from shmvec._engine.data.trees import Array, Path, name_path
+from shmvec._errors import BadValueError
+from shmvec.wrappers._moments import Moments, require_finite
+
+FORMAT_VERSION: Final = 1
+_FORMAT_NAME = "shmvec statistics"
+
+FilePath = str | os.PathLike[str]
+
+
+class Statistics:
+    """The running statistics of a `NormalizeObservation` or a `NormalizeReward`.
+
+    Get them from a wrapper's `statistics`, or with `Statistics.load`, which needs no env.
+    """
+
+    def __init__(
+        self, kind: str, shapes: Mapping[Path, tuple[int, ...]], clip: float | None, epsilon: float
+    ) -> None:
+        if clip is not None and not (isinstance(clip, numbers.Real) and clip > 0):
+            raise ValueError(f"clip must be a positive number or None, not {clip!r}")
+        if not (isinstance(epsilon, numbers.Real) and 0 < epsilon < math.inf):
+            raise ValueError(f"epsilon must be a positive number, not {epsilon!r}")
+        self._kind = kind  # "observation" or "reward"
+        self._moments = {path: Moments(shape) for path, shape in shapes.items()}
+        self._clip = math.inf if clip is None else float(clip)
+        self._epsilon = float(epsilon)
+
+    @property
+    def count(self) -> int:
+        """The number of rows taken in."""
+        return next(iter(self._moments.values())).count
+
+    @property
+    def mean(self) -> Any:
+        """An array, or for a Dict or Tuple space nested dicts of them."""
+        return self._nested({path: np.array(each.mean) for path, each in self._moments.items()})
+
+    @property
+    def var(self) -> Any:
+        """The population variance, laid out like `mean`."""
+        return self._nested({path: np.array(each.var) for path, each in self._moments.items()})
+
+    def normalize(self, value: Any) -> Any:
+        """Normalise one observation or reward, or a batch, without taking it in."""
+        for path, moments in self._moments.items():
+            array, shape = self._leaf(value, path), moments.mean.shape
+            if array.shape[array.ndim - len(shape) :] != shape:
+                name = name_path(self._kind, path)
+                raise BadValueError(f"{name} has shape {array.shape}; expected it to end in {shape}")
+            centred = array if self._kind == "reward" else array - moments.mean
+            value = replaced(value, path, self._scaled(centred, moments))
+        return value
+
+    def merge(self, *others: Statistics) -> None:
+        """Add what other learners have seen. Rows that both have seen count twice."""
+        for other in others:
+            self._require_alike(other, "the statistics to merge")
+        for other in others:
+            for path, moments in self._moments.items():
+                moments.merge(other._moments[path])
+
+    def save(self, path: FilePath) -> None:
+        """Write an `.npz` file at exactly `path`. A crash leaves the old file or the new one."""
+        header = {
+            "format": _FORMAT_NAME,
+            "version": FORMAT_VERSION,
+            "kind": self._kind,
+            "clip": None if self._clip == math.inf else self._clip,
+            "epsilon": self._epsilon,
+            "count": self.count,
+            "paths": list(self._moments),
+        }
+        arrays: dict[str, Any] = {"header": np.array(json.dumps(header))}
+        for index, moments in enumerate(self._moments.values()):
+            arrays |= {f"mean_{index}": moments.mean, f"squares_{index}": moments.squares}
+        draft = f"{os.fspath(path)}.{secrets.token_hex(4)}.tmp"
+        try:
+            with open(draft, "wb") as file:
+                np.savez(file, **arrays)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    @classmethod
+    def load(cls, path: FilePath) -> Statistics:
+        """Read a file that `save` wrote."""
+        with open(path, "rb") as file:
+            try:
+                with np.load(file, allow_pickle=False) as arrays:
+                    return cls._from_arrays(arrays)
+            except BadValueError as error:
+                raise BadValueError(f"{os.fspath(path)}: {error}") from None
+            except Exception as error:
+                message = f"{os.fspath(path)} is damaged, or is not a file of shmvec's statistics"
+                raise BadValueError(message) from error
+
+    @classmethod
+    def _from_arrays(cls, arrays: Any) -> Statistics:
+        header = json.loads(arrays["header"].item())
+        if header["format"] != _FORMAT_NAME:
+            raise ValueError(header["format"])
+        if header["version"] != FORMAT_VERSION:
+            raise BadValueError(f"its format version {header['version']} needs a newer shmvec")
+        loaded = cls(header["kind"], {}, header["clip"], header["epsilon"])
+        for index, keys in enumerate(header["paths"]):
+            mean, squares = arrays[f"mean_{index}"], arrays[f"squares_{index}"]
+            if mean.shape != squares.shape or not np.isfinite([mean, squares]).all():
+                raise ValueError("the arrays are not statistics")
+            moments = loaded._moments[tuple(keys)] = Moments(mean.shape)
+            moments.count, moments.mean, moments.squares = int(header["count"]), mean, squares
+        if loaded.count < 0:
+            raise ValueError("the count is negative")
+        return loaded
+
+    def _adopt(self, other: Statistics, source: str) -> None:
+        self._require_alike(other, source)
+        self._moments = {path: other._moments[path] for path in self._moments}
+
+    def _observe(self, obs: Any, env_ids: Sequence[int] | Array, counted: Array | bool) -> Any:
+        """Check a batch of observations, take in its `counted` rows, and normalise it."""
+        leaves = [(path, each, self._leaf(obs, path)) for path, each in self._moments.items()]
+        for path, _, rows in leaves:
+            require_finite(rows, env_ids, name_path(self._kind, path) if path else self._kind)
+        for path, moments, rows in leaves:
+            if counted is True:
+                centred = moments.update(rows)
+            else:
+                if counted is not False:
+                    moments.update(rows[counted])
+                centred = rows - moments.mean
+            obs = replaced(obs, path, self._scaled(centred, moments))
+        return obs
+
+    def _scaled(self, centred: Any, moments: Moments) -> Any:
+        scaled = centred / np.sqrt(moments.var + self._epsilon)
+        clipped = np.minimum(np.maximum(scaled, -self._clip), self._clip)
+        return clipped if self._kind == "reward" else np.asarray(clipped, np.float32)
+
+    def _leaf(self, value: Any, path: Path) -> Array:
+        try:
+            for key in path:
+                value = value[key]
+        except (LookupError, TypeError):
+            raise BadValueError(f"{name_path(self._kind, path)} is missing") from None
+        return np.asarray(value)
+
+    def _require_alike(self, other: Statistics, source: str) -> None:
+        if not isinstance(other, Statistics):
+            raise TypeError(f"{source} must be Statistics, not {type(other).__name__}")
+        if other._shapes() != self._shapes():
+            raise BadValueError(f"{source}: found shapes {other._shapes()}, expected {self._shapes()}")
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name_path(self._kind, path): each.mean.shape for path, each in self._moments.items()}
+
+    @staticmethod
+    def _nested(by_path: dict[Path, Array]) -> Any:
+        root: dict[Any, Any] = {}
+        for path, array in by_path.items():
+            if not path:
+                return array
+            branch = root
+            for key in path[:-1]:
+                branch = branch.setdefault(key, {})
+            branch[path[-1]] = array
+        return root
+
+
+def replaced(value: Any, path: Path, leaf: Any) -> Any:
+    """Return `value` with one leaf replaced. Containers on the way are copied, not changed."""
+    if not path:
+        return leaf
+    changed = replaced(value[path[0]], path[1:], leaf)
+    if isinstance(value, Mapping):
+        return {**value, path[0]: changed}
+    return (*value[: path[0]], changed, *value[path[0] + 1 :])
