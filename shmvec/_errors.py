@@ -78,5 +78,7 @@ def needing_extra(extra: str, module: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != module:
             raise
-        message = f"{module} is not installed; it comes with the extra: pip install 'shmvec[{extra}]'"
+        message = (
+            f"{module} is not installed; it comes with the extra: pip install 'shmvec[{extra}]'"
+        )
         raise ModuleNotFoundError(message, name=module) from None

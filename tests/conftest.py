@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
+pytest.register_assert_rewrite("tests.conformance")
+
 PR_SET_CHILD_SUBREAPER = 36
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that an orphan cannot hide
 
@@ -29,8 +31,12 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def nothing_leaks(tmp_path, monkeypatch):
+def nothing_leaks(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo and the trainers write logs where they run
+    if "ray_running" in request.fixturenames:  # Ray's own processes and descriptors come and go
+        yield
+        leaks.assert_no_actors()
+        return
     before = leaks.snapshot()
     yield
     leaks.assert_none_since(before)

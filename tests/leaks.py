@@ -53,6 +53,13 @@ def assert_none_since(before):
         assert not now - before[kind], f"{kind} leaked: {now - before[kind]}"
 
 
+def assert_no_actors():
+    import ray
+
+    alive = [each for each in ray._private.state.actors().values() if each["State"] != "DEAD"]
+    assert not alive, f"actors were left: {alive}"
+
+
 def wait_until_gone(pids, seconds):
     """Return the pids that still run after `seconds`."""
     processes = []

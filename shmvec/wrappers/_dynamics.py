@@ -47,7 +47,9 @@ class Dynamics:
         else:
             # Copies, as a model may well add its prediction to its input in place.
             own = [leaf.copy() for leaf in self.action_tree.flatten(inputs, "actions")]
-            outputs = self._ask(model, [each.copy() for each in leaves], self.action_tree.unflatten(own))
+            outputs = self._ask(
+                model, [each.copy() for each in leaves], self.action_tree.unflatten(own)
+            )
         predicted, extras = outputs[: len(leaves)], [*outputs[len(leaves) :], None, None]
         broken = None
         with np.errstate(over="ignore"):
@@ -60,7 +62,9 @@ class Dynamics:
             if broken is not None:
                 values = np.where(broken.reshape(-1, *[1] * len(leaf.shape)), leaves[index], values)
             if values.dtype != leaf.dtype or leaf.dtype.kind != "f":
-                values = checked(values, leaf._replace(shape=values.shape), "the model's prediction").copy()
+                values = checked(
+                    values, leaf._replace(shape=values.shape), "the model's prediction"
+                ).copy()
             predicted[index] = values
         return Prediction(predicted, extras[0], extras[1], broken, members)
 
@@ -69,7 +73,9 @@ class Dynamics:
         size, output = len(leaves[0]), model(self.tree.unflatten(leaves), actions)
         obs, *extras = output if _tuple_depth(output) > self._tuple_depth else (output,)
         if len(extras) > 2:
-            raise BadValueError("the model must return next_obs, then at most rewards and terminated")
+            raise BadValueError(
+                "the model must return next_obs, then at most rewards and terminated"
+            )
         arrays = [np.asarray(each) for each in self.tree.flatten(obs, "the model's prediction")]
         for leaf, array in zip(self.tree.leaves, arrays, strict=True):
             if array.shape != (size, *leaf.shape) or array.dtype.kind not in "biuf":
@@ -79,7 +85,9 @@ class Dynamics:
                     f"expected numbers of shape {(size, *leaf.shape)}"
                 )
         names = ("the model's rewards", "the model's terminations")
-        return arrays + [column(each, size, name) for each, name in zip(extras, names, strict=False)]
+        return arrays + [
+            column(each, size, name) for each, name in zip(extras, names, strict=False)
+        ]
 
     def _ask_ensemble(
         self, models: list[Any], members: Array, leaves: list[Array], actions: Any
@@ -89,7 +97,9 @@ class Dynamics:
             [
                 np.array(each)  # the next member may reuse this one's buffer
                 for each in self._ask(
-                    model, [leaf[rows] for leaf in leaves], _rows.take_obs(self.action_tree, actions, rows)
+                    model,
+                    [leaf[rows] for leaf in leaves],
+                    _rows.take_obs(self.action_tree, actions, rows),
                 )
             ]
             for model, rows in zip(models, places, strict=True)

@@ -49,7 +49,11 @@ class RecordEpisodeStatistics(RowWrapper):
                 raise ValueError(
                     "infos['episode'] is taken: the envs record their own episode statistics"
                 )
-            totals = {"r": self._returns[ids], "l": self._lengths[ids], "t": now - self._started[ids]}
+            totals = {
+                "r": self._returns[ids],
+                "l": self._lengths[ids],
+                "t": now - self._started[ids],
+            }
             batch.infos["episode"] = {key: np.where(ended, each, 0) for key, each in totals.items()}
             batch.infos["_episode"] = ended
             whole = ended & stepped

@@ -90,7 +90,12 @@ class FiniteEpisodes(Wrapper):
     def state_dict(self) -> dict[str, Any]:
         """Return what it takes to resume this pass. Unfinished episodes will start again."""
         results = [dataclasses.asdict(result) for result in self.results]
-        return {"version": STATE_VERSION, "seed": self._seed, **self._identity(), "results": results}
+        return {
+            "version": STATE_VERSION,
+            "seed": self._seed,
+            **self._identity(),
+            "results": results,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `reset` or `send_reset` resume a pass over the same dataset."""
@@ -166,7 +171,9 @@ class FiniteEpisodes(Wrapper):
 
     def _begin_pass(self, seed: Any, options: Any) -> None:
         if seed is not None and not isinstance(seed, numbers.Integral):
-            raise TypeError(f"a pass takes one integer seed, to which each index is added: {seed!r}")
+            raise TypeError(
+                f"a pass takes one integer seed, to which each index is added: {seed!r}"
+            )
         if self._resuming and seed not in (None, self._seed):
             raise ValueError(f"the pass being resumed has seed={self._seed}, not {seed}")
         results = self._results if self._resuming else {}
@@ -286,7 +293,8 @@ class FiniteEpisodes(Wrapper):
         active = _rows.spread(np.ones(len(ids), np.bool_), ids, size)
         _label(infos, np.where(active, infos.get("sample_index", 0), NO_SAMPLE))
         rewards, terminated, truncated = (
-            _rows.spread(each, ids, size) for each in (batch.rewards, batch.terminated, batch.truncated)
+            _rows.spread(each, ids, size)
+            for each in (batch.rewards, batch.terminated, batch.truncated)
         )
         return self._tree.unflatten(leaves), rewards, terminated, truncated, infos
 
@@ -299,4 +307,6 @@ def _label(infos: dict[str, Any], index: Array) -> None:
 
 def _blank_leaves(space: Any, size: int) -> list[Any]:
     blanks: list[Any] = [create_empty_array(leaf, size) for _, leaf in walk(space)]
-    return [each if isinstance(each, np.ndarray) else list(each or [None] * size) for each in blanks]
+    return [
+        each if isinstance(each, np.ndarray) else list(each or [None] * size) for each in blanks
+    ]

@@ -64,7 +64,9 @@ class ModelRollout(Wrapper):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r}")
         self.model = model
-        self._dynamics = Dynamics(envs.single_observation_space, envs.single_action_space, one_hot, clip)
+        self._dynamics = Dynamics(
+            envs.single_observation_space, envs.single_action_space, one_hot, clip
+        )
         self._tree = self._dynamics.tree
         self._split = arguments.ActionSplitter(envs.single_action_space)
         self._reward_fn, self._termination_fn = reward_fn, termination_fn
@@ -224,7 +226,9 @@ class ModelRollout(Wrapper):
         for batch in self._queue:
             busy = np.intersect1d(batch.env_ids, rows).tolist()
             if busy:
-                raise BusyError(f"{name_envs(busy)}: still in flight; receive the last result first")
+                raise BusyError(
+                    f"{name_envs(busy)}: still in flight; receive the last result first"
+                )
 
     def _require_started(self, rows: Array) -> None:
         if (self._steps[rows] < 0).any():
@@ -278,7 +282,9 @@ class ModelRollout(Wrapper):
             anew = terminated | truncated
             if anew.any():
                 ended = np.flatnonzero(anew)
-                finals = _rows.single_observations(self._tree, self._tree.unflatten(leaves), ended, len(rows))
+                finals = _rows.single_observations(
+                    self._tree, self._tree.unflatten(leaves), ended, len(rows)
+                )
                 final_info = _rows.spread(_rows.take_infos(infos, ended), ended, len(rows))
                 infos |= {"final_obs": finals, "_final_obs": anew.copy()}
                 infos |= {"final_info": final_info, "_final_info": anew.copy()}

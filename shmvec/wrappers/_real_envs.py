@@ -30,7 +30,9 @@ class RealEnvs:
 
     def time_limits(self) -> Array:
         if self._pool is not None:
-            limits = self._pool.call(_time_limit, range(self.count), [()] * self.count, "time limit")
+            limits = self._pool.call(
+                _time_limit, range(self.count), [()] * self.count, "time limit"
+            )
         else:
             limits = self._core.call(_LIMIT) if self._all_have(_LIMIT) else [None] * self.count
         whole = getattr(self._core, "max_episode_steps", None)  # a natively vectorised env's
@@ -59,7 +61,12 @@ class RealEnvs:
         ids = np.unique(owners).tolist()
         places = [np.flatnonzero(owners == env_id) for env_id in ids]
         arguments = [
-            (name, len(at), trees, [_rows.take_obs(*pair, at) for pair in zip(trees, batches, strict=True)])
+            (
+                name,
+                len(at),
+                trees,
+                [_rows.take_obs(*pair, at) for pair in zip(trees, batches, strict=True)],
+            )
             for at in places
         ]
         if self._pool is not None:
@@ -111,7 +118,9 @@ def _apply(env: Any, name: str, count: int, trees: list[Tree], batches: list[Any
         for tree, batch in zip(trees, batches, strict=True)
     ]
     try:
-        return np.array([np.asarray(method(*row), float).item() for row in zip(*columns, strict=True)])
+        return np.array(
+            [np.asarray(method(*row), float).item() for row in zip(*columns, strict=True)]
+        )
     except (IndexError, ValueError, TypeError, AssertionError) as error:
         values = np.asarray(method(*copy.deepcopy(batches)), float)
         if values.shape not in ((count,), (count, 1)):

@@ -45,12 +45,17 @@ def join(tree: Tree, batches: Sequence[Batch]) -> Batch:
         return batches[0]
     columns = zip(*(tree.flatten(batch.obs, "observation") for batch in batches), strict=True)
     leaves = [
-        np.concatenate(parts) if isinstance(parts[0], np.ndarray) else tuple(itertools.chain(*parts))
+        np.concatenate(parts)
+        if isinstance(parts[0], np.ndarray)
+        else tuple(itertools.chain(*parts))
         for parts in columns
     ]
-    infos = [info_batch.row_of(each.infos, at) for each in batches for at in range(len(each.env_ids))]
+    infos = [
+        info_batch.row_of(each.infos, at) for each in batches for at in range(len(each.env_ids))
+    ]
     ids, *arrays = (
-        np.concatenate([getattr(batch, name) for batch in batches]) for name in ("env_ids", *_ARRAYS)
+        np.concatenate([getattr(batch, name) for batch in batches])
+        for name in ("env_ids", *_ARRAYS)
     )
     merged = info_batch.merge(len(ids), enumerate(infos))
     return Batch(ids, tree.unflatten(leaves), *arrays, infos=merged)  # type: ignore[misc]

@@ -62,7 +62,9 @@ class Statistics:
             array, shape = self._leaf(value, path), moments.mean.shape
             if array.shape[array.ndim - len(shape) :] != shape:
                 name = name_path(self._kind, path)
-                raise BadValueError(f"{name} has shape {array.shape}; expected it to end in {shape}")
+                raise BadValueError(
+                    f"{name} has shape {array.shape}; expected it to end in {shape}"
+                )
             centred = array if self._kind == "reward" else array - moments.mean
             value = replaced(value, path, self._scaled(centred, moments))
         return value
@@ -167,10 +169,14 @@ class Statistics:
         if not isinstance(other, Statistics):
             raise TypeError(f"{source} must be Statistics, not {type(other).__name__}")
         if other._shapes() != self._shapes():
-            raise BadValueError(f"{source}: found shapes {other._shapes()}, expected {self._shapes()}")
+            raise BadValueError(
+                f"{source}: found shapes {other._shapes()}, expected {self._shapes()}"
+            )
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name_path(self._kind, path): each.mean.shape for path, each in self._moments.items()}
+        return {
+            name_path(self._kind, path): each.mean.shape for path, each in self._moments.items()
+        }
 
     @staticmethod
     def _nested(by_path: dict[Path, Array]) -> Any:

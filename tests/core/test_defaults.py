@@ -260,3 +260,27 @@ def test_windows_gets_one_clear_message():
         print(error)
     """
     assert "Windows" in scripts.output_of(code)
+
+
+@pytest.mark.parametrize(
+    ("extra", "module", "code"),
+    [
+        ("sb3", "stable_baselines3", "import shmvec.adapters.sb3"),
+        ("tianshou", "tianshou", "import shmvec.adapters.tianshou"),
+        ("ding", "ding", "import shmvec.adapters.ding"),
+        (
+            "ray",
+            "ray",
+            "import shmvec; shmvec.make_vec('CartPole-v1', vector_kwargs={'backend': 'ray'})",
+        ),
+        (
+            "atari",
+            "ale_py",
+            "from shmvec.adapters import envpool; envpool.make_gymnasium('Pong-v5')",
+        ),
+    ],
+)
+def test_a_missing_framework_names_its_extra(extra, module, code):
+    stderr = scripts.python("-c", f"import sys; sys.modules[{module!r}] = None; {code}").stderr
+    assert stderr.count("Traceback") == 1
+    assert stderr.endswith(f"pip install 'shmvec[{extra}]'\n")

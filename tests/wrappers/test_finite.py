@@ -55,7 +55,12 @@ def pool(size=3, **options):
 def expected_results(samples, seed=None):
     return [
         shmvec.EpisodeResult(
-            index, each * (1.0 + each % 4), 1 + each % 4, True, False, {"seed": seed and seed + index}
+            index,
+            each * (1.0 + each % 4),
+            1 + each % 4,
+            True,
+            False,
+            {"seed": seed and seed + index},
         )
         for index, each in enumerate(samples)
     ]
@@ -147,7 +152,9 @@ def test_lock_step_rows(mode):
 
 def test_spaces_without_a_fixed_shape_are_padded():
     space = spaces.Dict(text=spaces.Text(4), box=spaces.Box(0, 1, (2,)))
-    inner = shmvec.AsyncVectorEnv([lambda: Sampler(space, space)] * 3, num_workers=0, autoreset_mode="SameStep")
+    inner = shmvec.AsyncVectorEnv(
+        [lambda: Sampler(space, space)] * 3, num_workers=0, autoreset_mode="SameStep"
+    )
     with FiniteEpisodes(inner, range(5)) as envs:
         envs.reset(seed=0)
         while not envs.exhausted:
@@ -184,7 +191,10 @@ def test_datasets_are_read_lazily_and_iterators_are_spent():
 
 def test_refusals():
     with pool(num_workers=0) as inner:
-        for wrong in (gymnasium.vector.SyncVectorEnv([Task]), gymnasium.wrappers.vector.ClipReward(inner, 0, 1)):
+        for wrong in (
+            gymnasium.vector.SyncVectorEnv([Task]),
+            gymnasium.wrappers.vector.ClipReward(inner, 0, 1),
+        ):
             with pytest.raises(TypeError, match="single envs"):
                 FiniteEpisodes(wrong, [1])
         with pytest.raises(ValueError, match="already"):
@@ -194,7 +204,11 @@ def test_refusals():
         with pytest.raises(TypeError, match="dataset"):
             FiniteEpisodes(inner, 1.5)
         state = FiniteEpisodes(inner, [1, 2]).state_dict()
-        for change, complaint in [({"size": 3}, "size"), ({"version": 2}, "newer"), ({"results": [{}]}, "not a state")]:
+        for change, complaint in [
+            ({"size": 3}, "size"),
+            ({"version": 2}, "newer"),
+            ({"results": [{}]}, "not a state"),
+        ]:
             with pytest.raises(ValueError, match=complaint):
                 FiniteEpisodes(inner, [1, 2]).load_state_dict(state | change)
 
@@ -231,8 +245,14 @@ def test_evaluate_does_not_depend_on_the_pool():
 
 def test_evaluate_through_wrappers_leaves_the_statistics_alone():
     with RecordEpisodeStatistics(NormalizeObservation(pool())) as envs:
-        results = shmvec.evaluate(envs, zeros, "abc", seed=1, to_reset=lambda item: {"options": {"sample": ord(item)}})
-        assert [(each.info["episode"]["l"], each.info["seed"]) for each in results] == [(2, 1), (3, 2), (4, 3)]
+        results = shmvec.evaluate(
+            envs, zeros, "abc", seed=1, to_reset=lambda item: {"options": {"sample": ord(item)}}
+        )
+        assert [(each.info["episode"]["l"], each.info["seed"]) for each in results] == [
+            (2, 1),
+            (3, 2),
+            (4, 3),
+        ]
         assert (envs.env.statistics.count, envs.env.frozen) == (0, False)
 
 
@@ -256,7 +276,10 @@ def test_a_sample_that_always_crashes_is_given_up(fault):
     def policy(obs):
         return np.where((obs == [3, 1]).all(1), fault, 0)
 
-    with pool(1, on_error="restart") as envs, pytest.raises(shmvec.ShmvecError, match="sample 3") as caught:
+    with (
+        pool(1, on_error="restart") as envs,
+        pytest.raises(shmvec.ShmvecError, match="sample 3") as caught,
+    ):
         shmvec.evaluate(envs, policy, range(9))
     assert caught.value.results == expected_results(range(3))
 
@@ -264,5 +287,7 @@ def test_a_sample_that_always_crashes_is_given_up(fault):
 def test_progress_shows_only_on_a_terminal():
     code = "import shmvec; shmvec.evaluate(shmvec.make_vec('CartPole-v1', 2, 0), lambda o: [0] * len(o), 5)"
     assert scripts.python("-c", code).stderr == ""
-    on_terminal = f"import pty, sys; pty.spawn([sys.executable, '-c', {code!r}], stdin_read=lambda _: b'')"
+    on_terminal = (
+        f"import pty, sys; pty.spawn([sys.executable, '-c', {code!r}], stdin_read=lambda _: b'')"
+    )
     assert "5/5" in scripts.python("-c", on_terminal, TERM="xterm").stdout

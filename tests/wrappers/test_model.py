@@ -37,7 +37,9 @@ def test_the_true_dynamics_reproduce_the_env(env_id, mode, inner):
     factories = [lambda: gymnasium.make(env_id, max_episode_steps=18)] * 3
     real = SyncVectorEnv(factories, autoreset_mode=mode)
     options = {} if inner is SyncVectorEnv else {"context": "fork"}
-    with ModelRollout(inner(factories, autoreset_mode=mode, **options), true_dynamics(env_id)) as envs:
+    with ModelRollout(
+        inner(factories, autoreset_mode=mode, **options), true_dynamics(env_id)
+    ) as envs:
         assert_allclose(envs.reset(seed=4)[0], real.reset(seed=4)[0])
         real.action_space.seed(0)
         ends = 0
@@ -50,9 +52,14 @@ def test_the_true_dynamics_reproduce_the_env(env_id, mode, inner):
             done = theirs[2] | theirs[3]
             ends += done.sum()
             if done.any() and mode == "SameStep":
-                assert_allclose(*(np.stack(each[4]["final_obs"][done]) for each in (ours, theirs)), atol=1e-3)
+                assert_allclose(
+                    *(np.stack(each[4]["final_obs"][done]) for each in (ours, theirs)), atol=1e-3
+                )
             if done.any() and mode == "Disabled":
-                assert_allclose(*(each.reset(options={"reset_mask": done})[0] for each in (envs, real)), atol=1e-3)
+                assert_allclose(
+                    *(each.reset(options={"reset_mask": done})[0] for each in (envs, real)),
+                    atol=1e-3,
+                )
         assert ends >= 9
         assert envs.get_attr("_elapsed_steps") == (0, 0, 0)
 
@@ -128,10 +135,14 @@ class BatchRules(Counter):
 
 
 @pytest.mark.parametrize("rules", [RowRules, BatchRules])
-@pytest.mark.parametrize("inner", [SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, shmvec.AsyncVectorEnv])
+@pytest.mark.parametrize(
+    "inner", [SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, shmvec.AsyncVectorEnv]
+)
 def test_each_envs_own_rules_are_found_through_its_wrappers(rules, inner):
     def make(name):
-        return gymnasium.wrappers.TimeLimit(gymnasium.wrappers.ClipReward(rules(name), 0, 1), 1 + name)
+        return gymnasium.wrappers.TimeLimit(
+            gymnasium.wrappers.ClipReward(rules(name), 0, 1), 1 + name
+        )
 
     factories = [lambda name=name: make(name) for name in range(2)]
     options = {} if inner is SyncVectorEnv else {"context": "fork", "shared_memory": False}
@@ -144,7 +155,10 @@ def test_each_envs_own_rules_are_found_through_its_wrappers(rules, inner):
 
 
 def test_given_functions_come_first_then_the_model():
-    rules = {"reward_fn": lambda obs, _, after: (after - obs).sum(1), "termination_fn": lambda obs: obs[:, 0] < 2}
+    rules = {
+        "reward_fn": lambda obs, _, after: (after - obs).sum(1),
+        "termination_fn": lambda obs: obs[:, 0] < 2,
+    }
     for options, expected in [(rules, ([4, 4], [True, False])), ({}, ([1, 1], [False, False]))]:
         with rollout(env=RowRules, **options) as envs:
             envs.reset()
@@ -230,11 +244,17 @@ def test_first_k_and_evaluate():
         batch = envs.recv()
         assert (batch.env_ids.tolist(), batch.first.tolist()) == ([0, 2], [True, False])
         assert batch.obs[:, [0, 2]].tolist() == [[0, 0], [3, 1]]
-        assert [each.episode_return for each in shmvec.evaluate(envs, lambda obs: [0] * len(obs), 7)] == [2] * 7
+        assert [
+            each.episode_return for each in shmvec.evaluate(envs, lambda obs: [0] * len(obs), 7)
+        ] == [2] * 7
 
 
 def test_stacks_that_cannot_work_are_refused():
     with shmvec.AsyncVectorEnv(counters(2, RowRules), num_workers=0) as inner:
-        for wrapped in (NormalizeReward(inner), FiniteEpisodes(inner, [1]), NormalizeObservation(inner)):
+        for wrapped in (
+            NormalizeReward(inner),
+            FiniteEpisodes(inner, [1]),
+            NormalizeObservation(inner),
+        ):
             with pytest.raises(ValueError, match="on top"):
                 ModelRollout(wrapped, add_one)

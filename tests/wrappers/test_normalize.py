@@ -77,25 +77,42 @@ def drive(envs, mode, style, steps=40):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("style", ["lock-step", "first-k", "over Gymnasium"])
 def test_a_stack_of_all_three(mode, style):
-    make = SyncVectorEnv if style == "over Gymnasium" else functools.partial(shmvec.AsyncVectorEnv, context="fork")
+    make = (
+        SyncVectorEnv
+        if style == "over Gymnasium"
+        else functools.partial(shmvec.AsyncVectorEnv, context="fork")
+    )
     recorded = RecordEpisodeStatistics(make([lambda: Noise(1e6)] * 4, autoreset_mode=mode))
     observed = NormalizeObservation(recorded)
     with NormalizeReward(observed, gamma=0.9) as envs:
         infos = drive(envs, mode, style)
         episodes = [episode for own in envs.get_attr("episodes") for episode in own]
     in_infos = mode == "SameStep"
-    rows = [obs for each in episodes for obs in each["obs"][: -1 if in_infos and each["ended"] else None]]
+    rows = [
+        obs
+        for each in episodes
+        for obs in each["obs"][: -1 if in_infos and each["ended"] else None]
+    ]
     assert observed.statistics.count == len(rows)
     assert_allclose(observed.statistics.mean, np.mean(rows, 0), rtol=1e-14)
     assert_allclose(observed.statistics.var, np.var(rows, 0), rtol=1e-8)
     returns = [
-        np.polyval(each["rewards"][: step + 1], 0.9) for each in episodes for step in range(len(each["rewards"]))
+        np.polyval(each["rewards"][: step + 1], 0.9)
+        for each in episodes
+        for step in range(len(each["rewards"]))
     ]
     assert envs.statistics.count == len(returns)
     assert_allclose(envs.statistics.var, np.var(returns))
-    expected = sorted((sum(each["rewards"]), len(each["rewards"])) for each in episodes if each["ended"])
-    assert_allclose(sorted((each["episode"]["r"], each["episode"]["l"]) for each in infos if "episode" in each), expected)
-    assert_allclose(sorted(zip(recorded.return_queue, recorded.length_queue, strict=True)), expected)
+    expected = sorted(
+        (sum(each["rewards"]), len(each["rewards"])) for each in episodes if each["ended"]
+    )
+    assert_allclose(
+        sorted((each["episode"]["r"], each["episode"]["l"]) for each in infos if "episode" in each),
+        expected,
+    )
+    assert_allclose(
+        sorted(zip(recorded.return_queue, recorded.length_queue, strict=True)), expected
+    )
     finals = [each["final_obs"] for each in infos if "final_obs" in each]
     assert len(finals) == len(expected) * in_infos
     assert all(final.dtype == np.float32 and abs(final).max() < 6 for final in finals)
@@ -103,14 +120,20 @@ def test_a_stack_of_all_three(mode, style):
 
 def test_outputs_follow_the_formula_with_batches_of_one():
     plain, seen, returns, running = SyncVectorEnv([Noise]), [], [], 0.0
-    envs = NormalizeReward(NormalizeObservation(SyncVectorEnv([Noise]), clip=1.5), gamma=0.5, clip=3)
+    envs = NormalizeReward(
+        NormalizeObservation(SyncVectorEnv([Noise]), clip=1.5), gamma=0.5, clip=3
+    )
     seen.append(plain.reset(seed=1)[0][0])
     envs.reset(seed=1)
     for _ in range(60):
         raw, reward, terminated, truncated, _ = plain.step([0])
         obs, scaled, *_ = envs.step([0])
         seen.append(raw[0])
-        assert_allclose(obs[0], np.clip((raw[0] - np.mean(seen, 0)) / np.sqrt(np.var(seen, 0) + 1e-8), -1.5, 1.5), rtol=1e-6)
+        assert_allclose(
+            obs[0],
+            np.clip((raw[0] - np.mean(seen, 0)) / np.sqrt(np.var(seen, 0) + 1e-8), -1.5, 1.5),
+            rtol=1e-6,
+        )
         assert obs in envs.observation_space
         if reward[0]:
             returns.append(running := running * 0.5 + reward[0])
@@ -147,7 +170,11 @@ def test_keys(keys, dtypes):
         assert envs.env.single_observation_space == MIXED
 
 
-@pytest.mark.parametrize("options", [{"keys": ["nope"]}, {"keys": ["text"]}, {"keys": []}, {"clip": 0}, {"epsilon": -1}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"keys": ["nope"]}, {"keys": ["text"]}, {"keys": []}, {"clip": 0}, {"epsilon": -1}],
+    ids=str,
+)
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=r"keys|text|clip|epsilon"):
         mixed(**options)
@@ -159,7 +186,10 @@ def test_a_non_finite_value_is_reported_and_changes_nothing(bad, place):
     box = spaces.Box(0, 1, (1,), np.float64)
     space, good = spaces.Dict(a=box, b=box), {"a": [0.5], "b": [0.5]}
     broken = {"reward": bad} if place == "reward" else {"obs": {"a": [0.5], "b": [bad]}}
-    factories = [lambda: Scripted(space, good), lambda: Scripted(space, **{"obs": good} | broken, done=place == "final")]
+    factories = [
+        lambda: Scripted(space, good),
+        lambda: Scripted(space, **{"obs": good} | broken, done=place == "final"),
+    ]
     wrap = NormalizeReward if place == "reward" else NormalizeObservation
     with wrap(shmvec.AsyncVectorEnv(factories, num_workers=0, autoreset_mode="SameStep")) as envs:
         envs.reset()

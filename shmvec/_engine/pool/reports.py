@@ -25,9 +25,7 @@ def death(worker: int, group: range, how: str, mark: int, awaited: str | None) -
 
 def hang(worker: int, group: range, mark: int, step_timeout: float) -> StepTimeoutError:
     operation, env_id = protocol.read_mark(mark)
-    what = (
-        f"The {protocol.OPERATION_NAMES[operation]} of env {env_id}" if mark else "A worker"
-    )
+    what = f"The {protocol.OPERATION_NAMES[operation]} of env {env_id}" if mark else "A worker"
     return StepTimeoutError(
         f"{what} gave no answer within step_timeout={step_timeout:g} s. "
         f"Worker {worker}, with {name_envs(group)}, is being replaced.",

@@ -17,7 +17,8 @@ with needing_extra("ray", "ray"):
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-_PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0"}
+# A Ray that shmvec starts reports nothing, and the second switch keeps it on loopback.
+_PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class Session:
@@ -60,12 +61,16 @@ def _init(address: str | None) -> None:
     on_terminate = signal.getsignal(signal.SIGTERM)
     added = {} if address else {k: v for k, v in _PRIVATE_RAY.items() if k not in os.environ}
     os.environ.update(added)
+    constants = ray._private.ray_constants  # where Ray has read that switch, on import
+    open_to_others = getattr(constants, "ENABLE_RAY_CLUSTER", True)
     try:
         if address:
             ray.init(address)
         else:
+            constants.ENABLE_RAY_CLUSTER = False
             ray.init("local", num_cpus=usable_cores(), include_dashboard=False)
     finally:
+        constants.ENABLE_RAY_CLUSTER = open_to_others
         for name in added:
             del os.environ[name]
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
@@ -107,7 +112,9 @@ def placement(settings: RayBackend, taken: Iterable[str | None], suspect: str | 
     """Return a scheduling strategy for one more actor, and its node if we chose one."""
     if settings.placement != "spread":
         return ("DEFAULT" if settings.placement == "pack" else settings.placement), None
-    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+    cpus = {
+        node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]
+    }
     if reserved(settings) or not any(cpus.values()):
         return "SPREAD", None
     # Ray sees no load from actors that reserve nothing, so share them out by each node's CPUs.

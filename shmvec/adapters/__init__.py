@@ -1,0 +1,1 @@
+"""One changed line for SB3, Tianshou, EnvPool and DI-engine. Each is imported on its own."""

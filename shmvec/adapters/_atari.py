@@ -1,0 +1,126 @@
+"""EnvPool's Atari tasks, from ale-py and Gymnasium's preprocessing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from typing import Any, Final
+
+import gymnasium
+import numpy as np
+
+from shmvec._engine.pool.options import check_count
+from shmvec._errors import needing_extra
+
+NEW_GAME: Final = {"new_game": True}  # reset options; without them a lost life's game goes on
+_FIRE = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class AtariOptions:
+    """EnvPool's names and defaults."""
+
+    max_episode_steps: int = 27_000
+    stack_num: int = 4
+    frame_skip: int = 4
+    noop_max: int = 30
+    img_height: int = 84
+    img_width: int = 84
+    gray_scale: bool = True
+    episodic_life: bool = False
+    reward_clip: bool = False
+    use_fire_reset: bool = True
+    full_action_space: bool = False
+    repeat_action_probability: float = 0.0
+    mode: int = -1
+    difficulty: int = -1
+    render_mode: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_episode_steps", "stack_num", "frame_skip", "img_height", "img_width"):
+            check_count(name, getattr(self, name), minimum=1)
+        check_count("noop_max", self.noop_max, minimum=0)
+
+
+OPTION_NAMES: Final = frozenset(field.name for field in dataclasses.fields(AtariOptions))
+
+
+def is_atari(task_id: str) -> bool:
+    """Return whether this is one of EnvPool's Atari ids, such as "Pong-v5"."""
+    if task_id in gymnasium.registry or not task_id.endswith("-v5") or {"/", ":"} & set(task_id):
+        return False
+    with needing_extra("atari", "ale_py"):
+        import ale_py  # noqa: F401 - it registers the games
+    return f"ALE/{task_id}" in gymnasium.registry
+
+
+class AtariTask(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, task_id: str, options: AtariOptions) -> None:
+        with needing_extra("atari", "cv2"):
+            import cv2  # noqa: F401 - the preprocessing needs it
+        game = gymnasium.make(
+            f"ale_py:ALE/{task_id}",
+            frameskip=1,
+            obs_type="grayscale" if options.gray_scale else "rgb",
+            full_action_space=options.full_action_space,
+            repeat_action_probability=float(options.repeat_action_probability),
+            mode=None if options.mode < 0 else options.mode,
+            difficulty=None if options.difficulty < 0 else options.difficulty,
+            max_num_frames_per_episode=None,
+            render_mode=options.render_mode,
+        )
+        super().__init__(
+            gymnasium.wrappers.AtariPreprocessing(
+                game,
+                noop_max=options.noop_max,
+                frame_skip=options.frame_skip,
+                screen_size=(options.img_width, options.img_height),
+                grayscale_obs=options.gray_scale,
+                grayscale_newaxis=True,
+            )
+        )
+        core: Any = game.unwrapped
+        self._ale = core.ale
+        self._options = options
+        self._fires = options.use_fire_reset and core.get_action_meanings()[_FIRE] == "FIRE"
+        self._frames: deque[Any] = deque(maxlen=options.stack_num)
+        self._elapsed = 0
+        self._only_lost_a_life = False
+        self._unreported = 0.0  # points scored during a reset; the next step reports them
+        channels = options.stack_num * (1 if options.gray_scale else 3)
+        shape = (channels, options.img_height, options.img_width)
+        self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        goes_on = self._only_lost_a_life and seed is None and options != NEW_GAME
+        self._only_lost_a_life = False
+        if not goes_on:
+            frame, self._elapsed, self._unreported = self.env.reset(seed=seed)[0], 0, 0.0
+        if goes_on or self._fires:
+            frame, reward, *_ = self.env.step(_FIRE if self._fires else 0)
+            self._unreported += float(reward)
+        self._frames.extend([frame.transpose(2, 0, 1)] * self._options.stack_num)
+        return np.concatenate(self._frames), self._info(0.0, False)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        options, lives = self._options, self._ale.lives()
+        frame, points, game_over, *_ = self.env.step(action)
+        reward, self._unreported = float(points) + self._unreported, 0.0
+        self._frames.append(frame.transpose(2, 0, 1))
+        self._elapsed += 1
+        truncated = self._elapsed >= options.max_episode_steps
+        # Some games show no lives left for a few frames before they are over.
+        lost_a_life = options.episodic_life and 0 < self._ale.lives() < lives
+        self._only_lost_a_life = lost_a_life and not (game_over or truncated)
+        shown = float(np.sign(reward)) if options.reward_clip else reward
+        info = self._info(reward, game_over)
+        return np.concatenate(self._frames), shown, game_over or lost_a_life, truncated, info
+
+    def _info(self, reward: float, game_over: bool) -> dict[str, Any]:
+        return {
+            "lives": np.int32(self._ale.lives()),
+            "reward": np.float32(reward),
+            "terminated": np.int32(game_over),
+            "ram": self._ale.getRAM(),
+            "elapsed_step": np.int32(self._elapsed),
+        }

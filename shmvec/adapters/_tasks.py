@@ -1,0 +1,54 @@
+"""Turn an EnvPool task and its options into an env factory."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from shmvec._engine.pool.options import check_count
+from shmvec._vector.make import find_spec, make_env
+from shmvec.adapters import _atari
+
+
+class Task(NamedTuple):
+    factory: Callable[[], Any]
+    config: dict[str, Any]  # the options, with their defaults
+    is_atari: bool
+
+    def reset_arguments(self, seed: int | None) -> dict[str, Any]:
+        """Return the arguments that start a whole new episode, and in Atari a new game."""
+        return {"seed": seed, "options": _atari.NEW_GAME} if self.is_atari else {"seed": seed}
+
+
+def resolve(task: str | Callable[[], Any], options: dict[str, Any]) -> Task:
+    """Options that are not ours go to `gymnasium.make`, whose env refuses those it lacks."""
+    check_count("max_episode_steps", options.get("max_episode_steps"), minimum=1)
+    if callable(task):
+        _refuse_unknown(options, {"max_episode_steps"}, "a factory")
+        limit = options.get("max_episode_steps")
+        return Task(functools.partial(_limited, task, limit), {"max_episode_steps": limit}, False)
+    if isinstance(task, str) and _atari.is_atari(task):
+        _refuse_unknown(options, _atari.OPTION_NAMES, task)
+        chosen = _atari.AtariOptions(**options)
+        factory = functools.partial(_atari.AtariTask, task, chosen)
+        return Task(factory, dataclasses.asdict(chosen), True)
+    spec = find_spec(task)
+    config = {
+        "max_episode_steps": spec.max_episode_steps,
+        "reward_threshold": spec.reward_threshold,
+    }
+    return Task(functools.partial(make_env, spec, (), options), config | options, False)
+
+
+def _refuse_unknown(options: dict[str, Any], known: Any, what: str) -> None:
+    unknown = sorted(options.keys() - known)
+    if unknown:
+        raise TypeError(f"unknown option {', '.join(unknown)} for {what}; it takes {sorted(known)}")
+
+
+def _limited(factory: Callable[[], Any], limit: int | None) -> Any:
+    return factory() if limit is None else gymnasium.wrappers.TimeLimit(factory(), limit)

@@ -1,0 +1,275 @@
+"""DI-engine: `env_manager=dict(type="shmvec", import_names=["shmvec.adapters.ding"])`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from shmvec._engine.pool.options import PoolOptions, check_count
+from shmvec._engine.pool.pool import Pool
+from shmvec._engine.pool.reader import Rows
+from shmvec._errors import NotInFlightError, needing_extra
+from shmvec._vector.arguments import as_env_ids, seeds_for
+from shmvec.adapters import _atari, _in_worker, _tasks
+
+with needing_extra("ding", "ding"):
+    from ding.envs import BaseEnvManager, BaseEnvTimestep
+    from ding.utils import ENV_MANAGER_REGISTRY
+
+__all__ = ["PoolEnvManager"]
+
+_POOL_KEYWORDS = ("num_workers", "backend", "on_error", "step_timeout")
+
+
+class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
+    """DI-engine's env manager, for a list of its `BaseEnv` factories or for `cfg.env_id`.
+
+    With `batch_size` (or `wait_num`) below the env count, `step` returns the first that many to be
+    ready. `num_workers`, `backend`, `on_error` and `step_timeout` may be keywords or in `cfg`.
+    """
+
+    config: ClassVar[dict[str, Any]] = {
+        "env_num": 8,
+        "batch_size": None,
+        "episode_num": math.inf,
+        "auto_reset": True,
+        "context": None,
+        "num_workers": None,
+        "backend": "shm",
+        "on_error": "raise",
+        "step_timeout": None,
+    }
+
+    def __init__(
+        self, env_fn: Any = None, cfg: Mapping[str, Any] | None = None, **keywords: Any
+    ) -> None:
+        self._closed = True
+        if isinstance(env_fn, Mapping):  # DI-engine's own class takes the config alone
+            env_fn, cfg = None, env_fn
+        if unknown := sorted(keywords.keys() - set(_POOL_KEYWORDS)):
+            raise TypeError(f"unknown argument {', '.join(unknown)}")
+        self._cfg = config = {**self.config, **(cfg or {}), **keywords}
+        self._task: _tasks.Task | None = None
+        if env_fn:
+            self._env_fn: Sequence[Callable[[], Any]] = list(env_fn)
+        elif "env_id" in config:
+            check_count("env_num", config["env_num"], minimum=1)
+            options = {name: config[name] for name in _atari.OPTION_NAMES & config.keys()}
+            self._task = _tasks.resolve(config["env_id"], options)
+            self._env_fn = [self._task.factory] * config["env_num"]
+        else:
+            raise ValueError("PoolEnvManager needs a list of env factories, or cfg.env_id")
+        self._env_num = size = len(self._env_fn)
+        self._batch_size = min(config["batch_size"] or config.get("wait_num") or size, size)
+        check_count("batch_size", self._batch_size, minimum=1)
+        workers, backend, on_error, timeout = (config[name] for name in _POOL_KEYWORDS)
+        timeout = timeout and max(timeout, config.get("reset_timeout") or 0)
+        self._options = PoolOptions(workers, backend, on_error, timeout, config["context"])
+        self._seeds: dict[int, int | None] = {}
+        self._dynamic_seed: bool | None = None
+        self._env_replay_path: list[str] | None = None
+        self._reference: Any = None
+        self._ready_obs: dict[int, Any] = {}
+        self._finished: set[int] = set()
+
+    @property
+    def env_ref(self) -> Any:
+        """An env in this process, as DI-engine expects. It is built on first use."""
+        if self._reference is None:
+            self._reference = env = self._env_fn[0]()
+            if self._task is None and not hasattr(env, "observation_space"):
+                env.reset()  # many learn their spaces only then
+                env.close()
+        return self._reference
+
+    @property
+    def observation_space(self) -> Any:
+        return self.env_ref.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        return self.env_ref.action_space
+
+    @property
+    def reward_space(self) -> Any:
+        return self.env_ref.reward_space if self._task is None else Box(-np.inf, np.inf, (1,))
+
+    @property
+    def ready_obs(self) -> dict[int, Any]:
+        """The observation of each env that awaits an action."""
+        return dict(sorted(self._ready_obs.items()))
+
+    @property
+    def ready_obs_id(self) -> list[int]:
+        return sorted(self._ready_obs)
+
+    @property
+    def ready_imgs(self) -> dict[int, Any]:
+        ids = self.ready_obs_id
+        return dict(
+            zip(ids, self._call(ids, "render", _in_worker.ding_image, "rgb_array"), strict=True)
+        )
+
+    @property
+    def done(self) -> bool:
+        return len(self._finished) == self._env_num
+
+    def env_state_done(self, env_id: int) -> bool:
+        return env_id in self._finished
+
+    def __getattr__(self, key: str) -> Any:
+        """Return each env's attribute of this name."""
+        if key.startswith("__") or "_finished" not in vars(self) or not hasattr(self.env_ref, key):
+            raise AttributeError(f"neither the env manager nor its envs have {key!r}")
+        return self._call(range(self._env_num), key, getattr, key, None)
+
+    def seed(self, seed: Any, dynamic_seed: bool | None = None) -> None:
+        """Seed each env's next reset, by an integer, a list or a dict by id."""
+        if not isinstance(seed, numbers.Integral | Mapping | list | tuple):
+            raise TypeError(f"seed must be an integer, a list or a dict, not {seed!r}")
+        ids = range(self._env_num)
+        self._seeds |= seed if isinstance(seed, Mapping) else dict(enumerate(seeds_for(seed, ids)))
+        self._dynamic_seed = dynamic_seed
+
+    def launch(self, reset_param: Mapping[int, Any] | None = None) -> None:
+        if not self._closed:
+            raise AssertionError("this env manager is running already: close it first")
+        ding_envs = [functools.partial(_in_worker.FromDing, each) for each in self._env_fn]
+        self._pool = pool = Pool(self._env_fn if self._task else ding_envs, self._options)
+        self._params: dict[int, Any] = {}
+        self._returns: dict[int, Any] = {}
+        self._episodes = [0] * self._env_num
+        with pool.closed_on_error():
+            first = pool.descriptions[0]
+            pool.attach(first.observation_space, None, "Disabled", checked=False)
+            self._discrete = isinstance(first.action_space, Discrete)
+            self._closed = False
+            try:
+                for env_id, path in enumerate(self._env_replay_path or ()):
+                    self._call_method(env_id, "enable_save_replay", path)
+                self.reset(reset_param)
+            except BaseException:
+                self.close()
+                raise
+
+    def reset(self, reset_param: Mapping[int, Any] | None = None) -> None:
+        """Reset the envs that `reset_param` names, or all. Their steps in flight are dropped."""
+        self._check_closed()
+        ids = as_env_ids(None if reset_param is None else list(reset_param), self._env_num)
+        if len(ids) == self._env_num:
+            self._pool.discard()
+        elif stale := [each for each in ids if each in self._pool.in_flight]:
+            self._pool.recv_envs(stale)
+        self._params |= reset_param or {}
+        self._finished.difference_update(ids)
+        self._reset(ids, whole_games=ids)
+
+    def step(self, actions: Mapping[int, Any]) -> dict[int, Any]:
+        """Step the envs named. In async mode the timesteps may be those of others."""
+        self._check_closed()
+        pool, ids = self._pool, as_env_ids(list(actions), self._env_num)
+        if idle := [each for each in ids if each not in self._ready_obs]:
+            raise ValueError(f"envs {idle} await no action: they are unknown, busy or finished")
+        values = list(actions.values())
+        if self._discrete:
+            values = [np.asarray(each).item() for each in values]
+        lock_step = self._batch_size == self._env_num
+        pool.send_steps(values, ids, stream=not lock_step)
+        for env_id in ids:
+            del self._ready_obs[env_id]
+        if not pool.in_flight:
+            raise NotInFlightError("step() needs at least one action")
+        timesteps: dict[int, Any] = {}
+        # A collector can use neither an empty result nor an empty `ready_obs`.
+        while pool.in_flight and not (timesteps and self._ready_obs):
+            count = min(self._batch_size, len(pool.in_flight))
+            timesteps |= self._timesteps(pool.recv_envs(ids) if lock_step else pool.recv(count))
+        return timesteps
+
+    def enable_save_figure(self, env_id: int, figure_path: str) -> None:
+        self._call_method(env_id, "enable_save_figure", figure_path)
+
+    def reward_shaping(self, env_id: int, transitions: list[Any]) -> Any:
+        return self._call_method(env_id, "reward_shaping", transitions)
+
+    def random_action(self) -> dict[int, Any]:
+        return {env_id: self.action_space.sample() for env_id in self.ready_obs_id}
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._pool.close()
+            self._ready_obs.clear()
+            self._finished.clear()
+
+    def _call(self, env_ids: Sequence[int], label: str, *call: Any) -> list[Any]:
+        self._check_closed()
+        return self._pool.call(_in_worker.on_ding_env, env_ids, [call] * len(env_ids), label)
+
+    def _call_method(self, env_id: int, name: str, *args: Any) -> Any:
+        return self._call([env_id], name, _in_worker.call_method, name, args, {})[0]
+
+    def _reset(self, env_ids: list[int], whole_games: list[int]) -> None:
+        arguments = []
+        for env_id in env_ids:
+            seed, params = self._seeds.pop(env_id, None), self._params.get(env_id)
+            if self._task is None:
+                arguments.append(
+                    {"seed": seed, "dynamic_seed": self._dynamic_seed, "params": params}
+                )
+            else:
+                own = self._task.reset_arguments(seed) if env_id in whole_games else {}
+                arguments.append(own | (params or {}))
+        for env_id in whole_games:
+            self._returns[env_id] = 0.0
+        self._pool.send_resets(env_ids, arguments, stream=False)
+        rows = self._pool.recv_envs(env_ids)
+        self._ready_obs |= zip(env_ids, map(self._as_observation, rows.obs), strict=True)
+
+    def _timesteps(self, rows: Rows) -> dict[int, Any]:
+        timesteps, again, whole_games = {}, [], []
+        is_atari = self._task is not None and self._task.is_atari
+        columns = (rows.obs, rows.env_rewards(), rows.terminated.tolist(), rows.truncated.tolist())
+        for env_id, info, *row in zip(rows.env_ids, rows.env_infos(), *columns, strict=True):
+            obs, reward, terminated, truncated = row
+            obs, done, lost = (
+                self._as_observation(obs),
+                terminated or truncated,
+                "restarted" in info,
+            )
+            self._returns[env_id] += np.sum(
+                info["reward"] if is_atari and not lost else reward, dtype=float
+            )
+            if self._task is not None or lost:
+                reward = np.array([reward], np.float32)
+            info["env_id"] = env_id
+            timesteps[env_id] = BaseEnvTimestep(obs, reward, done, info)
+            if not done:
+                self._ready_obs[env_id] = obs
+                continue
+            info.setdefault("eval_episode_return", np.array([self._returns[env_id]], np.float32))
+            if lost:
+                info["abnormal"] = True  # collectors then drop the episode
+            self._episodes[env_id] += not lost
+            if self._episodes[env_id] >= self._cfg["episode_num"] and not lost:
+                self._finished.add(env_id)
+            elif self._cfg["auto_reset"]:
+                again.append(env_id)
+                if not is_atari or truncated or info["terminated"]:
+                    whole_games.append(env_id)
+        if again:
+            self._reset(again, whole_games)
+        return timesteps
+
+    def _as_observation(self, obs: Any) -> Any:
+        """The evaluator cannot turn a bare scalar into a tensor."""
+        return np.array([obs]) if self._task is not None and np.isscalar(obs) else obs
+
+
+ENV_MANAGER_REGISTRY.register("shmvec", PoolEnvManager, force_overwrite=True)

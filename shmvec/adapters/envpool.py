@@ -1,0 +1,260 @@
+"""EnvPool: `from shmvec.adapters import envpool`. It needs no EnvPool, and runs any Python env."""
+
+from __future__ import annotations
+
+import types
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from shmvec._engine.backends.ray_options import RayBackend
+from shmvec._engine.data.trees import FIXED_SPACES, Tree
+from shmvec._engine.group import accessors
+from shmvec._engine.pool.options import PoolOptions, check_count, check_env_ids
+from shmvec._engine.pool.pool import Pool
+from shmvec._engine.pool.reader import Rows
+from shmvec._errors import NotInFlightError
+from shmvec._vector import arguments, spaces
+from shmvec._vector.env import StepResult
+from shmvec.adapters import _tasks
+from shmvec.wrappers._rows import take_actions
+
+__all__ = ["make", "make_gymnasium"]
+
+# EnvPool's options that have no counterpart here, with the one value that asks for nothing.
+_FIXED_OPTIONS = {
+    "thread_affinity_offset": -1,
+    "max_num_players": 1,
+    "gym_reset_return_info": True,
+    "zero_discount_on_life_loss": False,
+    "use_inter_area_resize": True,
+}
+
+
+def make(task_id: str | Callable[[], Any], env_type: str, **config: Any) -> _EnvPool:
+    """As `make_gymnasium`, with an `env_type` of "gymnasium" or "gym", which mean the same."""
+    if env_type not in ("gymnasium", "gym"):
+        raise ValueError(f"env_type must be 'gymnasium' or 'gym', not {env_type!r}")
+    return make_gymnasium(task_id, **config)
+
+
+def make_gymnasium(
+    task_id: str | Callable[[], Any],
+    *,
+    num_envs: int = 1,
+    batch_size: int = 0,
+    num_threads: int = 0,
+    seed: int | Sequence[int] = 42,
+    num_workers: int | None = None,
+    backend: str | RayBackend = "shm",
+    on_error: str = "raise",
+    step_timeout: float | None = None,
+    **options: Any,
+) -> _EnvPool:
+    """Make a pool with EnvPool's API.
+
+    Args:
+        task_id: A Gymnasium id, one of EnvPool's Atari ids such as "Pong-v5", or an env factory.
+        num_envs: How many envs to run.
+        batch_size: Rows for each `recv`. 0 means all the envs, in lock-step.
+        num_threads: Another name for `num_workers`. 0 means the default.
+        seed: Env i starts with `seed + i`, or with `seed[i]`.
+        num_workers, backend, on_error, step_timeout: As for `shmvec.AsyncVectorEnv`.
+        **options: `max_episode_steps`, EnvPool's Atari options, or the env's own arguments.
+    """
+    check_count("num_envs", num_envs, minimum=1)
+    check_count("batch_size", batch_size, minimum=0)
+    check_count("num_threads", num_threads, minimum=0)
+    if batch_size > num_envs:
+        raise ValueError(f"batch_size={batch_size} exceeds num_envs={num_envs}")
+    for name, neutral in _FIXED_OPTIONS.items():
+        if options.pop(name, neutral) != neutral:
+            raise ValueError(f"shmvec supports only {name}={neutral}")
+    workers = num_threads or None if num_workers is None else num_workers
+    config = {"num_envs": num_envs, "batch_size": batch_size or num_envs}
+    return _EnvPool(
+        _tasks.resolve(task_id, options),
+        config | {"num_threads": num_threads, "seed": seed},
+        PoolOptions(workers, backend, on_error, step_timeout),
+    )
+
+
+class _EnvPool(VectorEnv[Any, Any, Any]):
+    """As in EnvPool, all four space attributes are those of a single env."""
+
+    is_vector_env = True
+
+    def __init__(self, task: _tasks.Task, config: dict[str, Any], options: PoolOptions) -> None:
+        self.config = config | task.config
+        self.num_envs, self._batch_size = config["num_envs"], config["batch_size"]
+        self.is_async = self._batch_size < self.num_envs
+        self._task = task
+        self._everyone = list(range(self.num_envs))
+        # Envs that have not been reset yet, and the seed for when they are.
+        self._unstarted = dict(enumerate(arguments.seeds_for(config["seed"], self._everyone)))
+        self._submitted: list[int] = []
+        self._elapsed = np.zeros(self.num_envs, np.int32)
+        self._info_forms: dict[str, tuple[tuple[int, ...], Any]] = {}
+        self._pool = Pool([task.factory] * self.num_envs, options)
+        with self._pool.closed_on_error():
+            envs = self._pool.descriptions
+            self.observation_space = spaces.observation_space_of(envs, "same")
+            self.action_space = spaces.action_space_of(envs)
+            self._pool.attach(self.observation_space, self.action_space, "NextStep")
+        self.single_observation_space = self.observation_space
+        self.single_action_space = self.action_space
+        self.metadata = {**(envs[0].metadata or {}), "autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.render_mode = envs[0].render_mode
+        self._split = arguments.ActionSplitter(self.action_space)
+        self.spec: Any = types.SimpleNamespace(
+            id=getattr(task.factory, "__name__", "task"),
+            config=types.SimpleNamespace(**self.config),
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+            reward_threshold=self.config.get("reward_threshold"),
+        )
+
+    @property
+    def all_env_ids(self) -> Any:
+        return np.arange(self.num_envs, dtype=np.int32)
+
+    def __len__(self) -> int:
+        return self.num_envs
+
+    def __repr__(self) -> str:
+        return f"EnvPool({', '.join(f'{name}={value!r}' for name, value in self.config.items())})"
+
+    def seed(self, seed: Any = None) -> None:
+        """Does nothing, as in EnvPool."""
+        warnings.warn("this seed is ignored: pass `seed` to make() instead", stacklevel=2)
+
+    def async_reset(self) -> None:
+        """Discard what is in flight and reset every env. The rows arrive through `recv`."""
+        self._pool.discard()
+        self._submitted.clear()
+        self._send_resets(self._everyone)
+
+    def reset(  # type: ignore[override]
+        self, env_id: Any = None, *, seed: Any = None, options: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset some envs, by default all, and return their rows; in async mode, one batch."""
+        if seed is not None:
+            self.seed(seed)
+        if options:
+            raise ValueError("EnvPool's reset takes no options")
+        if env_id is None:
+            self.async_reset()
+        else:
+            ids = arguments.as_env_ids(env_id, self.num_envs)
+            self._require_a_batch(ids)
+            self._send_resets(ids)
+        obs, *_, info = self.recv()
+        return obs, info
+
+    def send(self, action: Any, env_id: Any = None) -> None:
+        """Start a step in some envs, by default all."""
+        self._send(*self._checked(action, env_id))
+
+    def recv(self) -> StepResult:
+        """Return `batch_size` rows in completion order, or in sync mode all that were sent."""
+        if self.is_async:
+            return self._result(self._pool.recv(self._batch_size))
+        ids, self._submitted = self._submitted, []
+        if not ids:
+            raise NotInFlightError("recv() needs a send() or async_reset() first")
+        return self._result(self._pool.recv_envs(ids))
+
+    def step(self, action: Any, env_id: Any = None) -> StepResult:  # type: ignore[override]
+        """`send`, then `recv`."""
+        actions, ids = self._checked(action, env_id)
+        if ids == self._everyone and not (self.is_async or self._unstarted or self._submitted):
+            self._pool.begin_step_all(actions)
+            return self._result(self._pool.take_all())
+        self._require_a_batch(ids)
+        self._send(actions, ids)
+        return self.recv()
+
+    def render(self) -> Any:
+        """Return every env's frame."""
+        each_env = [("render", (), {})] * self.num_envs
+        frames = self._pool.call(accessors.call_or_get, self._everyone, each_env, "render")
+        return np.stack(frames) if self.render_mode == "rgb_array" else None
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.close()
+
+    def __enter__(self) -> _EnvPool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _checked(self, action: Any, env_id: Any) -> tuple[Any, list[int]]:
+        space = self.action_space
+        if isinstance(action, Mapping) and (isinstance(space, FIXED_SPACES) or "env_id" in action):
+            action, env_id = action["action"], action.get("env_id", env_id)
+        ids = arguments.as_env_ids(env_id, self.num_envs)
+        if isinstance(space, FIXED_SPACES):
+            action = np.asarray(action, space.dtype)
+            if action.ndim == 2 and action.shape[1] == 1 and not space.shape:
+                action = action[:, 0]
+        return self._split(action, len(ids)), ids
+
+    def _require_a_batch(self, env_ids: list[int]) -> None:
+        """Refuse what EnvPool would wait on for ever."""
+        coming = len(self._pool.in_flight.union(env_ids))
+        if self.is_async and coming < self._batch_size:
+            raise NotInFlightError(
+                f"{coming} envs in flight cannot fill batch_size={self._batch_size}"
+            )
+
+    def _send(self, actions: Any, env_ids: list[int]) -> None:
+        stepped, earlier = env_ids, list(self._submitted)
+        new = [env_id for env_id in env_ids if env_id in self._unstarted]
+        if new:  # like a finished env, these drop their action and reset
+            check_env_ids(env_ids, self.num_envs)
+            rows = np.flatnonzero(~np.isin(env_ids, new))
+            stepped = [env_ids[row] for row in rows]
+            actions = self._split(take_actions(Tree(self.action_space), actions, rows), len(rows))
+        self._pool.send_steps(actions, stepped, stream=self.is_async)
+        if new:
+            self._send_resets(new)
+        if not self.is_async:
+            self._submitted = earlier + env_ids
+
+    def _send_resets(self, env_ids: list[int]) -> None:
+        kwargs = [self._task.reset_arguments(self._unstarted.get(each)) for each in env_ids]
+        self._pool.send_resets(env_ids, kwargs, stream=self.is_async)
+        for env_id in env_ids:
+            self._unstarted.pop(env_id, None)
+        if not self.is_async:
+            self._submitted += env_ids
+
+    def _result(self, rows: Rows) -> StepResult:
+        ids = np.array(rows.env_ids, np.int32)
+        self._elapsed[ids] = elapsed = (self._elapsed[ids] + 1) * ~rows.first
+        info = _without_masks(rows.batched_infos())
+        # EnvPool's keys never come and go, so neither do ours once they have been seen.
+        for key, column in info.items():
+            if key not in self._info_forms and isinstance(column, np.ndarray):
+                self._info_forms[key] = (column.shape[1:], column.dtype)
+        for key in self._info_forms.keys() - info.keys():
+            shape, dtype = self._info_forms[key]
+            info[key] = np.zeros((len(ids), *shape), dtype)
+        info |= {"env_id": ids, "players": {"env_id": ids.copy()}}
+        if not self._task.is_atari:
+            info["elapsed_step"] = elapsed
+        terminated = rows.terminated & ~rows.truncated
+        return rows.obs, rows.rewards.astype(np.float32), terminated, rows.truncated, info
+
+
+def _without_masks(infos: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_masks(column) if isinstance(column, dict) else column
+        for key, column in infos.items()
+        if f"_{key}" in infos
+    }

@@ -1,0 +1,126 @@
+"""Stable-Baselines3: `from shmvec.adapters.sb3 import SubprocVecEnv`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec._engine.backends.ray_options import RayBackend
+from shmvec._engine.group import accessors
+from shmvec._engine.pool.options import PoolOptions, check_env_ids
+from shmvec._engine.pool.pool import Pool
+from shmvec._errors import NotInFlightError, needing_extra
+from shmvec._vector.arguments import ActionSplitter, as_env_ids
+from shmvec.adapters import _in_worker
+
+with needing_extra("sb3", "stable_baselines3"):
+    from stable_baselines3.common.vec_env import VecEnv
+
+__all__ = ["SubprocVecEnv"]
+
+_Indices = None | int | Iterable[int]
+
+
+class SubprocVecEnv(VecEnv):  # type: ignore[misc]
+    """SB3's class of this name. The keyword arguments are those of `shmvec.AsyncVectorEnv`."""
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Any]],
+        start_method: str | None = None,
+        *,
+        num_workers: int | None = None,
+        backend: str | RayBackend = "shm",
+        on_error: str = "raise",
+        step_timeout: float | None = None,
+    ) -> None:
+        self.waiting = False
+        self.closed = False
+        options = PoolOptions(num_workers, backend, on_error, step_timeout, start_method)
+        factories = [functools.partial(_in_worker.as_gymnasium, each) for each in env_fns]
+        self._pool = Pool(factories, options)
+        with self._pool.closed_on_error():
+            first = self._pool.descriptions[0]
+            self._pool.attach(first.observation_space, first.action_space, "SameStep")
+            self._split = ActionSplitter(first.action_space)
+            super().__init__(len(factories), first.observation_space, first.action_space)
+        if "render_fps" in (first.metadata or {}):  # VecVideoRecorder looks for it here
+            self.metadata["render_fps"] = first.metadata["render_fps"]
+
+    def reset(self) -> Any:
+        arguments = [
+            {"seed": seed, "options": options} if options else {"seed": seed}
+            for seed, options in zip(self._seeds, self._options, strict=True)
+        ]
+        self.waiting = False
+        self._pool.begin_reset_all(arguments)
+        rows = self._pool.take_all()
+        self.reset_infos = rows.env_infos()
+        self._reset_seeds()
+        self._reset_options()
+        return rows.obs
+
+    def step_async(self, actions: Any) -> None:
+        self._pool.begin_step_all(self._split(actions, self.num_envs))
+        self.waiting = True
+
+    def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
+        if not self.waiting:
+            raise NotInFlightError("`step_wait` needs a call to `step_async` first", "step")
+        self.waiting = False
+        rows = self._pool.take_all()
+        infos, finals = rows.env_infos(), rows.finals()
+        for info in infos:
+            info["TimeLimit.truncated"] = False
+        for row, (obs, info) in finals.items():
+            self.reset_infos[row], infos[row] = infos[row], info
+            del self.reset_infos[row]["TimeLimit.truncated"]
+            info["TimeLimit.truncated"] = bool(rows.truncated[row] and not rows.terminated[row])
+            info["terminal_observation"] = obs
+        rewards = np.asarray(rows.env_rewards())
+        if rewards.dtype.kind != "f":  # PPO adds to them in place
+            rewards = rows.rewards
+        return rows.obs, rewards, rows.terminated | rows.truncated, infos
+
+    def close(self) -> None:
+        self._pool.close()
+        self.closed = True
+
+    def get_images(self) -> Sequence[Any]:
+        if self.render_mode != "rgb_array":
+            message = f"images need render_mode='rgb_array', not {self.render_mode!r}"
+            warnings.warn(message, stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._call(_in_worker.has_attribute, None, "has_attr", attr_name))
+
+    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
+        return self._call(accessors.get_through_wrappers, indices, "get_attr", attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
+        self._call(setattr, indices, "set_attr", attr_name, value, setting=attr_name)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        arguments = (method_name, method_args, method_kwargs)
+        return self._call(_in_worker.call_method, indices, "env_method", *arguments)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
+        names = (wrapper_class.__module__, wrapper_class.__name__)
+        return self._call(_in_worker.is_wrapped, indices, "env_is_wrapped", *names)
+
+    def _call(
+        self, function: Any, indices: _Indices, method: str, *args: Any, setting: str | None = None
+    ) -> list[Any]:
+        size = self.num_envs
+        ids = [each + size if -size <= each < 0 else each for each in as_env_ids(indices, size)]
+        check_env_ids(list(set(ids)), size)
+        label = f"{method}({args[0]!r})"
+        return self._pool.call(function, ids, [args] * len(ids), label, setting=setting)

@@ -1,0 +1,227 @@
+"""Tianshou's vector envs over the pool. As in Tianshou, misuse is an AssertionError."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tianshou.env import BaseVectorEnv
+from tianshou.env.worker import EnvWorker
+
+from shmvec._engine.backends.ray_options import RayBackend
+from shmvec._engine.data.trees import Array
+from shmvec._engine.pool.options import PoolOptions, check_env_ids
+from shmvec._engine.pool.pool import Pool
+from shmvec._engine.pool.reader import Rows
+from shmvec._errors import NotInFlightError
+from shmvec._vector.arguments import as_env_ids, seeds_for
+from shmvec.adapters import _in_worker
+
+Step = tuple[Array, Array, Array, Array, Array]
+Factories = Sequence[Callable[[], Any]]
+
+
+def objects(items: Sequence[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+def stacked(items: Any) -> Array:
+    """Batch as Tianshou does: a plain array if the items allow it, and otherwise one of objects."""
+    if isinstance(items, np.ndarray):
+        return items
+    try:
+        return np.stack(items)
+    except ValueError:
+        return objects([each.copy() if isinstance(each, np.ndarray) else each for each in items])
+
+
+class _Worker(EnvWorker):  # type: ignore[misc]
+    """Stands for one env in `workers`. Stepping goes through the vector env."""
+
+    def __init__(self, owner: SubprocVectorEnv, env_id: int, action_space: Any) -> None:
+        self._owner, self._id = weakref.proxy(owner), env_id
+        self.action_space = action_space
+        self.is_closed = self.is_reset = False
+
+    def get_env_attr(self, key: str) -> Any:
+        return self._owner.get_env_attr(key, self._id)[0]
+
+    def set_env_attr(self, key: str, value: Any) -> None:
+        self._owner.set_env_attr(key, value, self._id)
+
+    def reset(self, **kwargs: Any) -> tuple[Any, Any]:
+        obs, infos = self._owner.reset(self._id, **kwargs)
+        return obs[0], infos[0]
+
+    def render(self, **kwargs: Any) -> Any:
+        return self._owner._call(_in_worker.render_if_able, self._id, "render", kwargs)[0]
+
+    def send(self, action: Any) -> None:
+        raise NotImplementedError("step one env with the vector env's step(action, id)")
+
+    def close_env(self) -> None:
+        """Envs close with their vector env."""
+
+
+class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
+    """Tianshou's class of this name. The keyword arguments are those of `shmvec.AsyncVectorEnv`.
+
+    With `wait_num` or `timeout`, each env gets a worker of its own by default. `share_memory`
+    changes nothing: an observation that fits its space always goes through shared memory.
+    """
+
+    def __init__(
+        self,
+        env_fns: Factories,
+        wait_num: int | None = None,
+        timeout: float | None = None,
+        share_memory: bool = False,
+        context: Any = None,
+        *,
+        num_workers: int | None = None,
+        backend: str | RayBackend = "shm",
+        on_error: str = "raise",
+        step_timeout: float | None = None,
+    ) -> None:
+        size = len(env_fns)
+        if num_workers is None and (timeout is not None or (wait_num or size) != size):
+            num_workers = size
+        method = context.get_start_method() if hasattr(context, "get_start_method") else context
+        self._pool = pool = Pool(
+            env_fns, PoolOptions(num_workers, backend, on_error, step_timeout, method)
+        )
+        with pool.closed_on_error():
+            first = pool.descriptions[0]
+            pool.attach(first.observation_space, first.action_space, "Disabled", checked=False)
+            workers = (
+                _Worker(self, at, env.action_space) for at, env in enumerate(pool.descriptions)
+            )
+            BaseVectorEnv.__init__(self, env_fns, lambda _: next(workers), wait_num, timeout)
+        self._everyone = list(range(size))
+
+    def get_env_attr(self, key: str, id: Any = None) -> list[Any]:
+        return self._call(getattr, id, f"get_env_attr({key!r})", key, None)
+
+    def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
+        self._call(_in_worker.set_unwrapped, id, f"set_env_attr({key!r})", key, value, setting=key)
+
+    def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Array, Array]:
+        pool, ids = self._pool, self._idle_ids(env_id)
+        if ids == self._everyone:
+            pool.begin_reset_all([kwargs] * len(ids))
+            rows = pool.take_all()
+        else:
+            pool.send_resets(ids, [kwargs] * len(ids), stream=False)
+            rows = pool.recv_envs(ids)
+        if isinstance(rows.obs, list) and any(isinstance(each, tuple) for each in rows.obs):
+            raise TypeError("Tianshou takes no tuple observations: use an array or a dict")
+        return stacked(rows.obs), objects(rows.env_infos())
+
+    def step(self, action: Any, id: Any = None) -> Step:
+        pool = self._pool
+        if action is None:
+            self._assert_is_not_closed()
+            if not self.is_async:
+                raise ValueError("step(None) only collects, which needs wait_num or timeout")
+            return _step_result(self._collect(id))
+        ids = self._idle_ids(id)
+        if len(action) != len(ids):
+            raise AssertionError(f"got {len(action)} actions for {len(ids)} envs")
+        if type(action) is not np.ndarray:
+            action = [action[row] for row in range(len(ids))]
+        if self.is_async:
+            pool.send_steps(action, ids)
+            self.waiting_id: list[int] = self.waiting_id + ids
+            return _step_result(self._collect(None))
+        if ids == self._everyone:
+            pool.begin_step_all(action)
+            return _step_result(pool.take_all())
+        pool.send_steps(action, ids, stream=False)
+        return _step_result(pool.recv_envs(ids))
+
+    def seed(self, seed: int | list[int] | None = None) -> list[Any]:
+        self._assert_is_not_closed()
+        ids = self._everyone
+        seeds = seeds_for(seed, ids)
+        results = self._pool.call(_in_worker.seed_now, ids, [(each,) for each in seeds], "seed")
+        self._pool.note_seeds(seeds)
+        return results
+
+    def render(self, **kwargs: Any) -> list[Any]:
+        self._assert_is_not_closed()
+        if self.waiting_id:
+            raise RuntimeError(f"cannot render while envs {self.waiting_id} are stepping")
+        return self._call(_in_worker.render_if_able, None, "render", kwargs)
+
+    def close(self) -> None:
+        self._assert_is_not_closed()
+        self._pool.close()
+        self.is_closed = True
+        for worker in self.workers:
+            worker.close()
+
+    def _idle_ids(self, env_ids: Any, *, repeats: bool = False) -> list[int]:
+        self._assert_is_not_closed()
+        size = self.env_num
+        ids = as_env_ids(env_ids, size)
+        if self.is_async:
+            self._assert_id(ids)
+        if repeats:
+            check_env_ids(list(set(ids)), size)
+        return ids
+
+    def _call(
+        self, function: Any, env_ids: Any, label: str, *args: Any, setting: str | None = None
+    ) -> list[Any]:
+        ids = self._idle_ids(env_ids, repeats=True)
+        return self._pool.call(function, ids, [args] * len(ids), label, setting=setting)
+
+    def _collect(self, named: Any) -> Rows:
+        """Return all that are ready once `wait_num` are, or at the timeout, but never none."""
+        pool, waiting = self._pool, self.waiting_id
+        if not waiting:
+            raise NotInFlightError("no env is stepping, so there is nothing to collect")
+        count, timeout = min(self.wait_num, len(waiting)), self.timeout
+        if named is not None and as_env_ids(named, self.env_num) == waiting:
+            count, timeout = len(waiting), None  # how AsyncCollector drains them before a reset
+        try:
+            rows = pool.recv(count, timeout, or_more=True)
+            return rows if len(rows.env_ids) else pool.recv(1, or_more=True)
+        except KeyboardInterrupt:
+            pool.abandon()
+            raise
+        finally:
+            stepping = pool.in_flight
+            self.waiting_id = [each for each in waiting if each in stepping]
+            earlier = set(waiting)
+            idle = [each for each in self.ready_id if each not in earlier]
+            self.ready_id: list[int] = idle + [each for each in waiting if each not in stepping]
+
+
+def _step_result(rows: Rows) -> Step:
+    infos = rows.env_infos()
+    for env_id, info in zip(rows.env_ids, infos, strict=True):
+        info["env_id"] = env_id
+    rewards = stacked(rows.env_rewards())
+    return stacked(rows.obs), rewards, rows.terminated, rows.truncated, objects(infos)
+
+
+class ShmemVectorEnv(SubprocVectorEnv):
+    """The same as `SubprocVectorEnv`, which shares memory already."""
+
+
+class RayVectorEnv(SubprocVectorEnv):
+    """`SubprocVectorEnv` with `backend="ray"`."""
+
+    def __init__(
+        self,
+        env_fns: Factories,
+        wait_num: int | None = None,
+        timeout: float | None = None,
+        *,
+        backend: str | RayBackend = "ray",
+        **options: Any,
+    ) -> None:
+        super().__init__(env_fns, wait_num, timeout, backend=backend, **options)

@@ -1,0 +1,123 @@
+"""The Ray back end, on a real Ray."""
+
+import os
+
+import gymnasium
+import numpy as np
+import pytest
+
+import shmvec
+from tests import leaks, scripts
+from tests.conformance import ConformanceWithWorkers
+from tests.envs import Counter, counters
+from tests.frameworks import require
+
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # loopback
+ray = require("ray")
+
+
+def node_of(_):
+    return ray.get_runtime_context().get_node_id()
+
+
+@pytest.fixture(scope="class")
+def ray_running():
+    """A head node, to which a test may add others."""
+    from ray.cluster_utils import Cluster
+
+    before = leaks.live_descendants()
+    head = {"num_cpus": 2, "resources": {"licence": 2}, "include_dashboard": False}
+    cluster = Cluster(initialize_head=True, head_node_args=head | {"object_store_memory": 10**8})
+    assert cluster.address.startswith("127.0.0.1:")
+    ray.init(cluster.address, runtime_env={"env_vars": {"PYTHONPATH": str(scripts.ROOT)}})
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+    assert not leaks.wait_until_gone([each.pid for each in leaks.live_descendants() - before], 30)
+
+
+@pytest.mark.usefixtures("ray_running")
+class TestOnRay(ConformanceWithWorkers):
+    @pytest.fixture
+    def options(self):
+        return {"backend": "ray", "num_workers": 2}
+
+    def test_resources_and_runtime_env(self):
+        backend = shmvec.RayBackend(resources={"licence": 2}, runtime_env={"env_vars": {"A": "b"}})
+        with shmvec.AsyncVectorEnv(counters(4), backend=backend) as envs:
+            assert envs.num_workers == 1
+            assert envs.call("run", lambda _: os.environ["A"]) == ("b",) * 4
+        assert ray.is_initialized()
+
+    def test_an_impossible_request_says_what_was_asked_and_what_is_free(self):
+        backend = shmvec.RayBackend(num_gpus=1, schedule_timeout=1)
+        with pytest.raises(shmvec.ShmvecError, match=r"1 s.*'GPU': 1.*Free.*'GPU': 0"):
+            shmvec.AsyncVectorEnv([Counter], backend=backend)
+
+    def test_the_adapters(self):
+        from shmvec.adapters import envpool, sb3, tianshou
+
+        factories = [lambda: gymnasium.make("CartPole-v1")] * 3
+        expected = gymnasium.vector.SyncVectorEnv(factories).reset(seed=5)[0]
+        with envpool.make_gymnasium("CartPole-v1", num_envs=3, seed=5, backend="ray") as envs:
+            assert (envs.reset()[0] == expected).all()
+        envs = sb3.SubprocVecEnv(factories, backend="ray")
+        envs.seed(5)
+        assert (envs.reset() == expected).all()
+        assert envs.step(np.zeros(3, int))[1].tolist() == [1, 1, 1]
+        envs.close()
+        envs = tianshou.RayVectorEnv(factories)
+        assert (envs.reset([1, 2], seed=5)[0] == expected[0]).all()
+        assert [info["env_id"] for info in envs.step([0, 1], [2, 1])[4]] == [2, 1]
+        envs.close()
+
+    def test_evaluate_survives_the_loss_of_a_node(self, ray_running):
+        doomed = ray_running.add_node(num_cpus=2, object_store_memory=10**8)
+        ray_running.wait_for_nodes()
+        calls = []
+
+        def policy(obs):
+            calls.append(len(obs))
+            if len(calls) == 20:
+                ray_running.remove_node(doomed, allow_graceful=False)
+                assert not leaks.wait_until_gone(pids, 30)  # its actors take a moment to follow
+            return np.full(len(obs), 2)
+
+        with shmvec.AsyncVectorEnv(counters(8), backend="ray", on_error="restart") as envs:
+            before = envs.call("run", node_of)
+            assert (envs.num_workers, before.count(doomed.node_id), len(set(before))) == (4, 4, 2)
+            pairs = zip(envs.call("pid"), before, strict=True)
+            pids = {pid for pid, node in pairs if node == doomed.node_id}
+            results = shmvec.evaluate(envs, policy, range(60))
+            assert set(envs.call("run", node_of)) == set(before) - {doomed.node_id}
+        assert [(each.index, each.episode_return) for each in results] == [
+            (i, 10) for i in range(60)
+        ]
+
+
+def test_shmvec_starts_its_own_ray_and_stops_only_that(tmp_path):
+    code = """
+    import os, ray, shmvec, signal
+    from tests.envs import counters
+    first = shmvec.AsyncVectorEnv(counters(2), backend="ray", num_workers=1)
+    second = shmvec.AsyncVectorEnv(counters(1, closed_folder=os.getcwd()), backend="ray")
+    try:
+        shmvec.AsyncVectorEnv(counters(1), backend=shmvec.RayBackend(num_cpus=9999))
+    except shmvec.ShmvecError as error:
+        print("9999" in str(error))
+    first.close()
+    print(ray.nodes()[0]["NodeManagerAddress"], signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
+    print(second.reset()[0].shape)
+    second.close()
+    print(ray.is_initialized())
+    left_open = shmvec.AsyncVectorEnv(counters(1, closed_folder=os.getcwd()), backend="ray")
+    """
+    with scripts.start(code) as script:
+        assert script.communicate(timeout=100)[0].splitlines()[-4:] == [
+            "True",
+            "127.0.0.1 True",
+            "(1, 4)",
+            "False",
+        ]
+    assert (tmp_path / "closed-0").read_text() == "xx"
+    assert not leaks.wait_until_gone([each.pid for each in leaks.live_descendants()], 30)
