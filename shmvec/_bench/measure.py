@@ -97,7 +97,7 @@ class _Host:
         self._connection, far_end = multiprocessing.Pipe()
         code = (
             f"import os, sys; os.setpgid(0, 0); sys.path[:] = {sys.path!r}; "
-            f"from {__name__} import _serve; _serve({far_end.fileno()})"
+            f"from {__name__} import _host; _host({far_end.fileno()})"
         )
         with far_end:
             self._process = subprocess.Popen(
@@ -140,13 +140,18 @@ class _Host:
             os.killpg(self._process.pid, number)
 
 
-def _serve(descriptor: int) -> None:
+def _host(descriptor: int) -> None:
     connection: Any = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     registrations, pickled = connection.recv()
     install_registrations(registrations)
+    serve(lambda: pickling.loads(pickled)(), connection)
+
+
+def serve(subject: Subject, connection: Any) -> None:
+    """Answer each number of seconds with a rate, or once with the text of an error, until None."""
     try:
-        with contextlib.contextmanager(pickling.loads(pickled))() as run:
+        with contextlib.contextmanager(subject)() as run:
             while (seconds := connection.recv()) is not None:
                 connection.send(run(seconds))
     except Exception as error:

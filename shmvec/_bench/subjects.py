@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
-from shmvec._bench.measure import Run, Subject, timed
+from shmvec._bench.measure import Run, Subject, serve, timed
 from shmvec._engine.backends.base import split_evenly
 from shmvec._engine.backends.machine import usable_cores
 from shmvec._engine.backends.threads import limit_loaded_libraries
@@ -114,27 +114,37 @@ def limit(workload: Workload) -> Iterator[Run]:
     There is one loop for each core, or for each worker if the workload asks for more.
     """
     count = min(workload.num_envs, max(usable_cores(), workload.num_workers or 0))
+    groups = split_evenly(workload.num_envs, count)
+    return at_once([functools.partial(_bare_loop, workload.factory, group) for group in groups])
+
+
+def at_once(subjects: list[Subject]) -> Iterator[Run]:
+    """Run subjects at the same time, each in a process of its own, and sum their rates."""
     context = multiprocessing.get_context("fork")
     pipes = []
-    for group in split_evenly(workload.num_envs, count):
+    for subject in subjects:
         pipe, far_end = context.Pipe()
-        context.Process(target=_bare_loop, args=(workload.factory, group, far_end)).start()
+        context.Process(target=serve, args=(subject, far_end)).start()
         far_end.close()
         pipes.append(pipe)
 
     def run(seconds: float) -> float:
         for pipe in pipes:
             pipe.send(seconds)
-        return float(sum(pipe.recv() for pipe in pipes))
+        answers = [pipe.recv() for pipe in pipes]
+        for answer in answers:
+            if isinstance(answer, str):
+                raise RuntimeError(answer)
+        return float(sum(answers))
 
     yield run
     for pipe in pipes:
         pipe.send(None)
-    for process in context.active_children():
+    for process in multiprocessing.active_children():
         process.join()
 
 
-def _bare_loop(factory: Callable[[], Any], group: range, pipe: Any) -> None:
+def _bare_loop(factory: Callable[[], Any], group: range) -> Iterator[Run]:
     limit_loaded_libraries()
     envs = [factory() for _ in group]
     for seed, env in zip(group, envs, strict=True):
@@ -156,8 +166,7 @@ def _bare_loop(factory: Callable[[], Any], group: range, pipe: Any) -> None:
             stores[index][...] = obs
         return len(envs)
 
-    while (seconds := pipe.recv()) is not None:
-        pipe.send(timed(step)(seconds))
+    yield timed(step)
     for env in envs:
         env.close()
 

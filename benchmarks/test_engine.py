@@ -1,0 +1,167 @@
+"""The engine against Gymnasium's two classes and the limit, and at scale."""
+
+import dataclasses
+import os
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+
+import shmvec
+from benchmarks.workloads import WORKLOADS, ImageAndVector, ManyInfos, Synthetic, cartpole
+from shmvec._bench import subjects
+from shmvec._bench.measure import timed
+from shmvec._bench.subjects import GYM_ASYNC, GYM_SYNC, LIMIT, SHMVEC, Workload
+
+AHEAD = {GYM_ASYNC: 1, GYM_SYNC: 1}
+BARS = {
+    "cartpole-8": {GYM_ASYNC: 7, LIMIT: 0.60},
+    "cartpole-64": {GYM_ASYNC: 12, GYM_SYNC: 1.4, LIMIT: 0.80},
+    "cheetah-16": AHEAD | {LIMIT: 0.75},
+    "pong-8": AHEAD | {LIMIT: 0.88},
+    "pixels-16": AHEAD | {LIMIT: 0.40},
+    "stragglers-32": {LIMIT: 0.80},
+    "image-and-vector-16": AHEAD,
+    "20-info-keys-64": AHEAD,
+}
+ALL = WORKLOADS | {"image-and-vector-16": Workload(ImageAndVector, 16), "20-info-keys-64": Workload(ManyInfos, 64)}
+
+
+@pytest.mark.parametrize("name", BARS)
+def test_workload(name, race):
+    ratio = race(subjects.standard_subjects(ALL[name]))
+    measured = {other: ratio(SHMVEC, other) for other in (GYM_ASYNC, GYM_SYNC, LIMIT)}
+    assert {other: bar for other, bar in BARS[name].items() if measured[other] < bar} == {}
+
+
+def test_what_restarts_and_timeouts_cost(race):
+    plain = partial(subjects.shmvec_subject, WORKLOADS["cartpole-64"])
+    ratio = race({"plain": plain, "guarded": partial(plain, on_error="restart", step_timeout=60)})
+    assert ratio("guarded", "plain") > 0.75
+
+
+def test_an_idle_pool(benchmark, record):
+    def cpu_seconds():
+        return sum(each.cpu_times().user + each.cpu_times().system for each in family)
+
+    with shmvec.make_vec("CartPole-v1", 64) as envs:
+        envs.reset()
+        envs.step(np.zeros(64, int))
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        before = cpu_seconds()
+        benchmark.pedantic(time.sleep, (5,), rounds=1)
+        assert record("share of a core", (cpu_seconds() - before) / 5) < 0.01
+
+
+def on_one_core(subject):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    return subject()
+
+
+def test_confined_to_one_core(race):
+    workload = WORKLOADS["cartpole-64"]
+    entrants = {
+        "default": partial(subjects.shmvec_subject, workload),
+        "4 workers": partial(subjects.shmvec_subject, dataclasses.replace(workload, num_workers=4)),
+        GYM_SYNC: partial(subjects.gym_sync, workload),
+    }
+    ratio = race({name: partial(on_one_core, subject) for name, subject in entrants.items()})
+    assert min(ratio("default", GYM_SYNC), ratio("4 workers", GYM_SYNC)) > 0.7
+
+
+def beside_a_hog(subject):
+    """Run a subject while another process of its group computes without pause."""
+    hog = os.fork()
+    while hog == 0:
+        pass
+    try:
+        yield from subject()
+    finally:
+        os.kill(hog, 9)
+
+
+@pytest.mark.parametrize("name", ["cartpole-8", "cartpole-64"])
+def test_beside_a_busy_process(name, race):
+    entrants = subjects.standard_subjects(WORKLOADS[name])
+    ratio = race({each: partial(beside_a_hog, entrants[each]) for each in (SHMVEC, GYM_SYNC, GYM_ASYNC)})
+    ratio(SHMVEC, GYM_SYNC)
+    assert ratio(SHMVEC, GYM_ASYNC) > 3
+
+
+@pytest.mark.parametrize("name", ["cartpole-8", "cartpole-64"])
+def test_two_pools_at_once(name, race):
+    one = partial(subjects.shmvec_subject, WORKLOADS[name])
+    ratio = race({"two, summed": partial(subjects.at_once, [one, one]), "one": one})
+    assert ratio("two, summed", "one") > 0.7
+
+
+def test_640_envs_cost_no_more_each(race):
+    kinds = {"shmvec": subjects.shmvec_subject, "limit": subjects.limit}
+    ratio = race({f"{name} {size}": partial(kind, Workload(cartpole, size)) for name, kind in kinds.items() for size in (64, 640)})
+    assert ratio("shmvec 64", "shmvec 640") / ratio("limit 64", "limit 640") < 1.2
+
+
+def ready_rows(size):
+    """Time recv(8) alone, from a pool in which every env is ready."""
+
+    def run(seconds):
+        spent = rows = 0
+        while spent < seconds / 4:
+            envs.send(np.zeros(size, int))
+            envs.get_attr("steps")
+            started = time.perf_counter()
+            rows += sum(len(envs.recv(8).env_ids) for _ in range(8))
+            spent += time.perf_counter() - started
+            envs.recv()
+        return rows / spent
+
+    with shmvec.AsyncVectorEnv([Synthetic] * size) as envs:
+        envs.reset()
+        yield run
+
+
+def few_in_flight(size):
+    """Send to 8 envs and receive them, while the rest of the pool is idle."""
+    with shmvec.AsyncVectorEnv([Synthetic] * size, num_workers=size // 16) as envs:
+        envs.reset()
+        yield timed(lambda: envs.send(np.zeros(8, int), np.arange(8)) or len(envs.recv(8).env_ids))
+
+
+@pytest.mark.parametrize("subject", [ready_rows, few_in_flight])
+def test_recv_costs_by_k(subject, race):
+    ratio = race({str(size): partial(subject, size) for size in (64, 640)}, 11, 0.05)
+    assert ratio("64", "640") < 1.5
+
+
+def test_the_callers_serial_time(benchmark, record):
+    """The caller's own time for a lock-step, with the workers paused so that none of it is theirs."""
+
+    def microseconds(workers):
+        size, samples = 4 * workers, []
+        with shmvec.AsyncVectorEnv([Synthetic] * size, num_workers=workers) as envs:
+            envs.reset()
+            family = psutil.Process().children(recursive=True)
+            channels, actions = envs._pool._backend._channels, np.zeros(size, int)
+            for _ in range(200):
+                for each in family:
+                    each.suspend()
+                started = time.thread_time()
+                envs.step_async(actions)
+                spent = time.thread_time() - started
+                for each in family:
+                    each.resume()
+                while not all(channel.unread_in.value for channel in channels):
+                    os.sched_yield()
+                started = time.thread_time()
+                envs.step_wait()
+                samples.append(spent + time.thread_time() - started)
+        return 1e6 * statistics.median(samples)
+
+    counts = (2, 4, 16, 64)
+    times = benchmark.pedantic(lambda: [microseconds(count) for count in counts], rounds=1)
+    for count, each in zip(counts, times, strict=True):
+        record(f"us with {count} workers", each)
+    assert times[-1] / 64 < 1.5 * times[-2] / 16  # no worse than linear
