@@ -50,7 +50,8 @@ def evaluate(
         dataset, seed, to_reset = range(int(dataset)), seed or 0, to_reset or (lambda _: {})
     finite = FiniteEpisodes(envs, dataset, to_reset=to_reset)
     try:
-        with _frozen(envs), _progress_bar(progress, finite._shard.dataset_size()) as show:
+        total = finite._shard.dataset_size()
+        with _set_for_evaluation(envs), _progress_bar(progress, total) as show:
             _run(finite, policy, seed, show)
     except BaseException as error:
         vars(error)["results"] = results = finite.results
@@ -66,18 +67,19 @@ def _run(
     in_flight = finite._in_flight
     while in_flight:
         # Half, so that the other half keeps the workers busy while the policy runs.
-        batch, ended = finite._receive((len(in_flight) + 1) // 2, None)
+        batch, ended = finite._receive((len(in_flight) + 1) // 2, None, labelled=False)
         obs, ids = batch.obs, batch.env_ids
         if ended:
             in_flight.difference_update(ended)
+            rows = finite._current().running[ids].nonzero()[0]
             finite._start(ended)
             show(len(finite._results))
-            rows = np.flatnonzero(~(batch.terminated | batch.truncated))
             obs, ids = _rows.take_obs(finite._tree, obs, rows), ids[rows]
         if len(ids):
             actions = policy(obs)
             try:
-                finite._split(actions, len(ids))
+                if type(actions) is not np.ndarray or actions.shape[:1] != ids.shape:
+                    finite._split(actions, len(ids))
             except (TypeError, ValueError) as error:
                 message = f"the policy must return one action for each of its {len(ids)} rows"
                 raise type(error)(f"{message}: {error}") from None
@@ -85,13 +87,16 @@ def _run(
 
 
 @contextlib.contextmanager
-def _frozen(envs: Any) -> Iterator[None]:
+def _set_for_evaluation(envs: Any) -> Iterator[None]:
+    pool = envs.unwrapped._pool
     thawed = [each for each in layers(envs) if isinstance(each, Normalizer) and not each.frozen]
     try:
+        pool.in_bulk = True
         for each in thawed:
             each.frozen = True
         yield
     finally:
+        pool.in_bulk = False
         for each in thawed:
             each.frozen = False
 

@@ -230,18 +230,19 @@ class FiniteEpisodes(Wrapper):
             self._in_flight.update(ids)
         return ids
 
-    def _receive(self, count: int, timeout: float | None) -> tuple[Batch, list[int]]:
+    def _receive(self, count: int, timeout: float | None, *, labelled: bool = True) -> tuple[Batch, list[int]]:
         """Return some rows of the env beneath, and the envs whose episodes they end."""
         current = self._current()
         try:
             batch: Batch = self.env.recv(count, timeout)
-            index = current.index[batch.env_ids]
+            index = current.index[batch.env_ids] if labelled else None
             ended = current.account(batch)
         except BaseException as error:
             current.failure = error
             self._in_flight.clear()
             raise
-        _label(batch.infos, index)
+        if index is not None:
+            _label(batch.infos, index)
         return batch, ended
 
     def _receive_same_step(self, count: int, timeout: float | None) -> Batch:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shmvec._engine.data.trees import Array
+from shmvec._engine.data.trees import Array, Path, name_path
 from shmvec._errors import BadValueError, name_envs
 
 _LARGEST = 1e150  # its square, times any count, still fits a float64
+_SMALL = 4096
 
 
 class Moments:
@@ -27,21 +29,19 @@ class Moments:
     @property
     def var(self) -> Any:
         """The population variance, or 1 before any data."""
-        return abs(self.squares) / self.count if self.count else np.ones_like(self.squares)
+        return self.squares / float(self.count) if self.count else np.ones_like(self.squares)
 
-    def update(self, rows: Array) -> Array:
-        """Take in some rows, and return their deviations from the new mean."""
+    def update(self, rows: Array) -> None:
         if not len(rows):
-            return rows - self.mean  # type: ignore[no-any-return]
-        mean = self.mean if self.count else rows[0].astype(np.float64)
+            return
+        centre = self.mean if self.count else rows[0].astype(np.float64)
         count = self.count + len(rows)
-        rows = rows.astype(np.float64)
-        before = rows - mean
-        mean = mean + np.add.reduce(before) / count
-        rows -= mean
-        before *= rows
-        self.count, self.mean, self.squares = count, mean, self.squares + np.add.reduce(before)
-        return rows
+        deviations = rows - centre
+        total = _column_sums(deviations)
+        deviations *= deviations
+        shift = total / float(count)
+        squares = self.squares + _column_sums(deviations) - total * shift
+        self.count, self.mean, self.squares = count, centre + shift, squares
 
     def merge(self, other: Moments) -> None:
         count = self.count + other.count
@@ -51,13 +51,28 @@ class Moments:
             self.count, self.mean, self.squares = count, self.mean + gap * share, squares
 
 
-def require_finite(rows: Array, env_ids: Sequence[int] | Array, what: str) -> None:
+@functools.lru_cache(maxsize=256)
+def _ones(length: int) -> Array:
+    return np.ones(length)
+
+
+def _column_sums(rows: Array) -> Any:
+    # A product is several times faster on a small array. On a large one it would wake BLAS's
+    # threads, which then take cores from the workers.
+    if rows.ndim <= 2 and rows.size <= _SMALL:
+        return _ones(len(rows)).dot(rows)
+    return np.add.reduce(rows)
+
+
+def require_finite(rows: Array, env_ids: Sequence[int] | Array, what: str, path: Path = ()) -> None:
     """Refuse a value that would ruin the statistics for good."""
-    if rows.dtype.kind != "f" or not rows.size or float(abs(rows).max()) < _LARGEST:
+    if rows.dtype.kind != "f" or (rows.size <= _SMALL and float(np.vdot(rows, rows)) < _LARGEST):
+        return
+    if float(abs(rows).max()) < _LARGEST:
         return
     bad = ~(abs(rows.astype(np.float64)) < _LARGEST)
     envs = name_envs(np.asarray(env_ids)[bad.reshape(len(rows), -1).any(1)].tolist())
     raise BadValueError(
-        f"{envs}: {what} holds {rows[bad].flat[0]}, which cannot be normalised (NaN, infinite or "
+        f"{envs}: {name_path(what, path)} holds {rows[bad].flat[0]}, which cannot be normalised (NaN, infinite or "
         "too large). The statistics are unchanged."
     )

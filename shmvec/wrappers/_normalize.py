@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 from shmvec._engine.data.trees import FIXED_SPACES, Array, Path, name_path, walk
 from shmvec._vector.batch import Batch
+from shmvec._vector.env import StepResult
 from shmvec.wrappers._base import RowWrapper, lost_rows, stepped_rows
 from shmvec.wrappers._moments import require_finite
 from shmvec.wrappers._statistics import FilePath, Statistics
@@ -67,6 +68,18 @@ class NormalizeObservation(Normalizer):
         """Normalise one observation or a batch, without changing the statistics."""
         return self.statistics.normalize(obs)
 
+    def step(self, actions: Any) -> StepResult:
+        if self._padded:
+            return super().step(actions)
+        # Most steps need none of the general bookkeeping, which would be a third of the cost.
+        obs, rewards, terminated, truncated, infos = self.env.step(actions)
+        if "restarted" in infos or "final_obs" in infos:
+            batch = Batch(self._everyone, obs, rewards, terminated, truncated, self._first, infos)
+            obs = self._process(batch, None)[0]
+        else:
+            obs = self.statistics._observe(obs, self._everyone, not self.frozen)
+        return obs, rewards, terminated, truncated, infos
+
     def _resize(self, size: int) -> None:
         super()._resize(size)
         self.observation_space = batch_space(self.single_observation_space, size)
@@ -81,7 +94,7 @@ class NormalizeObservation(Normalizer):
         for row in ended:
             for path in statistics._moments:
                 leaf = statistics._leaf(infos["final_obs"][row], path)[None]
-                require_finite(leaf, [batch.env_ids[row]], name_path("final observation", path))
+                require_finite(leaf, [batch.env_ids[row]], "final observation", path)
         obs = statistics._observe(batch.obs, batch.env_ids, False if self.frozen else counted)
         if len(ended):
             finals = np.empty(len(batch.env_ids), object)
@@ -134,7 +147,7 @@ class NormalizeReward(Normalizer):
             returns[~real] = self._returns[ids[~real]]
         returns[batch.terminated | batch.truncated | batch.first] = 0.0
         self._returns[ids] = returns
-        return batch.obs, self.statistics._scaled(rewards, moments)
+        return batch.obs, self.statistics._scaled(rewards.astype(np.float64), moments)
 
 
 def chosen_shapes(space: Any, keys: Iterable[Any] | None) -> dict[Path, tuple[int, ...]]:

@@ -86,7 +86,7 @@ class Pass:
         rows = (batch.terminated | batch.truncated).nonzero()[0].tolist()
         if not rows:
             return []
-        lost, ended = lost_rows(batch), ids[rows].tolist()
+        lost, ended = lost_rows(batch), [ids.item(row) for row in rows]
         for row, env_id in zip(rows, ended, strict=True):
             index = self.index.item(env_id)
             self.running[env_id] = False
@@ -99,14 +99,14 @@ class Pass:
                 self._lengths.item(env_id),
                 batch.terminated.item(row),
                 batch.truncated.item(row),
-                _plain(row_of(batch.infos, row)),
+                _plain(row_of(batch.infos, row)) if batch.infos else {},
             )
             self.index[env_id] = NO_SAMPLE
             del self.kwargs[env_id]
         if lost is not None:
             self._check_losses()
         self.hand_out(ended)
-        return ended  # type: ignore[no-any-return]
+        return ended
 
     def _check_losses(self) -> None:
         hopeless = sorted(index for index, count in self._losses.items() if count > MAX_RERUNS)

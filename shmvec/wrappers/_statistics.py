@@ -40,6 +40,8 @@ class Statistics:
         self._moments = {path: Moments(shape) for path, shape in shapes.items()}
         self._clip = math.inf if clip is None else float(clip)
         self._epsilon = float(epsilon)
+        # numpy takes arrays faster than Python's floats.
+        self._constants = [np.array(each) for each in (-self._clip, self._clip, self._epsilon)]
 
     @property
     def count(self) -> int:
@@ -65,7 +67,7 @@ class Statistics:
                 raise BadValueError(
                     f"{name} has shape {array.shape}; expected it to end in {shape}"
                 )
-            centred = array if self._kind == "reward" else array - moments.mean
+            centred = np.array(array - (0 if self._kind == "reward" else moments.mean), np.float64)
             value = replaced(value, path, self._scaled(centred, moments))
         return value
 
@@ -125,7 +127,7 @@ class Statistics:
         loaded = cls(header["kind"], {}, header["clip"], header["epsilon"])
         for index, keys in enumerate(header["paths"]):
             mean, squares = arrays[f"mean_{index}"], arrays[f"squares_{index}"]
-            if mean.shape != squares.shape or not np.isfinite([mean, squares]).all():
+            if mean.shape != squares.shape or not np.isfinite([mean, squares]).all() or (squares < 0).any():
                 raise ValueError("the arrays are not statistics")
             moments = loaded._moments[tuple(keys)] = Moments(mean.shape)
             moments.count, moments.mean, moments.squares = int(header["count"]), mean, squares
@@ -139,23 +141,24 @@ class Statistics:
 
     def _observe(self, obs: Any, env_ids: Sequence[int] | Array, counted: Array | bool) -> Any:
         """Check a batch of observations, take in its `counted` rows, and normalise it."""
-        leaves = [(path, each, self._leaf(obs, path)) for path, each in self._moments.items()]
-        for path, _, rows in leaves:
-            require_finite(rows, env_ids, name_path(self._kind, path) if path else self._kind)
+        leaves = []
+        for path, moments in self._moments.items():
+            rows = self._leaf(obs, path).astype(np.float64)
+            require_finite(rows, env_ids, self._kind, path)
+            leaves.append((path, moments, rows))
         for path, moments, rows in leaves:
-            if counted is True:
-                centred = moments.update(rows)
-            else:
-                if counted is not False:
-                    moments.update(rows[counted])
-                centred = rows - moments.mean
-            obs = replaced(obs, path, self._scaled(centred, moments))
+            if counted is not False:
+                moments.update(rows if counted is True else rows[counted])
+            rows -= moments.mean
+            obs = replaced(obs, path, self._scaled(rows, moments))
         return obs
 
-    def _scaled(self, centred: Any, moments: Moments) -> Any:
-        scaled = centred / np.sqrt(moments.var + self._epsilon)
-        clipped = np.minimum(np.maximum(scaled, -self._clip), self._clip)
-        return clipped if self._kind == "reward" else np.asarray(clipped, np.float32)
+    def _scaled(self, centred: Array, moments: Moments) -> Any:
+        """Divide and clip an array of float64, in place."""
+        low, high, epsilon = self._constants
+        centred /= np.sqrt(moments.var + epsilon)
+        np.minimum(np.maximum(centred, low, out=centred), high, out=centred)
+        return centred if self._kind == "reward" else centred.astype(np.float32)
 
     def _leaf(self, value: Any, path: Path) -> Array:
         try:

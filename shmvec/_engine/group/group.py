@@ -44,6 +44,7 @@ class Group:
         self._publish = publish
         self._factories = factories
         self._stepper: Stepper
+        self.step_all: Callable[[int], Message]  # `handle` for a bare order, minus the wait probe
         self._probe = WaitProbe()
         self._until_probe = 0 if len(env_ids) > 1 else -1  # counts down; negative is never
         self._handlers: dict[int, Callable[..., Message]] = {
@@ -55,15 +56,19 @@ class Group:
 
     def handle(self, request: Any) -> Message:
         """Run one request and return its last reply."""
-        if type(request) is int and self._until_probe:
-            self._until_probe -= 1
-            reply = self._stepper.step_group(request)
-        elif not self._until_probe and (type(request) is int or request[0] == protocol.STEP):
-            return self._handle_probed(request)
-        else:
-            self._until_probe -= request[0] == protocol.STEP
+        if type(request) is not int and request[0] != protocol.STEP:
             reply = self._handlers[request[0]](*request[1:])
-        self._mark[0] = 0
+            self._mark[0] = 0
+            return reply
+        probed = self._until_probe == 0
+        if probed:
+            self._probe.start()
+        reply = self.step_all(request) if type(request) is int else self._stepper.step(*request[1:])
+        self._until_probe -= 1
+        if probed:
+            self._until_probe, waiting = self._probe.stop()
+            if waiting is not None:
+                self._stepper.notes[protocol.WAITING, 0] = waiting  # leaves with the next reply
         return reply
 
     def recover(self) -> None:
@@ -78,15 +83,6 @@ class Group:
         stuck = protocol.read_mark(mark)[1] if mark else None
         for seat in sorted(self._seats.values(), key=lambda seat: seat.env_id == stuck):
             self._close(seat)
-
-    def _handle_probed(self, request: Any) -> Message:
-        self._until_probe = -1
-        self._probe.start()
-        reply = self.handle(request)
-        self._until_probe, waiting = self._probe.stop()
-        if waiting is not None:
-            self._stepper.notes[protocol.WAITING, 0] = waiting  # leaves with the next reply
-        return reply
 
     def _build(self, factories: list[bytes | None]) -> Message:
         answers: list[bytes | Failure] = []
@@ -124,7 +120,7 @@ class Group:
         buffer = self._map_ring() if layout.shared else None
         seats = list(self._seats.values())
         self._stepper = Stepper(seats, layout, buffer, self._activity, self._publish)
-        self._handlers[protocol.STEP] = self._stepper.step
+        self.step_all = self._stepper.run
         self._handlers[protocol.RESET] = self._stepper.reset
         return protocol.ROWS, [], {}
 

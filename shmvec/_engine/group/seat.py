@@ -27,6 +27,7 @@ class Seat:
         "env_id",
         "flagged",
         "obs",
+        "packer",
         "reset_due",
         "reset_mark",
         "reward_type",
@@ -57,6 +58,7 @@ class Seat:
         self.flagged = True
         self.reward_type: type | None = None
         self.schema_id = -1
+        self.packer: Any = None  # that of the last info, if it was all scalars
 
 
 class LostEpisode:

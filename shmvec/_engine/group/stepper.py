@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import struct
 from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
@@ -18,7 +19,7 @@ from shmvec._engine.data.protocol import (
     WHOLE_GROUP,
     Message,
 )
-from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring
+from shmvec._engine.data.ring import HOME_SLOT, INFO_ROW_BYTES, Layout, Ring
 from shmvec._engine.group.activity import Activity
 from shmvec._engine.group.seat import LostEpisode, Seat
 from shmvec._engine.group.writer import RowWriter
@@ -47,7 +48,7 @@ class Stepper:
         self._activity = activity
         ring = self._ring
         # A memoryview takes a scalar several times faster than an array does.
-        self._hot: tuple[RowWriter, Any, Any, Any, Any, Any, Any] = (
+        self._hot: tuple[Any, ...] = (
             self._writer,
             activity.mark,
             activity.started_at if layout.timed else None,
@@ -55,6 +56,7 @@ class Stepper:
             ring.terminated.data,
             ring.truncated.data,
             ring.first.data,
+            ring.info_rows.data,
         )
         self._publish = publish
         self._next_step = layout.autoreset == "NextStep"
@@ -62,29 +64,25 @@ class Stepper:
         for position, seat in enumerate(seats):
             self._writer.seat(seat, seat.env_id if layout.shared else position, layout.slots)
 
-    def step_group(self, order: int) -> Message:
-        """Step every env with its action in the ring."""
-        view = self._group_actions.get(order)
-        if view is not None:
-            return self._step(self._seats, view.copy(), order)
+    def _all_actions(self, order: int) -> Iterable[Any]:
         rows = slice(self._first_id, self._first_id + len(self._seats))
         view = self._actions.view(order >> ACTION_SHIFT)
         if view is not None:
             self._group_actions[order] = view[rows]
-        return self._step(self._seats, self._actions.read(order >> ACTION_SHIFT, rows), order)
+        return self._actions.read(order >> ACTION_SHIFT, rows)
 
     def step(self, env_ids: list[int], order: int, packed: Any) -> Message:
         """Step some envs."""
         seats = self._seats_of(env_ids)
         if packed is None:
-            return self._step(seats, self._actions.read(order >> ACTION_SHIFT, env_ids), order)
+            return self.run(order, seats, self._actions.read(order >> ACTION_SHIFT, env_ids))
         try:
             actions = unpack(packed)
         except Exception as error:
             for seat in seats:
                 self._fail(seat, error, "unpickling its action")
             return self._reply(seats, order)
-        return self._step(seats, actions, order)
+        return self.run(order, seats, actions)
 
     def reset(self, env_ids: list[int], order: int, arguments: list[bytes | None]) -> Message:
         """Reset some envs, and write the last observation of those without arguments again."""
@@ -105,10 +103,14 @@ class Stepper:
                 publish(self._reply([seat], order))
         return self._reply(seats if publish is None else seats[-1:], order)
 
-    def _step(self, seats: list[Seat], actions: Iterable[Any], order: int) -> Message:
+    def run(self, order: int, seats: list[Seat] | None = None, actions: Any = None) -> Message:
+        """Step some seats, or by default every env with its action in the ring."""
         # Written flat on purpose. Beside real env code the caches are cold, and a call that costs
         # 0.1 us in a bare loop costs about 1 us here.
-        writer, mark, started_at, rewards, ends, cuts, firsts = self._hot
+        writer, mark, started_at, rewards, ends, cuts, firsts, info_rows = self._hot
+        if seats is None:
+            seats, view = self._seats, self._group_actions.get(order)
+            actions = self._all_actions(order) if view is None else view.copy()
         slot = order & SLOT_MASK
         publish = self._publish if order & STREAM else None
         for seat, action in zip(seats, actions):  # noqa: B905 - strict would cost an exception
@@ -146,7 +148,20 @@ class Stepper:
                         seat.vectors = None
                     if seat.vectors is None:
                         writer.observation(seat, slot, obs)
-                if info or seat.schema_id:
+                packer = seat.packer
+                if packer is None:
+                    if info or seat.schema_id:
+                        writer.info(seat, info)
+                elif (
+                    type(info) is dict
+                    and [*map(type, info.values())] == packer.kinds
+                    and [*info] == packer.keys
+                ):
+                    try:
+                        packer.pack_into(info_rows, row * INFO_ROW_BYTES, *info.values())
+                    except struct.error:
+                        writer.info(seat, info)
+                else:
                     writer.info(seat, info)
             except Exception as error:
                 self._fail(seat, error)
@@ -156,6 +171,7 @@ class Stepper:
                 else:
                     writer.finished_at[row] = monotonic()
                     publish(seat.env_id)
+        mark[0] = 0
         if seats is self._seats and self._shared and publish is None and not self.notes:
             return WHOLE_GROUP
         return self._reply(seats if publish is None else seats[-1:], order)

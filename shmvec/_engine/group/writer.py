@@ -21,7 +21,7 @@ _REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
 
 
 class _Packer:
-    __slots__ = ("arrays", "id", "pack_into", "schema", "size")
+    __slots__ = ("arrays", "id", "keys", "kinds", "pack_into", "schema", "size")
 
     def __init__(self, schema: InfoSchema) -> None:
         packing = struct.Struct(schema.format)
@@ -29,6 +29,8 @@ class _Packer:
         self.id = schema.id
         self.size = packing.size
         self.pack_into = packing.pack_into
+        self.keys = [field.key for field in schema.fields]
+        self.kinds = [field.kind for field in schema.fields]
         self.arrays = [at for at, field in enumerate(schema.fields) if field.kind is np.ndarray]
 
 
@@ -132,13 +134,12 @@ class RowWriter:
         )
 
     def info(self, seat: Seat, info: Any) -> None:
-        schema_id = 0
-        if info:
-            if type(info) is dict:
-                schema_id = self._pack(seat, info)
-            if not schema_id:
-                pickled = self._dumps(seat, self._as_mapping(seat, info), "info")
-                self.notes[protocol.INFO, seat.env_id] = pickled
+        packer = self._pack(seat, info) if info and type(info) is dict else None
+        if info and packer is None:
+            pickled = self._dumps(seat, self._as_mapping(seat, info), "info")
+            self.notes[protocol.INFO, seat.env_id] = pickled
+        schema_id = 0 if packer is None else packer.id
+        seat.packer = None if packer is None or packer.arrays else packer
         if schema_id != seat.schema_id:
             self._schema_ids[seat.row] = seat.schema_id = schema_id
 
@@ -146,7 +147,7 @@ class RowWriter:
         """Announce each schema anew, as an interrupted caller may have dropped a reply."""
         self._announced.clear()
 
-    def _pack(self, seat: Seat, info: dict[Any, Any]) -> int:
+    def _pack(self, seat: Seat, info: dict[Any, Any]) -> _Packer | None:
         values: Any = info.values()
         signature = (*info, *map(type, values))
         packer = self._packers.get(signature) or self._new_packer(signature, info)
@@ -157,16 +158,16 @@ class RowWriter:
                 values[at] = values[at].tobytes()
             packer = self._packers.get(signature) or self._new_packer(signature, info)
         if packer is None:
-            return 0
+            return None
         try:
             packer.pack_into(self._info_rows, seat.row * INFO_ROW_BYTES, *values)
         except struct.error:  # an int beyond 64 bits
-            return 0
+            return None
         if packer.id not in self._announced:
             self._announced.add(packer.id)
             self.info_bytes = max(self.info_bytes, packer.size)
             self.notes.setdefault((protocol.SCHEMAS, 0), []).append(packer.schema)
-        return packer.id
+        return packer
 
     def _new_packer(self, signature: tuple[Any, ...], info: dict[Any, Any]) -> _Packer | None:
         if signature not in self._packers and len(self._packers) < _MAX_SCHEMAS:

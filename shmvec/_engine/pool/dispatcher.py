@@ -112,8 +112,9 @@ class Dispatcher:
                         arrived.append(reply)
                     continue
                 # What follows may rebuild the worker's envs, which needs their rows on record.
-                self._accept(worker, arrived)
-                arrived = []
+                if arrived:
+                    self._accept(worker, arrived)
+                    arrived = []
                 if reply[0] == protocol.ROWS:
                     self._on_rows(worker, reply[1], reply[2])
                 elif reply[0] == protocol.ANSWER:
@@ -121,17 +122,18 @@ class Dispatcher:
                     self.answers[worker] = reply[1]
                 else:
                     self._on_exit(worker, reply[1], reply[2])
-            self._accept(worker, arrived)
+            if arrived:
+                self._accept(worker, arrived)
         if len(events) > 1 and self.order & STREAM and self.ring.layout.shared:
             ready[already:] = sorted(ready[already:], key=self.ring.finished_at.data.__getitem__)
 
     def _accept(self, worker: int, env_ids: list[int]) -> None:
-        if not env_ids:
-            return
         self.ready += env_ids
         self.owed[worker].difference_update(env_ids)
         if self.resetting:
-            env_ids = [each for each in env_ids if self.resetting.pop(each, b"") is not None]
+            reset = self.resetting.keys() & env_ids
+            repeats = {each for each in reset if self.resetting.pop(each) is None}
+            env_ids = [each for each in env_ids if each not in repeats] if repeats else env_ids
         if self.restarts and env_ids:
             slot = self.order & SLOT_MASK
             self.history.record(self.ring, slot, worker, env_ids, self.reader.notes)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
@@ -67,6 +68,8 @@ class Pool:
         self._abandoned = False  # whether work in flight is to be discarded
         self._may_warn = self.num_workers > 0 and options.max_concurrency is None
         self._look_due = 0.0
+        # For a caller that wants throughput, not fairness: no streaming, and `recv` gives all it has.
+        self.in_bulk = False
         self._call: tuple[Any, ...] = ()
 
     def attach(
@@ -177,6 +180,7 @@ class Pool:
         self._prepare_send(env_ids)
         if self._needs_reset:
             self._require_reset(self._needs_reset.intersection(env_ids))
+        stream = stream and not self.in_bulk
         self._send_steps(actions, env_ids, HOME_SLOT | STREAM * stream | HOLD_RESET * hold_reset)
 
     def send_resets(
@@ -185,12 +189,15 @@ class Pool:
         """Start `env.reset(**kwargs)` in each env."""
         pickled = self._pickle_resets(arguments)
         self._prepare_send(env_ids)
+        stream = stream and not self.in_bulk
         order = HOME_SLOT | STREAM * stream | self._dispatcher.order & HOLD_RESET
         self._send_resets(env_ids, arguments, pickled, order)
 
     def recv(self, k: int | None, timeout: float | None = None, *, or_more: bool = False) -> Rows:
         """Return the `k` oldest rows, by default all in flight, or fewer at the timeout."""
-        self._prepare_send([])
+        self._enter()
+        if self._abandoned:
+            self.discard()
         count = len(self.in_flight) if k is None else k
         if not self.in_flight:
             self._require_reset(self._needs_reset)
@@ -202,9 +209,10 @@ class Pool:
         if or_more or monotonic() > self._look_due:
             self._look_due = monotonic() + _LOOK_SECONDS
             self._wait(lambda: False, 0.0)
-        self._wait(lambda: len(ready) >= count or bool(dispatcher.failures), _deadline(timeout))
+        if len(ready) < count:
+            self._wait(lambda: len(ready) >= count or bool(dispatcher.failures), _deadline(timeout))
         self._raise_failures()
-        return self._deliver(ready[: None if or_more else count])
+        return self._deliver(ready[: None if or_more or self.in_bulk else count])
 
     def recv_envs(self, env_ids: list[int]) -> Rows:
         """Return the rows of these envs, which are in flight, in this order."""
@@ -441,17 +449,21 @@ class Pool:
         code = self._actions.write(actions, _EVERY_ROW if env_ids is None else env_ids)
         order |= code << ACTION_SHIFT
         groups = self._backend.groups
-        shares = dict(enumerate(groups)) if env_ids is None else self._by_worker(env_ids)
-        requests = []
-        for worker, positions in shares.items():
-            ids = positions if env_ids is None else [env_ids[at] for at in positions]
-            request: protocol.Message = order
-            if code == PICKLED:
+        requests: list[tuple[int, Sequence[int], protocol.Message]] = []
+        if code == PICKLED:
+            shares = dict(enumerate(groups)) if env_ids is None else self._by_worker(env_ids)
+            for worker, positions in shares.items():
+                ids = list(positions) if env_ids is None else [env_ids[at] for at in positions]
                 packed = self._actions.pack(actions, positions, self._dumps)
-                request = (protocol.STEP, list(ids), order, packed)
-            elif len(ids) < len(groups[worker]):
-                request = (protocol.STEP, ids, order, None)
-            requests.append((worker, ids, request))
+                requests.append((worker, ids, (protocol.STEP, ids, order, packed)))
+        elif env_ids is None:
+            requests = [(worker, group, order) for worker, group in enumerate(groups)]
+        else:
+            worker_of = self._worker_of.__getitem__
+            for worker, run in itertools.groupby(sorted(env_ids, key=worker_of), worker_of):
+                ids = list(run)
+                whole = len(ids) == len(groups[worker])
+                requests.append((worker, ids, order if whole else (protocol.STEP, ids, order, None)))
         self._send(requests, order)
 
     def _pickle_resets(self, arguments: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:

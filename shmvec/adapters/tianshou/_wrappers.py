@@ -12,7 +12,7 @@ from gymnasium import spaces
 from tianshou import env as tianshou_env
 from tianshou.utils import RunningMeanStd
 
-from shmvec._engine.data.trees import Array, Path, name_path
+from shmvec._engine.data.trees import Array, Path
 from shmvec._errors import BadValueError
 from shmvec._vector.arguments import as_env_ids
 from shmvec.adapters.tianshou._envs import Step, objects
@@ -90,7 +90,7 @@ class VectorEnvNormObs(VectorEnvWrapper):
             return obs
         leaves = _leaves(obs)
         for path, rows in leaves.items():
-            require_finite(rows, env_ids, name_path("observation", path))
+            require_finite(rows, env_ids, "observation", path)
         if self.update_obs_rms:
             real = [
                 not info.get("restarted") and (not self._padded or info["active"]) for info in infos

@@ -6,6 +6,7 @@ import contextlib
 import selectors
 import signal
 from collections.abc import Callable, Sequence
+from os import sched_yield
 from time import monotonic
 from typing import Any
 
@@ -13,7 +14,7 @@ import posix_ipc
 
 from shmvec._engine.backends.base import Backend, Events
 from shmvec._engine.backends.shm import system
-from shmvec._engine.backends.shm.channel import ACK_SHIFT, CODE_MASK, CODE_OFFSET, Channel
+from shmvec._engine.backends.shm.channel import ACK_SHIFT, CODE_MASK, CODE_OFFSET, WHOLE_GROUP_CODE, Channel
 from shmvec._engine.backends.shm.launcher import TemplateProcess
 from shmvec._engine.backends.shm.spinner import Spinner
 from shmvec._engine.backends.shm.template import LOOK
@@ -31,7 +32,6 @@ from shmvec._engine.data.protocol import QUIET, Message
 
 _MAX_SPUN_ON = 8  # with more busy workers than this, only the selector's cost is by what is ready
 _EXIT_CHECK_SECONDS = 0.1  # a spin sees no exits, so look at the selector this often anyway
-_WHOLE_GROUP_CODE = protocol.WHOLE_GROUP + CODE_OFFSET
 _TEMPLATE = -1
 _LOST_WITH_TEMPLATE = 256 + 255  # in place of an exit code, which only the template could learn
 
@@ -107,22 +107,32 @@ class ShmBackend(Backend):
         for channel in channels:
             channel.out_words[channel.next_out] = channel.next_in << ACK_SHIFT | code
             channel.next_out = next(channel.posts)[1]
-        worker, taken = 0, []
+        if spinner.calm and channel.next_out & 7:
+            sched_yield()
         for channel in channels:
             if not channel.unread_in.value and not spinner.wait((channel.unread_in,)):
-                break
+                return self._hand_to_poll(channel, None)
             cell = channel.next_in
             channel.next_in = next(channel.acquires)[1]
-            code = channel.in_words[cell] & CODE_MASK
-            if code != _WHOLE_GROUP_CODE:
-                taken.append((worker, [code - CODE_OFFSET if code else channel.read_body(cell)]))
-            worker += 1
-        if worker == len(channels) and not taken:
-            return None
-        for late in range(worker, len(channels)):
-            self.send(late, protocol.PING)  # its quiet reply would not wake us; this one will
-        replies = {done: [protocol.WHOLE_GROUP] for done in range(worker)} | dict(taken)
-        return list(replies.items())
+            if channel.in_words[cell] & CODE_MASK != WHOLE_GROUP_CODE:
+                return self._hand_to_poll(channel, channel.message_at(cell))
+        return None
+
+    def _hand_to_poll(self, reached: Channel, reply: Message | None) -> Events:
+        """Leave `step_groups` at a worker whose reply is late (None) or is no plain one."""
+        at = self._channels.index(reached)
+        events: Events = [(worker, [protocol.WHOLE_GROUP]) for worker in range(at)]
+        for worker, channel in enumerate(self._channels[at:], at):
+            if worker == at and reply is not None:
+                events.append((worker, [reply]))
+            elif channel.unread_in.value or (
+                reply is not None and self._spinner.wait((channel.unread_in,))
+            ):
+                events.append((worker, [channel.take()]))
+            else:
+                reply = None
+                self.send(worker, protocol.PING)  # its quiet reply would not wake us; this will
+        return events
 
     def poll(self, timeout: float | None) -> Events:
         events: Events = []

@@ -18,13 +18,14 @@ from typing import Any, Final
 
 import posix_ipc
 
-from shmvec._engine.data.protocol import Message
+from shmvec._engine.data.protocol import WHOLE_GROUP, Message
 
 # A cell's word holds how far its sender has got with our messages, and a code: an int message
 # plus CODE_OFFSET, or zero for a pickled one.
 ACK_SHIFT: Final = 24
 CODE_MASK: Final = (1 << ACK_SHIFT) - 1
 CODE_OFFSET: Final = 3
+WHOLE_GROUP_CODE: Final = WHOLE_GROUP + CODE_OFFSET
 
 _BODY_BYTES = 1024
 _HEADER = struct.Struct("qq")  # length, and offset in the spill file or -1
@@ -107,16 +108,22 @@ class Channel:
         """Acquire the next message."""
         cell = self.next_in
         self.next_in = next(self.acquires)[1]
+        return self.message_at(cell)
+
+    def message_at(self, cell: int) -> Any:
         code = self.in_words[cell] & CODE_MASK
         return code - CODE_OFFSET if code else self.read_body(cell)
 
     def take_all(self) -> list[Any]:
         """Return messages until the semaphore is seen empty."""
         messages = []
-        unread = self.unread_in
+        unread, acquires, words = self.unread_in, self.acquires, self.in_words
         try:
-            while unread.value:
-                messages.append(self.take())
+            while unread.value:  # `take`, written out: this runs once for each env in first-k
+                cell = self.next_in
+                self.next_in = next(acquires)[1]
+                code = words[cell] & CODE_MASK
+                messages.append(code - CODE_OFFSET if code else self.read_body(cell))
         except posix_ipc.BusyError:
             pass
         return messages

@@ -4,33 +4,57 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from os import sched_yield
+from time import monotonic
 from typing import Any
 
-_YIELDS = range(300)
-_FORGIVEN = 2  # misses in a row that cost nothing: one slow step proves little
-_MAX_REST = 256
+_SPIN_SECONDS = 0.001
+# A yield to a busy process costs that one's whole time slice, whereas a sleeper is let in as soon
+# as it is woken. One yield that takes this long shows such a process.
+_SLICE_SECONDS = 0.0012
+_MAX_CROWDED_REST = 2048
+_FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost slice
+_FORGIVEN_MISSES = 3  # in a row, as one slow step proves little
+_MAX_MISSED_REST = 256
 
 
 class Spinner:
-    """After repeated misses it rests for twice as many waits each time."""
+    """When spins keep expiring or losing the core, it sits out twice as many waits each time.
+
+    While `calm`, a caller may try one untimed `sched_yield` before `wait`, on most of its waits.
+    """
 
     def __init__(self, enabled: bool) -> None:
-        self._misses = 0
-        self.crowded = False
         self.rest = 0 if enabled else 1 << 62
+        self.calm = enabled
+        self.crowded = False
+        self._penalty = 0.0
+        self._misses = 0
 
     def wait(self, semaphores: Sequence[Any]) -> bool:
         """Yield the core until one of the semaphores has a value. Return False to give up."""
         if self.rest:
             self.rest -= 1
             return False
-        for _ in _YIELDS:
+        spent, now = 0.0, monotonic()
+        while spent < _SPIN_SECONDS:
             sched_yield()
+            lap = monotonic() - now
+            if lap > _SLICE_SECONDS:
+                self._penalty = min(2 * self._penalty + 0.25, _MAX_CROWDED_REST)
+                self.rest = int(self._penalty)
+                self.crowded = self.rest > 2
+                self.calm = self.calm and not self.rest
+                return any(semaphore.value for semaphore in semaphores)
             for semaphore in semaphores:
                 if semaphore.value:
                     self._misses = 0
+                    self._penalty *= _FORGIVEN_BY
+                    self.calm, self.crowded = self._penalty < 1, self._penalty > 2
                     return True
+            now += lap
+            spent += lap
         self._misses += 1
-        if self._misses > _FORGIVEN:
-            self.rest = min(1 << min(self._misses - _FORGIVEN, 30), _MAX_REST)
+        if self._misses > _FORGIVEN_MISSES:
+            self.rest = min(1 << min(self._misses - _FORGIVEN_MISSES, 30), _MAX_MISSED_REST)
+            self.calm = False
         return False

@@ -12,19 +12,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from os import sched_yield
 from typing import Any
 
 import numpy as np
 import posix_ipc
 
 from shmvec._engine.backends.shm import system
-from shmvec._engine.backends.shm.channel import Channel
+from shmvec._engine.backends.shm.channel import ACK_SHIFT, CODE_MASK, CODE_OFFSET, WHOLE_GROUP_CODE, Channel
 from shmvec._engine.backends.shm.home_core import HomeCore
 from shmvec._engine.backends.shm.spinner import Spinner
 from shmvec._engine.backends.shm.system import Doorbell
 from shmvec._engine.backends.shm.wiring import STARTED, Block, Wiring
 from shmvec._engine.data import protocol
-from shmvec._engine.data.protocol import QUIET, Message
+from shmvec._engine.data.protocol import QUIET, WHOLE_GROUP, Message
 from shmvec._engine.group.group import Group
 
 _ORPHAN_CHECK_SECONDS = 0.25
@@ -89,39 +90,51 @@ class _Server:
 
     def publish(self, reply: Message) -> None:
         channel = self._channel
-        channel.put(reply, self._finished)
+        if type(reply) is int:
+            channel.out_words[channel.next_out] = self._finished << ACK_SHIFT | reply + CODE_OFFSET
+            channel.next_out = next(channel.posts)[1]
+        else:
+            channel.put(reply, self._finished)
         if channel.unread_out.value <= 1:
             self._ring()
 
     def serve(self, group: Group, home: HomeCore) -> None:
+        # `Channel.take` and `put` are written out for the lock-step path, as in `step_groups`.
         channel, handle, spinner = self._channel, group.handle, self._spinner
-        unread = channel.unread_in
-        watched = (unread,)
+        unread, in_words, out_words = channel.unread_in, channel.in_words, channel.out_words
+        acquires, posts, watched = channel.acquires, channel.posts, (unread,)
         while True:
+            cell = channel.next_in
+            if cell & 7 and spinner.calm:
+                sched_yield()
+            elif not (cell & 7 or spinner.crowded):
+                home.go_back()
             if not unread.value:
                 spinner.wait(watched)
             try:
-                request = channel.take()
+                channel.next_in = following = next(acquires)[1]
             except posix_ipc.SignalError:  # a handler that an env installed has run
                 continue
-            if type(request) is not int:
-                if request[0] == protocol.CLOSE:
-                    return
+            request = (in_words[cell] & CODE_MASK) - CODE_OFFSET
+            if request > 0 and request & QUIET:
+                reply = group.step_all(request ^ QUIET) if cell & 7 else handle(request ^ QUIET)
+                self._finished = following
+                if reply == WHOLE_GROUP:
+                    out_words[channel.next_out] = following << ACK_SHIFT | WHOLE_GROUP_CODE
+                    channel.next_out = next(posts)[1]
+                else:
+                    channel.put(reply, following)
             elif request == protocol.PING:
-                self._finished = channel.next_in
-                channel.put(request, self._finished)
+                self._finished = following
+                channel.put(request, following)
                 self._ring()
-                continue
-            elif request & QUIET:
-                if not channel.next_in & 3 and not spinner.crowded:
-                    home.go_back()
-                reply = handle(request ^ QUIET)
-                self._finished = channel.next_in
-                channel.put(reply, self._finished)
-                continue
-            reply = handle(request)
-            self._finished = channel.next_in
-            self.publish(reply)
+            else:
+                message = request if request >= 0 else channel.read_body(cell)
+                if request < 0 and message[0] == protocol.CLOSE:
+                    return
+                reply = handle(message)
+                self._finished = following
+                self.publish(reply)
 
 
 def _follow_template(wiring: Wiring, template_pid: int) -> None:
