@@ -108,8 +108,6 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         # Only now: a batched Box is larger than its ring, and the ring's check is the clearer.
         self.observation_space = spaces.batched_observation_space(envs, self.observation_mode)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        # An array of this shape holds one action for each env, with no need to look further.
-        self._batch_shape = self.action_space.shape
 
     @property
     def num_workers(self) -> int:
@@ -154,12 +152,11 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> StepResult:
         """Step every env with its action."""
-        if self._pending or self._timed_out:
+        result: StepResult | None = self._pool.express(actions)
+        if result is None:
             self._require_idle("step")
-        if type(actions) is np.ndarray and actions.shape == self._batch_shape:
-            return self._pool.step_all(actions, True)
-        self._require_idle("step")
-        return self._pool.step_all(self._split(actions, self.num_envs), False)
+            return self._pool.step_all(self._split(actions, self.num_envs))
+        return result
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""

@@ -4,11 +4,38 @@ from __future__ import annotations
 
 import abc
 import itertools
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from shmvec._engine.data.protocol import Message
+from shmvec._engine.data.trees import Array
 
 Events: TypeAlias = "list[tuple[int, list[Any]]]"  # a worker, and its replies in order
+
+# The states of a pool.
+CALM: Final = 0  # idle and sound, so that the next lock-step needs no checks
+OPEN: Final = 1
+WORKING: Final = 2
+CLOSED: Final = 3
+
+
+class Gate:
+    """A pool's state, apart from the pool so that a shortcut does not keep the pool alive."""
+
+    __slots__ = ("state",)
+
+    def __init__(self) -> None:
+        self.state: int = OPEN
+
+
+class ExpressPlan(NamedTuple):
+    gate: Gate
+    actions: Array  # their place in the ring
+    order: int  # without its slot
+    choose_slot: Callable[[], int] | None  # None means the home slot
+    plain: tuple[Array, Array, Array, Array] | None  # the whole result, if copying these is all
+    read: Callable[[int], Any]  # otherwise, the result from a slot
+    finish: Callable[[int, Events], Any]  # takes over, given the order and the replies so far
 
 
 class Backend(abc.ABC):
@@ -39,15 +66,12 @@ class Backend(abc.ABC):
     def poll(self, timeout: float | None) -> Events:
         """Wait for replies. It may return early with none. A death is a last reply, EXITED."""
 
-    def step_groups(self, order: int) -> Events | None:
-        """Send `order` to every worker, all of them idle.
+    def express(self, plan: ExpressPlan) -> Callable[[Any], Any] | None:
+        """Return a shortcut for lock-step, if there is one. It holds until a worker is replaced.
 
-        Return None if each has already answered WHOLE_GROUP. Otherwise return the replies taken
-        so far; the rest come through `poll`.
+        It takes the actions and returns the step's result, or None if it has done nothing.
         """
-        for worker in range(len(self.groups)):
-            self.send(worker, order)
-        return []
+        return None
 
     @abc.abstractmethod
     def activity(self, worker: int) -> tuple[int, float]:

@@ -41,10 +41,6 @@ class ActionRing:
         )
         self._shape = tree.leaves[0].shape if fixed and tree.is_leaf else None
         self._views: dict[int, Array] = {}
-        # How the last array was written. The next one nearly always goes the same way.
-        self.last_dtype: Any = None
-        self.last_view: Any = None
-        self.last_code = PICKLED
         self._leaf_views = [
             ring.action_view(index, leaf.dtype)
             for index, leaf in enumerate(tree.leaves)
@@ -62,10 +58,7 @@ class ActionRing:
         if type(actions) is np.ndarray:
             code = _CODES.get(actions.dtype)
             if code is not None and actions.shape[1:] == self._shape:
-                self.last_dtype = None  # an interrupt must not leave the three at odds
-                self.last_code, self.last_view = code, self.view(code)
-                self.last_dtype = actions.dtype
-                self.last_view[rows] = actions
+                self.view(code)[rows] = actions  # type: ignore[index]
                 return code
         elif type(actions) is LeafBatches and self._leaf_views:
             pairs = list(zip(self._leaf_views, actions.leaves, strict=True))

@@ -53,14 +53,13 @@ class Dispatcher:
             self.watch.frozen_since.pop(worker, None)
         self.backend.send(worker, request)
 
-    def adopt_step(self, events: Events | None) -> None:
-        """Take up the bookkeeping for what `Backend.step_groups` began."""
+    def adopt_step(self, order: int, events: Events) -> None:
+        """Take up the bookkeeping for a lock-step that a back end's shortcut began."""
+        self.order = order
         for owed, group in zip(self.owed, self.groups, strict=True):
             owed.update(group)
         if self.watch is not None:
             self.watch.frozen_since.clear()
-        if events is None:
-            events = [(worker, [WHOLE_GROUP]) for worker in range(len(self.groups))]
         self._absorb(events)
 
     def ask(self, worker: int, request: tuple[Any, ...]) -> None:

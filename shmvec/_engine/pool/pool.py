@@ -1,6 +1,6 @@
 """The pool: per-env send and receive, lock-step on top of that, and calls.
 
-Interrupt rule: `_state` is _WORKING from the first change that an operation makes until its last.
+Interrupt rule: the state is WORKING from the first change that an operation makes until its last.
 If the next operation finds it so, an interrupt tore the bookkeeping, and `_enter` has it rebuilt.
 A pool serves one thread at a time.
 """
@@ -11,10 +11,12 @@ import contextlib
 import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
+from shmvec._engine.backends.base import CALM, CLOSED, OPEN, WORKING, Events, ExpressPlan, Gate
 from shmvec._engine.data import pickling, protocol
 from shmvec._engine.data.actions import PICKLED, ActionRing
 from shmvec._engine.data.failures import Failure, combine
@@ -37,10 +39,6 @@ from shmvec._errors import (
     name_envs,
 )
 
-_CALM = 0  # idle, sound, and with nothing to say: the next lock-step needs no checks
-_OPEN = 1
-_WORKING = 2
-_CLOSED = 3
 _EVERY_ROW = slice(None)
 _LOOK_SECONDS = 0.1  # a caller that always finds rows ready must still learn of a death
 
@@ -61,7 +59,8 @@ class Pool:
         self._worker_of = [worker for worker, group in enumerate(backend.groups) for _ in group]
         # In this process a value needs no class sent along, just as on the way back.
         self._dumps = functools.partial(pickling.dumps, to_caller=backend.in_process)
-        self._state = _OPEN
+        self._gate = Gate()
+        self.express: Callable[[Any], Any] = _no_shortcut  # see `Backend.express`
         self._closed_because = "it was closed"
         self._never_reset = set(range(self.num_envs))
         self._needs_reset: set[int] = set()
@@ -110,38 +109,26 @@ class Pool:
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 
-    def step_all(
-        self, actions: Any, plain: bool
-    ) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
-        """Step every env, and return what Gymnasium's `step` does.
+    def step_all(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        """Step every env, and return what Gymnasium's `step` does. Try `express` first."""
+        self.begin_step_all(actions)
+        return self._finish_step()
 
-        `plain` promises that `actions` is an ndarray of just the declared shape.
-        """
-        if self._state != _CALM:
-            self._prepare_step_all()
-        ring = self._actions
-        if plain and actions.dtype is ring.last_dtype:
-            ring.last_view[...] = actions
-            code = ring.last_code
-        else:
-            code = ring.write(actions, _EVERY_ROW)
-        if code == PICKLED:
-            self.begin_step_all(actions)
-        else:
-            self._state = _WORKING
-            slot = self._lender.choose() if self._has_spare_slots else HOME_SLOT
-            dispatcher = self._dispatcher
-            dispatcher.order = order = slot | code << ACTION_SHIFT
-            events = self._backend.step_groups(order)
-            if events is None and not dispatcher.restarts:
-                self._state = _CALM
-                return self._reader.read_step(slot)
-            dispatcher.adopt_step(events)
-            self._state = _OPEN
-        return self._reader.read_step(self._finish_all(None))
+    def _finish_step(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        self.express = _no_shortcut
+        reader, dispatcher = self._reader, self._dispatcher
+        result = reader.read_step(self._finish_all(None))
+        order = dispatcher.order & ~SLOT_MASK
+        view = self._actions.view(order >> ACTION_SHIFT)
+        if view is not None and not dispatcher.restarts:  # which must record every row
+            choose = self._lender.choose if self._has_spare_slots else None
+            finish = functools.partial(_finish_express, weakref.ref(self))
+            plan = ExpressPlan(self._gate, view, order, choose, reader.plain_arrays(), reader.read_step, finish)
+            self.express = self._backend.express(plan) or _no_shortcut
+        return result
 
     def begin_step_all(self, actions: Any) -> None:
-        if self._state != _CALM:
+        if self._gate.state != CALM:
             self._prepare_step_all()
         self._send_steps(actions, None, self._lender.choose())
 
@@ -259,13 +246,13 @@ class Pool:
         }
         pickled = [by_id[id(each)] for each in arguments]
         self._wait(lambda: not dispatcher.asked, None)  # one that timed out must not answer this
-        self._state = _WORKING
+        self._gate.state = WORKING
         shares = self._by_worker(env_ids)
         self._call = (shares, env_ids, label, setting, code, pickled)
         for worker, positions in shares.items():
             ids, own = [env_ids[at] for at in positions], [pickled[at] for at in positions]
             dispatcher.ask(worker, (protocol.CALL, ids, code, own, label))
-        self._state = _OPEN
+        self._gate.state = OPEN
 
     def wait_call(self, timeout: float | None = None) -> list[Any] | None:
         """Return the results of the call that was begun, or None at the timeout."""
@@ -317,13 +304,13 @@ class Pool:
         self._enter()
         self._abandoned = True
         self.settle()
-        self._state = _WORKING
+        self._gate.state = WORKING
         dispatcher = self._dispatcher
         self._needs_reset.update(each.env_id for each in dispatcher.failures if not each.env_intact)
         dispatcher.forget_work()
         self.in_flight.clear()
         self._abandoned = False
-        self._state = _OPEN
+        self._gate.state = OPEN
 
     def abandon(self) -> None:
         """`discard` without waiting. The next operation does that."""
@@ -340,32 +327,33 @@ class Pool:
             raise
 
     def close(self, grace: float | None = None) -> None:
-        self._state = _CLOSED
+        self._gate.state = CLOSED
         self._lifetime.close(startup.CLOSE_GRACE_SECONDS if grace is None else grace)
         self._drop_resources()
 
     def disown(self) -> None:
-        self._state = _CLOSED
+        self._gate.state = CLOSED
         self._closed_because = "it belongs to the process that this one was forked from"
         self._lifetime.disown()
 
     def _drop_resources(self) -> None:
         for name in ("_dispatcher", "_backend", "_actions", "_lender", "_reader", "_call"):
             vars(self).pop(name, None)
-        self.descriptions = []
+        self.descriptions, self.express = [], _no_shortcut
 
     def _enter(self) -> None:
-        if self._state == _CLOSED:
+        self.express = _no_shortcut
+        if self._gate.state == CLOSED:
             raise ClosedError(f"this vector env cannot be used: {self._closed_because}")
         dispatcher = self._dispatcher
         death = dispatcher.death
         if death is not None:
             raise WorkerDiedError(f"{death} The pool can only be closed now.", death.env_ids)
-        if self._state == _WORKING:
+        if self._gate.state == WORKING:
             self._needs_reset.update(range(self.num_envs))
             self._abandoned = True
             dispatcher.recover()
-        self._state = _OPEN
+        self._gate.state = OPEN
         if self._may_warn and dispatcher.waiting_share is not None:
             self._may_warn = False
             text = reports.waiting(dispatcher.waiting_share, self.num_envs, self.num_workers)
@@ -373,7 +361,7 @@ class Pool:
 
     def _wait(self, done: Callable[[], bool], deadline: float | None) -> bool:
         dispatcher = self._dispatcher
-        self._state = _WORKING
+        self._gate.state = WORKING
         while not (finished := done()) and not (dispatcher.death or dispatcher.timeout):
             dispatcher.pump(deadline)
             if deadline is not None and monotonic() >= deadline:
@@ -385,7 +373,7 @@ class Pool:
             self.in_flight -= dispatcher.dropped.difference(dispatcher.ready)
             dispatcher.dropped.clear()
             dispatcher.timeout = None
-        self._state = _OPEN
+        self._gate.state = OPEN
         if error is not None:
             raise error
         return finished
@@ -397,25 +385,25 @@ class Pool:
         if busy and not self._wait(lambda: not busy, deadline):
             return -1
         self._raise_failures()
-        self._state = _WORKING
+        self._gate.state = WORKING
         dispatcher.ready.clear()
         self.in_flight.clear()
         self._abandoned = False
         calm = not self._needs_reset and not (self._may_warn and dispatcher.waiting_share)
-        self._state = _CALM if calm and dispatcher.death is None else _OPEN
+        self._gate.state = CALM if calm and dispatcher.death is None else OPEN
         return dispatcher.order & SLOT_MASK
 
     def _raise_failures(self) -> None:
         if self._dispatcher.failures:
-            self._state = _WORKING
+            self._gate.state = WORKING
             failures, self._dispatcher.failures = self._dispatcher.failures, []
             self._needs_reset.update(each.env_id for each in failures if not each.env_intact)
             self.in_flight.difference_update(each.env_id for each in failures)
-            self._state = _OPEN
+            self._gate.state = OPEN
             raise combine(failures)
 
     def _deliver(self, env_ids: list[int]) -> Rows:
-        self._state = _WORKING
+        self._gate.state = WORKING
         ready = self._dispatcher.ready
         if ready[: len(env_ids)] == env_ids:
             del ready[: len(env_ids)]
@@ -423,7 +411,7 @@ class Pool:
             taken = set(env_ids)
             ready[:] = [env_id for env_id in ready if env_id not in taken]
         self.in_flight.difference_update(env_ids)
-        self._state = _OPEN
+        self._gate.state = OPEN
         return self._reader.read(HOME_SLOT, env_ids)
 
     def _prepare_step_all(self) -> None:
@@ -477,7 +465,7 @@ class Pool:
         pickled: list[bytes | None],
         order: int,
     ) -> None:
-        self._state = _WORKING
+        self._gate.state = WORKING
         dispatcher = self._dispatcher
         for env_id, kwargs, data in zip(env_ids, arguments, pickled, strict=True):
             dispatcher.resetting[env_id] = data
@@ -494,12 +482,12 @@ class Pool:
     def _send(
         self, requests: Sequence[tuple[int, Sequence[int], protocol.Message]], order: int
     ) -> None:
-        self._state = _WORKING
+        self._gate.state = WORKING
         self._dispatcher.order = order
         for worker, ids, request in requests:
             self.in_flight.update(ids)
             self._dispatcher.send_rows(worker, ids, request)
-        self._state = _OPEN
+        self._gate.state = OPEN
 
     def _by_worker(self, env_ids: Sequence[int]) -> dict[int, Any]:
         """Return, for each worker, the positions of its envs in `env_ids`."""
@@ -516,3 +504,14 @@ class Pool:
 
 def _deadline(timeout: float | None) -> float | None:
     return None if timeout is None else monotonic() + timeout
+
+
+def _no_shortcut(actions: Any) -> None:
+    return None
+
+
+def _finish_express(reference: Any, order: int, events: Events) -> Any:
+    pool: Pool = reference()
+    pool._dispatcher.adopt_step(order, events)
+    pool._gate.state = OPEN
+    return pool._finish_step()

@@ -101,7 +101,13 @@ class Reader:
             if tree.leaves[index].dtype is None
         ]
         self.columns = info_columns.InfoColumns(ring)
-        self._plain_home = ring.observations[HOME_SLOT][0] if tree.is_leaf else None
+
+    def plain_arrays(self) -> tuple[Array, Array, Array, Array] | None:
+        """Return the arrays whose copies are a whole step, for as long as no reply has a note."""
+        ring = self._ring
+        if self.columns.in_use or len(ring.observations) > 1 or not self._tree.is_leaf:
+            return None
+        return ring.observations[HOME_SLOT][0], ring.rewards, ring.terminated, ring.truncated
 
     def read_step(self, slot: int) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Return every env's row as Gymnasium's `step` does."""
@@ -110,10 +116,7 @@ class Reader:
         if self.notes or infos is None:
             rows = self.read(slot, None)
             return rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.batched_infos()
-        if slot == HOME_SLOT and self._plain_home is not None:
-            obs = self._plain_home.copy()
-        else:
-            obs = self._tree.unflatten(self._lender.hand_over(slot))
+        obs = self._tree.unflatten(self._lender.hand_over(slot))
         return obs, ring.rewards.copy(), ring.terminated.copy(), ring.truncated.copy(), infos
 
     def read(self, slot: int, env_ids: list[int] | None) -> Rows:

@@ -6,15 +6,19 @@ import contextlib
 import selectors
 import signal
 from collections.abc import Callable, Sequence
-from os import sched_yield
 from time import monotonic
 from typing import Any
 
 import posix_ipc
 
-from shmvec._engine.backends.base import Backend, Events
+from shmvec._engine.backends.base import Backend, Events, ExpressPlan
 from shmvec._engine.backends.shm import system
-from shmvec._engine.backends.shm.channel import ACK_SHIFT, CODE_MASK, CODE_OFFSET, WHOLE_GROUP_CODE, Channel
+from shmvec._engine.backends.shm.channel import (
+    CODE_MASK,
+    CODE_OFFSET,
+    Channel,
+)
+from shmvec._engine.backends.shm.express import express_step
 from shmvec._engine.backends.shm.launcher import TemplateProcess
 from shmvec._engine.backends.shm.spinner import Spinner
 from shmvec._engine.backends.shm.template import LOOK
@@ -98,41 +102,10 @@ class ShmBackend(Backend):
         elif link.backlog is not None:
             link.backlog.append(request)
 
-    def step_groups(self, order: int) -> Events | None:
-        # `Channel.put` and `take` are written out here: calls would be a tenth of a cheap step.
-        channels, spinner = self._channels, self._spinner
-        if not channels or spinner.rest:
-            return super().step_groups(order)
-        code = (order | QUIET) + CODE_OFFSET
-        for channel in channels:
-            channel.out_words[channel.next_out] = channel.next_in << ACK_SHIFT | code
-            channel.next_out = next(channel.posts)[1]
-        if spinner.calm and channel.next_out & 7:
-            sched_yield()
-        for channel in channels:
-            if not channel.unread_in.value and not spinner.wait((channel.unread_in,)):
-                return self._hand_to_poll(channel, None)
-            cell = channel.next_in
-            channel.next_in = next(channel.acquires)[1]
-            if channel.in_words[cell] & CODE_MASK != WHOLE_GROUP_CODE:
-                return self._hand_to_poll(channel, channel.message_at(cell))
-        return None
-
-    def _hand_to_poll(self, reached: Channel, reply: Message | None) -> Events:
-        """Leave `step_groups` at a worker whose reply is late (None) or is no plain one."""
-        at = self._channels.index(reached)
-        events: Events = [(worker, [protocol.WHOLE_GROUP]) for worker in range(at)]
-        for worker, channel in enumerate(self._channels[at:], at):
-            if worker == at and reply is not None:
-                events.append((worker, [reply]))
-            elif channel.unread_in.value or (
-                reply is not None and self._spinner.wait((channel.unread_in,))
-            ):
-                events.append((worker, [channel.take()]))
-            else:
-                reply = None
-                self.send(worker, protocol.PING)  # its quiet reply would not wake us; this will
-        return events
+    def express(self, plan: ExpressPlan) -> Callable[[Any], Any] | None:
+        if not self._channels:
+            return None
+        return express_step(plan, self._channels, self._spinner, self.send)
 
     def poll(self, timeout: float | None) -> Events:
         events: Events = []

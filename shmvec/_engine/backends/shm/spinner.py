@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 _SPIN_SECONDS = 0.001
+_UNTIMED_YIELDS = 8
 # A yield to a busy process costs that one's whole time slice, whereas a sleeper is let in as soon
 # as it is woken. One yield that takes this long shows such a process.
 _SLICE_SECONDS = 0.0012
@@ -20,12 +21,12 @@ _MAX_MISSED_REST = 256
 class Spinner:
     """When spins keep expiring or losing the core, it sits out twice as many waits each time.
 
-    While `calm`, a caller may try one untimed `sched_yield` before `wait`, on most of its waits.
+    On most waits its user may first yield `untimed` times itself, which is cheaper than `wait`.
     """
 
     def __init__(self, enabled: bool) -> None:
         self.rest = 0 if enabled else 1 << 62
-        self.calm = enabled
+        self.untimed = _UNTIMED_YIELDS if enabled else 0
         self.crowded = False
         self._penalty = 0.0
         self._misses = 0
@@ -43,18 +44,19 @@ class Spinner:
                 self._penalty = min(2 * self._penalty + 0.25, _MAX_CROWDED_REST)
                 self.rest = int(self._penalty)
                 self.crowded = self.rest > 2
-                self.calm = self.calm and not self.rest
+                self.untimed *= not self.rest
                 return any(semaphore.value for semaphore in semaphores)
             for semaphore in semaphores:
                 if semaphore.value:
                     self._misses = 0
                     self._penalty *= _FORGIVEN_BY
-                    self.calm, self.crowded = self._penalty < 1, self._penalty > 2
+                    self.untimed = _UNTIMED_YIELDS if self._penalty < 1 else 0
+                    self.crowded = self._penalty > 2
                     return True
             now += lap
             spent += lap
         self._misses += 1
         if self._misses > _FORGIVEN_MISSES:
             self.rest = min(1 << min(self._misses - _FORGIVEN_MISSES, 30), _MAX_MISSED_REST)
-            self.calm = False
+            self.untimed = 0
         return False

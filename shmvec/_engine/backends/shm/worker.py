@@ -19,7 +19,13 @@ import numpy as np
 import posix_ipc
 
 from shmvec._engine.backends.shm import system
-from shmvec._engine.backends.shm.channel import ACK_SHIFT, CODE_MASK, CODE_OFFSET, WHOLE_GROUP_CODE, Channel
+from shmvec._engine.backends.shm.channel import (
+    ACK_SHIFT,
+    CODE_MASK,
+    CODE_OFFSET,
+    WHOLE_GROUP_CODE,
+    Channel,
+)
 from shmvec._engine.backends.shm.home_core import HomeCore
 from shmvec._engine.backends.shm.spinner import Spinner
 from shmvec._engine.backends.shm.system import Doorbell
@@ -99,15 +105,18 @@ class _Server:
             self._ring()
 
     def serve(self, group: Group, home: HomeCore) -> None:
-        # `Channel.take` and `put` are written out for the lock-step path, as in `step_groups`.
+        # `Channel.take` and `put` are written out for the lock-step path, for express.py's reason.
         channel, handle, spinner = self._channel, group.handle, self._spinner
         unread, in_words, out_words = channel.unread_in, channel.in_words, channel.out_words
         acquires, posts, watched = channel.acquires, channel.posts, (unread,)
         while True:
             cell = channel.next_in
-            if cell & 7 and spinner.calm:
-                sched_yield()
-            elif not (cell & 7 or spinner.crowded):
+            if cell & 7:
+                yields = spinner.untimed
+                while yields and not unread.value:
+                    yields -= 1
+                    sched_yield()
+            elif not spinner.crowded:
                 home.go_back()
             if not unread.value:
                 spinner.wait(watched)
