@@ -1,14 +1,28 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
+ALL := .venv-all/bin
+DING := .venv-ding/bin
+TORCH := torch==2.13.0
+# With a skipped framework as a failure, and on loopback alone, for Ray's sake.
+STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tests.isolated
 
-.PHONY: run test lint soak
+.PHONY: run test test-all test-release lint soak bench bench-bars
 
 run: .venv/ready
 	$(BIN)/shmvec bench CartPole-v1 --num-envs 64
 
 test: .venv/ready
-	$(BIN)/pytest -q --ignore=tests/frameworks
+	$(BIN)/pytest -q -m 'not slow' --ignore=tests/frameworks
+
+# All that `make test` leaves out.
+test-all: .venv/ready .venv-all/ready .venv-ding/ready
+	$(BIN)/pytest -q -m slow --ignore=tests/frameworks
+	$(STRICT) $(ALL)/pytest -q tests/frameworks --ignore=tests/frameworks/test_ding.py
+	$(STRICT) $(DING)/pytest -q tests/frameworks/test_ding.py
+
+test-release: .venv/ready
+	$(BIN)/python -m tests.release
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -18,7 +32,27 @@ lint: .venv/ready
 soak: .venv/ready
 	$(BIN)/python -m tests.stress.soak
 
+bench: .venv-all/ready
+	$(ALL)/python -m benchmarks.run
+
+bench-bars: .venv-all/ready
+	$(STRICT) $(ALL)/pytest -q benchmarks --benchmark-quiet --timeout=600
+
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e '.[test,lint]'
+	$(BIN)/pip install -q -e '.[test,lint]' build
+	touch $@
+
+.venv-all/ready: setup.cfg
+	$(PYTHON) -m venv .venv-all
+	$(ALL)/pip install -q $(TORCH)
+	$(ALL)/pip install -q $(TORCH) -e '.[frameworks]'
+	touch $@
+
+# DI-engine needs numpy 1, and pins a setuptools that torch refuses.
+.venv-ding/ready: setup.cfg tests/frameworks/ding-requirements.txt
+	$(PYTHON) -m venv .venv-ding
+	$(DING)/pip install -q $(TORCH) 'numpy==1.26.*'
+	$(DING)/pip install -q --no-deps DI-engine==0.5.3
+	$(DING)/pip install -q --no-warn-conflicts -r tests/frameworks/ding-requirements.txt -e '.[atari]'
 	touch $@

@@ -22,7 +22,18 @@ from shmvec._engine.backends.machine import usable_cores
 DOCS = Path(__file__).parents[1].resolve() / "docs"
 ENVPOOL = "EnvPool (its own C++ envs)"
 COLUMNS = (SHMVEC, "Gymnasium async", "Gymnasium sync", "SB3", "Tianshou", "TorchRL", ENVPOOL)
-PACKAGES = ("shmvec", "numpy", "gymnasium", "mujoco", "ale-py", "stable-baselines3", "tianshou", "torch", "torchrl", "envpool")
+PACKAGES = (
+    "shmvec",
+    "numpy",
+    "gymnasium",
+    "mujoco",
+    "ale-py",
+    "stable-baselines3",
+    "tianshou",
+    "torch",
+    "torchrl",
+    "envpool",
+)
 
 
 def entrants(name: str) -> dict[str, Subject]:
@@ -43,7 +54,9 @@ def entrants(name: str) -> dict[str, Subject]:
     family, size = name.split("-")[0], workload.num_envs
     if family in peers.ENVPOOL_TASKS:
         for batch in (size, size // 2):
-            found[f"{ENVPOOL}: batch_size={batch}"] = partial(peers.envpool, workload, family, batch)
+            found[f"{ENVPOOL}: batch_size={batch}"] = partial(
+                peers.envpool, workload, family, batch
+            )
     return found
 
 
@@ -84,12 +97,17 @@ def chart(report: dict[str, Any], path: Path) -> None:
     for panel, (name, results) in zip(panels.flat, report["workloads"].items(), strict=False):
         shares = [best(results, column) for column in COLUMNS]
         bars = panel.barh(COLUMNS, [min(share or 0, 1.2) for share in shares], color=colours)
-        panel.bar_label(bars, ["n/a" if each is None else f"{each:.2f}" for each in shares], padding=2)
+        panel.bar_label(
+            bars, ["n/a" if each is None else f"{each:.2f}" for each in shares], padding=2
+        )
         panel.axvline(1, color="black", linewidth=0.8, linestyle=":")
         panel.set(title=name, xlim=(0, 1.45), xticks=[0, 0.5, 1], ylim=(len(COLUMNS) - 0.4, -0.6))
         panel.spines[["top", "right"]].set_visible(False)
     cores = report["machine"]["cores"]
-    figure.supxlabel(f"Steps per second, as a share of the same Python envs in bare loops ({cores} cores)", fontsize=10)
+    figure.supxlabel(
+        f"Steps per second, as a share of the same Python envs in bare loops ({cores} cores)",
+        fontsize=10,
+    )
     figure.savefig(path, dpi=110)
 
 
@@ -110,7 +128,10 @@ def main() -> None:
             print(f"measuring {name}", flush=True)
             result = measure(entrants(name), args.rounds, essential=SHMVEC)
             report["workloads"][name] = {
-                each: {"share": round(result.ratio(each, LIMIT), 3), "steps_per_second": round(result.rate(each))}
+                each: {
+                    "share": round(result.ratio(each, LIMIT), 3),
+                    "steps_per_second": round(result.rate(each)),
+                }
                 for each in result.rates
             }
             report["errors"] |= {f"{name}, {each}": why for each, why in result.errors.items()}

@@ -27,7 +27,10 @@ BARS = {
     "image-and-vector-16": AHEAD,
     "20-info-keys-64": AHEAD,
 }
-ALL = WORKLOADS | {"image-and-vector-16": Workload(ImageAndVector, 16), "20-info-keys-64": Workload(ManyInfos, 64)}
+ALL = WORKLOADS | {
+    "image-and-vector-16": Workload(ImageAndVector, 16),
+    "20-info-keys-64": Workload(ManyInfos, 64),
+}
 
 
 @pytest.mark.parametrize("name", BARS)
@@ -86,7 +89,9 @@ def beside_a_hog(subject):
 @pytest.mark.parametrize("name", ["cartpole-8", "cartpole-64"])
 def test_beside_a_busy_process(name, race):
     entrants = subjects.standard_subjects(WORKLOADS[name])
-    ratio = race({each: partial(beside_a_hog, entrants[each]) for each in (SHMVEC, GYM_SYNC, GYM_ASYNC)})
+    ratio = race(
+        {each: partial(beside_a_hog, entrants[each]) for each in (SHMVEC, GYM_SYNC, GYM_ASYNC)}
+    )
     ratio(SHMVEC, GYM_SYNC)
     assert ratio(SHMVEC, GYM_ASYNC) > 3
 
@@ -100,7 +105,13 @@ def test_two_pools_at_once(name, race):
 
 def test_640_envs_cost_no_more_each(race):
     kinds = {"shmvec": subjects.shmvec_subject, "limit": subjects.limit}
-    ratio = race({f"{name} {size}": partial(kind, Workload(cartpole, size)) for name, kind in kinds.items() for size in (64, 640)})
+    ratio = race(
+        {
+            f"{name} {size}": partial(kind, Workload(cartpole, size))
+            for name, kind in kinds.items()
+            for size in (64, 640)
+        }
+    )
     assert ratio("shmvec 64", "shmvec 640") / ratio("limit 64", "limit 640") < 1.2
 
 
@@ -137,7 +148,7 @@ def test_recv_costs_by_k(subject, race):
 
 
 def test_the_callers_serial_time(benchmark, record):
-    """The caller's own time for a lock-step, with the workers paused so that none of it is theirs."""
+    """The caller's own time for a lock-step. Workers are paused, so that none of it is theirs."""
 
     def microseconds(workers):
         size, samples = 4 * workers, []

@@ -25,8 +25,13 @@ def test_sb3_adapter(race):
 
 
 def test_tianshou_adapter(race):
-    entrants = {name: partial(peers.tianshou, CARTPOLE_64, name) for name in ("SubprocVectorEnv", "DummyVectorEnv")}
-    ratio = race(entrants | {"shmvec": partial(peers.tianshou, CARTPOLE_64, "SubprocVectorEnv", True)})
+    entrants = {
+        name: partial(peers.tianshou, CARTPOLE_64, name)
+        for name in ("SubprocVectorEnv", "DummyVectorEnv")
+    }
+    ratio = race(
+        entrants | {"shmvec": partial(peers.tianshou, CARTPOLE_64, "SubprocVectorEnv", True)}
+    )
     assert ratio("shmvec", "DummyVectorEnv") > 1
     assert ratio("shmvec", "SubprocVectorEnv") >= 8
 
@@ -36,8 +41,13 @@ def with_torch_policy(cls, workload):
 
     with contextlib.closing(cls(workload.factories)) as envs:
         obs, outputs = envs.reset(seed=0)[0], envs.single_action_space.shape
-        layers = [torch.nn.Linear(*sizes) for sizes in [(obs.shape[1], 64), (64, 64), (64, max((2, *outputs)))]]
-        network = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1], torch.nn.Tanh(), layers[2])
+        layers = [
+            torch.nn.Linear(*sizes)
+            for sizes in [(obs.shape[1], 64), (64, 64), (64, max((2, *outputs)))]
+        ]
+        network = torch.nn.Sequential(
+            layers[0], torch.nn.Tanh(), layers[1], torch.nn.Tanh(), layers[2]
+        )
 
         @torch.no_grad()
         def step(_):
@@ -50,8 +60,14 @@ def with_torch_policy(cls, workload):
 
 @pytest.mark.parametrize("name", ["cartpole-8", "cartpole-64", "cheetah-16"])
 def test_a_torch_policy_in_the_loop(name, race):
-    classes = {"shmvec": shmvec.AsyncVectorEnv, "sync": gymnasium.vector.SyncVectorEnv, "async": partial(gymnasium.vector.AsyncVectorEnv, context="fork")}
-    ratio = race({each: partial(with_torch_policy, cls, WORKLOADS[name]) for each, cls in classes.items()})
+    classes = {
+        "shmvec": shmvec.AsyncVectorEnv,
+        "sync": gymnasium.vector.SyncVectorEnv,
+        "async": partial(gymnasium.vector.AsyncVectorEnv, context="fork"),
+    }
+    ratio = race(
+        {each: partial(with_torch_policy, cls, WORKLOADS[name]) for each, cls in classes.items()}
+    )
     assert min(ratio("shmvec", "sync"), ratio("shmvec", "async")) >= 1
 
 

@@ -55,7 +55,10 @@ def ours(workload):
 
 def test_against_tianshou(race):
     theirs = partial(peers.tianshou, WORKLOADS["cartpole-8"], "RayVectorEnv")
-    entrants = {"tianshou": partial(on_ray, theirs), "adapter": partial(on_ray, partial(theirs, ours=True))}
+    entrants = {
+        "tianshou": partial(on_ray, theirs),
+        "adapter": partial(on_ray, partial(theirs, ours=True)),
+    }
     ratio = race(entrants | {"shmvec": ours(WORKLOADS["cartpole-8"])})
     assert min(ratio("shmvec", "tianshou"), ratio("adapter", "tianshou")) >= 2.5
 

@@ -9,7 +9,8 @@ PROGRAM = """
 import functools, gymnasium, json, psutil, time, {module}
 if __name__ == "__main__":
     started = time.perf_counter()
-    envs = {module}.AsyncVectorEnv([functools.partial(gymnasium.make, "CartPole-v1")] * 64, {options})
+    factory = functools.partial(gymnasium.make, "CartPole-v1")
+    envs = {module}.AsyncVectorEnv([factory] * 64, {options})
     envs.reset()
     seconds = time.perf_counter() - started
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -34,7 +35,10 @@ def test_start_up_and_memory(benchmark, record, tmp_path):
 
     measured = benchmark.pedantic(rounds, rounds=1)
     seconds, megabytes = (
-        {name: record(f"{name}, {unit}", statistics.median(each[name][at] for each in measured)) for name in SUBJECTS}
+        {
+            name: record(f"{name}, {unit}", statistics.median(each[name][at] for each in measured))
+            for name in SUBJECTS
+        }
         for at, unit in enumerate(("s", "MB"))
     )
     assert megabytes["shmvec"] < megabytes["Gymnasium, forked"] / 2

@@ -20,7 +20,9 @@ def wrapped(*wrappers):
 
 def test_normalisation(race):
     both = partial(wrapped, NormalizeObservation, NormalizeReward)
-    ratio = race({"bare": wrapped, "observations": partial(wrapped, NormalizeObservation), "both": both}, 41)
+    ratio = race(
+        {"bare": wrapped, "observations": partial(wrapped, NormalizeObservation), "both": both}, 41
+    )
     ratio("bare", "both")
     assert ratio("bare", "observations") < 1.15
 
@@ -59,7 +61,9 @@ def test_evaluate(race):
 
 def network():
     rng = np.random.default_rng(0)
-    first, second, last = (rng.normal(0, 0.1, shape).astype(np.float32) for shape in [(4, 64), (64, 64), (64, 4)])
+    first, second, last = (
+        rng.normal(0, 0.1, shape).astype(np.float32) for shape in [(4, 64), (64, 64), (64, 4)]
+    )
 
     def model(obs, actions):
         output = np.tanh(np.tanh(np.hstack([obs, actions]) @ first) @ second) @ last

@@ -1,4 +1,4 @@
-"""A compact PPO that learns CartPole, with normalisation and first-k stepping. It needs only numpy."""
+"""A compact PPO in numpy that learns CartPole, with normalisation and first-k stepping."""
 
 import numpy as np
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from collections.abc import Iterable, Iterator
 
 from gymnasium import error as gym_error
@@ -82,3 +83,8 @@ def needing_extra(extra: str, module: str) -> Iterator[None]:
             f"{module} is not installed; it comes with the extra: pip install 'shmvec[{extra}]'"
         )
         raise ModuleNotFoundError(message, name=module) from None
+
+
+def is_number(value: object) -> bool:
+    """Return whether an argument is a real number, of Python's or numpy's."""
+    return isinstance(value, numbers.Real)

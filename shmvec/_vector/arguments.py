@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._engine.data.actions import LeafBatches
 from shmvec._engine.data.trees import Array, Tree, name_path, walk
+from shmvec._errors import is_number
 
 
 def as_env_ids(env_ids: Any, num_envs: int) -> list[int]:
@@ -61,7 +62,7 @@ def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
 
 
 def check_timeout(timeout: Any) -> None:
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+    if timeout is not None and not (is_number(timeout) and timeout >= 0):
         raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
 
 

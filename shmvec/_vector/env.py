@@ -286,7 +286,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         if name in ("reset", "step", "close"):
             raise ValueError(f"`call` cannot run {name!r}: use the vector env's own {name}()")
         ids, each_env = range(self.num_envs), [call] * self.num_envs
-        self._pool.begin_call(accessors.call_or_get, ids, each_env, f"call({name!r})")
+        self._pool.call(accessors.call_or_get, ids, each_env, f"call({name!r})", wait=False)
 
     def _require_idle(self, method: str) -> None:
         if self.closed:

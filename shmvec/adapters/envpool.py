@@ -137,7 +137,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
         self._submitted.clear()
         self._send_resets(self._everyone)
 
-    def reset(  # type: ignore[override]
+    def reset(
         self, env_id: Any = None, *, seed: Any = None, options: Any = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset some envs, by default all, and return their rows; in async mode, one batch."""
@@ -167,7 +167,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
             raise NotInFlightError("recv() needs a send() or async_reset() first")
         return self._result(self._pool.recv_envs(ids))
 
-    def step(self, action: Any, env_id: Any = None) -> StepResult:  # type: ignore[override]
+    def step(self, action: Any, env_id: Any = None) -> StepResult:
         """`send`, then `recv`."""
         actions, ids = self._checked(action, env_id)
         if ids == self._everyone and not (self.is_async or self._unstarted or self._submitted):
@@ -179,7 +179,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
 
     def render(self) -> Any:
         """Return every env's frame."""
-        each_env = [("render", (), {})] * self.num_envs
+        each_env: list[Any] = [("render", (), {})] * self.num_envs
         frames = self._pool.call(accessors.call_or_get, self._everyone, each_env, "render")
         return np.stack(frames) if self.render_mode == "rgb_array" else None
 

@@ -69,6 +69,9 @@ class Wrapper(_Base):  # type: ignore[misc]
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        """Before Gymnasium 1.3, dropping a wrapper would close envs that others still use."""
+
     def _send_resets(self, env_ids: list[int], kwargs: Sequence[Mapping[str, Any]]) -> None:
         self.env._send_resets(env_ids, kwargs)
 
@@ -97,6 +100,7 @@ class RowWrapper(Wrapper):
         self._resets_on_step = self._mode is AutoresetMode.NEXT_STEP or (
             self._padded and self._mode is AutoresetMode.DISABLED
         )
+        self._first: Array
         self._resize(envs.num_envs)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -147,7 +151,8 @@ def lost_rows(batch: Batch) -> Array | None:
     """Return which rows only report an episode lost to a fault, or None if none does."""
     if "restarted" not in batch.infos:
         return None
-    return batch.truncated & batch.infos["restarted"].astype(np.bool_)
+    lost: Array = batch.truncated & batch.infos["restarted"].astype(np.bool_)
+    return lost
 
 
 def stepped_rows(batch: Batch, real: Array | None) -> Array:

@@ -131,7 +131,7 @@ def add_non_finite(broken: Array | None, values: Array) -> Array | None:
     finite = np.isfinite(values)
     if finite.all():
         return broken
-    rows: Array = ~finite.reshape(len(values), -1).all(1)
+    rows = np.asarray(~finite.reshape(len(values), -1).all(1))
     return rows if broken is None else broken | rows
 
 

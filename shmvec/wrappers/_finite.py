@@ -230,7 +230,9 @@ class FiniteEpisodes(Wrapper):
             self._in_flight.update(ids)
         return ids
 
-    def _receive(self, count: int, timeout: float | None, *, labelled: bool = True) -> tuple[Batch, list[int]]:
+    def _receive(
+        self, count: int, timeout: float | None, *, labelled: bool = True
+    ) -> tuple[Batch, list[int]]:
         """Return some rows of the env beneath, and the envs whose episodes they end."""
         current = self._current()
         try:

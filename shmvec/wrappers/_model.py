@@ -297,7 +297,7 @@ class ModelRollout(Wrapper):
     def _imagine(
         self, actions: Any, rows: Array, at: Any
     ) -> tuple[list[Array], Array, Array, Array | None, dict[str, Any]]:
-        """Return next observations, rewards, terminations, broken rows and infos. Change nothing."""
+        """Return next observations, rewards, terminations, broken rows and infos. Store none."""
         split, size, nest = self._split(actions, len(rows)), len(rows), self._tree.unflatten
         parts = split.leaves if isinstance(split, LeafBatches) else [split]
         actions = self._dynamics.action_tree.unflatten([np.asarray(each) for each in parts])

@@ -73,6 +73,6 @@ def require_finite(rows: Array, env_ids: Sequence[int] | Array, what: str, path:
     bad = ~(abs(rows.astype(np.float64)) < _LARGEST)
     envs = name_envs(np.asarray(env_ids)[bad.reshape(len(rows), -1).any(1)].tolist())
     raise BadValueError(
-        f"{envs}: {name_path(what, path)} holds {rows[bad].flat[0]}, which cannot be normalised (NaN, infinite or "
-        "too large). The statistics are unchanged."
+        f"{envs}: {name_path(what, path)} holds {rows[bad].flat[0]}, which cannot be "
+        "normalised (NaN, infinite or too large). The statistics are unchanged."
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec._engine.data.trees import FIXED_SPACES, Array, Path, name_path, walk
+from shmvec._errors import is_number
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers._base import RowWrapper, lost_rows, stepped_rows
@@ -126,7 +126,7 @@ class NormalizeReward(Normalizer):
         clip: float | None = 10.0,
         epsilon: float = 1e-8,
     ) -> None:
-        if not (isinstance(gamma, numbers.Real) and 0 <= gamma <= 1):
+        if not (is_number(gamma) and 0 <= gamma <= 1):
             raise ValueError(f"gamma must be between 0 and 1, not {gamma!r}")
         super().__init__(envs)
         self._gamma = gamma

@@ -53,12 +53,12 @@ def join(tree: Tree, batches: Sequence[Batch]) -> Batch:
     infos = [
         info_batch.row_of(each.infos, at) for each in batches for at in range(len(each.env_ids))
     ]
-    ids, *arrays = (
+    ids, rewards, terminated, truncated, first = (
         np.concatenate([getattr(batch, name) for batch in batches])
         for name in ("env_ids", *_ARRAYS)
     )
     merged = info_batch.merge(len(ids), enumerate(infos))
-    return Batch(ids, tree.unflatten(leaves), *arrays, infos=merged)  # type: ignore[misc]
+    return Batch(ids, tree.unflatten(leaves), rewards, terminated, truncated, first, merged)
 
 
 def spread(value: Any, rows: Array, size: int) -> Any:
@@ -80,7 +80,7 @@ def single_observations(tree: Tree, obs: Any, rows: Array, size: int) -> Array:
 
 
 def take_infos(infos: dict[str, Any], rows: Array) -> dict[str, Any]:
-    taken = {
+    taken: dict[str, Any] = {
         key: take_infos(column, rows) if isinstance(column, dict) else column[rows]
         for key, column in infos.items()
     }

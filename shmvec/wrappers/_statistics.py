@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import numbers
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from typing import Any, Final
 import numpy as np
 
 from shmvec._engine.data.trees import Array, Path, name_path
-from shmvec._errors import BadValueError
+from shmvec._errors import BadValueError, is_number
 from shmvec.wrappers._moments import Moments, require_finite
 
 FORMAT_VERSION: Final = 1
@@ -32,9 +31,9 @@ class Statistics:
     def __init__(
         self, kind: str, shapes: Mapping[Path, tuple[int, ...]], clip: float | None, epsilon: float
     ) -> None:
-        if clip is not None and not (isinstance(clip, numbers.Real) and clip > 0):
+        if clip is not None and not (is_number(clip) and clip > 0):
             raise ValueError(f"clip must be a positive number or None, not {clip!r}")
-        if not (isinstance(epsilon, numbers.Real) and 0 < epsilon < math.inf):
+        if not (is_number(epsilon) and 0 < epsilon < math.inf):
             raise ValueError(f"epsilon must be a positive number, not {epsilon!r}")
         self._kind = kind  # "observation" or "reward"
         self._moments = {path: Moments(shape) for path, shape in shapes.items()}
@@ -127,7 +126,11 @@ class Statistics:
         loaded = cls(header["kind"], {}, header["clip"], header["epsilon"])
         for index, keys in enumerate(header["paths"]):
             mean, squares = arrays[f"mean_{index}"], arrays[f"squares_{index}"]
-            if mean.shape != squares.shape or not np.isfinite([mean, squares]).all() or (squares < 0).any():
+            if (
+                mean.shape != squares.shape
+                or not np.isfinite([mean, squares]).all()
+                or (squares < 0).any()
+            ):
                 raise ValueError("the arrays are not statistics")
             moments = loaded._moments[tuple(keys)] = Moments(mean.shape)
             moments.count, moments.mean, moments.squares = int(header["count"]), mean, squares

@@ -233,6 +233,16 @@ def test_a_second_env_that_fails_to_build_gets_a_hint():
     shmvec.AsyncVectorEnv([OnePerProcess] * 2, num_workers=2).close()
 
 
+@pytest.mark.slow
+def test_bench_tunes_a_factory_and_prints_a_line_that_works(tmp_path):
+    code = "from tests.envs import *\nclass Waits(Faulty):\n    def step(self, _):\n"
+    (tmp_path / "mine.py").write_text(code + "        return super().step(NAP)")
+    result = scripts.python("-m", "shmvec", "bench", "mine:Waits", "--num-envs", 3, "--tune")
+    line = result.stdout.splitlines()[-1].strip()
+    assert scripts.output_of(f"import mine, shmvec; {line}\nprint(envs.num_workers)") == "3"
+
+
+@pytest.mark.slow
 def test_bench_command():
     result = scripts.python("-m", "shmvec", "bench", "CartPole-v1", "--num-envs", 4, "--json")
     report = json.loads(result.stdout)

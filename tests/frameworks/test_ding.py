@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+from tests import snippets
 from tests.compare import assert_same
 from tests.envs import RAISE, misbehave
 from tests.frameworks import require
@@ -183,3 +184,8 @@ def test_the_real_collector_and_evaluator(config):
             abs(each["next_obs"][0] - each["obs"][0] - 0.02 * each["obs"][1]) < 1e-6
             for each in samples
         )
+
+
+@pytest.mark.parametrize("code", snippets.snippets({"ding"}))
+def test_snippet(code):
+    snippets.check(code)

@@ -138,6 +138,16 @@ def test_async_stepping(options, tmp_path):
             envs.step(None)
 
 
+def test_a_reset_does_not_take_the_blame_for_another_envs_step():
+    with contextlib.closing(adapter.SubprocVectorEnv(counters(3, Faulty), wait_num=1)) as envs:
+        envs.reset()
+        envs._pool.send_steps([RAISE], [0])
+        envs._pool.settle()
+        assert envs.reset(2)[0].tolist() == [[2, 2, 0, 0]]
+        with pytest.raises(ZeroDivisionError):
+            envs.step([1], [1])
+
+
 class Rule(Policy):
     def __init__(self, rule, actions=2):
         super().__init__(action_space=spaces.Discrete(actions))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,30 @@ def test_seeds_are_fresh_and_reproducible_and_attributes_return():
 
     assert run(0) == run(0)
     assert len({*run(0), *run(1), 2, 3}) == 6
+
+
+def test_an_attribute_survives_a_death_right_after_it_was_set():
+    class Fragile(Faulty):
+        level = 0
+
+        def __setattr__(self, name, value):
+            if name == "level" and self.name == 1:  # keeps the call open until env 0 is back
+                Path(self.gate).read_bytes()
+            if name == "level" and self.name == 0 and not Path("died").exists():
+                Path("died").touch()
+                threading.Timer(0.1, misbehave, [KILL]).start()
+            super().__setattr__(name, value)
+
+    gate = Gate(".")
+
+    def first():
+        if Path("died").exists():
+            gate.open()
+        return Fragile(0)
+
+    with pool([first, lambda: Fragile(1, gate.path)]) as envs:
+        envs.set_attr("level", 5)
+        assert envs.get_attr("level") == (5, 5)
 
 
 def test_a_crashed_reset_is_run_again_with_its_own_seed():

@@ -5,6 +5,7 @@ import pytest
 from tests import scripts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count", "floor"),
     [("evaluate_dataset", 1000, 100), ("plan_with_a_model", 10, -400), ("ppo_first_k", 20, 300)],

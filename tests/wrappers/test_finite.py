@@ -285,7 +285,8 @@ def test_a_sample_that_always_crashes_is_given_up(fault):
 
 
 def test_progress_shows_only_on_a_terminal():
-    code = "import shmvec; shmvec.evaluate(shmvec.make_vec('CartPole-v1', 2, 0), lambda o: [0] * len(o), 5)"
+    code = "import shmvec; envs = shmvec.make_vec('CartPole-v1', 2, 0); "
+    code += "shmvec.evaluate(envs, lambda o: [0] * len(o), 5)"
     assert scripts.python("-c", code).stderr == ""
     on_terminal = (
         f"import pty, sys; pty.spawn([sys.executable, '-c', {code!r}], stdin_read=lambda _: b'')"

@@ -8,8 +8,13 @@ from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_allclose
 
 import shmvec
-from shmvec.wrappers import FiniteEpisodes, ModelRollout, NormalizeObservation, NormalizeReward
-from shmvec.wrappers import RecordEpisodeStatistics
+from shmvec.wrappers import (
+    FiniteEpisodes,
+    ModelRollout,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+)
 from tests.envs import Counter, Sampler, counters
 
 MODES = ["NextStep", "SameStep", "Disabled"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
+
+from shmvec._errors import is_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class RayBackend:
     def __post_init__(self) -> None:
         amounts = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, **(self.resources or {})}
         for name, amount in {**amounts, "schedule_timeout": self.schedule_timeout}.items():
-            if not (isinstance(amount, numbers.Real) and amount >= 0):
+            if not (is_number(amount) and amount >= 0):
                 raise ValueError(f"{name} must be a number of at least 0, not {amount!r}")
         if isinstance(self.placement, str) and self.placement not in ("spread", "pack"):
             raise ValueError(

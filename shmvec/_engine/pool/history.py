@@ -35,9 +35,14 @@ class History:
             self._seeds[env_id] = int(seed)
             self._rebuilds.pop(env_id, None)
 
-    def note_setting(self, env_id: int, name: str, function: bytes, arguments: bytes) -> None:
-        self._settings[env_id].pop(name, None)  # replay them in the order last set
-        self._settings[env_id][name] = (function, arguments)
+    def swap_setting(
+        self, env_id: int, name: str, call: tuple[bytes, bytes] | None
+    ) -> tuple[bytes, bytes] | None:
+        """Keep the call that sets an attribute, and return the one that it replaces."""
+        replaced = self._settings[env_id].pop(name, None)  # replay them in the order last set
+        if call is not None:
+            self._settings[env_id][name] = call
+        return replaced
 
     def record(
         self, ring: Ring, slot: int, worker: int, env_ids: list[int], notes: dict[int, Any]

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from shmvec._engine.backends.ray_options import RayBackend
-from shmvec._errors import ShmvecError, name_envs
+from shmvec._errors import ShmvecError, is_number, name_envs
 
 _CONTEXTS = (None, "fork", "forkserver", "spawn")
 
@@ -35,7 +35,7 @@ class PoolOptions:
         if self.context not in _CONTEXTS:
             raise ValueError(f"context must be one of {_CONTEXTS}, not {self.context!r}")
         timeout = self.step_timeout
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
+        if timeout is not None and not (is_number(timeout) and timeout > 0):
             raise ValueError(f"step_timeout must be a positive number of seconds, not {timeout!r}")
         if self.num_workers == 0 and timeout is not None:
             raise ValueError("step_timeout needs a worker to stop, and num_workers=0 has none")

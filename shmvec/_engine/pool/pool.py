@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,9 +16,9 @@ from time import monotonic
 from typing import Any
 
 from shmvec._engine.backends.base import CALM, CLOSED, OPEN, WORKING, Events, ExpressPlan, Gate
-from shmvec._engine.data import pickling, protocol
-from shmvec._engine.data.actions import PICKLED, ActionRing
-from shmvec._engine.data.failures import Failure, combine
+from shmvec._engine.data import protocol
+from shmvec._engine.data.actions import ActionRing
+from shmvec._engine.data.failures import combine
 from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, SLOT_MASK, STREAM
 from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring, ring_bytes
 from shmvec._engine.data.trees import Array, Tree
@@ -29,17 +28,17 @@ from shmvec._engine.pool.lending import Lender, slot_count
 from shmvec._engine.pool.lifetime import Lifetime
 from shmvec._engine.pool.options import PoolOptions, check_env_ids
 from shmvec._engine.pool.reader import Reader, Rows
+from shmvec._engine.pool.requests import Call, RequestBuilder, Requests
 from shmvec._errors import (
     BusyError,
     ClosedError,
     NotInFlightError,
-    NotPicklableError,
     ResetNeededError,
+    StepTimeoutError,
     WorkerDiedError,
     name_envs,
 )
 
-_EVERY_ROW = slice(None)
 _LOOK_SECONDS = 0.1  # a caller that always finds rows ready must still learn of a death
 
 
@@ -56,9 +55,7 @@ class Pool:
         self.num_envs = len(factories)
         self.num_workers = 0 if backend.in_process else len(backend.groups)
         self.in_flight: set[int] = set()  # sent, and not yet delivered
-        self._worker_of = [worker for worker, group in enumerate(backend.groups) for _ in group]
-        # In this process a value needs no class sent along, just as on the way back.
-        self._dumps = functools.partial(pickling.dumps, to_caller=backend.in_process)
+        self._builder = RequestBuilder(backend)
         self._gate = Gate()
         self.express: Callable[[Any], Any] = _no_shortcut  # see `Backend.express`
         self._closed_because = "it was closed"
@@ -67,9 +64,8 @@ class Pool:
         self._abandoned = False  # whether work in flight is to be discarded
         self._may_warn = self.num_workers > 0 and options.max_concurrency is None
         self._look_due = 0.0
-        # For a caller that wants throughput, not fairness: no streaming, and `recv` gives all it has.
+        # For a caller that wants only throughput: no streaming, and `recv` gives all it has.
         self.in_bulk = False
-        self._call: tuple[Any, ...] = ()
 
     def attach(
         self,
@@ -123,18 +119,20 @@ class Pool:
         if view is not None and not dispatcher.restarts:  # which must record every row
             choose = self._lender.choose if self._has_spare_slots else None
             finish = functools.partial(_finish_express, weakref.ref(self))
-            plan = ExpressPlan(self._gate, view, order, choose, reader.plain_arrays(), reader.read_step, finish)
+            plan = ExpressPlan(
+                self._gate, view, order, choose, reader.plain_arrays(), reader.read_step, finish
+            )
             self.express = self._backend.express(plan) or _no_shortcut
         return result
 
     def begin_step_all(self, actions: Any) -> None:
         if self._gate.state != CALM:
             self._prepare_step_all()
-        self._send_steps(actions, None, self._lender.choose())
+        self._send(*self._builder.steps(self._actions, actions, None, self._lender.choose()))
 
     def begin_reset_all(self, arguments: Sequence[Mapping[str, Any] | None]) -> None:
         """Discard what is in flight and reset. An entry of None repeats that env's observation."""
-        pickled = self._pickle_resets(arguments)
+        pickled = self._builder.pickled_resets(arguments)
         self._enter()
         kept = {env_id for env_id, kwargs in enumerate(arguments) if kwargs is None}
         self._require_reset(kept & self._never_reset, "never been reset")
@@ -168,13 +166,14 @@ class Pool:
         if self._needs_reset:
             self._require_reset(self._needs_reset.intersection(env_ids))
         stream = stream and not self.in_bulk
-        self._send_steps(actions, env_ids, HOME_SLOT | STREAM * stream | HOLD_RESET * hold_reset)
+        order = HOME_SLOT | STREAM * stream | HOLD_RESET * hold_reset
+        self._send(*self._builder.steps(self._actions, actions, env_ids, order))
 
     def send_resets(
         self, env_ids: list[int], arguments: Sequence[Mapping[str, Any]], *, stream: bool = True
     ) -> None:
         """Start `env.reset(**kwargs)` in each env."""
-        pickled = self._pickle_resets(arguments)
+        pickled = self._builder.pickled_resets(arguments)
         self._prepare_send(env_ids)
         stream = stream and not self.in_bulk
         order = HOME_SLOT | STREAM * stream | self._dispatcher.order & HOLD_RESET
@@ -198,23 +197,29 @@ class Pool:
             self._wait(lambda: False, 0.0)
         if len(ready) < count:
             self._wait(lambda: len(ready) >= count or bool(dispatcher.failures), _deadline(timeout))
-        self._raise_failures()
+        self._raise(dispatcher.failures)
         return self._deliver(ready[: None if or_more or self.in_bulk else count])
 
     def recv_envs(self, env_ids: list[int]) -> Rows:
         """Return the rows of these envs, which are in flight, in this order."""
         self._enter()
-        owed = [self._dispatcher.owed[worker] for worker in {self._worker_of[i] for i in env_ids}]
-        wanted = set(env_ids)
+        wanted, dispatcher = set(env_ids), self._dispatcher
+        if self._abandoned or not wanted <= self.in_flight:
+            raise NotInFlightError(f"the results of {name_envs(wanted)} were lost to an error")
+        owed = [dispatcher.owed[worker] for worker in self._builder.positions(env_ids)]
         try:
             self._wait(lambda: all(wanted.isdisjoint(each) for each in owed), None)
-            self._raise_failures()
-        except Exception:
-            self._abandoned = self._abandoned or self.in_flight <= wanted
+        except StepTimeoutError:
+            self.abandon()
             raise
+        # Another env's failure waits for whoever asks for that env.
+        failures = [each for each in dispatcher.failures if each.env_id in wanted]
+        if failures:
+            self._deliver([each for each in dispatcher.ready if each in wanted])  # to nobody
+            self._raise(failures)
         return self._deliver(env_ids)
 
-    # Calls: `function(env, *arguments)` in the worker, one round trip for each worker.
+    # Calls.
 
     def call(
         self,
@@ -224,35 +229,20 @@ class Pool:
         label: str,
         *,
         setting: str | None = None,
+        wait: bool = True,
     ) -> list[Any]:
-        """Return a result for each id. A call with a `setting` is repeated after a rebuild."""
-        self.begin_call(function, env_ids, arguments, label, setting=setting)
-        return self.wait_call() or []
-
-    def begin_call(
-        self,
-        function: Callable[..., Any],
-        env_ids: Sequence[int],
-        arguments: Sequence[tuple[Any, ...]],
-        label: str,
-        *,
-        setting: str | None = None,
-    ) -> None:
+        """Make a `Call`, and return a result for each id. Without `wait`, `wait_call` does that."""
         self._enter()
-        dispatcher, code = self._dispatcher, self._dumps(function, label)
-        distinct = {id(each): each for each in arguments}
-        by_id = {
-            key: self._dumps(each, f"an argument of {label}") for key, each in distinct.items()
-        }
-        pickled = [by_id[id(each)] for each in arguments]
+        dispatcher = self._dispatcher
+        call = Call(self._builder, function, env_ids, arguments, label, setting)
         self._wait(lambda: not dispatcher.asked, None)  # one that timed out must not answer this
         self._gate.state = WORKING
-        shares = self._by_worker(env_ids)
-        self._call = (shares, env_ids, label, setting, code, pickled)
-        for worker, positions in shares.items():
-            ids, own = [env_ids[at] for at in positions], [pickled[at] for at in positions]
-            dispatcher.ask(worker, (protocol.CALL, ids, code, own, label))
+        self._call = call
+        call.note_setting(dispatcher.history)
+        for worker, request in call.requests().items():
+            dispatcher.ask(worker, request)
         self._gate.state = OPEN
+        return (self.wait_call() if wait else None) or []
 
     def wait_call(self, timeout: float | None = None) -> list[Any] | None:
         """Return the results of the call that was begun, or None at the timeout."""
@@ -260,21 +250,9 @@ class Pool:
         dispatcher = self._dispatcher
         if not self._wait(lambda: not dispatcher.asked, _deadline(timeout)):
             return None
-        (shares, env_ids, label, setting, code, pickled), self._call = self._call, ()
-        results: list[Any] = [None] * len(env_ids)
-        for worker, positions in shares.items():
-            for at, answer in zip(positions, dispatcher.answers.pop(worker), strict=True):
-                results[at] = answer
-                if setting is not None and not isinstance(answer, Failure):
-                    dispatcher.history.note_setting(env_ids[at], setting, code, pickled[at])
-        if failures := [each for each in results if isinstance(each, Failure)]:
-            raise combine(failures)
-        try:
-            return [pickling.loads(each) for each in results]
-        except Exception as error:
-            raise NotPicklableError(
-                f"the result of {label} cannot be unpickled: {error!r}"
-            ) from error
+        call = self._call
+        del self._call  # its arguments may be large
+        return call.results(dispatcher.answers, dispatcher.history)
 
     # The pool as a whole.
 
@@ -384,7 +362,7 @@ class Pool:
         self._abandoned = True  # unless it is delivered below
         if busy and not self._wait(lambda: not busy, deadline):
             return -1
-        self._raise_failures()
+        self._raise(dispatcher.failures)
         self._gate.state = WORKING
         dispatcher.ready.clear()
         self.in_flight.clear()
@@ -393,10 +371,11 @@ class Pool:
         self._gate.state = CALM if calm and dispatcher.death is None else OPEN
         return dispatcher.order & SLOT_MASK
 
-    def _raise_failures(self) -> None:
-        if self._dispatcher.failures:
+    def _raise(self, failures: list[Failure]) -> None:
+        if failures:
             self._gate.state = WORKING
-            failures, self._dispatcher.failures = self._dispatcher.failures, []
+            dispatcher = self._dispatcher
+            dispatcher.failures = [each for each in dispatcher.failures if each not in failures]
             self._needs_reset.update(each.env_id for each in failures if not each.env_intact)
             self.in_flight.difference_update(each.env_id for each in failures)
             self._gate.state = OPEN
@@ -433,31 +412,6 @@ class Pool:
         if env_ids:
             raise ResetNeededError(f"call reset() first: {name_envs(env_ids)} {why}")
 
-    def _send_steps(self, actions: Any, env_ids: list[int] | None, order: int) -> None:
-        code = self._actions.write(actions, _EVERY_ROW if env_ids is None else env_ids)
-        order |= code << ACTION_SHIFT
-        groups = self._backend.groups
-        requests: list[tuple[int, Sequence[int], protocol.Message]] = []
-        if code == PICKLED:
-            shares = dict(enumerate(groups)) if env_ids is None else self._by_worker(env_ids)
-            for worker, positions in shares.items():
-                ids = list(positions) if env_ids is None else [env_ids[at] for at in positions]
-                packed = self._actions.pack(actions, positions, self._dumps)
-                requests.append((worker, ids, (protocol.STEP, ids, order, packed)))
-        elif env_ids is None:
-            requests = [(worker, group, order) for worker, group in enumerate(groups)]
-        else:
-            worker_of = self._worker_of.__getitem__
-            for worker, run in itertools.groupby(sorted(env_ids, key=worker_of), worker_of):
-                ids = list(run)
-                whole = len(ids) == len(groups[worker])
-                requests.append((worker, ids, order if whole else (protocol.STEP, ids, order, None)))
-        self._send(requests, order)
-
-    def _pickle_resets(self, arguments: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
-        what = "an argument of reset"
-        return [None if kwargs is None else self._dumps(dict(kwargs), what) for kwargs in arguments]
-
     def _send_resets(
         self,
         env_ids: Sequence[int],
@@ -473,33 +427,15 @@ class Pool:
                 dispatcher.history.note_seed(env_id, kwargs.get("seed"))
                 self._needs_reset.discard(env_id)
                 self._never_reset.discard(env_id)
-        requests = []
-        for worker, positions in self._by_worker(env_ids).items():
-            ids, own = [env_ids[at] for at in positions], [pickled[at] for at in positions]
-            requests.append((worker, ids, (protocol.RESET, ids, order, own)))
-        self._send(requests, order)
+        self._send(self._builder.resets(env_ids, pickled, order), order)
 
-    def _send(
-        self, requests: Sequence[tuple[int, Sequence[int], protocol.Message]], order: int
-    ) -> None:
+    def _send(self, requests: Requests, order: int) -> None:
         self._gate.state = WORKING
         self._dispatcher.order = order
         for worker, ids, request in requests:
             self.in_flight.update(ids)
             self._dispatcher.send_rows(worker, ids, request)
         self._gate.state = OPEN
-
-    def _by_worker(self, env_ids: Sequence[int]) -> dict[int, Any]:
-        """Return, for each worker, the positions of its envs in `env_ids`."""
-        shares: dict[int, list[int]] = {}
-        worker_of = self._worker_of
-        for position, env_id in enumerate(env_ids):
-            worker = worker_of[env_id]
-            if worker in shares:
-                shares[worker].append(position)
-            else:
-                shares[worker] = [position]
-        return shares
 
 
 def _deadline(timeout: float | None) -> float | None:

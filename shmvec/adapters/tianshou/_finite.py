@@ -113,6 +113,7 @@ def _says_spent(obs: Any) -> bool:
         return bool(obs) and all(map(_says_spent, obs.values()))
     if not isinstance(obs, np.ndarray | np.generic) or not obs.size:
         return False
+    obs = np.asarray(obs)
     if obs.dtype.kind == "f":
         return bool(np.isnan(obs).all())
     wide_integer = obs.dtype.kind in "iu" and obs.dtype.itemsize >= 4

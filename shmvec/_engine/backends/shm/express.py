@@ -26,11 +26,15 @@ from shmvec._engine.data.protocol import PING, QUIET, WHOLE_GROUP, Message
 
 
 def express_step(
-    plan: ExpressPlan, channels: list[Channel], spinner: Spinner, send: Callable[[int, Message], None]
+    plan: ExpressPlan,
+    channels: list[Channel],
+    spinner: Spinner,
+    send: Callable[[int, Message], None],
 ) -> Callable[[Any], Any]:
     gate, view, order, choose_slot, plain, read, finish = plan
     dtype, shape, home_code = view.dtype, view.shape, (order | QUIET) + CODE_OFFSET
-    obs, rewards, terminated, truncated = plain or (None,) * 4
+    arrays: Any = plain or (None,) * 4
+    obs, rewards, terminated, truncated = arrays
 
     def step(actions: Any) -> Any:
         if type(actions) is not ndarray or actions.shape != shape or actions.dtype != dtype:
@@ -68,7 +72,9 @@ def express_step(
         for worker, channel in enumerate(channels[at:], at):
             if worker == at and reply is not None:
                 events.append((worker, [reply]))
-            elif channel.unread_in.value or (reply is not None and spinner.wait((channel.unread_in,))):
+            elif channel.unread_in.value or (
+                reply is not None and spinner.wait((channel.unread_in,))
+            ):
                 events.append((worker, [channel.take()]))
             else:
                 reply = None

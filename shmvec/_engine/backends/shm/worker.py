@@ -138,7 +138,7 @@ class _Server:
                 channel.put(request, following)
                 self._ring()
             else:
-                message = request if request >= 0 else channel.read_body(cell)
+                message: Any = request if request >= 0 else channel.read_body(cell)
                 if request < 0 and message[0] == protocol.CLOSE:
                     return
                 reply = handle(message)

@@ -1,0 +1,13 @@
+import pytest
+
+from tests import leaks, snippets
+from tests.frameworks import require
+
+require("torch")
+
+
+@pytest.mark.parametrize("code", snippets.snippets(snippets.FRAMEWORKS - {"ding"}))
+def test_snippet(code):
+    snippets.check(code)
+    # Ray's processes, and the standard library's helpers, end a moment after the program does.
+    assert not leaks.wait_until_gone([each.pid for each in leaks.live_descendants()], 30)
