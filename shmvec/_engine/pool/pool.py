@@ -18,7 +18,7 @@ from typing import Any
 from shmvec._engine.backends.base import CALM, CLOSED, OPEN, WORKING, Events, ExpressPlan, Gate
 from shmvec._engine.data import protocol
 from shmvec._engine.data.actions import ActionRing
-from shmvec._engine.data.failures import combine
+from shmvec._engine.data.failures import Failure, combine
 from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, SLOT_MASK, STREAM
 from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring, ring_bytes
 from shmvec._engine.data.trees import Array, Tree
