@@ -13,7 +13,7 @@ from benchmarks.workloads import WORKLOADS, cartpole
 from shmvec._bench import subjects
 from tests.frameworks import require
 
-require("torch")
+torch = require("torch")
 CARTPOLE_64 = WORKLOADS["cartpole-64"]
 SB3_CLASSES = ("shmvec", "SubprocVecEnv", "DummyVecEnv")
 
@@ -36,9 +36,16 @@ def test_tianshou_adapter(race):
     assert ratio("shmvec", "SubprocVectorEnv") >= 8
 
 
-def with_torch_policy(cls, workload):
-    import torch  # with its default threads
+THREADS = pytest.mark.parametrize("threads", [None, 1], ids=["default threads", "one thread"])
 
+
+def with_threads(threads, subject):
+    if threads is not None:
+        torch.set_num_threads(threads)
+    return subject()
+
+
+def with_torch_policy(cls, workload):
     with contextlib.closing(cls(workload.factories)) as envs:
         obs, outputs = envs.reset(seed=0)[0], envs.single_action_space.shape
         layers = [
@@ -59,14 +66,18 @@ def with_torch_policy(cls, workload):
 
 
 @pytest.mark.parametrize("name", ["cartpole-8", "cartpole-64", "cheetah-16"])
-def test_a_torch_policy_in_the_loop(name, race):
+@THREADS
+def test_a_torch_policy_in_the_loop(name, threads, race):
     classes = {
         "shmvec": shmvec.AsyncVectorEnv,
         "sync": gymnasium.vector.SyncVectorEnv,
         "async": partial(gymnasium.vector.AsyncVectorEnv, context="fork"),
     }
     ratio = race(
-        {each: partial(with_torch_policy, cls, WORKLOADS[name]) for each, cls in classes.items()}
+        {
+            each: partial(with_threads, threads, partial(with_torch_policy, cls, WORKLOADS[name]))
+            for each, cls in classes.items()
+        }
     )
     assert min(ratio("shmvec", "sync"), ratio("shmvec", "async")) >= 1
 
@@ -85,6 +96,9 @@ def ppo(name, size):
 
 
 @pytest.mark.parametrize("size", [8, 64])
-def test_sb3_ppo_end_to_end(size, race):
-    ratio = race({name: partial(ppo, name, size) for name in SB3_CLASSES})
+@THREADS
+def test_sb3_ppo_end_to_end(size, threads, race):
+    ratio = race(
+        {name: partial(with_threads, threads, partial(ppo, name, size)) for name in SB3_CLASSES}
+    )
     assert min(ratio("shmvec", "DummyVecEnv"), ratio("shmvec", "SubprocVecEnv")) >= 1
