@@ -43,6 +43,28 @@ class Moments:
         squares = self.squares + _column_sums(deviations) - total * shift
         self.count, self.mean, self.squares = count, centre + shift, squares
 
+    def standardize(self, rows: Array, low: Array, high: Array, epsilon: Array) -> Array | None:
+        """Check, `update`, scale and clip a small matrix in one go, or return None to say no.
+
+        The arithmetic is that of the separate steps, whose calls cost a third as much again.
+        """
+        if rows.ndim != 2 or not 0 < rows.size <= _SMALL or not self.count:
+            return None
+        rows = rows.astype(np.float64)
+        if not np.vdot(rows, rows) < _LARGEST:
+            return None
+        ones, count = _ones(len(rows)), self.count + len(rows)
+        size = np.array(float(count))
+        deviations = rows - self.mean
+        total = ones.dot(deviations)
+        deviations *= deviations
+        shift = total / size
+        squares = self.squares + ones.dot(deviations) - total * shift
+        self.count, self.mean, self.squares = count, self.mean + shift, squares
+        rows -= self.mean
+        rows /= np.sqrt(squares / size + epsilon)
+        return np.minimum(np.maximum(rows, low), high).astype(np.float32)  # type: ignore[no-any-return]
+
     def merge(self, other: Moments) -> None:
         count = self.count + other.count
         if other.count:

@@ -144,6 +144,10 @@ class Statistics:
 
     def _observe(self, obs: Any, env_ids: Sequence[int] | Array, counted: Array | bool) -> Any:
         """Check a batch of observations, take in its `counted` rows, and normalise it."""
+        if counted is True and type(obs) is np.ndarray:
+            quick = self._moments[()].standardize(obs, *self._constants)
+            if quick is not None:
+                return quick
         leaves = []
         for path, moments in self._moments.items():
             rows = self._leaf(obs, path).astype(np.float64)
