@@ -63,7 +63,7 @@ class Moments:
         self.count, self.mean, self.squares = count, self.mean + shift, squares
         rows -= self.mean
         rows /= np.sqrt(squares / size + epsilon)
-        return np.minimum(np.maximum(rows, low), high).astype(np.float32)  # type: ignore[no-any-return]
+        return np.minimum(np.maximum(rows, low), high).astype(np.float32)
 
     def merge(self, other: Moments) -> None:
         count = self.count + other.count
