@@ -30,9 +30,11 @@ class Conformance:
             assert assert_same_run(ours, theirs, 30) >= 10
 
     def test_mixed_spaces(self, options):
+        # One letter: in Gymnasium 1.1, which letters a seed draws differs between processes.
         def factory():
             space = spaces.Dict(
-                text=spaces.Text(5), pair=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))])
+                text=spaces.Text(9, charset="a"),
+                pair=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))]),
             )
             return Sampler(space, spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Discrete(2)))
 

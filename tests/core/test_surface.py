@@ -206,4 +206,12 @@ def test_max_concurrency(first_k):
 def test_nothing_is_reset_or_stepped_unasked(envs):
     assert envs.get_attr("episode") == envs.get_attr("steps") == (0, 0, 0)
     assert isinstance(envs, gymnasium.vector.VectorEnv)
-    assert "autoreset_mode" not in Counter.metadata
+
+
+def test_the_envs_own_metadata_is_left_alone():
+    class Own(Counter):
+        metadata = {"render_fps": 3}  # noqa: RUF012
+
+    with shmvec.AsyncVectorEnv([Own], num_workers=0) as envs:
+        assert envs.metadata.keys() == {"render_fps", "autoreset_mode"}
+    assert Own.metadata == {"render_fps": 3}
