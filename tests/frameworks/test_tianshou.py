@@ -196,7 +196,8 @@ def test_an_async_collector_over_normalisation():
             Rule(lambda obs: np.full(len(obs), 3), 9), envs, VectorReplayBuffer(4000, 4)
         )
         for _ in range(3):
-            stats = collector.collect(n_episode=6, reset_before_collect=True)
+            collector.reset()  # the buffer too, or it adds on the episodes that were cut short
+            stats = collector.collect(n_episode=6)
             assert (set(stats.lens), set(stats.returns)) == ({5}, {15})
         assert envs.env_num == 4
 
