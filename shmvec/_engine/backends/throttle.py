@@ -29,8 +29,7 @@ class Throttle(Backend):
 
     def send(self, worker: int, request: Message) -> None:
         self.busy.add(worker)
-        runs_envs = isinstance(request, int) or request[0] in (protocol.STEP, protocol.RESET)
-        if runs_envs or worker in self._held:
+        if protocol.runs_envs(request) or worker in self._held:
             self._held.setdefault(worker, deque()).append(request)
             self._release()
         else:

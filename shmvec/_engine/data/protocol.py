@@ -56,6 +56,11 @@ COPIES: Final = 6  # (slot, the rows themselves), where the ring is not shared
 WAITING: Final = 7  # share of their time that the group's envs spend waiting
 
 
+def runs_envs(request: Message) -> bool:
+    """Return whether a request steps or resets envs."""
+    return isinstance(request, int) or request[0] in (STEP, RESET)
+
+
 def activity_mark(operation: int, env_id: int) -> int:
     """Pack what a worker is doing into one word. Zero means that it is idle."""
     return env_id << 3 | operation

@@ -94,9 +94,8 @@ class ActorBackend(Backend):
             raise ClosedError("this vector env cannot be used: Ray was shut down")
         if not link.pending and link.placing is None:
             link.since = monotonic()
-        runs_envs = isinstance(request, int) or request[0] in (protocol.STEP, protocol.RESET)
         result = link.actor.handle.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-        link.pending.append((result, runs_envs))
+        link.pending.append((result, protocol.runs_envs(request)))
         self.busy.add(worker)
 
     def poll(self, timeout: float | None) -> Events:
