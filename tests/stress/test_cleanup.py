@@ -1,5 +1,6 @@
 """Nothing is left behind."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -132,9 +133,11 @@ def test_nothing_outlives_a_killed_caller(moment, platform):
         deadline = time.monotonic() + 2
 
         def ours():
-            return [
-                each.pid for each in leaks.live_descendants() if os.getpgid(each.pid) != script.pid
-            ]
+            pids = []
+            for each in leaks.live_descendants():
+                with contextlib.suppress(ProcessLookupError):  # it has ended meanwhile
+                    pids += [each.pid] * (os.getpgid(each.pid) != script.pid)
+            return pids
 
         assert not leaks.wait_until_gone(ours(), 2)
         assert not leaks.wait_until_gone(ours(), max(deadline - time.monotonic(), 0))

@@ -43,7 +43,9 @@ def interrupted(operation, after):
         if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
             return None
         frame.f_trace_opcodes = True
-        spinning = frame.f_code.co_filename.endswith("spinner.py")
+        spinning = (
+            frame.f_code.co_filename.endswith("spinner.py") or frame.f_code.co_name == "_spin"
+        )
         if event == "opcode" and not spinning and next(count) == after:
             raise KeyboardInterrupt
         return trace

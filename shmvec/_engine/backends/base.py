@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from shmvec._engine.data.protocol import Message
@@ -15,8 +15,9 @@ Events: TypeAlias = "list[tuple[int, list[Any]]]"  # a worker, and its replies i
 # The states of a pool.
 CALM: Final = 0  # idle and sound, so that the next lock-step needs no checks
 OPEN: Final = 1
-WORKING: Final = 2
-CLOSED: Final = 3
+IN_LANE: Final = 2  # a lock-step is under way, and only the lane knows of it
+WORKING: Final = 3
+CLOSED: Final = 4
 
 
 class Gate:
@@ -38,12 +39,39 @@ class ExpressPlan(NamedTuple):
     finish: Callable[[int, Events], Any]  # takes over, given the order and the replies so far
 
 
+class Lane(abc.ABC):
+    """A faster way to give every worker the same bare order, while all of them are idle.
+
+    Until `collect` or `leave` has returned, the back end's `busy` does not show the step.
+    """
+
+    @abc.abstractmethod
+    def starter(self, order: int) -> Iterator[Any]:
+        """Return an iterator whose `next` starts a step. No interrupt can split that."""
+
+    @abc.abstractmethod
+    def collect(self) -> Events | None:
+        """Wait briefly. Return None if every reply was WHOLE_GROUP, or else do as `leave`."""
+
+    @abc.abstractmethod
+    def leave(self) -> Events:
+        """Return the replies so far. The rest come through `poll`."""
+
+    @abc.abstractmethod
+    def express(self, plan: ExpressPlan) -> Callable[[Any], Any]:
+        """Return a whole lock-step of a calm pool as one function.
+
+        It takes the actions and returns the step's result, or None if it has done nothing.
+        """
+
+
 class Backend(abc.ABC):
     """Carries requests to workers and replies back. `send` never waits for a busy worker."""
 
     shares_memory = False
     in_process = False
     inherits_factories = False
+    lane: Lane | None = None
 
     def __init__(self, groups: list[range]) -> None:
         self.groups = groups
@@ -65,13 +93,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def poll(self, timeout: float | None) -> Events:
         """Wait for replies. It may return early with none. A death is a last reply, EXITED."""
-
-    def express(self, plan: ExpressPlan) -> Callable[[Any], Any] | None:
-        """Return a shortcut for lock-step, if there is one. It holds until a worker is replaced.
-
-        It takes the actions and returns the step's result, or None if it has done nothing.
-        """
-        return None
 
     @abc.abstractmethod
     def activity(self, worker: int) -> tuple[int, float]:

@@ -21,6 +21,7 @@ BUILD: Final = 4  # (BUILD, [pickled factory, or None for an inherited one])
 ATTACH: Final = 5  # (ATTACH, Layout)
 REVIVE: Final = 6  # (REVIVE, [Revival])
 CLOSE: Final = 7  # (CLOSE,)
+REPORT: Final = -1  # the lane's own: send the reply to the last lane step, unless it was sent
 
 OPERATION_NAMES: Final = {
     STEP: "step",
@@ -36,11 +37,10 @@ SLOT_MASK: Final = 0b111
 STREAM: Final = 0b1000  # publish each env as it finishes
 HOLD_RESET: Final = 0b10000  # no same-step autoreset: the caller starts every episode
 ACTION_SHIFT: Final = 5
-QUIET: Final = 1 << 9  # the shm back end's own: the caller is spinning, so do not ring
 
 # Replies. A bare env id says that this env's row is written and has no notes.
 WHOLE_GROUP: Final = -1  # the same, for every env of the group
-PING: Final = -2  # the shm back end's own request and reply, which mean nothing to the pool
+PING: Final = -2  # means nothing to the pool; the shm back end's lane also sends it as a request
 ROWS: Final = 1  # (ROWS, env_ids, {(note, env_id): value})
 ANSWER: Final = 2  # (ANSWER, [pickled result or Failure, in the order asked])
 EXITED: Final = 3  # (EXITED, how, whether replacing it is hopeless), from the back end

@@ -120,7 +120,7 @@ class Group:
         buffer = self._map_ring() if layout.shared else None
         seats = list(self._seats.values())
         self._stepper = Stepper(seats, layout, buffer, self._activity, self._publish)
-        self.step_all = self._stepper.run
+        self.step_all = self._stepper.step_all
         self._handlers[protocol.RESET] = self._stepper.reset
         return protocol.ROWS, [], {}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -24,6 +24,8 @@ from shmvec._engine.group.activity import Activity
 from shmvec._engine.group.seat import LostEpisode, Seat
 from shmvec._engine.group.writer import RowWriter
 
+_WHOLE = slice(None)
+
 
 class Stepper:
     """Runs STEP and RESET requests. Each returns its last reply, and publishes earlier ones."""
@@ -42,47 +44,45 @@ class Stepper:
         own_layout = dataclasses.replace(layout, num_envs=len(seats), slots=1)
         self._ring = Ring(layout, buffer) if layout.shared else Ring(own_layout)
         self._actions = ActionRing(self._ring)
-        self._group_actions: dict[int, Any] = {}
+        self._plain_actions: dict[int, Any] = {}  # ours, by each order that needs no pacing
         self._writer = RowWriter(self._ring)
         self.notes = self._writer.notes
         self._activity = activity
         ring = self._ring
         # A memoryview takes a scalar several times faster than an array does.
-        self._hot: tuple[Any, ...] = (
-            self._writer,
-            activity.mark,
-            activity.started_at if layout.timed else None,
-            ring.rewards.data,
-            ring.terminated.data,
-            ring.truncated.data,
-            ring.first.data,
-            ring.info_rows.data,
-        )
+        self._hot: tuple[Any, ...] = (self._writer, activity.mark, ring.rewards.data)
+        self._flags: tuple[Any, ...] = (ring.terminated.data, ring.truncated.data, ring.first.data)
+        self._info_rows = ring.info_rows.data
+        self._started_at = activity.started_at if layout.timed else None
         self._publish = publish
         self._next_step = layout.autoreset == "NextStep"
         self._same_step = layout.autoreset == "SameStep"
         for position, seat in enumerate(seats):
             self._writer.seat(seat, seat.env_id if layout.shared else position, layout.slots)
 
-    def _all_actions(self, order: int) -> Iterable[Any]:
-        rows = slice(self._first_id, self._first_id + len(self._seats))
-        view = self._actions.view(order >> ACTION_SHIFT)
-        if view is not None:
-            self._group_actions[order] = view[rows]
-        return self._actions.read(order >> ACTION_SHIFT, rows)
+    def step_all(self, order: int) -> Message:
+        """Step every env, with its action in the ring."""
+        actions = self._plain_actions.get(order)
+        if actions is None:
+            return self._step_seats(order, self._seats, self._all_actions(order))
+        # Each env gets an action of its own. The items of a 1-D array are copies already.
+        self._run(order, zip(self._seats, actions if actions.ndim == 1 else actions.copy()))  # noqa: B905
+        return self._reply(self._seats, order) if self.notes else WHOLE_GROUP
 
     def step(self, env_ids: list[int], order: int, packed: Any) -> Message:
         """Step some envs."""
         seats = self._seats_of(env_ids)
         if packed is None:
-            return self.run(order, seats, self._actions.read(order >> ACTION_SHIFT, env_ids))
+            return self._step_seats(
+                order, seats, self._actions.read(order >> ACTION_SHIFT, env_ids)
+            )
         try:
             actions = unpack(packed)
         except Exception as error:
             for seat in seats:
                 self._fail(seat, error, "unpickling its action")
             return self._reply(seats, order)
-        return self.run(order, seats, actions)
+        return self._step_seats(order, seats, actions)
 
     def reset(self, env_ids: list[int], order: int, arguments: list[bytes | None]) -> Message:
         """Reset some envs, and write the last observation of those without arguments again."""
@@ -103,24 +103,54 @@ class Stepper:
                 publish(self._reply([seat], order))
         return self._reply(seats if publish is None else seats[-1:], order)
 
-    def run(self, order: int, seats: list[Seat] | None = None, actions: Any = None) -> Message:
-        """Step some seats, or by default every env with its action in the ring."""
-        # Written flat on purpose. Beside real env code the caches are cold, and a call that costs
-        # 0.1 us in a bare loop costs about 1 us here.
-        writer, mark, started_at, rewards, ends, cuts, firsts, info_rows = self._hot
-        if seats is None:
-            seats, view = self._seats, self._group_actions.get(order)
-            actions = self._all_actions(order) if view is None else view.copy()
-        slot = order & SLOT_MASK
+    def _all_actions(self, order: int) -> Iterable[Any]:
+        rows = slice(self._first_id, self._first_id + len(self._seats))
+        view = self._actions.view(order >> ACTION_SHIFT)
+        if view is not None and self._started_at is None and not order & STREAM:
+            self._plain_actions[order] = view[rows]
+        return self._actions.read(order >> ACTION_SHIFT, rows)
+
+    def _step_seats(self, order: int, seats: list[Seat], actions: Iterable[Any]) -> Message:
         publish = self._publish if order & STREAM else None
-        for seat, action in zip(seats, actions):  # noqa: B905 - strict would cost an exception
+        turns: Iterator[tuple[Seat, Any]] = zip(seats, actions)  # noqa: B905 - it costs an exception
+        if self._started_at is not None or (publish is not None and len(seats) > 1):
+            turns = self._paced(turns, order, publish, seats[-1])
+        self._run(order, turns)
+        if seats is self._seats and self._shared and publish is None and not self.notes:
+            return WHOLE_GROUP
+        return self._reply(seats if publish is None else seats[-1:], order)
+
+    def _paced(
+        self,
+        turns: Iterator[tuple[Seat, Any]],
+        order: int,
+        publish: Callable[[Message], None] | None,
+        last: Seat,
+    ) -> Iterator[tuple[Seat, Any]]:
+        """Stamp the start of each turn, and publish each but the last when it has been taken."""
+        started_at, finished_at = self._started_at, self._writer.finished_at
+        for turn in turns:
             if started_at is not None:
                 started_at[0] = monotonic()
-            row = seat.row
+            yield turn
+            if publish is not None and (seat := turn[0]) is not last:
+                if self.notes or not self._shared:
+                    publish(self._reply([seat], order))
+                else:
+                    finished_at[seat.row] = monotonic()
+                    publish(seat.env_id)
+
+    def _run(self, order: int, turns: Iterator[tuple[Seat, Any]]) -> None:
+        # Written flat on purpose. Beside real env code the caches are cold, and a call that costs
+        # 0.1 us in a bare loop costs about 1 us here.
+        writer, mark, rewards = self._hot
+        slot = order & SLOT_MASK
+        for seat, action in turns:
             try:
                 if seat.reset_due:
                     mark[0] = seat.reset_mark
                     obs, info = seat.driver.reset()
+                    row, (ends, cuts, firsts) = seat.row, self._flags
                     rewards[row] = 0.0
                     seat.reset_due = ends[row] = cuts[row] = False
                     seat.flagged = firsts[row] = True
@@ -128,53 +158,44 @@ class Stepper:
                     mark[0] = seat.step_mark
                     obs, reward, terminated, truncated, info = seat.driver.step(action)
                     if type(reward) is seat.reward_type:
-                        rewards[row] = reward
+                        rewards[seat.row] = reward
                     else:
                         writer.reward(seat, reward)
                     if terminated or truncated:
+                        row, (ends, cuts, firsts) = seat.row, self._flags
                         ends[row], cuts[row], firsts[row] = terminated, truncated, False
                         seat.flagged, seat.reset_due = True, self._next_step
                         if self._same_step and not order & HOLD_RESET:
                             obs, info = self._reset_at_once(seat, slot, obs, info)
                     elif seat.flagged:
+                        row, (ends, cuts, firsts) = seat.row, self._flags
                         seat.flagged = ends[row] = cuts[row] = firsts[row] = False
-                seat.obs = obs
-                if seat.vectors is None:
-                    writer.observation(seat, slot, obs)
-                else:
+                seat.obs, vectors = obs, seat.vectors
+                if vectors is not None:
                     try:  # a memoryview refuses any other shape or dtype, faster than we could
-                        seat.vectors[slot][:] = obs
+                        vectors[slot][_WHOLE] = obs
                     except Exception:
-                        seat.vectors = None
-                    if seat.vectors is None:
-                        writer.observation(seat, slot, obs)
+                        vectors = seat.vectors = None
+                if vectors is None:
+                    writer.observation(seat, slot, obs)
+                if not (seat.schema_id or info):
+                    continue
                 packer = seat.packer
-                if packer is None:
-                    if info or seat.schema_id:
-                        writer.info(seat, info)
-                elif (
-                    type(info) is dict
-                    and [*map(type, info.values())] == packer.kinds
+                if (
+                    packer is not None
+                    and type(info) is dict
+                    and [*map(type, values := info.values())] == packer.kinds
                     and [*info] == packer.keys
                 ):
                     try:
-                        packer.pack_into(info_rows, row * INFO_ROW_BYTES, *info.values())
+                        packer.pack_into(self._info_rows, seat.row * INFO_ROW_BYTES, *values)
+                        continue
                     except struct.error:
-                        writer.info(seat, info)
-                else:
-                    writer.info(seat, info)
+                        pass
+                writer.info(seat, info)
             except Exception as error:
                 self._fail(seat, error)
-            if publish is not None and seat is not seats[-1]:
-                if self.notes or not self._shared:
-                    publish(self._reply([seat], order))
-                else:
-                    writer.finished_at[row] = monotonic()
-                    publish(seat.env_id)
         mark[0] = 0
-        if seats is self._seats and self._shared and publish is None and not self.notes:
-            return WHOLE_GROUP
-        return self._reply(seats if publish is None else seats[-1:], order)
 
     def _reset_at_once(self, seat: Seat, slot: int, obs: Any, info: Any) -> tuple[Any, Any]:
         """Capture the end of an episode, and return the start of the next."""

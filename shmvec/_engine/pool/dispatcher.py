@@ -53,9 +53,10 @@ class Dispatcher:
             self.watch.frozen_since.pop(worker, None)
         self.backend.send(worker, request)
 
-    def adopt_step(self, order: int, events: Events) -> None:
-        """Take up the bookkeeping for a lock-step that a back end's shortcut began."""
-        self.order = order
+    def adopt_step(self, events: Events | None) -> None:
+        """Absorb what `Lane.collect` or `Lane.leave` returned."""
+        if events is None:
+            events = [(worker, [WHOLE_GROUP]) for worker in range(len(self.groups))]
         for owed, group in zip(self.owed, self.groups, strict=True):
             owed.update(group)
         if self.watch is not None:

@@ -15,9 +15,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from shmvec._engine.backends.base import CALM, CLOSED, OPEN, WORKING, Events, ExpressPlan, Gate
+from shmvec._engine.backends.base import (
+    CALM,
+    CLOSED,
+    IN_LANE,
+    OPEN,
+    WORKING,
+    Events,
+    ExpressPlan,
+    Gate,
+    Lane,
+)
 from shmvec._engine.data import protocol
-from shmvec._engine.data.actions import ActionRing
+from shmvec._engine.data.actions import PICKLED, ActionRing
 from shmvec._engine.data.failures import Failure, combine
 from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, SLOT_MASK, STREAM
 from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring, ring_bytes
@@ -39,6 +49,7 @@ from shmvec._errors import (
     name_envs,
 )
 
+_EVERY_ROW = slice(None)
 _LOOK_SECONDS = 0.1  # a caller that always finds rows ready must still learn of a death
 
 
@@ -57,7 +68,7 @@ class Pool:
         self.in_flight: set[int] = set()  # sent, and not yet delivered
         self._builder = RequestBuilder(backend)
         self._gate = Gate()
-        self.express: Callable[[Any], Any] = _no_shortcut  # see `Backend.express`
+        self.express: Callable[[Any], Any] = _no_shortcut  # see `Lane.express`
         self._closed_because = "it was closed"
         self._never_reset = set(range(self.num_envs))
         self._needs_reset: set[int] = set()
@@ -112,23 +123,37 @@ class Pool:
 
     def _finish_step(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         self.express = _no_shortcut
-        reader, dispatcher = self._reader, self._dispatcher
+        reader, dispatcher, lane = self._reader, self._dispatcher, self._backend.lane
         result = reader.read_step(self._finish_all(None))
         order = dispatcher.order & ~SLOT_MASK
         view = self._actions.view(order >> ACTION_SHIFT)
-        if view is not None and not dispatcher.restarts:  # which must record every row
+        if (
+            view is not None
+            and not dispatcher.restarts
+            and lane is not None
+            and lane is self._backend.lane
+        ):
             choose = self._lender.choose if self._has_spare_slots else None
             finish = functools.partial(_finish_express, weakref.ref(self))
             plan = ExpressPlan(
                 self._gate, view, order, choose, reader.plain_arrays(), reader.read_step, finish
             )
-            self.express = self._backend.express(plan) or _no_shortcut
+            self.express = lane.express(plan)
         return result
 
     def begin_step_all(self, actions: Any) -> None:
-        if self._gate.state != CALM:
+        gate = self._gate
+        if gate.state != CALM:
             self._prepare_step_all()
-        self._send(*self._builder.steps(self._actions, actions, None, self._lender.choose()))
+        code, lane = self._actions.write(actions, _EVERY_ROW), self._backend.lane
+        order = self._lender.choose() | code << ACTION_SHIFT
+        if lane is None or code == PICKLED:
+            self._send(self._builder.steps(self._actions, actions, None, order), order)
+        else:
+            gate.state = WORKING
+            self._dispatcher.order = order
+            next(lane.starter(order))
+            gate.state = IN_LANE
 
     def begin_reset_all(self, arguments: Sequence[Mapping[str, Any] | None]) -> None:
         """Discard what is in flight and reset. An entry of None repeats that env's observation."""
@@ -145,7 +170,8 @@ class Pool:
 
         After a timeout the batch can still be waited for. Any other operation discards it.
         """
-        self._enter()
+        if self._gate.state != IN_LANE or timeout is not None:
+            self._enter()
         self._abandoned = False
         slot = self._finish_all(_deadline(timeout))
         return None if slot < 0 else self._reader.read(slot, None)
@@ -167,7 +193,8 @@ class Pool:
             self._require_reset(self._needs_reset.intersection(env_ids))
         stream = stream and not self.in_bulk
         order = HOME_SLOT | STREAM * stream | HOLD_RESET * hold_reset
-        self._send(*self._builder.steps(self._actions, actions, env_ids, order))
+        order |= self._actions.write(actions, env_ids) << ACTION_SHIFT
+        self._send(self._builder.steps(self._actions, actions, env_ids, order), order)
 
     def send_resets(
         self, env_ids: list[int], arguments: Sequence[Mapping[str, Any]], *, stream: bool = True
@@ -327,7 +354,10 @@ class Pool:
         death = dispatcher.death
         if death is not None:
             raise WorkerDiedError(f"{death} The pool can only be closed now.", death.env_ids)
-        if self._gate.state == WORKING:
+        if self._gate.state == IN_LANE:
+            self._gate.state = WORKING
+            self._adopt(self._lane().leave())
+        elif self._gate.state == WORKING:
             self._needs_reset.update(range(self.num_envs))
             self._abandoned = True
             dispatcher.recover()
@@ -359,6 +389,13 @@ class Pool:
     def _finish_all(self, deadline: float | None) -> int:
         """Wait for a lock-step batch and return its slot, or -1 at the deadline."""
         dispatcher, busy = self._dispatcher, self._backend.busy
+        if self._gate.state == IN_LANE:
+            self._gate.state = WORKING
+            events = self._lane().collect()
+            if events is None and not dispatcher.restarts:  # which must record every row
+                self._gate.state = CALM
+                return dispatcher.order & SLOT_MASK
+            self._adopt(events)
         self._abandoned = True  # unless it is delivered below
         if busy and not self._wait(lambda: not busy, deadline):
             return -1
@@ -370,6 +407,16 @@ class Pool:
         calm = not self._needs_reset and not (self._may_warn and dispatcher.waiting_share)
         self._gate.state = CALM if calm and dispatcher.death is None else OPEN
         return dispatcher.order & SLOT_MASK
+
+    def _lane(self) -> Lane:
+        assert self._backend.lane is not None
+        return self._backend.lane
+
+    def _adopt(self, events: Events | None) -> None:
+        """Take up the bookkeeping for a lock-step that began in the lane."""
+        self.in_flight.update(range(self.num_envs))
+        self._dispatcher.adopt_step(events)
+        self._gate.state = OPEN
 
     def _raise(self, failures: list[Failure]) -> None:
         if failures:
@@ -448,6 +495,6 @@ def _no_shortcut(actions: Any) -> None:
 
 def _finish_express(reference: Any, order: int, events: Events) -> Any:
     pool: Pool = reference()
-    pool._dispatcher.adopt_step(order, events)
-    pool._gate.state = OPEN
+    pool._dispatcher.order = order
+    pool._adopt(events)
     return pool._finish_step()

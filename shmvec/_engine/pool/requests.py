@@ -30,12 +30,10 @@ class RequestBuilder:
 
     def steps(
         self, ring: ActionRing, actions: Any, env_ids: list[int] | None, order: int
-    ) -> tuple[Requests, int]:
-        """Store or pickle the actions of some envs, or of all. Return the full order too."""
-        code = ring.write(actions, slice(None) if env_ids is None else env_ids)
-        order |= code << ACTION_SHIFT
+    ) -> Requests:
+        """Step some envs, or all. Their actions are pickled if the order says so."""
         requests: Requests = []
-        if code == PICKLED:
+        if order >> ACTION_SHIFT == PICKLED:
             chosen = range(len(self.worker_of)) if env_ids is None else env_ids
             for worker, positions in self.positions(chosen).items():
                 ids = [chosen[at] for at in positions]
@@ -51,7 +49,7 @@ class RequestBuilder:
                 requests.append(
                     (worker, ids, order if whole else (protocol.STEP, ids, order, None))
                 )
-        return requests, order
+        return requests
 
     def pickled_resets(self, arguments: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
         what = "an argument of reset"

@@ -11,14 +11,10 @@ from typing import Any
 
 import posix_ipc
 
-from shmvec._engine.backends.base import Backend, Events, ExpressPlan
+from shmvec._engine.backends.base import Backend, Events
 from shmvec._engine.backends.shm import system
-from shmvec._engine.backends.shm.channel import (
-    CODE_MASK,
-    CODE_OFFSET,
-    Channel,
-)
-from shmvec._engine.backends.shm.express import express_step
+from shmvec._engine.backends.shm.channel import Channel
+from shmvec._engine.backends.shm.lane import ShmLane
 from shmvec._engine.backends.shm.launcher import TemplateProcess
 from shmvec._engine.backends.shm.spinner import Spinner
 from shmvec._engine.backends.shm.template import LOOK
@@ -27,12 +23,13 @@ from shmvec._engine.backends.shm.wiring import (
     STARTED,
     WANTED,
     Block,
+    LaneWords,
     Wiring,
     exit_word,
     read_exit_word,
 )
 from shmvec._engine.data import protocol
-from shmvec._engine.data.protocol import QUIET, Message
+from shmvec._engine.data.protocol import Message
 
 _MAX_SPUN_ON = 8  # with more busy workers than this, only the selector's cost is by what is ready
 _EXIT_CHECK_SECONDS = 0.1  # a spin sees no exits, so look at the selector this often anyway
@@ -74,6 +71,7 @@ class ShmBackend(Backend):
         self._links = [_Link(1) for _ in groups]
         self._channels: list[Channel] = []  # all of them, while every worker is connected
         self._blocks: list[Block] = []
+        self._lane_words: Any = None
         self._template: TemplateProcess | None = None
         self._selector: selectors.BaseSelector | None = None
         self._spinner = Spinner(self._readable)
@@ -85,6 +83,7 @@ class ShmBackend(Backend):
         wiring.open(self.groups)
         control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._blocks = [Block(control, wire) for wire in wiring.wires]
+        self._lane_words = LaneWords(control)
         for block in self._blocks:
             block.status[WANTED] = 1
         self._start_template()
@@ -101,11 +100,6 @@ class ShmBackend(Backend):
             link.channel.put(request, link.channel.next_in)
         elif link.backlog is not None:
             link.backlog.append(request)
-
-    def express(self, plan: ExpressPlan) -> Callable[[Any], Any] | None:
-        if not self._channels:
-            return None
-        return express_step(plan, self._channels, self._spinner, self.send)
 
     def poll(self, timeout: float | None) -> Events:
         events: Events = []
@@ -138,7 +132,7 @@ class ShmBackend(Backend):
         return self._blocks[worker].activity.read()
 
     def replace(self, worker: int) -> None:
-        self._channels = []
+        self._channels, self.lane = [], None
         status = self._blocks[worker].status
         self._links[worker].disconnect()
         self._links[worker] = _Link(status[WANTED] + 1)
@@ -158,11 +152,9 @@ class ShmBackend(Backend):
                 doubtful.append(worker)
                 continue
             link.channel.recover()
-            if not link.channel.answered():
-                self.busy.add(worker)
-                last = (link.channel.out_words[link.channel.next_out - 1] & CODE_MASK) - CODE_OFFSET
-                if last > 0 and last & QUIET:
-                    self.send(worker, protocol.PING)
+            self.busy.add(worker)
+            if link.channel.answered():  # but it may have a lane step
+                self.send(worker, protocol.PING)
         return doubtful
 
     def close(self, grace: float) -> None:
@@ -191,6 +183,7 @@ class ShmBackend(Backend):
             link.disconnect()
         # Mappings go when their last view does, so a batch that the caller keeps stays readable.
         self._links, self._channels, self._blocks, self._factories = [], [], [], ()
+        self.lane = self._lane_words = None
         if self._selector is not None:
             self._selector.close()
             self._selector = None
@@ -245,7 +238,7 @@ class ShmBackend(Backend):
             if link.channel.answered():
                 self.busy.discard(worker)
         if ended == link.generation:
-            self._channels = []
+            self._channels, self.lane = [], None
             link.gone = True
             self.busy.discard(worker)
             replies.append((protocol.EXITED, _describe_exit(exit_code), False))
@@ -259,14 +252,9 @@ class ShmBackend(Backend):
         except posix_ipc.ExistentialError:
             return  # it has just died, and its exit will ring
         self._wiring.unlink_semaphores(worker, link.generation)
-        block = self._blocks[worker]
+        block, (requests, replies, _) = self._blocks[worker], link.semaphores[-3:]
         link.channel = Channel(
-            block.requests,
-            block.replies,
-            link.semaphores[-2],
-            link.semaphores[-1],
-            readable_value=self._readable,
-            blocking=False,
+            block.requests, block.replies, requests, replies, readable_value=self._readable
         )
         for request in link.backlog or ():
             link.channel.put(request, 0)
@@ -274,6 +262,8 @@ class ShmBackend(Backend):
         channels = [each.channel for each in self._links if each.channel and not each.gone]
         if self._readable and len(channels) == len(self._links):
             self._channels = channels
+            dones = [each.semaphores[-1] for each in self._links]
+            self.lane = ShmLane(self._lane_words, channels, dones, self._spinner, self.send)
 
 
 def _describe_exit(exit_code: int) -> str:

@@ -18,14 +18,13 @@ from typing import Any, Final
 
 import posix_ipc
 
-from shmvec._engine.data.protocol import WHOLE_GROUP, Message
+from shmvec._engine.data.protocol import Message
 
 # A cell's word holds how far its sender has got with our messages, and a code: an int message
 # plus CODE_OFFSET, or zero for a pickled one.
 ACK_SHIFT: Final = 24
 CODE_MASK: Final = (1 << ACK_SHIFT) - 1
 CODE_OFFSET: Final = 3
-WHOLE_GROUP_CODE: Final = WHOLE_GROUP + CODE_OFFSET
 
 _BODY_BYTES = 1024
 _HEADER = struct.Struct("qq")  # length, and offset in the spill file or -1
@@ -69,7 +68,7 @@ class _Counted:
 
 
 class Channel:
-    """One end. Only a worker's end is `blocking`: the caller sleeps in a selector instead."""
+    """One end. Nothing here sleeps: a worker acquires for itself, and calls `read_acquired`."""
 
     def __init__(
         self,
@@ -79,12 +78,12 @@ class Channel:
         in_semaphore: Any,
         *,
         readable_value: bool,
-        blocking: bool,
     ) -> None:
         self._outbox, self._inbox = outbox, inbox
         self._posts = _Counted(out_semaphore.release, outbox.cells)
-        waits = blocking or readable_value  # a value above zero means that it will not block
-        acquire = in_semaphore.acquire if waits else functools.partial(in_semaphore.acquire, 0)
+        acquire = in_semaphore.acquire  # only after seeing a value, so that it will not block
+        if not readable_value:
+            acquire = functools.partial(acquire, 0)
         self._acquires = _Counted(acquire, inbox.cells)
         self._spilled: dict[int, tuple[int, int]] = {}
         self._spill_bytes = 0
@@ -108,11 +107,21 @@ class Channel:
         """Acquire the next message."""
         cell = self.next_in
         self.next_in = next(self.acquires)[1]
-        return self.message_at(cell)
+        return self._message_at(cell)
 
-    def message_at(self, cell: int) -> Any:
+    def read_acquired(self) -> Any:
+        """Return the next message, whose post has been acquired."""
+        cell = self.next_in
+        self.next_in = (cell + 1) % self._inbox.cells
+        return self._message_at(cell)
+
+    def forget_sent(self) -> None:
+        """Note that the other end has read everything, although no message of its says so."""
+        self._spilled = {}
+
+    def _message_at(self, cell: int) -> Any:
         code = self.in_words[cell] & CODE_MASK
-        return code - CODE_OFFSET if code else self.read_body(cell)
+        return code - CODE_OFFSET if code else self._read_body(cell)
 
     def take_all(self) -> list[Any]:
         """Return messages until the semaphore is seen empty."""
@@ -123,7 +132,7 @@ class Channel:
                 cell = self.next_in
                 self.next_in = next(acquires)[1]
                 code = words[cell] & CODE_MASK
-                messages.append(code - CODE_OFFSET if code else self.read_body(cell))
+                messages.append(code - CODE_OFFSET if code else self._read_body(cell))
         except posix_ipc.BusyError:
             pass
         return messages
@@ -136,7 +145,7 @@ class Channel:
         """Put the positions right after an interrupt. It may have lost a message just taken."""
         self.next_out, self.next_in = self._posts.position(), self._acquires.position()
 
-    def read_body(self, cell: int) -> Any:
+    def _read_body(self, cell: int) -> Any:
         inbox, start = self._inbox, cell * _BODY_BYTES
         length, offset = _HEADER.unpack_from(inbox.bodies, start)
         if offset < 0:

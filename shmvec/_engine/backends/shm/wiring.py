@@ -31,6 +31,16 @@ def read_exit_word(word: int) -> tuple[int, int]:
     return word >> 16, (word & 0xFFFF) - 256
 
 
+class LaneWords:
+    """The start of the control segment, which all workers share. See lane.py."""
+
+    def __init__(self, control: Any) -> None:
+        self.order = memoryview(control)[:_LINE].cast("q")
+        self.reported = memoryview(control)[_LINE : _LINE + 1]
+        # A hint: when a worker last finished a slow step.
+        self.finished_at: Any = memoryview(control)[2 * _LINE : 3 * _LINE].cast("d")
+
+
 class Wire(NamedTuple):
     """One worker's share. Its replacement takes it over."""
 
@@ -67,14 +77,14 @@ class Wiring:
     wires: list[Wire] = dataclasses.field(default_factory=list)
     descriptors: set[int] = dataclasses.field(default_factory=set)
     control: int = -1
-    control_bytes: int = 0
+    control_bytes: int = 3 * _LINE
     ring: int = -1  # empty until the workers have reported their spaces
 
     def open(self, groups: list[range]) -> None:
         per_worker = 3 if self.features.eventfd else 4
         # The template needs two more for each worker, and inherits the caller's limit.
         system.check_descriptor_room((per_worker + 2) * len(groups) + 16)
-        system.check_semaphore_room(2 * len(groups))
+        system.check_semaphore_room(3 * len(groups))
         self.control = self._own(system.new_segment(self.features))
         self.ring = self._own(system.new_segment(self.features))
         for env_ids in groups:
@@ -90,8 +100,8 @@ class Wiring:
             os.close(descriptor)
 
     def semaphore_names(self, worker: int, generation: int) -> list[str]:
-        """Return the names of the request semaphore and the reply semaphore."""
-        return [f"{self.name}{end}{worker:x}.{generation:x}" for end in "qr"]
+        """Return the names of the request, reply and `done` semaphores."""
+        return [f"{self.name}{end}{worker:x}.{generation:x}" for end in "qrd"]
 
     def unlink_semaphores(self, worker: int, generation: int) -> None:
         """Remove the names. The caller does so once it holds them; the template if it never did."""
