@@ -45,10 +45,10 @@ ROWS: Final = 1  # (ROWS, env_ids, {(note, env_id): value})
 ANSWER: Final = 2  # (ANSWER, [pickled result or Failure, in the order asked])
 EXITED: Final = 3  # (EXITED, how, whether replacing it is hopeless), from the back end
 
-# Notes: what a row needs that the ring cannot hold.
+# Notes: what a row needs that the ring cannot hold. Those before FAILURE are only the row's values.
 INFO: Final = 0  # pickled info
 OBS: Final = 1  # pickled leaves that have no place in the ring, or a whole unchecked observation
-FINAL: Final = 2  # pickled final observation and pickled final info
+FINAL: Final = 2  # final observation, whether that is raw bytes, and pickled info or None
 REWARD: Final = 3  # pickled reward that is not a plain number
 FAILURE: Final = 4  # Failure; the row is void
 SCHEMAS: Final = 5  # info schemas that this group has not announced yet

@@ -25,9 +25,10 @@ class Seat:
         "driver",
         "env",
         "env_id",
+        "fields",
+        "fields_by_schema",
         "flagged",
         "obs",
-        "packer",
         "reset_due",
         "reset_mark",
         "reward_type",
@@ -47,9 +48,9 @@ class Seat:
         self.driver: Any = None  # what is stepped and reset: the env, or a stand-in for it
         self.obs: Any = None
         self.targets: list[Any] = []  # the env's place in each slot
-        self.vectors: list[Any] | None = (
-            None  # the same as memoryviews, while a plain 1-D copy does
-        )
+        # The same as memoryviews, while a plain 1-D copy does.
+        self.vectors: list[Any] | None = None
+        self.fields_by_schema: dict[int, list[tuple[str, type, Any]]] = {}
         self.reset_due = False
         self.forget_row()  # it may hold a dead worker's values
 
@@ -58,7 +59,8 @@ class Seat:
         self.flagged = True
         self.reward_type: type | None = None
         self.schema_id = -1
-        self.packer: Any = None  # that of the last info, if it was all scalars
+        # The last info's keys, types and places, if it was all scalars.
+        self.fields: list[tuple[str, type, Any]] | None = None
 
 
 class LostEpisode:

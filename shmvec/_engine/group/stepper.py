@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
@@ -19,7 +18,7 @@ from shmvec._engine.data.protocol import (
     WHOLE_GROUP,
     Message,
 )
-from shmvec._engine.data.ring import HOME_SLOT, INFO_ROW_BYTES, Layout, Ring
+from shmvec._engine.data.ring import HOME_SLOT, Layout, Ring
 from shmvec._engine.group.activity import Activity
 from shmvec._engine.group.seat import LostEpisode, Seat
 from shmvec._engine.group.writer import RowWriter
@@ -52,7 +51,6 @@ class Stepper:
         # A memoryview takes a scalar several times faster than an array does.
         self._hot: tuple[Any, ...] = (self._writer, activity.mark, ring.rewards.data)
         self._flags: tuple[Any, ...] = (ring.terminated.data, ring.truncated.data, ring.first.data)
-        self._info_rows = ring.info_rows.data
         self._started_at = activity.started_at if layout.timed else None
         self._publish = publish
         self._next_step = layout.autoreset == "NextStep"
@@ -180,17 +178,16 @@ class Stepper:
                     writer.observation(seat, slot, obs)
                 if not (seat.schema_id or info):
                     continue
-                packer = seat.packer
-                if (
-                    packer is not None
-                    and type(info) is dict
-                    and [*map(type, values := info.values())] == packer.kinds
-                    and [*info] == packer.keys
-                ):
+                fields = seat.fields
+                if fields is not None and type(info) is dict and len(info) == len(fields):
                     try:
-                        packer.pack_into(self._info_rows, seat.row * INFO_ROW_BYTES, *values)
-                        continue
-                    except struct.error:
+                        for (known, kind, place), (key, value) in zip(fields, info.items()):  # noqa: B905
+                            if type(value) is not kind or key != known:
+                                break
+                            place[0] = value
+                        else:
+                            continue
+                    except ValueError:  # an int beyond 64 bits
                         pass
                 writer.info(seat, info)
             except Exception as error:
@@ -200,9 +197,9 @@ class Stepper:
     def _reset_at_once(self, seat: Seat, slot: int, obs: Any, info: Any) -> tuple[Any, Any]:
         """Capture the end of an episode, and return the start of the next."""
         lost = type(seat.driver) is LostEpisode
-        self._writer.observation(seat, slot, obs)  # only to check it
+        plain = self._writer.check_final(seat, slot, obs)
         try:
-            self._writer.final(seat, obs, info)
+            self._writer.final(seat, obs, plain, info)
         finally:  # an info that cannot be pickled must not leave the env finished
             obs, info = self._reset_env(seat, {})
         return obs, ({**(info or {}), "restarted": True} if lost else info)

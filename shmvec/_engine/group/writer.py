@@ -21,7 +21,7 @@ _REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
 
 
 class _Packer:
-    __slots__ = ("arrays", "id", "keys", "kinds", "pack_into", "schema", "size")
+    __slots__ = ("arrays", "by_field", "id", "pack_into", "schema", "size")
 
     def __init__(self, schema: InfoSchema) -> None:
         packing = struct.Struct(schema.format)
@@ -29,9 +29,14 @@ class _Packer:
         self.id = schema.id
         self.size = packing.size
         self.pack_into = packing.pack_into
-        self.keys = [field.key for field in schema.fields]
-        self.kinds = [field.kind for field in schema.fields]
         self.arrays = [at for at, field in enumerate(schema.fields) if field.kind is np.ndarray]
+        self.by_field = not self.arrays and "e" not in schema.format  # memoryviews lack float16
+
+    def fields_in(self, row: memoryview) -> list[tuple[str, type, Any]]:
+        return [
+            (field.key, field.kind, row[field.offset :][: struct.calcsize(code)].cast(code))  # type: ignore[call-overload]
+            for field, code in zip(self.schema.fields, self.schema.format[1:], strict=True)
+        ]
 
 
 class RowWriter:
@@ -125,12 +130,25 @@ class RowWriter:
         ring.terminated[row] = ring.truncated[row] = False
         seat.flagged = ring.first[row] = True
 
-    def final(self, seat: Seat, obs: Any, info: Any) -> None:
+    def check_final(self, seat: Seat, slot: int, obs: Any) -> bool:
+        """Refuse a final observation that does not fit. Return whether it is a plain array."""
+        plain = (
+            type(obs) is np.ndarray
+            and obs.shape == self._plain_shape
+            and obs.dtype == self._plain_dtype
+        )
+        if not plain:
+            self.observation(seat, slot, obs)
+            self.notes.pop((protocol.OBS, seat.env_id), None)
+        return plain
+
+    def final(self, seat: Seat, obs: Any, plain: bool, info: Any) -> None:
         """Capture the end of an episode before the reset can reuse its objects."""
-        self.notes.pop((protocol.OBS, seat.env_id), None)
+        empty = type(info) is dict and not info
         self.notes[protocol.FINAL, seat.env_id] = (
-            self._dumps(seat, obs, "final observation"),
-            self._dumps(seat, self._as_mapping(seat, info), "info"),
+            obs.tobytes() if plain else self._dumps(seat, obs, "final observation"),
+            plain,
+            None if empty else self._dumps(seat, self._as_mapping(seat, info), "info"),
         )
 
     def info(self, seat: Seat, info: Any) -> None:
@@ -139,13 +157,18 @@ class RowWriter:
             pickled = self._dumps(seat, self._as_mapping(seat, info), "info")
             self.notes[protocol.INFO, seat.env_id] = pickled
         schema_id = 0 if packer is None else packer.id
-        seat.packer = None if packer is None or packer.arrays else packer
         if schema_id != seat.schema_id:
+            seat.fields = self._fields(seat, packer) if packer and packer.by_field else None
             self._schema_ids[seat.row] = seat.schema_id = schema_id
 
     def forget_announcements(self) -> None:
         """Announce each schema anew, as an interrupted caller may have dropped a reply."""
         self._announced.clear()
+
+    def _fields(self, seat: Seat, packer: _Packer) -> list[tuple[str, type, Any]]:
+        if packer.id not in seat.fields_by_schema:
+            seat.fields_by_schema[packer.id] = packer.fields_in(self._ring.info_rows[seat.row].data)
+        return seat.fields_by_schema[packer.id]
 
     def _pack(self, seat: Seat, info: dict[Any, Any]) -> _Packer | None:
         values: Any = info.values()
@@ -176,7 +199,7 @@ class RowWriter:
         return self._packers.get(signature)
 
     def _as_mapping(self, seat: Seat, info: Any) -> Any:
-        if isinstance(info, Mapping):
+        if type(info) is dict or isinstance(info, Mapping):
             return info
         if info is None:
             return {}

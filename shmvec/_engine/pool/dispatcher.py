@@ -53,6 +53,22 @@ class Dispatcher:
             self.watch.frozen_since.pop(worker, None)
         self.backend.send(worker, request)
 
+    def absorb_whole_step(self, events: Events | None) -> bool:
+        """Absorb a lane step that needs no bookkeeping. If it does, do nothing and return False."""
+        if self.restarts:  # every row must be recorded
+            return False
+        if events is None:
+            return True
+        noted = [reply[2] for _, (reply,) in events if reply != WHOLE_GROUP]
+        if len(events) < len(self.groups) or any(
+            max(each)[0] >= protocol.FAILURE for each in noted
+        ):
+            return False
+        for notes in noted:
+            for (note, env_id), value in notes.items():
+                self.reader.notes.setdefault(env_id, {})[note] = value
+        return True
+
     def adopt_step(self, events: Events | None) -> None:
         """Absorb what `Lane.collect` or `Lane.leave` returned."""
         if events is None:

@@ -11,12 +11,13 @@ from shmvec._engine.data.ring import Ring
 from shmvec._engine.data.trees import Array
 
 _PYTHON_KINDS = (int, float, bool)
+_copy = np.ndarray.copy
 
 
 class _Plan:
     """How to read one schema."""
 
-    def __init__(self, schema: InfoSchema, ring: Ring) -> None:
+    def __init__(self, schema: InfoSchema, ring: Ring, everyone: Array) -> None:
         self.keys = [(field.key, f"_{field.key}", field.kind) for field in schema.fields]
         self.dtype = np.dtype(
             [(f"f{at}", field.dtype, field.shape) for at, field in enumerate(schema.fields)]
@@ -24,7 +25,9 @@ class _Plan:
         self.names = self.dtype.names or ()
         self.rows = ring.info_rows[:, : self.dtype.itemsize]
         records = self.rows.view(self.dtype)[:, 0]
-        self.columns = [records[name] for name in self.names]
+        # Where every row has this schema, the batched infos are copies of these.
+        self.batched_keys = [name for key, mask_key, _ in self.keys for name in (key, mask_key)]
+        self.sources = [array for name in self.names for array in (records[name], everyone)]
 
 
 class Block(NamedTuple):
@@ -44,7 +47,7 @@ class InfoColumns:
         self.in_use = False
 
     def learn(self, schema: InfoSchema) -> None:
-        plan = self._plans[schema.id] = _Plan(schema, self._ring)
+        plan = self._plans[schema.id] = _Plan(schema, self._ring, self._everyone)
         if all(field.kind is not np.bool_ for field in schema.fields):
             self._uniform[np.full_like(self._ring.info_schemas, schema.id).tobytes()] = plan
         self.in_use = True
@@ -54,11 +57,7 @@ class InfoColumns:
         plan = self._uniform.get(self._ring.info_schemas.tobytes())
         if plan is None:
             return None
-        batched, new_mask = {}, self._everyone.copy
-        for (key, mask_key, _), column in zip(plan.keys, plan.columns):  # noqa: B905
-            batched[key] = column.copy()
-            batched[mask_key] = new_mask()
-        return batched
+        return dict(zip(plan.batched_keys, map(_copy, plan.sources)))  # noqa: B905
 
     def read(self, index: Array | None) -> list[Block]:
         """Return copies of the given rows, or of all, in the order of each schema's first row."""

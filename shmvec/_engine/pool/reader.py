@@ -47,7 +47,7 @@ class Rows:
     first: Array
     _blocks: list[info_columns.Block]
     _notes: dict[int, dict[int, Any]]  # by note, then by row
-    _reward_types: Array
+    _reward_types: bytes
 
     def batched_infos(self) -> dict[str, Any]:
         batched = self._merged(self._notes.get(protocol.INFO, {})) if self._notes else {}
@@ -76,9 +76,9 @@ class Rows:
     def env_rewards(self) -> Array | list[Any]:
         """Return the rewards in the envs' own types, or `rewards` if they were all floats."""
         odd = self._notes.get(protocol.REWARD, {})
-        if not odd and not self._reward_types.any():
+        if not odd and not self._reward_types.strip(b"\0"):
             return self.rewards
-        pairs = zip(self._reward_types.tolist(), self.rewards.tolist(), strict=True)
+        pairs = zip(self._reward_types, self.rewards.tolist(), strict=True)
         rewards = [REWARD_TYPES[code](reward) for code, reward in pairs]
         for row, reward in odd.items():
             rewards[row] = reward
@@ -101,13 +101,15 @@ class Reader:
             if tree.leaves[index].dtype is None
         ]
         self.columns = info_columns.InfoColumns(ring)
+        is_plain = tree.is_leaf and len(ring.observations) == 1
+        self._plain_obs = ring.observations[HOME_SLOT][0] if is_plain else None  # always copied
 
     def plain_arrays(self) -> tuple[Array, Array, Array, Array] | None:
         """Return the arrays whose copies are a whole step, for as long as no reply has a note."""
         ring = self._ring
-        if self.columns.in_use or len(ring.observations) > 1 or not self._tree.is_leaf:
+        if self.columns.in_use or self._plain_obs is None:
             return None
-        return ring.observations[HOME_SLOT][0], ring.rewards, ring.terminated, ring.truncated
+        return self._plain_obs, ring.rewards, ring.terminated, ring.truncated
 
     def read_step(self, slot: int) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Return every env's row as Gymnasium's `step` does."""
@@ -116,7 +118,8 @@ class Reader:
         if self.notes or infos is None:
             rows = self.read(slot, None)
             return rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.batched_infos()
-        obs = self._tree.unflatten(self._lender.hand_over(slot))
+        plain = self._plain_obs
+        obs = self._tree.unflatten(self._lender.hand_over(slot)) if plain is None else plain.copy()
         return obs, ring.rewards.copy(), ring.terminated.copy(), ring.truncated.copy(), infos
 
     def read(self, slot: int, env_ids: list[int] | None) -> Rows:
@@ -126,7 +129,8 @@ class Reader:
         if env_ids is None:
             index = None
             rows.env_ids, pick = self._all_ids, np.ndarray.copy
-            leaves = self._lender.hand_over(slot)
+            plain = self._plain_obs
+            leaves = self._lender.hand_over(slot) if plain is None else [plain.copy()]
         else:
             index = np.array(env_ids, np.intp)
             rows.env_ids, pick = env_ids, operator.itemgetter(index)
@@ -136,7 +140,9 @@ class Reader:
         rows.terminated = pick(ring.terminated)
         rows.truncated = pick(ring.truncated)
         rows.first = pick(ring.first)
-        rows._reward_types = pick(ring.reward_types)
+        rows._reward_types = (
+            ring.reward_types if index is None else pick(ring.reward_types)
+        ).tobytes()
         rows._blocks = self.columns.read(index) if self.columns.in_use else []
         rows._notes = self._open_notes(rows.env_ids) if self.notes else {}
         pickled = rows._notes.get(protocol.OBS, {})
@@ -162,10 +168,7 @@ class Reader:
         for row, env_id, notes in taken:
             for note, data in notes.items():
                 try:
-                    if note == protocol.FINAL:
-                        value = (pickling.loads(data[0]), pickling.loads(data[1]))
-                    else:
-                        value = pickling.loads(data)
+                    value = self._final(*data) if note == protocol.FINAL else pickling.loads(data)
                 except Exception as error:
                     message = (
                         f"env {env_id}: its {_NOTE_NAMES[note]} cannot be unpickled: {error!r}"
@@ -173,6 +176,13 @@ class Reader:
                     raise NotPicklableError(message) from error
                 opened.setdefault(note, {})[row] = value
         return opened
+
+    def _final(self, obs: bytes, plain: bool, info: bytes | None) -> tuple[Any, Any]:
+        leaf = self._tree.leaves[0] if plain else None
+        return (
+            pickling.loads(obs) if leaf is None else np.ndarray(leaf.shape, leaf.dtype, obs).copy(),
+            {} if info is None else pickling.loads(info),
+        )
 
 
 def _batcher(space: Any) -> Callable[[list[Any]], Any]:
