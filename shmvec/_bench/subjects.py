@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -115,7 +116,18 @@ def limit(workload: Workload) -> Iterator[Run]:
     """
     count = min(workload.num_envs, max(usable_cores(), workload.num_workers or 0))
     groups = split_evenly(workload.num_envs, count)
-    return at_once([functools.partial(_bare_loop, workload.factory, group) for group in groups])
+    loops: list[Subject] = [
+        functools.partial(_bare_loop, workload.factory, group) for group in groups
+    ]
+    if hasattr(os, "sched_getaffinity") and count == len(cores := sorted(os.sched_getaffinity(0))):
+        # The kernel may leave two loops on one core for a whole turn, which would flatter the rest.
+        loops = [functools.partial(_on_core, *each) for each in zip(cores, loops, strict=True)]
+    return at_once(loops)
+
+
+def _on_core(core: int, subject: Subject) -> Iterator[Run]:
+    os.sched_setaffinity(0, {core})
+    return subject()
 
 
 def at_once(subjects: list[Subject]) -> Iterator[Run]:

@@ -152,7 +152,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> StepResult:
         """Step every env with its action."""
-        result: StepResult | None = self._pool.express(actions)
+        express = self._pool.express  # a direct call would first search for a method
+        result: StepResult | None = express(actions)
         if result is None:
             self._require_idle("step")
             return self._pool.step_all(self._split(actions, self.num_envs))

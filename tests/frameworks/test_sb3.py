@@ -54,6 +54,17 @@ def test_rewards_are_writable_floats(reward, dtype):
         assert_same(envs.step([0])[1], np.ones(1, dtype))
 
 
+def test_a_call_or_a_reset_may_come_between_the_halves_of_a_step():
+    with contextlib.closing(SubprocVecEnv(counters(3), "fork")) as envs:
+        envs.reset()
+        envs.step_async(np.array([4, 5, 6]))
+        assert envs.get_attr("steps") == [1, 1, 1]
+        assert envs.step_wait()[1].tolist() == [4, 5, 6]
+        envs.step_async(np.array([7, 8, 9]))
+        assert envs.reset()[:, 1:].tolist() == [[2, 0, 0]] * 3
+        assert envs.step(np.array([1, 2, 3]))[0][:, 2:].tolist() == [[1, 1], [1, 2], [1, 3]]
+
+
 def test_attributes_methods_and_options():
     factories = [lambda name=name: gymnasium.Wrapper(Counter(name, 1)) for name in range(3)]
     with contextlib.closing(SubprocVecEnv(factories)) as envs:

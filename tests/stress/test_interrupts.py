@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import selectors
 import signal
 import sys
 
@@ -12,7 +13,7 @@ from gymnasium import error
 
 import shmvec
 from tests import scripts
-from tests.envs import GATE, KILL, RAISE, Faulty, Gate, counters
+from tests.envs import GATE, KILL, NAP, RAISE, Faulty, Gate, counters
 
 PACKAGE = os.path.dirname(shmvec.__file__)
 INTERRUPTED = """
@@ -74,6 +75,8 @@ def assert_fresh_and_right(envs, token):
 
 OPERATIONS = {
     "step": lambda envs: envs.step(np.ones(4, int)),
+    "next step": lambda envs: envs.step(np.ones(4, int)),
+    "slow step": lambda envs: envs.step(np.array([NAP, NAP, 1, 1])),
     "pickled step": lambda envs: envs.step([1] * 4),
     "reset": lambda envs: envs.reset(options={"large": bytes(5000)}),
     "call": lambda envs: envs.call("run", lambda env: bytes(5000)),
@@ -86,7 +89,9 @@ OPERATIONS = {
     ("operation", "options", "stride"),
     [
         ("step", {}, 1),
-        *((name, {}, 3) for name in OPERATIONS if name != "step"),
+        ("next step", {}, 1),
+        ("slow step", {}, 17),
+        *((name, {}, 3) for name in ("pickled step", "reset", "call", "first-k", "halves")),
         ("step", {"num_workers": 0}, 3),
         ("first-k", {"max_concurrency": 1}, 7),
     ],
@@ -97,6 +102,8 @@ def test_reset_recovers_from_an_interrupt_at_any_bytecode(operation, options, st
     with shmvec.AsyncVectorEnv(counters(4, Faulty), **options) as envs:
         assert_fresh_and_right(envs, 0)
         for after in itertools.count(0, stride):
+            if operation == "next step":  # straight after another, a step takes a shortcut
+                envs.step(np.ones(4, int))
             if not interrupted(lambda: OPERATIONS[operation](envs), after):
                 break
             if operation == "halves":  # Gymnasium's rule: a pending call must be waited for
@@ -152,3 +159,20 @@ def test_a_step_after_an_interrupted_one_is_refused_but_a_call_is_not(tmp_path):
         assert envs.get_attr("name") == (0,)
         with pytest.raises(error.ResetNeeded, match="interrupt"):
             envs.step([os.getpid()])
+
+
+def test_interrupt_after_interrupt_while_a_step_is_stuck(tmp_path, monkeypatch):
+    def ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    gate = Gate(tmp_path)
+    factories = counters(4, Faulty, gate=gate.path)
+    with shmvec.AsyncVectorEnv(factories, num_workers=2, context="fork") as envs:
+        assert_fresh_and_right(envs, 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(selectors.DefaultSelector, "select", ctrl_c)
+            for operation in [lambda: envs.step(np.array([GATE, 1, 1, 1]))] + [envs.reset] * 30:
+                with pytest.raises(KeyboardInterrupt):
+                    operation()
+        gate.open()
+        assert_fresh_and_right(envs, 1)

@@ -26,6 +26,7 @@ from shmvec._engine.backends.shm.spinner import SLICE_SECONDS, SPIN_SECONDS, Spi
 from shmvec._engine.backends.shm.wiring import LaneWords
 from shmvec._engine.data.protocol import REPORT, WHOLE_GROUP, Message
 
+_WHOLE = slice(None)
 _TOGGLE = 1 << 16  # makes a new word of the same order
 ORDER_MASK: Final = _TOGGLE - 1
 _PATIENCE_SECONDS = 0.01  # a semaphore shows no exit, so this is the longest that one goes unseen
@@ -78,16 +79,23 @@ class ShmLane(Lane):
         arrays: Any = plain or (None,) * 4
         obs, rewards, terminated, truncated = arrays
         dtype, shape, dones, reported = view.dtype, view.shape, self._dones, self._reported
+        scalars: Any = view.data if view.ndim == 1 else None
         starter, yields = self.starter(order), 0
 
         def step(actions: Any) -> Any:
             nonlocal yields
             if gate.state or type(actions) is not ndarray:
                 return None
-            if actions.shape != shape or actions.dtype != dtype:
+            if scalars is not None:
+                try:  # a memoryview refuses any other shape or dtype, faster than we could
+                    scalars[_WHOLE] = actions
+                except (ValueError, NotImplementedError):
+                    return None
+            elif actions.shape == shape and actions.dtype == dtype:
+                view[...] = actions
+            else:
                 return None
             gate.state = WORKING
-            view[...] = actions
             if choose_slot is None:
                 slot = 0
                 next(starter)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from os import sched_yield
 from time import monotonic
 from typing import Any
@@ -17,7 +18,10 @@ from shmvec._engine.backends.shm.wiring import LaneWords
 from shmvec._engine.data.protocol import CLOSE, PING, REPORT, WHOLE_GROUP, Message
 from shmvec._engine.group.group import Group
 
-_LOOK_SECONDS = 0.002  # about how often a busy worker looks at its core and times a wait
+# Quick requests are served in haste. Only now and then does a worker time its wait, look which
+# core it is on, and probe its envs. For slow ones it does so every time.
+_LOOK_SECONDS = 0.004
+_SLOW_SECONDS = 0.0007
 
 
 class Server:
@@ -46,7 +50,7 @@ class Server:
         self._spinner = spinner
         self._home = home
         self._finished = 0
-        self._looked_at, self._yields = 0.0, 0
+        self._looked_at = 0.0
 
     def publish(self, reply: Message) -> None:
         channel = self._channel
@@ -59,56 +63,74 @@ class Server:
             self._ring()
 
     def serve(self, group: Group) -> None:
+        # Flat, and all in locals, for the reason given in `ShmLane.express`.
         channel, order_word = self._channel, self._lane.order
         unread, acquire, post_done = channel.unread_in, self._requests.acquire, self._done.release
-        seen, yields = self._first_word, 0
-        reply: Message = PING  # to the last lane step
+        step_all: Callable[[int], Message] = group.handle
+        seen, served, hasty = self._first_word, 0, 0
+        reply: Message = PING  # to the last lane step, unless it is in the mailbox
         while True:
-            yields -= 1
-            while yields > 0 and not unread.value:
-                yields -= 1
+            served += 1
+            if served <= hasty and not unread.value:
                 sched_yield()
-            if not (hasty := yields > 0):
-                yields = self._spin()
+                if not (unread.value or self._spin_untimed()):
+                    hasty = 0
+            if served > hasty:
+                served, hasty = 0, self._look_and_spin(served)
             try:
                 acquire()
             except posix_ipc.SignalError:  # a handler that an env installed has run
                 continue
             word = order_word[0]
-            if word != seen:
-                seen = word
-                if hasty:
-                    reply = group.step_all(word & ORDER_MASK)
-                else:
-                    reply = group.handle(word & ORDER_MASK)
-                    self._lane.finished_at[0] = monotonic()
-                if reply != WHOLE_GROUP:
-                    channel.forget_sent()
-                    channel.put(reply, self._finished)
-                    self._lane.reported[0] = 1
-                    reply = PING
-                post_done()
+            if word == seen:
+                if not self._answer(group, reply):
+                    return
                 continue
-            request = channel.read_acquired()
-            if request in (PING, REPORT):
-                self._leave_lane(reply if request == REPORT else PING)
-            elif type(request) is tuple and request[0] == CLOSE:
-                return
+            seen = word
+            if served:
+                reply = step_all(word & ORDER_MASK)
             else:
-                answer = group.handle(request)
-                self._finished = channel.next_in
-                self.publish(answer)
+                reply, step_all = group.handle(word & ORDER_MASK), group.step_all
+                self._lane.finished_at[0] = monotonic()
+            if reply != WHOLE_GROUP:
+                channel.forget_sent()
+                channel.put(reply, self._finished)
+                self._lane.reported[0] = 1
+                reply = PING
+            post_done()
 
-    def _spin(self) -> int:
-        """Wait briefly for a request. Return how many requests and untimed yields may follow."""
-        spinner = self._spinner
+    def _answer(self, group: Group, lane_reply: Message) -> bool:
+        """Answer the next request in the mailbox. Return False if that is CLOSE."""
+        request = self._channel.read_acquired()
+        if request in (PING, REPORT):
+            self._leave_lane(lane_reply if request == REPORT else PING)
+        elif type(request) is tuple and request[0] == CLOSE:
+            return False
+        else:
+            reply = group.handle(request)
+            self._finished = self._channel.next_in
+            self.publish(reply)
+        return True
+
+    def _spin_untimed(self) -> bool:
+        requests, yields = self._requests, self._spinner.untimed
+        while yields:
+            sched_yield()
+            if requests.value:
+                return True
+            yields -= 1
+        return False
+
+    def _look_and_spin(self, served: int) -> int:
+        """Return how many requests to serve in haste, given how many came since the last look."""
         self._home.go_back()
         now = monotonic()
-        affordable = max(self._yields, 1) * _LOOK_SECONDS / (now - self._looked_at + 1e-9)
+        each, self._looked_at = (now - self._looked_at) / served, now
         if not self._channel.unread_in.value:
-            spinner.wait((self._requests,))
-        self._looked_at, self._yields = now, min(int(affordable), spinner.untimed)
-        return self._yields
+            self._spinner.wait((self._requests,))
+        if each > _SLOW_SECONDS:
+            return 0
+        return min(int(_LOOK_SECONDS / (each + 1e-9)), self._spinner.untimed)
 
     def _leave_lane(self, reply: Message) -> None:
         channel = self._channel

@@ -11,7 +11,7 @@ SPIN_SECONDS: Final = 0.001
 # A yield to a busy process costs that one's whole time slice, whereas a sleeper is let in as soon
 # as it is woken. One yield that takes this long shows such a process.
 SLICE_SECONDS: Final = 0.0012
-_UNTIMED_YIELDS = 48
+_UNTIMED_YIELDS = 64
 _MAX_CROWDED_REST = 2048
 _FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost slice
 _FORGIVEN_MISSES = 3  # in a row, as one slow step proves little
