@@ -11,7 +11,15 @@ import psutil
 import pytest
 
 import shmvec
-from benchmarks.workloads import WORKLOADS, ImageAndVector, ManyInfos, Synthetic, cartpole
+from benchmarks.workloads import (
+    WORKLOADS,
+    AwkwardPixels,
+    ImageAndVector,
+    ManyInfos,
+    Pixels,
+    Synthetic,
+    cartpole,
+)
 from shmvec._bench import subjects
 from shmvec._bench.measure import timed
 from shmvec._bench.subjects import GYM_ASYNC, GYM_SYNC, LIMIT, SHMVEC, Workload
@@ -44,6 +52,14 @@ def test_what_restarts_and_timeouts_cost(race):
     plain = partial(subjects.shmvec_subject, WORKLOADS["cartpole-64"])
     ratio = race({"plain": plain, "guarded": partial(plain, on_error="restart", step_timeout=60)})
     assert ratio("guarded", "plain") > 0.75
+
+
+def test_a_frames_address_does_not_matter(race):
+    envs = {"usual": Pixels, "awkward": AwkwardPixels}
+    ratio = race(
+        {name: partial(subjects.shmvec_subject, Workload(env, 16)) for name, env in envs.items()}
+    )
+    assert ratio("awkward", "usual") > 0.8
 
 
 def test_an_idle_pool(benchmark, record):
@@ -155,7 +171,7 @@ def test_the_callers_serial_time(benchmark, record):
         with shmvec.AsyncVectorEnv([Synthetic] * size, num_workers=workers) as envs:
             envs.reset()
             family = psutil.Process().children(recursive=True)
-            channels, actions = envs._pool._backend._channels, np.zeros(size, int)
+            dones, actions = envs._pool._backend.lane._dones, np.zeros(size, int)
             for _ in range(200):
                 for each in family:
                     each.suspend()
@@ -164,7 +180,7 @@ def test_the_callers_serial_time(benchmark, record):
                 spent = time.thread_time() - started
                 for each in family:
                     each.resume()
-                while not all(channel.unread_in.value for channel in channels):
+                while not all(done.value for done in dones):
                     os.sched_yield()
                 started = time.thread_time()
                 envs.step_wait()

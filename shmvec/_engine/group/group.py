@@ -18,6 +18,7 @@ from shmvec._engine.group.wait_probe import WaitProbe
 from shmvec._errors import NotPicklableError
 
 _log = logging.getLogger("shmvec")
+_SUIT_INTERVAL = 256
 
 
 class Group:
@@ -44,8 +45,9 @@ class Group:
         self._publish = publish
         self._factories = factories
         self._stepper: Stepper
-        self.step_all: Callable[[int], Message]  # `handle` for a bare order, minus the wait probe
+        self.step_all: Callable[[int], Message]  # `handle` for a bare order, minus its probes
         self._probe = WaitProbe()
+        self._handled_steps = 0
         self._until_probe = 0 if len(env_ids) > 1 else -1  # counts down; negative is never
         self._handlers: dict[int, Callable[..., Message]] = {
             protocol.CALL: self._call,
@@ -65,6 +67,9 @@ class Group:
             self._probe.start()
         reply = self.step_all(request) if type(request) is int else self._stepper.step(*request[1:])
         self._until_probe -= 1
+        if self._handled_steps % _SUIT_INTERVAL == 0:
+            self._stepper.suit_targets()
+        self._handled_steps += 1
         if probed:
             self._until_probe, waiting = self._probe.stop()
             if waiting is not None:

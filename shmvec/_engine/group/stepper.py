@@ -101,6 +101,11 @@ class Stepper:
                 publish(self._reply([seat], order))
         return self._reply(seats if publish is None else seats[-1:], order)
 
+    def suit_targets(self) -> None:
+        if self._writer.has_images:
+            for seat in self._seats:
+                self._writer.suit_targets(seat)
+
     def _all_actions(self, order: int) -> Iterable[Any]:
         rows = slice(self._first_id, self._first_id + len(self._seats))
         view = self._actions.view(order >> ACTION_SHIFT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import reprlib
 import struct
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from shmvec._engine.data import pickling, protocol
 from shmvec._engine.data.info_schema import InfoSchema, schema_of
 from shmvec._engine.data.ring import INFO_ROW_BYTES, REWARD_TYPES, Ring
 from shmvec._engine.data.trees import Leaf, checked
+from shmvec._engine.group.copying import is_image, suited_to
 from shmvec._engine.group.seat import Seat
 from shmvec._errors import BadValueError
 
@@ -57,6 +59,9 @@ class RowWriter:
         self._announced: set[int] = set()
         leaves = self._tree.leaves
         self._has_loose_leaves = any(leaf.dtype is None for leaf in leaves)
+        self.has_images = any(
+            is_image(each[0, ...]) for each in ring.observations[0] if each is not None
+        )
         self._int_ranges = [_int_range(leaf) for leaf in leaves]
         # An array of exactly this shape and dtype needs no further check.
         plain = ring.observations[0][0] if self._tree.is_leaf else None
@@ -74,6 +79,15 @@ class RowWriter:
         # Unchecked, a bytes or array.array must stay one, and a memoryview would take them too.
         if self._checked and self._plain_shape is not None and len(self._plain_shape) == 1:
             seat.vectors = [target.data for target in seat.targets]
+
+    def suit_targets(self, seat: Seat) -> None:
+        """Expect the seat's next frames at the address of its last."""
+        if self._tree.is_leaf:
+            seat.targets = [suited_to(seat.obs, place) for place in seat.targets]
+            return
+        with contextlib.suppress(Exception):  # a bad observation has been reported already
+            values = self._tree.flatten(seat.obs, "observation")
+            seat.targets = [list(map(suited_to, values, places)) for places in seat.targets]
 
     def observation(self, seat: Seat, slot: int, obs: Any) -> None:
         places = seat.targets[slot]

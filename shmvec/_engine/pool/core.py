@@ -26,13 +26,7 @@ from shmvec._engine.pool.lifetime import Lifetime
 from shmvec._engine.pool.options import PoolOptions
 from shmvec._engine.pool.reader import Reader
 from shmvec._engine.pool.requests import RequestBuilder, Requests
-from shmvec._errors import (
-    BusyError,
-    ClosedError,
-    ResetNeededError,
-    WorkerDiedError,
-    name_envs,
-)
+from shmvec._errors import BusyError, ClosedError, ResetNeededError, WorkerDiedError, name_envs
 
 _RESOURCES = ("_dispatcher", "_backend", "_actions", "_lender", "_reader", "_call", "_last_express")
 

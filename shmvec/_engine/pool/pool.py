@@ -6,10 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from shmvec._engine.backends.base import (
-    OPEN,
-    WORKING,
-)
+from shmvec._engine.backends.base import OPEN, WORKING
 from shmvec._engine.data.protocol import ACTION_SHIFT, HOLD_RESET, STREAM
 from shmvec._engine.data.ring import HOME_SLOT
 from shmvec._engine.pool.core import deadline_of
@@ -17,12 +14,7 @@ from shmvec._engine.pool.lock_step import LockStepPool
 from shmvec._engine.pool.options import check_env_ids
 from shmvec._engine.pool.reader import Rows
 from shmvec._engine.pool.requests import Call
-from shmvec._errors import (
-    BusyError,
-    NotInFlightError,
-    StepTimeoutError,
-    name_envs,
-)
+from shmvec._errors import BusyError, NotInFlightError, StepTimeoutError, name_envs
 
 _LOOK_SECONDS = 0.1  # a caller that always finds rows ready must still learn of a death
 
