@@ -71,6 +71,26 @@ class TestOnRay(ConformanceWithWorkers):
         assert [info["env_id"] for info in envs.step([0, 1], [2, 1])[4]] == [2, 1]
         envs.close()
 
+    def test_actors_that_reserve_nothing_go_where_they_are_placed(self, ray_running):
+        def nodes(count, **options):
+            backend = shmvec.RayBackend(**options)
+            with shmvec.AsyncVectorEnv(counters(count), backend=backend, num_workers=count) as envs:
+                return envs.call("run", node_of)
+
+        strategies = ray.util.scheduling_strategies
+        large = ray_running.add_node(num_cpus=8, object_store_memory=10**8)
+        try:
+            assert nodes(5).count(large.node_id) == 4
+            assert len(set(nodes(4, placement="pack"))) == 1
+            preferred = strategies.NodeAffinitySchedulingStrategy(large.node_id, soft=True)
+            assert nodes(4, placement=preferred) == (large.node_id,) * 4
+            group = ray.util.placement_group([{"CPU": 3}])
+            in_group = strategies.PlacementGroupSchedulingStrategy(group)
+            assert nodes(2, placement=in_group) == (large.node_id,) * 2
+            ray.util.remove_placement_group(group)
+        finally:
+            ray_running.remove_node(large)
+
     def test_evaluate_survives_the_loss_of_a_node(self, ray_running):
         doomed = ray_running.add_node(num_cpus=2, object_store_memory=10**8)
         ray_running.wait_for_nodes()

@@ -177,6 +177,7 @@ class ActorBackend(Backend):
         actor = _actor_class(self._step_timeout is not None).options(
             num_cpus=settings.num_cpus,
             num_gpus=settings.num_gpus,
+            memory=cluster.token_memory(settings),
             resources=dict(settings.resources or {}),
             runtime_env=dict(settings.runtime_env or {}),
             scheduling_strategy=strategy,

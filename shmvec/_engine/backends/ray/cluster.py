@@ -15,7 +15,10 @@ from shmvec._errors import needing_extra
 
 with needing_extra("ray", "ray"):
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    from ray.util.scheduling_strategies import (
+        NodeAffinitySchedulingStrategy,
+        PlacementGroupSchedulingStrategy,
+    )
 
 # A Ray that shmvec starts reports nothing, and the second switch keeps it on loopback.
 _PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -81,6 +84,15 @@ def reserved(settings: RayBackend) -> dict[str, float]:
     """Return what one actor reserves, by Ray's names."""
     amounts = {"CPU": settings.num_cpus, "GPU": settings.num_gpus, **(settings.resources or {})}
     return {name: amount for name, amount in amounts.items() if amount}
+
+
+def token_memory(settings: RayBackend) -> int | None:
+    """Ray puts an actor that reserves nothing on a random node, whatever its strategy says.
+
+    One byte prevents that. A placement group needs none, and its bundles may have none to give.
+    """
+    in_group = isinstance(settings.placement, PlacementGroupSchedulingStrategy)
+    return None if in_group or reserved(settings) else 1
 
 
 def capacity(needs: dict[str, float]) -> int:
