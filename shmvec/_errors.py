@@ -71,6 +71,12 @@ def name_envs(env_ids: Iterable[int]) -> str:
     return "envs " + ", ".join(map(str, ids))
 
 
+def still_in_flight(env_ids: Iterable[int]) -> BusyError:
+    return BusyError(
+        f"{name_envs(env_ids)}: still busy or in flight; receive the last result first"
+    )
+
+
 @contextlib.contextmanager
 def needing_extra(extra: str, module: str) -> Iterator[None]:
     """Turn the absence of an optional package into one line that says what to install."""

@@ -15,7 +15,7 @@ from gymnasium.vector.utils import create_empty_array
 
 from shmvec._engine.data.trees import Array, Tree, walk
 from shmvec._engine.pool.options import check_count, check_env_ids
-from shmvec._errors import BadValueError, BusyError, ResetNeededError, name_envs
+from shmvec._errors import BadValueError, ResetNeededError, still_in_flight
 from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
@@ -211,8 +211,7 @@ class FiniteEpisodes(Wrapper):
 
     def _require_idle(self, env_ids: Any) -> None:
         if self._pass is not None and not self._in_flight.isdisjoint(env_ids):
-            busy = name_envs(self._in_flight.intersection(env_ids))
-            raise BusyError(f"{busy}: still busy or in flight; receive the last result first")
+            raise still_in_flight(self._in_flight.intersection(env_ids))
 
     def _step(self, actions: Any, env_ids: list[int]) -> None:
         if env_ids:

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from shmvec._engine.data.actions import LeafBatches
 from shmvec._engine.data.trees import Array, checked
 from shmvec._engine.pool.options import check_count, check_env_ids
-from shmvec._errors import BadValueError, BusyError, NotInFlightError, ResetNeededError, name_envs
+from shmvec._errors import BadValueError, NotInFlightError, ResetNeededError, still_in_flight
 from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
@@ -226,9 +226,7 @@ class ModelRollout(Wrapper):
         for batch in self._queue:
             busy = np.intersect1d(batch.env_ids, rows).tolist()
             if busy:
-                raise BusyError(
-                    f"{name_envs(busy)}: still in flight; receive the last result first"
-                )
+                raise still_in_flight(busy)
 
     def _require_started(self, rows: Array) -> None:
         if (self._steps[rows] < 0).any():

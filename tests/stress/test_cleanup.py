@@ -204,6 +204,7 @@ def test_several_pools_coexist_and_close_in_any_order():
         pools.pop(0).close()
 
 
+@pytest.mark.slow
 def test_200_cycles_leave_everything_flat():
     def usage():
         gc.collect()

@@ -115,6 +115,7 @@ def test_reset_recovers_from_an_interrupt_at_any_bytecode(operation, options, st
     assert after > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "stride"), [(RAISE, 23), (KILL, 61)])
 def test_reset_recovers_from_an_interrupt_during_a_restart(fault, stride):
     with shmvec.AsyncVectorEnv(

@@ -14,7 +14,7 @@ from shmvec._engine.pool.lock_step import LockStepPool
 from shmvec._engine.pool.options import check_env_ids
 from shmvec._engine.pool.reader import Rows
 from shmvec._engine.pool.requests import Call
-from shmvec._errors import BusyError, NotInFlightError, StepTimeoutError, name_envs
+from shmvec._errors import NotInFlightError, StepTimeoutError, name_envs, still_in_flight
 
 _LOOK_SECONDS = 0.1  # a caller that always finds rows ready must still learn of a death
 
@@ -145,5 +145,4 @@ class Pool(LockStepPool):
             self.discard()
         check_env_ids(env_ids, self.num_envs)
         if not self.in_flight.isdisjoint(env_ids):
-            busy = name_envs(self.in_flight.intersection(env_ids))
-            raise BusyError(f"{busy}: still busy or in flight; receive the last result first")
+            raise still_in_flight(self.in_flight.intersection(env_ids))
