@@ -5,7 +5,6 @@ import itertools
 import os
 import selectors
 import signal
-import sys
 
 import numpy as np
 import pytest
@@ -14,8 +13,8 @@ from gymnasium import error
 import shmvec
 from tests import scripts
 from tests.envs import GATE, KILL, NAP, RAISE, Faulty, Gate, counters
+from tests.interrupts import interrupted
 
-PACKAGE = os.path.dirname(shmvec.__file__)
 INTERRUPTED = """
 import shmvec, sys
 from tests.envs import *
@@ -34,31 +33,6 @@ def test_ctrl_c_gives_one_traceback(moment):
         stderr = script.communicate(timeout=30)[1]
     assert stderr.count("Traceback") == 1
     assert stderr.endswith("KeyboardInterrupt\n")
-
-
-def interrupted(operation, after):
-    """Run `operation`, raising KeyboardInterrupt before bytecode number `after` of shmvec's."""
-    count, pid = itertools.count(), os.getpid()
-
-    def trace(frame, event, _):
-        if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
-            return None
-        frame.f_trace_opcodes = True
-        spinning = (
-            frame.f_code.co_filename.endswith("spinner.py") or frame.f_code.co_name == "_spin"
-        )
-        if event == "opcode" and not spinning and next(count) == after:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        operation()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
 
 
 def assert_fresh_and_right(envs, token):

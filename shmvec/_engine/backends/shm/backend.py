@@ -14,12 +14,14 @@ import posix_ipc
 from shmvec._engine.backends.base import Backend, Events
 from shmvec._engine.backends.shm import system
 from shmvec._engine.backends.shm.channel import Channel
+from shmvec._engine.backends.shm.home_core import Shelter
 from shmvec._engine.backends.shm.lane import ShmLane
 from shmvec._engine.backends.shm.launcher import TemplateProcess
 from shmvec._engine.backends.shm.spinner import Spinner
 from shmvec._engine.backends.shm.template import LOOK
 from shmvec._engine.backends.shm.wiring import (
     EXIT,
+    PID,
     STARTED,
     WANTED,
     Block,
@@ -263,7 +265,9 @@ class ShmBackend(Backend):
         if self._readable and len(channels) == len(self._links):
             self._channels = channels
             dones = [each.semaphores[-1] for each in self._links]
-            self.lane = ShmLane(self._lane_words, channels, dones, self._spinner, self.send)
+            words = self._lane_words
+            shelter = Shelter([each.status[PID] for each in self._blocks], words.away_until)
+            self.lane = ShmLane(words, channels, dones, self._spinner, shelter, self.send)
 
 
 def _describe_exit(exit_code: int) -> str:

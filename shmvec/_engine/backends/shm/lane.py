@@ -22,6 +22,7 @@ from numpy import ndarray
 
 from shmvec._engine.backends.base import CALM, WORKING, Events, ExpressPlan, Lane
 from shmvec._engine.backends.shm.channel import Channel
+from shmvec._engine.backends.shm.home_core import Shelter
 from shmvec._engine.backends.shm.spinner import SLICE_SECONDS, SPIN_SECONDS, Spinner
 from shmvec._engine.backends.shm.wiring import LaneWords
 from shmvec._engine.data.protocol import REPORT, WHOLE_GROUP, Message
@@ -31,6 +32,7 @@ _TOGGLE = 1 << 16  # makes a new word of the same order
 ORDER_MASK: Final = _TOGGLE - 1
 _PATIENCE_SECONDS = 0.01  # a semaphore shows no exit, so this is the longest that one goes unseen
 _OWN_LAP_SECONDS = 0.00005  # the rest of a longer yield was another process's time
+_STALL_SECONDS = 0.00005  # of idling on our core, while a worker has not even started
 _LATE_SECONDS = 0.0003  # results that lay ready for this long show a stranger on our core
 
 
@@ -43,6 +45,7 @@ class ShmLane(Lane):
         channels: list[Channel],
         dones: list[Any],
         spinner: Spinner,
+        shelter: Shelter,
         send: Callable[[int, Message], None],
     ) -> None:
         self._words = words
@@ -50,6 +53,7 @@ class ShmLane(Lane):
         self._channels = channels
         self._dones = dones
         self._spinner = spinner
+        self._shelter = shelter
         self._send = send
         self._starters: dict[int, Iterator[Any]] = {}
 
@@ -143,12 +147,15 @@ class ShmLane(Lane):
         spent = lap = 0.0
         now = monotonic()
         for worker in range(first, len(self._dones)):
-            done = self._dones[worker]
+            done, requests, idled = self._dones[worker], self._channels[worker].unread_out, 0.0
             while not done.value:
                 if spent > SPIN_SECONDS or now > deadline:
                     return self._spinner.missed()
-                if lap and not self._channels[worker].unread_out.value:
+                if not requests.value:
                     spent += min(lap, _OWN_LAP_SECONDS)
+                elif lap < _OWN_LAP_SECONDS and (idled := idled + lap) > _STALL_SECONDS:
+                    self._shelter.take_in(worker, requests)
+                    idled = -SPIN_SECONDS
                 sched_yield()
                 lap = monotonic() - now
                 now += lap

@@ -19,6 +19,7 @@ from shmvec._engine.group.activity import Activity
 WANTED: Final = 0  # by the caller: the generation that should be running
 STARTED: Final = 1  # by the worker: the generation whose semaphores can be opened
 EXIT: Final = 2  # by the template: the last generation that ended, and its exit code
+PID: Final = 3  # by the worker, before STARTED: only ever used to move it between cores
 
 _LINE = 64
 
@@ -37,8 +38,9 @@ class LaneWords:
     def __init__(self, control: Any) -> None:
         self.order = memoryview(control)[:_LINE].cast("q")
         self.reported = memoryview(control)[_LINE : _LINE + 1]
-        # A hint: when a worker last finished a slow step.
+        # Hints: when a worker last finished a slow step, and when workers may go home again.
         self.finished_at: Any = memoryview(control)[2 * _LINE : 3 * _LINE].cast("d")
+        self.away_until: Any = memoryview(control)[3 * _LINE : 4 * _LINE].cast("d")
 
 
 class Wire(NamedTuple):
@@ -77,7 +79,7 @@ class Wiring:
     wires: list[Wire] = dataclasses.field(default_factory=list)
     descriptors: set[int] = dataclasses.field(default_factory=set)
     control: int = -1
-    control_bytes: int = 3 * _LINE
+    control_bytes: int = 4 * _LINE
     ring: int = -1  # empty until the workers have reported their spaces
 
     def open(self, groups: list[range]) -> None:

@@ -22,7 +22,7 @@ from shmvec._engine.backends.shm.channel import Channel
 from shmvec._engine.backends.shm.home_core import HomeCore
 from shmvec._engine.backends.shm.server import Server
 from shmvec._engine.backends.shm.spinner import Spinner
-from shmvec._engine.backends.shm.wiring import STARTED, Block, LaneWords, Wiring
+from shmvec._engine.backends.shm.wiring import PID, STARTED, Block, LaneWords, Wiring
 from shmvec._engine.group.group import Group
 
 _ORPHAN_CHECK_SECONDS = 0.25
@@ -49,10 +49,9 @@ def run_worker(
     requests, replies, done = (posix_ipc.Semaphore(name, posix_ipc.O_CREX) for name in names)
     readable = wiring.features.semaphore_value
     channel = Channel(block.replies, block.requests, replies, requests, readable_value=readable)
-    home = HomeCore(worker, len(wiring.wires))
-    server = Server(
-        channel, requests, done, LaneWords(control), wire.doorbell, Spinner(readable), home
-    )
+    lane = LaneWords(control)
+    home = HomeCore(worker, len(wiring.wires), lane.away_until)
+    server = Server(channel, requests, done, lane, wire.doorbell, Spinner(readable), home)
     group = Group(
         wire.env_ids,
         block.activity,
@@ -61,6 +60,7 @@ def run_worker(
         factories=factories,
     )
     _close_when_nudged(group)
+    block.status[PID] = os.getpid()
     block.status[STARTED] = generation
     wire.doorbell.ring()
     try:
