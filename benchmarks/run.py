@@ -62,9 +62,10 @@ def entrants(name: str) -> dict[str, Subject]:
 
 def machine() -> dict[str, Any]:
     lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
-    models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    cpu = {key.strip(): value for key, _, value in (line.partition(": ") for line in lines)}
     return {
-        "processor": models[0] if models else platform.machine(),
+        "processor": cpu.get("model name", platform.machine()),
+        "cpu_family": cpu.get("cpu family"),  # a virtual machine's model name may say little
         "cores": usable_cores(),
         "system": platform.system(),
         "python": platform.python_version(),

@@ -1,4 +1,4 @@
-"""Keep one worker on each core, unless another program's thread crowds that core.
+"""Keep one worker on each core, unless a busy thread crowds that core.
 
 With a worker for every core, the spinning caller is one task too many. The kernel keeps moving
 them about, and often leaves two workers on one core, which doubles a step's time. Pinning would
