@@ -38,6 +38,7 @@ def test_light_envs(env_id, workers, mode):
 
 @pytest.mark.parametrize(("mode", "workers"), [("NextStep", 2), ("SameStep", 3), ("Disabled", 0)])
 @pytest.mark.parametrize("env_id", ["Hopper-v5", "HalfCheetah-v5", "ale_py:ALE/Pong-v5"])
+@pytest.mark.slow
 def test_mujoco_and_atari(env_id, workers, mode):
     factory = functools.partial(gymnasium.make, env_id, max_episode_steps=25)
     assert check([factory] * 3, mode, 60, num_workers=workers) >= 3

@@ -25,6 +25,7 @@ shmvec.AsyncVectorEnv([stuck if sys.argv[1] == "factory" else Counter] * 2).call
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["factory", "call"])
 def test_ctrl_c_gives_one_traceback(moment):
     with scripts.start(INTERRUPTED, moment) as script:
@@ -59,6 +60,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operation", "options", "stride"),
     [
