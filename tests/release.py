@@ -15,9 +15,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1].resolve()
 TOOLS = ["pytest", "pytest-timeout", "hypothesis", "psutil", "pygame-ce"]
 OLDEST = ["numpy==1.26.*", "gymnasium==1.1.*"]
-# `make test` has run the heavy envs and the stress tests already.
+# The other targets have run the heavy envs and the stress tests already.
 CORE = ["tests/core", "tests/wrappers", "tests/stress/test_soak.py", "tests/stress/test_reports.py"]
-SELECTION = ["-m", "not slow", "-k", "not mujoco_and_atari"]
+SELECTION = ["-m", "not slow"]
 
 
 def run(*command, cwd):
