@@ -75,11 +75,6 @@ def test_an_idle_pool(benchmark, record):
         assert record("share of a core", (cpu_seconds() - before) / 5) < 0.01
 
 
-def on_one_core(subject):
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    return subject()
-
-
 def test_confined_to_one_core(race):
     workload = WORKLOADS["cartpole-64"]
     entrants = {
@@ -87,7 +82,8 @@ def test_confined_to_one_core(race):
         "4 workers": partial(subjects.shmvec_subject, dataclasses.replace(workload, num_workers=4)),
         GYM_SYNC: partial(subjects.gym_sync, workload),
     }
-    ratio = race({name: partial(on_one_core, subject) for name, subject in entrants.items()})
+    core = min(os.sched_getaffinity(0))
+    ratio = race({name: partial(subjects.on_core, core, each) for name, each in entrants.items()})
     assert min(ratio("default", GYM_SYNC), ratio("4 workers", GYM_SYNC)) > 0.7
 
 

@@ -121,11 +121,11 @@ def limit(workload: Workload) -> Iterator[Run]:
     ]
     if hasattr(os, "sched_getaffinity") and count == len(cores := sorted(os.sched_getaffinity(0))):
         # The kernel may leave two loops on one core for a whole turn, which would flatter the rest.
-        loops = [functools.partial(_on_core, *each) for each in zip(cores, loops, strict=True)]
+        loops = [functools.partial(on_core, *each) for each in zip(cores, loops, strict=True)]
     return at_once(loops)
 
 
-def _on_core(core: int, subject: Subject) -> Iterator[Run]:
+def on_core(core: int, subject: Subject) -> Iterator[Run]:
     os.sched_setaffinity(0, {core})
     return subject()
 

@@ -136,7 +136,8 @@ def test_nothing_outlives_a_killed_caller(moment, platform):
             pids = []
             for each in leaks.live_descendants():
                 with contextlib.suppress(ProcessLookupError):  # it has ended meanwhile
-                    pids += [each.pid] * (os.getpgid(each.pid) != script.pid)
+                    if os.getpgid(each.pid) != script.pid:
+                        pids.append(each.pid)
             return pids
 
         assert not leaks.wait_until_gone(ours(), 2)
