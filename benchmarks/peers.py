@@ -12,7 +12,7 @@ import numpy as np
 
 from shmvec._bench.measure import Run, timed
 from shmvec._bench.subjects import Workload, holding, random_actions
-from shmvec._engine.backends.machine import usable_cores
+from shmvec._transport.machine import usable_cores
 
 ENVPOOL_TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "cartpole": ("CartPole-v1", {}),

@@ -17,7 +17,7 @@ from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
 from shmvec._bench.measure import TURN_SECONDS, Subject, measure
 from shmvec._bench.subjects import LIMIT, SHMVEC
-from shmvec._engine.backends.machine import usable_cores
+from shmvec._transport.machine import usable_cores
 
 DOCS = Path(__file__).parents[1].resolve() / "docs"
 ENVPOOL = "EnvPool (its own C++ envs)"

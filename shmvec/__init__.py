@@ -1,8 +1,8 @@
 """Run reinforcement-learning environments in parallel, through shared memory."""
 
 from shmvec import wrappers
-from shmvec._engine.backends.ray_options import RayBackend
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
+from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec

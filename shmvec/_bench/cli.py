@@ -17,8 +17,8 @@ import shmvec
 from shmvec._bench import target, tune
 from shmvec._bench.measure import ROUNDS, measure
 from shmvec._bench.subjects import LIMIT, SHMVEC, Workload, standard_subjects
-from shmvec._engine.backends.machine import usable_cores
-from shmvec._engine.pool.options import PoolOptions
+from shmvec._pool.options import PoolOptions
+from shmvec._transport.machine import usable_cores
 
 
 def main(argv: Sequence[str] | None = None) -> int:

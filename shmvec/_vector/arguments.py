@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space, iterate
 
-from shmvec._engine.data.actions import LeafBatches
-from shmvec._engine.data.trees import Array, Tree, name_path, walk
+from shmvec._data.actions import LeafBatches
+from shmvec._data.trees import Array, Tree, name_path, walk
 from shmvec._errors import is_number
 
 

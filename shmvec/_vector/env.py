@@ -14,12 +14,12 @@ from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._engine.backends.ray_options import RayBackend
-from shmvec._engine.data.trees import Array
-from shmvec._engine.group import accessors
-from shmvec._engine.pool.options import PoolOptions, check_count
-from shmvec._engine.pool.pool import Pool
+from shmvec._data.trees import Array
 from shmvec._errors import BusyError, ClosedError, NotInFlightError
+from shmvec._group import accessors
+from shmvec._pool.options import PoolOptions, check_count
+from shmvec._pool.pool import Pool
+from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, spaces
 from shmvec._vector.batch import Batch
 

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, _find_spec
 
-from shmvec._engine.pool.options import check_count
+from shmvec._pool.options import check_count
 from shmvec._vector.env import AsyncVectorEnv
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]

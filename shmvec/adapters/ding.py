@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from shmvec._engine.pool.options import PoolOptions, check_count
-from shmvec._engine.pool.pool import Pool
-from shmvec._engine.pool.reader import Rows
 from shmvec._errors import NotInFlightError, needing_extra
+from shmvec._pool.options import PoolOptions, check_count
+from shmvec._pool.pool import Pool
+from shmvec._pool.reader import Rows
 from shmvec._vector.arguments import as_env_ids, seeds_for
 from shmvec.adapters import _atari, _in_worker, _tasks
 

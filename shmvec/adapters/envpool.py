@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._engine.backends.ray_options import RayBackend
-from shmvec._engine.data.trees import FIXED_SPACES, Tree
-from shmvec._engine.group import accessors
-from shmvec._engine.pool.options import PoolOptions, check_count, check_env_ids
-from shmvec._engine.pool.pool import Pool
-from shmvec._engine.pool.reader import Rows
+from shmvec._data.trees import FIXED_SPACES, Tree
 from shmvec._errors import NotInFlightError
+from shmvec._group import accessors
+from shmvec._pool.options import PoolOptions, check_count, check_env_ids
+from shmvec._pool.pool import Pool
+from shmvec._pool.reader import Rows
+from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, spaces
 from shmvec._vector.env import StepResult
 from shmvec.adapters import _tasks

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._engine.backends.ray_options import RayBackend
-from shmvec._engine.group import accessors
-from shmvec._engine.pool.options import PoolOptions, check_env_ids
-from shmvec._engine.pool.pool import Pool
 from shmvec._errors import NotInFlightError, needing_extra
+from shmvec._group import accessors
+from shmvec._pool.options import PoolOptions, check_env_ids
+from shmvec._pool.pool import Pool
+from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.arguments import ActionSplitter, as_env_ids
 from shmvec.adapters import _in_worker
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec._engine.data.trees import Array
+from shmvec._data.trees import Array
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._engine.data.failures import add_note
-from shmvec._engine.pool.options import check_count
+from shmvec._data.failures import add_note
 from shmvec._errors import ShmvecError
+from shmvec._pool.options import check_count
 
 
 class Shard:

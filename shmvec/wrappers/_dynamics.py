@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from shmvec._engine.data.trees import FIXED_SPACES, Array, Tree, checked, name_path, walk
+from shmvec._data.trees import FIXED_SPACES, Array, Tree, checked, name_path, walk
 from shmvec._errors import BadValueError
 from shmvec.wrappers import _rows
 

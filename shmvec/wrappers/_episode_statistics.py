@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from shmvec._engine.data.trees import Array
+from shmvec._data.trees import Array
 from shmvec._vector.batch import Batch
 from shmvec.wrappers._base import RowWrapper, layers, stepped_rows
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from shmvec._engine.data.failures import add_note
-from shmvec._engine.pool.options import check_count
+from shmvec._data.failures import add_note
+from shmvec._pool.options import check_count
 from shmvec.wrappers import _rows
 from shmvec.wrappers._base import layers
 from shmvec.wrappers._finite import FiniteEpisodes

@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import create_empty_array
 
-from shmvec._engine.data.trees import Array, Tree, walk
-from shmvec._engine.pool.options import check_count, check_env_ids
+from shmvec._data.trees import Array, Tree, walk
 from shmvec._errors import BadValueError, ResetNeededError, still_in_flight
+from shmvec._pool.options import check_count, check_env_ids
 from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult

@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._engine.data.actions import LeafBatches
-from shmvec._engine.data.trees import Array, checked
-from shmvec._engine.pool.options import check_count, check_env_ids
+from shmvec._data.actions import LeafBatches
+from shmvec._data.trees import Array, checked
 from shmvec._errors import BadValueError, NotInFlightError, ResetNeededError, still_in_flight
+from shmvec._pool.options import check_count, check_env_ids
 from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult

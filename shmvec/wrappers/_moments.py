@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._engine.data.trees import Array, Path, name_path
+from shmvec._data.trees import Array, Path, name_path
 from shmvec._errors import BadValueError, name_envs
 
 _LARGEST = 1e150  # its square, times any count, still fits a float64

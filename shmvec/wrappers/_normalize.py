@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._engine.data.trees import FIXED_SPACES, Array, Path, name_path, walk
+from shmvec._data.trees import FIXED_SPACES, Array, Path, name_path, walk
 from shmvec._errors import is_number
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult

@@ -9,9 +9,9 @@ from typing import Any, Final
 
 import numpy as np
 
-from shmvec._engine.pool.info_batch import row_of
 from shmvec._errors import ShmvecError
 from shmvec._vector.batch import Batch
+from shmvec._vector.infos import row_of
 from shmvec.wrappers._base import lost_rows
 
 MAX_RERUNS: Final = 5

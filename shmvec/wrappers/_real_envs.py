@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from shmvec._engine.data.trees import Array, Tree
+from shmvec._data.trees import Array, Tree
 from shmvec._errors import BadValueError
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec.wrappers import _rows

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._engine.data.actions import LeafBatches
-from shmvec._engine.data.trees import Array, Tree
-from shmvec._engine.pool import info_batch
+from shmvec._data.actions import LeafBatches
+from shmvec._data.trees import Array, Tree
+from shmvec._vector import infos as info_batch
 from shmvec._vector.batch import Batch
 
 _ARRAYS = ("rewards", "terminated", "truncated", "first")

@@ -12,7 +12,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from shmvec._engine.data.trees import Array, Path, name_path
+from shmvec._data.trees import Array, Path, name_path
 from shmvec._errors import BadValueError, is_number
 from shmvec.wrappers._moments import Moments, require_finite
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import shmvec
-from shmvec._engine.backends.machine import memory_ceiling, usable_cores
+from shmvec._transport.machine import memory_ceiling, usable_cores
 from tests import scripts
 from tests.envs import NAP, Counter, Faulty, counters
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import shmvec
-from shmvec._engine.pool.info_batch import row_of
+from shmvec._vector.infos import row_of
 from tests.envs import GATE, Counter, Faulty, Gate, counters
 
 

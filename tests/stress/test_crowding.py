@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import shmvec
-from shmvec._engine.backends.shm import home_core
-from shmvec._engine.backends.shm.home_core import Shelter
+from shmvec._transport.shm import home_core
+from shmvec._transport.shm.home_core import Shelter
 from tests.envs import Counter, counters
 from tests.interrupts import interrupted
 

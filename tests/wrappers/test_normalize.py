@@ -13,7 +13,7 @@ from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_allclose
 
 import shmvec
-from shmvec._engine.pool.info_batch import row_of
+from shmvec._vector.infos import row_of
 from shmvec.wrappers import (
     FiniteEpisodes,
     NormalizeObservation,

@@ -10,12 +10,12 @@ import numpy as np
 from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
-from shmvec._engine.backends.ray_options import RayBackend
-from shmvec._engine.data.trees import Array
-from shmvec._engine.pool.options import PoolOptions, check_env_ids
-from shmvec._engine.pool.pool import Pool
-from shmvec._engine.pool.reader import Rows
+from shmvec._data.trees import Array
 from shmvec._errors import NotInFlightError
+from shmvec._pool.options import PoolOptions, check_env_ids
+from shmvec._pool.pool import Pool
+from shmvec._pool.reader import Rows
+from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.arguments import as_env_ids, seeds_for
 from shmvec.adapters import _in_worker
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._engine.data.trees import Array
+from shmvec._data.trees import Array
 from shmvec._errors import ShmvecError
 from shmvec._vector.arguments import as_env_ids
 from shmvec.adapters.tianshou._envs import Factories, Step, SubprocVectorEnv, objects, stacked

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from tianshou import env as tianshou_env
 from tianshou.utils import RunningMeanStd
 
-from shmvec._engine.data.trees import Array, Path
+from shmvec._data.trees import Array, Path
 from shmvec._errors import BadValueError
 from shmvec._vector.arguments import as_env_ids
 from shmvec.adapters.tianshou._envs import Step, objects

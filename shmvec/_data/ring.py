@@ -1,0 +1,145 @@
+"""The ring: typed arrays over one block of memory, with a row for each env.
+
+Ownership rule: from the request that names an env until the reply that names it, that env's rows
+belong to its worker. At all other times they belong to the pool. Nothing else guards them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import mmap
+from typing import Any, Final
+
+import numpy as np
+
+from shmvec._data.trees import Array, Leaf, Tree
+
+HOME_SLOT: Final = 0  # never lent, so always free to write
+INFO_ROW_BYTES: Final = 1024
+ACTION_ITEM_BYTES: Final = 8  # room for any usual dtype, as actions are never cast
+LEND_BYTES: Final = 64 * 1024  # a smaller batch is copied in about a microsecond
+_CACHE_LINE = 64
+
+# Rewards of these types are stored as float64, with their index here in `reward_types`.
+REWARD_TYPES: Final = (float, int, np.float64, np.float32, np.int64, np.int32, np.float16, bool)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """All that a group needs to know to find its rows and fill them."""
+
+    num_envs: int
+    observations: Tree
+    actions: Tree
+    slots: int
+    autoreset: str  # the value of a Gymnasium AutoresetMode
+    shared: bool  # if not, each end has a ring of its own and replies carry copies of the rows
+    checked: bool  # if not, values that do not fit their space pass by the side channel
+    timed: bool  # whether groups stamp the start of each step and reset
+
+
+class Ring:
+    """The arrays of a `Layout`. Without a buffer they are private to this process."""
+
+    def __init__(self, layout: Layout, buffer: Any = None) -> None:
+        self.layout = layout
+        offsets, size = _plan(layout)
+        self._memory = memoryview(np.zeros(size, np.uint8).data if buffer is None else buffer)
+        self._offsets = offsets
+        self.rewards = self.view("rewards")
+        self.reward_types = self.view("reward_types")
+        self.terminated = self.view("terminated")
+        self.truncated = self.view("truncated")
+        self.first = self.view("first")
+        self.finished_at = self.view("finished_at")
+        self.info_schemas = self.view("info_schemas")
+        self.info_rows = self.view("info_rows")
+        # [slot][leaf]; None stands for a leaf with no fixed shape.
+        self.observations: list[list[Any]] = [
+            [
+                None if leaf.dtype is None else self.view((slot, index))
+                for index, leaf in enumerate(layout.observations.leaves)
+            ]
+            for slot in range(layout.slots)
+        ]
+
+    def view(self, name: Any) -> Array:
+        """Return a new array over one field. Every view of it keeps its `base` alive."""
+        offset, shape, dtype = self._offsets[name]
+        block = np.frombuffer(self._memory[offset : offset + _bytes(shape, dtype)], np.uint8)
+        return np.ndarray(shape, dtype, block)
+
+    def action_view(self, index: int, dtype: np.dtype[Any]) -> Array:
+        """Return one action leaf as `dtype`. A row's place does not depend on the dtype."""
+        shape = self.layout.actions.leaves[index].shape
+        rows = self.view(("actions", index))[:, : _bytes(shape, dtype)].view(dtype)
+        return rows.reshape(len(rows), *shape)
+
+    def copy_out(self, slot: int, rows: Any, info_bytes: int) -> list[bytes]:
+        """Return copies of some rows, for `copy_in` on another ring."""
+        return [array[rows].tobytes() for array in self._results(slot, info_bytes)]
+
+    def copy_in(self, slot: int, rows: list[int], copies: list[bytes]) -> None:
+        """Write the rows that `copy_out` returned."""
+        index = np.array(rows)
+        arrays = self._results(slot, len(copies[0]) // len(rows))
+        for array, data in zip(arrays, copies, strict=True):
+            array[index] = np.ndarray((len(rows), *array.shape[1:]), array.dtype, data)
+
+    def _results(self, slot: int, info_bytes: int) -> list[Array]:
+        return [
+            self.info_rows[:, :info_bytes],
+            self.info_schemas,
+            self.rewards,
+            self.reward_types,
+            self.terminated,
+            self.truncated,
+            self.first,
+            *(array for array in self.observations[slot] if array is not None),
+        ]
+
+
+def ring_bytes(layout: Layout) -> int:
+    """Return the size of the buffer that a ring needs."""
+    return _plan(layout)[1]
+
+
+def batch_bytes(leaf: Leaf, num_envs: int) -> int:
+    """Return the size of one leaf's batch."""
+    return 0 if leaf.dtype is None else num_envs * _bytes(leaf.shape, leaf.dtype)
+
+
+def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    return math.prod(shape) * int(np.dtype(dtype).itemsize)
+
+
+def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], int]:
+    fields: dict[Any, tuple[tuple[int, ...], Any]] = {
+        "rewards": ((), np.float64),
+        "reward_types": ((), np.uint8),
+        "terminated": ((), np.bool_),
+        "truncated": ((), np.bool_),
+        "first": ((), np.bool_),
+        "finished_at": ((), np.float64),
+        "info_schemas": ((), np.int64),
+        "info_rows": ((INFO_ROW_BYTES,), np.uint8),
+    }
+    for index, leaf in enumerate(layout.actions.leaves):
+        if leaf.dtype is not None:
+            fields["actions", index] = ((math.prod(leaf.shape) * ACTION_ITEM_BYTES,), np.uint8)
+    for slot in range(layout.slots):
+        for index, leaf in enumerate(layout.observations.leaves):
+            if leaf.dtype is not None:
+                # Unpickling copies a dtype; numpy compares its own instance fastest.
+                fields[slot, index] = (leaf.shape, np.dtype(leaf.dtype.str))
+    offsets, size = {}, 0
+    for name, (row_shape, dtype) in fields.items():
+        shape = (layout.num_envs, *row_shape)
+        # A field that may be lent has its pages to itself, so that a fork can swap them.
+        unit = mmap.PAGESIZE if _bytes(shape, dtype) >= LEND_BYTES else _CACHE_LINE
+        size += -size % unit
+        offsets[name] = (size, shape, dtype)
+        size += _bytes(shape, dtype)
+        size += -size % unit
+    return offsets, size

@@ -1,1 +1,0 @@
-"""The private engine. Imports point down only: pool, backends, group, data."""

@@ -1,0 +1,67 @@
+"""Build a group's envs and describe them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from shmvec._data import pickling
+from shmvec._errors import NotPicklableError, ShmvecError
+from shmvec._group.registry import RegistrationError
+
+ONE_PER_PROCESS_HINT = (
+    "Another env was already built in the same process, and some simulators allow only one per "
+    "process. If this is one of them, pass num_workers=num_envs."
+)
+
+
+class FactoryNotPortableError(NotPicklableError):
+    """A factory needs something that exists only in the caller's process."""
+
+
+class Description(NamedTuple):
+    """What the caller learns about an env without ever building one."""
+
+    observation_space: Any
+    action_space: Any
+    metadata: Any
+    render_mode: Any
+
+
+def describe(env: Any) -> Description:
+    return Description(*(getattr(env, name, None) for name in Description._fields))
+
+
+def load_factory(pickled: bytes) -> Any:
+    try:
+        return pickling.loads(pickled)
+    except Exception as error:
+        raise FactoryNotPortableError(f"a worker cannot unpickle the factory: {error!r}") from error
+
+
+def build(make: Callable[[], Any], neighbours: Iterable[Any]) -> Any:
+    """Return a new env that is none of the group's other envs."""
+    try:
+        env = make()
+    except RegistrationError as error:
+        raise FactoryNotPortableError(str(error)) from error
+    if not (hasattr(env, "step") and hasattr(env, "reset")):
+        raise TypeError(f"a factory must return an env, but one returned {env!r}")
+    core = _core(env)
+    if not any(core is _core(other) for other in neighbours):
+        return env
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        raise ShmvecError(
+            f"several factories return the same env object, and it cannot be copied ({error}). "
+            "Make each factory build a new env."
+        ) from error
+
+
+def _core(env: Any) -> Any:
+    try:
+        return env.unwrapped
+    except Exception:
+        return env

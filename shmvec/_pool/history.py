@@ -1,0 +1,106 @@
+"""What it takes to rebuild an env: its seed, its attributes and its last good observation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from shmvec._data import pickling, protocol
+from shmvec._data.ring import Ring
+from shmvec._group.seat import Revival
+
+MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
+
+
+class History:
+    """Seeds and attributes are always kept. Rows are kept only if `record` is called."""
+
+    def __init__(self, factories: Sequence[bytes | None]) -> None:
+        self._factories = factories
+        self._settings: list[dict[str, tuple[bytes, bytes]]] = [{} for _ in factories]
+        self._seeds: dict[int, int] = {}
+        self._rebuilds: Counter[int] = Counter()
+        self._faults: Counter[Hashable] = Counter()
+        self._just_rebuilt: set[int] = set()
+        self._leaves: list[Any] = []
+        self._pickled: dict[int, bytes | None] = {}
+        self._episode_over = np.zeros(len(factories), np.bool_)
+        self.has_row = np.zeros(len(factories), np.bool_)
+
+    def note_seed(self, env_id: int, seed: Any) -> None:
+        if isinstance(seed, int | np.integer) and seed >= 0:
+            self._seeds[env_id] = int(seed)
+            self._rebuilds.pop(env_id, None)
+
+    def swap_setting(
+        self, env_id: int, name: str, call: tuple[bytes, bytes] | None
+    ) -> tuple[bytes, bytes] | None:
+        """Keep the call that sets an attribute, and return the one that it replaces."""
+        replaced = self._settings[env_id].pop(name, None)  # replay them in the order last set
+        if call is not None:
+            self._settings[env_id][name] = call
+        return replaced
+
+    def record(
+        self, ring: Ring, slot: int, worker: int, env_ids: list[int], notes: dict[int, Any]
+    ) -> None:
+        """Copy rows as they arrive: a worker may die while writing the next, and the caller may
+        change a batch that it was lent."""
+        arrays = ring.observations[slot]
+        if not self._leaves:
+            self._leaves = [None if array is None else np.empty_like(array) for array in arrays]
+        start = env_ids[0]
+        consecutive = env_ids == list(range(start, start + len(env_ids)))
+        rows = slice(start, start + len(env_ids)) if consecutive else np.array(env_ids)
+        for kept, array in zip(self._leaves, arrays, strict=True):
+            if array is not None:
+                kept[rows] = array[rows]
+        self.has_row[rows] = True
+        if ring.layout.autoreset == "NextStep":
+            self._episode_over[rows] = ring.terminated[rows] | ring.truncated[rows]
+        if notes or self._pickled:
+            for env_id in env_ids:
+                self._pickled[env_id] = notes.get(env_id, {}).get(protocol.OBS)
+        if self._faults:
+            # Progress is a real step: neither a reset nor the row that reports a lost episode.
+            for env_id in set(env_ids) - self._just_rebuilt:
+                if not ring.first[env_id]:
+                    self._faults.pop(env_id, None)
+                    self._faults.pop(("worker", worker), None)
+        self._just_rebuilt.difference_update(env_ids)
+
+    def allows_restart(self, worker: int, culprit: int | None) -> bool:
+        """Count a fault against its env, or against its worker if no env was running."""
+        key = ("worker", worker) if culprit is None else culprit
+        self._faults[key] += 1
+        if self._faults[key] <= MAX_RESTARTS_WITHOUT_PROGRESS:
+            return True
+        del self._faults[key]
+        return False
+
+    def revival(self, ring: Ring, env_id: int) -> Revival:
+        self._rebuilds[env_id] += 1
+        self._just_rebuilt.add(env_id)
+        seed = None
+        if env_id in self._seeds:
+            entropy = [self._seeds[env_id], env_id, self._rebuilds[env_id]]
+            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
+        return Revival(
+            env_id,
+            self._factories[env_id],
+            list(self._settings[env_id].values()),
+            seed,
+            self._last_obs(ring, env_id) if self.has_row[env_id] else None,
+            bool(self._episode_over[env_id]),
+        )
+
+    def _last_obs(self, ring: Ring, env_id: int) -> bytes:
+        pickled = self._pickled.get(env_id)
+        if pickled is not None and not ring.layout.checked:
+            return pickled
+        loose = iter(() if pickled is None else pickling.loads(pickled))
+        leaves = [next(loose) if kept is None else kept[env_id] for kept in self._leaves]
+        return pickling.dumps(ring.layout.observations.unflatten(leaves), "the last observation")

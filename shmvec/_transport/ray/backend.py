@@ -1,0 +1,224 @@
+"""The caller's end of the Ray back end.
+
+Ordering rule: an actor runs one caller's tasks in the order sent, so only the oldest outstanding
+result of each is waited on.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import pickle
+import sys
+import weakref
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from shmvec._data import protocol
+from shmvec._data.protocol import Message
+from shmvec._errors import ClosedError, ResourceError
+from shmvec._group.registry import export_registrations
+from shmvec._transport.base import Backend, Events, split_evenly
+from shmvec._transport.ray import cluster
+from shmvec._transport.ray.actor import GroupActor
+from shmvec._transport.ray.cluster import ray  # type: ignore[attr-defined]
+from shmvec._transport.ray_options import RayBackend
+
+_GONE_SECONDS = 2.0  # to wait for killed actors to be seen dead
+_STATUS_SECONDS = 1.0  # for a live actor to say what it is doing
+_NOT_HUNG = (0, 0.0)
+
+_open: weakref.WeakSet[ActorBackend] = weakref.WeakSet()
+
+
+@functools.cache
+def _actor_class(watched: bool) -> Any:
+    if not watched:
+        return ray.remote(GroupActor)
+    # A second thread answers while an env is stuck. It also moves the envs off the main thread,
+    # so it is there only for `step_timeout`.
+    beside = ray.method(concurrency_group="watch")
+    methods = {
+        "activity": beside(lambda self: GroupActor.activity(self)),
+        "close_now": beside(lambda self: GroupActor.close(self)),
+    }
+    return ray.remote(concurrency_groups={"watch": 1})(type("GroupActor", (GroupActor,), methods))
+
+
+class _Link:
+    def __init__(self, actor: Any, node: str | None) -> None:
+        self.actor = actor
+        self.node = node
+        self.placing: Any = actor.hello.remote()  # None once it has answered
+        self.since = monotonic()  # of the start, or of the oldest outstanding request
+        self.pending: deque[tuple[Any, bool]] = deque()  # each result, and whether it runs envs
+        self.status: tuple[Any, float] | None = None
+        self.gone = False
+
+
+class ActorBackend(Backend):
+    def __init__(
+        self, num_envs: int, workers: int | None, settings: RayBackend, step_timeout: float | None
+    ) -> None:
+        self._session = cluster.Session(settings.address)
+        workers = workers or cluster.default_workers(settings)
+        super().__init__(split_evenly(num_envs, min(workers, num_envs)))
+        self._settings = settings
+        self._step_timeout = step_timeout
+        self._links: list[_Link] = []
+        self._registrations = pickle.dumps(export_registrations())
+        _open.add(self)
+        # Ray shuts down at exit too. Registered after its hook, ours runs before it.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+
+    def start(self) -> None:
+        settings, count = self._settings, len(self.groups)
+        needs = cluster.reserved(settings)
+        if cluster.Session.is_private and needs and cluster.capacity(needs) < count:
+            raise ResourceError(f"Ray has no room: {cluster.shortage(settings, count)}")
+        for worker in range(count):
+            self._links.append(self._new_link(worker, None))
+        hellos = [link.placing for link in self._links]
+        late = ray.wait(hellos, num_returns=count, timeout=settings.schedule_timeout)[1]
+        if late:
+            raise ResourceError(f"Ray's actors {self._not_placed(len(late))}")
+
+    def send(self, worker: int, request: Message) -> None:
+        link = self._links[worker]
+        if link.gone:
+            return
+        if not ray.is_initialized():
+            raise ClosedError("this vector env cannot be used: Ray was shut down")
+        if not link.pending and link.placing is None:
+            link.since = monotonic()
+        result = link.actor.handle.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        link.pending.append((result, protocol.runs_envs(request)))
+        self.busy.add(worker)
+
+    def poll(self, timeout: float | None) -> Events:
+        events: Events = []
+        waited = {}
+        for worker in list(self.busy):
+            link = self._links[worker]
+            if link.placing is None:
+                waited[link.pending[0][0]] = worker
+                continue
+            waited[link.placing] = worker
+            left = link.since + self._settings.schedule_timeout - monotonic()
+            timeout = max(left if timeout is None else min(timeout, left), 0)
+        ready = list(waited)
+        if len(ready) > 1 or (ready and timeout is not None):  # for one alone, `get` can wait
+            ready, rest = ray.wait(ready, timeout=timeout)
+            if ready and len(rest) > 1:
+                ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        for result in ready:
+            self._take(waited.pop(result), result, events)
+        for worker in waited.values():
+            link = self._links[worker]
+            if link.placing and monotonic() > link.since + self._settings.schedule_timeout:
+                self._lose(worker, self._not_placed(1), True, events)
+        return events
+
+    def activity(self, worker: int) -> tuple[int, float]:
+        """Ask the actor only once a request is overdue, and never wait for its answer."""
+        link, now = self._links[worker], monotonic()
+        limit = self._step_timeout
+        if limit is None or link.gone or link.placing is not None or now - link.since < limit:
+            return _NOT_HUNG
+        if link.status is None:
+            link.status = (link.actor.activity.remote(), now)
+        answer, asked_at = link.status
+        if ray.wait([answer], timeout=0)[0]:
+            link.status = None
+            with contextlib.suppress(ray.exceptions.RayError):
+                return ray.get(answer)  # type: ignore[no-any-return]
+        elif now - asked_at > _STATUS_SECONDS and link.pending[0][1]:
+            return 0, now - link.since  # an env holds the GIL, or the node is frozen
+        return _NOT_HUNG
+
+    def replace(self, worker: int) -> None:
+        old = self._links[worker]
+        ray.kill(old.actor)
+        self.busy.discard(worker)
+        suspect, old.node = old.node if old.gone else None, None
+        self._links[worker] = self._new_link(worker, suspect)
+
+    def recover(self) -> list[int]:
+        self.busy.clear()
+        self.busy.update(worker for worker, link in enumerate(self._links) if link.pending)
+        return [worker for worker, link in enumerate(self._links) if link.gone]
+
+    def close(self, grace: float) -> None:
+        if self._links and self._session.alive:
+            started = [link for link in self._links if not link.gone]
+            closing = {link.actor.close.remote(): link for link in started}
+            stuck = _wait_for_all(list(closing), max(grace, 0.5))
+            if self._step_timeout is not None:
+                _wait_for_all([closing[each].actor.close_now.remote() for each in stuck], 0.5)
+            for link in self._links:
+                ray.kill(link.actor)
+            deadline = monotonic() + _GONE_SECONDS
+            for link in self._links:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    while monotonic() < deadline:  # a kill is a request: ask until it has worked
+                        ray.get(link.actor.hello.remote(), timeout=max(deadline - monotonic(), 0))
+        self._links = []
+        self._session.release()
+
+    def disown(self) -> None:
+        _open.discard(self)
+
+    def _new_link(self, worker: int, suspect: str | None) -> _Link:
+        settings = self._settings
+        strategy, node = cluster.placement(settings, (link.node for link in self._links), suspect)
+        actor = _actor_class(self._step_timeout is not None).options(
+            num_cpus=settings.num_cpus,
+            num_gpus=settings.num_gpus,
+            memory=cluster.token_memory(settings),
+            resources=dict(settings.resources or {}),
+            runtime_env=dict(settings.runtime_env or {}),
+            scheduling_strategy=strategy,
+        )
+        return _Link(actor.remote(self.groups[worker], sys.path, self._registrations), node)
+
+    def _take(self, worker: int, result: Any, events: Events) -> None:
+        link = self._links[worker]
+        try:
+            reply = ray.get(result)
+        except ray.exceptions.RayError as error:
+            hopeless = isinstance(error, ray.exceptions.RuntimeEnvSetupError)
+            reason = " ".join(str(error).split())
+            self._lose(worker, f"lost its Ray actor ({reason})", hopeless, events)
+            return
+        link.since, link.status = monotonic(), None
+        if link.placing is not None:
+            link.placing = None
+            return
+        link.pending.popleft()
+        if not link.pending:
+            self.busy.discard(worker)
+        events.append((worker, [pickle.loads(reply)]))
+
+    def _lose(self, worker: int, how: str, hopeless: bool, events: Events) -> None:
+        self._links[worker].gone = True
+        self.busy.discard(worker)
+        events.append((worker, [(protocol.EXITED, how, hopeless)]))
+
+    def _not_placed(self, count: int) -> str:
+        return (
+            f"did not start within schedule_timeout={self._settings.schedule_timeout:g} s "
+            f"({cluster.shortage(self._settings, count)})"
+        )
+
+
+def _wait_for_all(results: list[Any], seconds: float) -> list[Any]:
+    """Return those that are still not ready after `seconds`."""
+    return ray.wait(results, num_returns=len(results), timeout=seconds)[1] if results else []
+
+
+def _close_all() -> None:
+    for backend in list(_open):
+        backend.close(_GONE_SECONDS)

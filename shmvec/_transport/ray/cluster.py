@@ -1,0 +1,139 @@
+"""Join or start Ray, and decide how many actors to run and where."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from shmvec._errors import needing_extra
+from shmvec._transport.machine import usable_cores
+from shmvec._transport.ray_options import RayBackend
+
+with needing_extra("ray", "ray"):
+    import ray
+    from ray.util.scheduling_strategies import (
+        NodeAffinitySchedulingStrategy,
+        PlacementGroupSchedulingStrategy,
+    )
+
+# A Ray that shmvec starts reports nothing, and the second switch keeps it on loopback.
+_PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+class Session:
+    """One pool's hold on Ray. The last to let go undoes `ray.init`, if shmvec called it."""
+
+    _holders = 0
+    _job: Any = None  # of the `ray.init` that shmvec called
+    is_private = False  # whether shmvec also started the cluster
+
+    def __init__(self, address: str | None) -> None:
+        if not ray.is_initialized():
+            _init(address or os.environ.get("RAY_ADDRESS"))
+            Session.is_private = not (address or os.environ.get("RAY_ADDRESS"))
+            Session._job, Session._holders = _job(), 0
+        elif _job() != Session._job:
+            Session.is_private = False
+        self._own_job = _job()
+        self._counted = self._own_job == Session._job
+        Session._holders += self._counted
+
+    @property
+    def alive(self) -> bool:
+        """False once the user has shut this Ray down. Any call would then start a new one."""
+        return bool(ray.is_initialized()) and _job() == self._own_job
+
+    def release(self) -> None:
+        if self._counted and self.alive:
+            self._counted = False
+            Session._holders -= 1
+            if not Session._holders:
+                ray.shutdown()
+
+
+def _job() -> Any:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _init(address: str | None) -> None:
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    added = {} if address else {k: v for k, v in _PRIVATE_RAY.items() if k not in os.environ}
+    os.environ.update(added)
+    constants = ray._private.ray_constants  # where Ray has read that switch, on import
+    open_to_others = getattr(constants, "ENABLE_RAY_CLUSTER", True)
+    try:
+        if address:
+            ray.init(address)
+        else:
+            constants.ENABLE_RAY_CLUSTER = False
+            ray.init("local", num_cpus=usable_cores(), include_dashboard=False)
+    finally:
+        constants.ENABLE_RAY_CLUSTER = open_to_others
+        for name in added:
+            del os.environ[name]
+        if on_terminate is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray installs a handler of its own
+
+
+def reserved(settings: RayBackend) -> dict[str, float]:
+    """Return what one actor reserves, by Ray's names."""
+    amounts = {"CPU": settings.num_cpus, "GPU": settings.num_gpus, **(settings.resources or {})}
+    return {name: amount for name, amount in amounts.items() if amount}
+
+
+def token_memory(settings: RayBackend) -> int | None:
+    """Ray puts an actor that reserves nothing on a random node, whatever its strategy says.
+
+    One byte prevents that. A placement group needs none, and its bundles may have none to give.
+    """
+    in_group = isinstance(settings.placement, PlacementGroupSchedulingStrategy)
+    return None if in_group or reserved(settings) else 1
+
+
+def capacity(needs: dict[str, float]) -> int:
+    """Return how many actors with these needs fit on the cluster when it is empty."""
+    return sum(
+        min(int(node["Resources"].get(name, 0) / amount + 1e-9) for name, amount in needs.items())
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+
+
+def default_workers(settings: RayBackend) -> int:
+    """Return one for each of the cluster's CPUs, or as many as fit."""
+    return max(capacity(reserved(settings) | {"CPU": max(settings.num_cpus, 1)}), 1)
+
+
+def shortage(settings: RayBackend, count: int) -> str:
+    def shown(amounts: dict[str, float]) -> dict[str, float]:
+        return {name: amounts.get(name, 0.0) for name in ("CPU", *reserved(settings))}
+
+    return (
+        f"{count} actor(s) asked for {reserved(settings) or 'no resources'} each, with placement "
+        f"{settings.placement!r}. Free in the cluster: {shown(ray.available_resources())}, "
+        f"of {shown(ray.cluster_resources())}"
+    )
+
+
+def placement(settings: RayBackend, taken: Iterable[str | None], suspect: str | None) -> Any:
+    """Return a scheduling strategy for one more actor, and its node if we chose one."""
+    if settings.placement != "spread":
+        return ("DEFAULT" if settings.placement == "pack" else settings.placement), None
+    cpus = {
+        node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]
+    }
+    if reserved(settings) or not any(cpus.values()):
+        return "SPREAD", None
+    # Ray sees no load from actors that reserve nothing, so share them out by each node's CPUs.
+    # The node where an actor has just died may be dead too, without Ray knowing yet.
+    load = Counter(taken)
+    chosen = min(
+        (node for node in cpus if cpus[node]),
+        key=lambda node: (node == suspect, load[node] / cpus[node], node),
+    )
+    return NodeAffinitySchedulingStrategy(chosen, soft=True), chosen

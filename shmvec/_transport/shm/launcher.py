@@ -1,0 +1,120 @@
+"""Start a template process, give it orders and wait for its end, from the caller's side."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from shmvec._group.registry import export_registrations
+from shmvec._transport.shm import system, template
+from shmvec._transport.shm.wiring import Wiring
+from shmvec._transport.thread_limits import limit_loaded_libraries, thread_limits
+
+_REAP_MARGIN_SECONDS = 0.6
+
+
+class TemplateProcess:
+    """`socket` becomes readable when the template has ended."""
+
+    def __init__(self) -> None:
+        self.socket, self._far_end = socket.socketpair()
+        self.socket.setblocking(False)
+        self._popen: subprocess.Popen[bytes] | None = None
+        self._pid: int | None = None
+
+    def start(self, wiring: Wiring, context: str, factories: Sequence[Callable[[], Any]]) -> None:
+        registrations = {} if context == "fork" else export_registrations()
+        setup = template.Setup(
+            wiring, self._far_end.fileno(), _command(), context == "spawn", sys.argv, registrations
+        )
+        # The child inherits the mask, which covers it until it has left our process group.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            if context == "fork":
+                self._fork(setup, factories)
+            else:
+                self._execute(setup)
+        finally:
+            self._far_end.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def order(self, value: float) -> None:
+        with contextlib.suppress(OSError):  # it has ended, which the socket will show
+            self.socket.send(template.ORDER.pack(value), getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def end(self, grace: float) -> None:
+        """Have the template end its workers and itself, and kill it if it does not."""
+        if self._pid is not None:
+            self.order(grace)
+            limit = grace + template.NUDGE_SECONDS + template.TERMINATE_SECONDS
+            with selectors.PollSelector() as selector:
+                selector.register(self.socket, selectors.EVENT_READ)
+                if not selector.select(min(limit + _REAP_MARGIN_SECONDS, 1e6)):
+                    os.kill(self._pid, signal.SIGKILL)
+            if self._popen is not None:
+                self._popen.wait()
+            else:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(self._pid, 0)
+            self._pid = None
+        self._far_end.close()
+        self.socket.close()
+
+    def disown(self) -> None:
+        """Let go in a forked child, whose own exit must not touch the template."""
+        self._pid = None
+        if self._popen is not None:
+            self._popen.returncode = 0
+        self.socket.close()
+
+    def _execute(self, setup: template.Setup) -> None:
+        with open(system.new_file(setup.wiring.features), "wb") as file:
+            pickle.dump(setup, file)
+            file.flush()
+            self._popen = subprocess.Popen(
+                [*setup.command, str(file.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[file.fileno(), setup.orders, *setup.wiring.descriptors],
+                env=os.environ | thread_limits(),
+            )
+            self._pid = self._popen.pid
+
+    def _fork(self, setup: template.Setup, factories: Sequence[Callable[[], Any]]) -> None:
+        system.flush_streams()
+        pid = os.fork()
+        if pid == 0:
+            self.socket.close()
+            _run_forked(setup, factories)
+        self._pid = pid
+
+
+def _run_forked(setup: template.Setup, factories: Sequence[Callable[[], Any]]) -> NoReturn:
+    try:
+        limit_loaded_libraries()
+        template.run_template(setup, factories, -1)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # never return into the caller's code
+
+
+def _command() -> list[str]:
+    """Return a command that starts like this interpreter did, but does not run `__main__`."""
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    path.append(str(Path(__file__).parents[3]))  # in case the working folder has changed since
+    code = (
+        f"import sys; sys.path[:] = {path!r}; from {template.__name__} import main; "
+        "main(*map(int, sys.argv[1:]))"
+    )
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [sys.executable, *flags, "-c", code]

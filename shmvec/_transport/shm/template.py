@@ -1,0 +1,221 @@
+"""The template process: it imports numpy and Gymnasium once, forks the workers and outlives them.
+
+It runs no env code, so it can always act. It reports each exit, ends what a worker's envs left
+running, and ends everything when the caller closes the pool or dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import selectors
+import signal
+import struct
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+from shmvec._group.registry import Registrations, install_registrations
+from shmvec._transport.shm.wiring import (
+    EXIT,
+    WANTED,
+    Block,
+    Wiring,
+    exit_word,
+    read_exit_word,
+)
+from shmvec._transport.shm.worker import run_worker
+
+# One order from the caller: the seconds of grace before closing, or LOOK to read the WANTED words.
+ORDER: Final = struct.Struct("d")
+LOOK: Final = -1.0
+# After the grace: seconds for the envs to close when nudged, then for SIGTERM to work.
+NUDGE_SECONDS: Final = 0.8
+TERMINATE_SECONDS: Final = 0.4
+
+_CALLER_CHECK_SECONDS = 0.2
+
+
+@dataclasses.dataclass
+class Setup:
+    """What a template starts from."""
+
+    wiring: Wiring
+    orders: int  # a socket to the caller; each side sees the other's end as end-of-file
+    command: list[str]  # starts a clean interpreter at `main`
+    spawn: bool  # whether each worker is a clean interpreter too
+    argv: list[str]
+    registrations: Registrations
+
+
+def main(descriptor: int, *worker: int) -> None:
+    """Enter a clean interpreter: as the template, or as a worker if its numbers are given."""
+    setup: Setup = pickle.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+    sys.argv[:] = setup.argv
+    install_registrations(setup.registrations)
+    for inherited in (descriptor, *setup.wiring.descriptors):
+        os.set_inheritable(inherited, False)
+    if worker:
+        index, generation, template_pid = worker
+        _set_worker_signals()
+        run_worker(setup.wiring, index, generation, template_pid, ())
+    else:
+        run_template(setup, (), descriptor)
+        os._exit(0)
+
+
+def run_template(setup: Setup, factories: Sequence[Callable[[], Any]], setup_file: int) -> None:
+    # A group of its own keeps the terminal's Ctrl-C, which is meant for the caller, away from it.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that came during the launch
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # printing from a background group is fine
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    multiprocessing.current_process().daemon = False  # envs may start processes
+    gc.freeze()  # a collection would touch, and so copy, the pages that workers share
+    _Template(setup, factories, setup_file).run()
+
+
+def _set_worker_signals() -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the envs' own children
+
+
+@dataclasses.dataclass
+class _Child:
+    process: Any
+    generation: int
+    nudge_at: float = math.inf
+    signals: list[tuple[float, int]] = dataclasses.field(default_factory=list)  # when, and which
+
+    def stop(self, grace: float) -> None:
+        nudge = time.monotonic() + grace
+        if nudge < self.nudge_at:
+            self.nudge_at = nudge
+            self.signals = [
+                (nudge, signal.SIGUSR2),
+                (nudge + NUDGE_SECONDS, signal.SIGTERM),
+                (nudge + NUDGE_SECONDS + TERMINATE_SECONDS, signal.SIGKILL),
+            ]
+
+
+class _Template:
+    def __init__(self, setup: Setup, factories: Sequence[Callable[[], Any]], file: int) -> None:
+        self._setup = setup
+        self._wiring = wiring = setup.wiring
+        self._factories = factories
+        self._setup_file = file
+        control = mmap.mmap(wiring.control, wiring.control_bytes)
+        self._status = [Block(control, wire).status for wire in wiring.wires]
+        # Generations that ended under an earlier template are not started again.
+        self._started = [read_exit_word(status[EXIT])[0] for status in self._status]
+        self._children: dict[int, _Child] = {}
+        self._closing = False
+        self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup[1], False)
+        signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._selector = selectors.PollSelector()  # it has no descriptor for workers to inherit
+        self._selector.register(self._wakeup[0], selectors.EVENT_READ)
+        self._selector.register(setup.orders, selectors.EVENT_READ)
+
+    def run(self) -> None:
+        timeout = 0.0
+        while self._children or not self._closing:
+            self._listen(timeout)
+            self._reap()
+            # One start for each turn, so that a long start-up cannot hide the caller's death.
+            timeout = 0.0 if self._start_one() else self._send_signals()
+
+    def _listen(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            try:
+                data = os.read(key.fd, ORDER.size * 512)
+            except ConnectionError:
+                data = b""
+            if key.fd == self._wakeup[0]:
+                continue
+            if not data:
+                self._selector.unregister(key.fd)
+                self._close(0.0)
+            for (grace,) in ORDER.iter_unpack(data):
+                if grace != LOOK:
+                    self._close(grace)
+        # A process that the caller forked from C may still hold its end of the socket.
+        if os.getppid() != self._wiring.caller_pid:
+            self._close(0.0)
+
+    def _close(self, grace: float) -> None:
+        self._closing = True
+        for child in self._children.values():
+            child.stop(grace)
+
+    def _reap(self) -> None:
+        for worker, child in list(self._children.items()):
+            exit_code = child.process.exitcode
+            if exit_code is None:
+                if child.generation != self._status[worker][WANTED]:
+                    child.stop(0.0)
+                continue
+            with contextlib.suppress(OSError):
+                os.killpg(child.process.pid, signal.SIGKILL)  # whatever its envs left running
+            child.process.close()
+            del self._children[worker]
+            self._wiring.unlink_semaphores(worker, child.generation)
+            self._report_exit(worker, child.generation, exit_code)
+
+    def _report_exit(self, worker: int, generation: int, exit_code: int) -> None:
+        self._status[worker][EXIT] = exit_word(generation, exit_code)
+        self._wiring.wires[worker].doorbell.ring()
+
+    def _start_one(self) -> bool:
+        """Start a wanted worker. A replacement waits until the old one can write no more."""
+        for worker, status in enumerate(self._status):
+            generation = status[WANTED]
+            if self._closing or worker in self._children or generation <= self._started[worker]:
+                continue
+            self._started[worker] = generation
+            process = multiprocessing.get_context("fork").Process(
+                target=self._become_worker,
+                args=(worker, generation, os.getpid()),
+                name=f"shmvec-worker-{worker}",
+            )
+            try:
+                process.start()
+            except OSError as error:
+                print(f"shmvec could not start worker {worker}: {error}", file=sys.stderr)
+                self._report_exit(worker, generation, 1)
+            else:
+                self._children[worker] = _Child(process, generation)
+            return True
+        return False
+
+    def _send_signals(self) -> float:
+        """Send the signals that are due, and return how long there is nothing to do."""
+        now, timeout = time.monotonic(), _CALLER_CHECK_SECONDS
+        for child in self._children.values():
+            if child.signals and child.signals[0][0] <= now:
+                os.kill(child.process.pid, child.signals.pop(0)[1])  # unreaped, so still ours
+            if child.signals:
+                timeout = min(timeout, max(child.signals[0][0] - now, 0.0))
+        return timeout
+
+    def _become_worker(self, worker: int, generation: int, template_pid: int) -> None:
+        os.setpgid(0, 0)
+        _set_worker_signals()
+        for descriptor in (*self._wakeup, self._setup.orders):
+            os.close(descriptor)
+        if self._setup.spawn:
+            for descriptor in (self._setup_file, *self._wiring.descriptors):
+                os.set_inheritable(descriptor, True)
+            numbers = map(str, (self._setup_file, worker, generation, template_pid))
+            os.execv(self._setup.command[0], [*self._setup.command, *numbers])
+        run_worker(self._wiring, worker, generation, template_pid, self._factories)

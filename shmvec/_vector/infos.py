@@ -1,0 +1,108 @@
+"""Gymnasium's batched infos: an array and a `_key` mask for each key.
+
+The arrays are the ones that `SyncVectorEnv` builds, where the first value fixes the dtype, unless
+that would change a value. Then the dtype widens, to `object` if nothing narrower keeps them all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from shmvec._data.trees import Array
+from shmvec._errors import BadValueError
+
+_Item: TypeAlias = "tuple[int, Any]"
+_Form: TypeAlias = "tuple[Any, tuple[int, ...]]"  # a column's dtype, and the shape of one value
+
+_OBJECTS: _Form = (np.dtype(object), ())
+_NESTED: _Form = ("nested", ())
+_NUMERIC = (int, float, np.number, np.bool_, np.ndarray)
+_scalar_forms: dict[type, _Form] = {kind: (np.dtype(kind), ()) for kind in (int, float, bool)}
+
+
+def merge(size: int, infos: Iterable[_Item]) -> dict[str, Any]:
+    """Batch `infos`, which are (row, info) in row order."""
+    by_key: dict[Any, list[_Item]] = {}
+    for row, info in infos:
+        for key, value in info.items():
+            by_key.setdefault(key, []).append((row, value))
+    merged: dict[str, Any] = {}
+    for key, items in by_key.items():
+        mask_key = f"_{key}"
+        if mask_key in by_key:
+            raise BadValueError(f"info[{mask_key!r}] would be overwritten by the mask of {key!r}")
+        merged[key] = _filled(_OBJECTS, size, items) if key == "final_obs" else _column(size, items)
+        merged[mask_key] = mask = np.zeros(size, np.bool_)
+        for row, _ in items:
+            mask[row] = True
+    return merged
+
+
+def _column(size: int, items: list[_Item]) -> Any:
+    forms = {_form(value) for _, value in items}
+    if len(forms) == 1:
+        form = forms.pop()
+        with contextlib.suppress(OverflowError):  # an int beyond 64 bits
+            return merge(size, items) if form is _NESTED else _filled(form, size, items)
+    return _lossless(size, items)
+
+
+def _form(value: Any) -> _Form:
+    form = _scalar_forms.get(type(value))
+    if form is not None:
+        return form
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape
+    if isinstance(value, np.timedelta64):  # a number whose type does not tell its unit
+        return value.dtype, ()
+    if isinstance(value, np.number):
+        return _scalar_forms.setdefault(type(value), (value.dtype, ()))
+    return _NESTED if isinstance(value, dict) else _OBJECTS
+
+
+def _filled(form: _Form, size: int, items: list[_Item]) -> Array:
+    merged = np.empty(size, object) if form is _OBJECTS else np.zeros((size, *form[1]), form[0])
+    for row, value in items:
+        merged[row] = value
+    return merged
+
+
+def _lossless(size: int, items: list[_Item]) -> Array:
+    """Batch values of differing types in the first form that keeps every one of them."""
+    first = _form(items[0][1])
+    values = [value for _, value in items]
+    if first is _OBJECTS or not all(isinstance(value, _NUMERIC) for value in values):
+        return _filled(_OBJECTS, size, items)
+    arrays = [np.asarray(value) for value in values]
+    if all(array.shape == first[1] and array.dtype.kind in "biufc" for array in arrays):
+        for dtype in (first[0], np.result_type(*{array.dtype for array in arrays})):
+            if all(_survives(array, dtype) for array in arrays if array.dtype != dtype):
+                cast = [(row, array) for (row, _), array in zip(items, arrays, strict=True)]
+                return _filled((dtype, first[1]), size, cast)
+    return _filled(_OBJECTS, size, items)
+
+
+def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        return False
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    # Python compares ints with floats exactly; numpy would round both to float64 first.
+    pairs = zip(array.ravel().tolist(), cast.ravel().tolist(), strict=True)
+    return all(old == new or (old != old and new != new) for old, new in pairs)
+
+
+def row_of(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
+    """Return one env's info from a batch."""
+    info = {}
+    for key, column in infos.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        mask = infos.get(f"_{key}")
+        if (not is_mask) if mask is None else mask[row]:
+            value = row_of(column, row) if isinstance(column, dict) else column[row]
+            info[key] = value.copy() if isinstance(value, np.ndarray) else value
+    return info
