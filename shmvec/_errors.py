@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import signal
+import traceback
 from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from gymnasium import error as gym_error
+
+_Error = TypeVar("_Error", bound=BaseException)
 
 
 class ShmvecError(Exception):
@@ -54,11 +59,53 @@ class BusyError(ShmvecError, gym_error.AlreadyPendingCallError, ValueError):
         gym_error.AlreadyPendingCallError.__init__(self, message, name)
 
 
+class ReentryError(ShmvecError, RuntimeError):
+    """A pool was called while another call to it was under way."""
+
+
 class NotInFlightError(ShmvecError, gym_error.NoAsyncCallError, ValueError):
     """The caller waited for a result that was never asked for."""
 
     def __init__(self, message: str, name: str = "send") -> None:
         gym_error.NoAsyncCallError.__init__(self, message, name)
+
+
+def blame(error: _Error, env_ids: Iterable[int], lost: Iterable[int] | None = None) -> _Error:
+    """Give an error its `env_ids`. `lost` are all whose rows or episodes it takes, if others."""
+    vars(error)["env_ids"] = ids = tuple(env_ids)
+    lose(error, ids if lost is None else lost)
+    return error
+
+
+def lose(error: BaseException, env_ids: Iterable[int]) -> None:
+    """Say whose rows an error takes, without blaming them."""
+    vars(error)["_lost_env_ids"] = tuple(env_ids)
+
+
+def mark_restarted(error: BaseException) -> None:
+    vars(error)["_restarted"] = True
+
+
+def was_restarted(error: BaseException) -> bool:
+    """Return whether the envs that an error blames have been rebuilt, so that a retry may work."""
+    return "_restarted" in vars(error)
+
+
+def lost_envs(error: BaseException) -> tuple[int, ...]:
+    """Return the envs whose rows or episodes an error has taken. A mere refusal takes none."""
+    return tuple(vars(error).get("_lost_env_ids", vars(error).get("env_ids", ())))
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """Return whether an error is not that of the code that it came out of, but a handler's."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    for number in signal.valid_signals() if codes else ():
+        handler: Any = signal.getsignal(number)
+        handler = getattr(handler, "func", handler)  # of a partial
+        for function in (handler, getattr(handler, "__call__", None)):  # noqa: B004
+            if getattr(function, "__code__", None) in codes:
+                return True
+    return False
 
 
 def name_envs(env_ids: Iterable[int]) -> str:

@@ -41,6 +41,7 @@ class ActionRing:
         )
         self._shape = tree.leaves[0].shape if fixed and tree.is_leaf else None
         self._views: dict[int, Array] = {}
+        self._usual: tuple[Any, Any, Any, int] = (None, None, None, PICKLED)  # see `write_all`
         self._leaf_views = [
             ring.action_view(index, leaf.dtype)
             for index, leaf in enumerate(tree.leaves)
@@ -52,6 +53,17 @@ class ActionRing:
         if code not in self._views and code in _DTYPES:
             self._views[code] = self._ring.action_view(0, _DTYPES[code])
         return self._views.get(code)
+
+    def write_all(self, actions: Any) -> int:
+        """`write` for every row, and quicker if the batch is like the last."""
+        dtype, shape, view, code = self._usual
+        if type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == shape:
+            view[...] = actions
+            return code
+        code = self.write(actions, ...)
+        if code in _DTYPES:
+            self._usual = (actions.dtype, actions.shape, self.view(code), code)
+        return code
 
     def write(self, actions: Any, rows: Any) -> int:
         """Write a batch to `rows` if the ring would not change it, and return its code."""

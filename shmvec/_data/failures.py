@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmvec._data import pickling
-from shmvec._errors import BadValueError, NotPicklableError
+from shmvec._errors import BadValueError, NotPicklableError, blame, from_signal_handler
 
 
 class RemoteTraceback(Exception):  # noqa: N818
@@ -28,6 +28,7 @@ class Failure:
         self.crashed = not isinstance(error, BadValueError | NotPicklableError)
         self.env_intact = isinstance(error, NotPicklableError)
         self.remark: str | None = None
+        self.restarted = False
         self._error: Exception | None = error
         self._whole: bytes | None = None
         self._classes: list[bytes | None] = []
@@ -47,6 +48,10 @@ class Failure:
             "_attributes": {name: _try_dumps(value) for name, value in vars(error).items()},
         }
 
+    def is_the_callers(self) -> bool:
+        """Return whether, in the caller's own process, one of its signal handlers raised this."""
+        return self._error is not None and from_signal_handler(self._error)
+
     def exception(self) -> Exception:
         """Return the exception to raise in the caller."""
         where = f"Raised by env {self.env_id} during {self.operation}"
@@ -58,6 +63,9 @@ class Failure:
         if self.remark is not None:
             add_note(error, self.remark)
         return error
+
+    def as_note(self) -> str:
+        return f"Env {self.env_id} also raised during {self.operation}: {self.summary}"
 
     def _rebuild(self) -> Exception:
         # Unpickling calls the class with `args`, which many constructors refuse or misread.
@@ -90,8 +98,8 @@ def combine(failures: Sequence[Failure]) -> Exception:
     first, *others = sorted(failures, key=lambda failure: failure.env_id)
     error = first.exception()
     for other in others:
-        add_note(error, f"Env {other.env_id} also raised during {other.operation}: {other.summary}")
-    return error
+        add_note(error, other.as_note())
+    return blame(error, [first.env_id, *(other.env_id for other in others)])
 
 
 def add_note(error: BaseException, note: str) -> None:

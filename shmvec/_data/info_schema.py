@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from shmvec._data.ring import INFO_ROW_BYTES
+
+MAX_SCHEMAS: Final = 256  # in one group: an env that keeps inventing keys has its infos pickled
 
 _FORMATS: dict[type, str] = {
     bool: "?",

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from shmvec._errors import NotPicklableError
+from shmvec._errors import NotPicklableError, from_signal_handler
 
 # Protocol 5 would keep a read-only array read-only, and results must be writable.
 _PROTOCOL = 4
@@ -65,11 +65,14 @@ def dumps(value: Any, what: str, *, to_caller: bool = False) -> bytes:
         data = pickle.dumps(value, _PROTOCOL)
         if to_caller or b"__main__" not in data:
             return data
-    except Exception:
-        pass  # cloudpickle may manage, and reports the error if not
+    except Exception as error:  # cloudpickle may manage, and reports the error if not
+        if from_signal_handler(error):
+            raise
     try:
         return dumps_by_value(value, to_caller=to_caller)
     except Exception as error:
+        if from_signal_handler(error):
+            raise
         place = _unpicklable_key(value)
         raise NotPicklableError(f"{what}{place} cannot be pickled: {error}") from error
 

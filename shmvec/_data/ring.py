@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import mmap
+from collections.abc import Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -36,7 +37,7 @@ class Layout:
     autoreset: str  # the value of a Gymnasium AutoresetMode
     shared: bool  # if not, each end has a ring of its own and replies carry copies of the rows
     checked: bool  # if not, values that do not fit their space pass by the side channel
-    timed: bool  # whether groups stamp the start of each step and reset
+    restarts: bool  # whether an env that crashes is rebuilt
 
 
 class Ring:
@@ -80,7 +81,7 @@ class Ring:
         """Return copies of some rows, for `copy_in` on another ring."""
         return [array[rows].tobytes() for array in self._results(slot, info_bytes)]
 
-    def copy_in(self, slot: int, rows: list[int], copies: list[bytes]) -> None:
+    def copy_in(self, slot: int, rows: Sequence[int], copies: list[bytes]) -> None:
         """Write the rows that `copy_out` returned."""
         index = np.array(rows)
         arrays = self._results(slot, len(copies[0]) // len(rows))

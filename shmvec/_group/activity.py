@@ -1,28 +1,39 @@
-"""What a group is doing, readable from outside while it is stuck and after it has died."""
+"""What a group is doing, readable from outside while it is stuck and after it has died.
+
+The *mark* is one word: an operation and an env. It publishes no data, so it needs no ordering. A
+late one only delays a check.
+"""
 
 from __future__ import annotations
 
-from time import monotonic
-from typing import Any, Final
+from typing import Final
 
-from shmvec._data import protocol
+IDLE: Final = 0
+STEP: Final = 1
+RESET: Final = 2
+CALL: Final = 3
+BUILD: Final = 4
+CLOSE: Final = 5
+TRANSFER: Final = 6  # our own pickling, which no env is to blame for
 
-ACTIVITY_BYTES: Final = 16
+NAMES: Final = {
+    STEP: "step",
+    RESET: "reset",
+    CALL: "call",
+    BUILD: "construction",
+    CLOSE: "close",
+    TRANSFER: "transfer of the values",
+}
 
 
-class Activity:
-    """Two words. They publish no data, so they need no ordering: a late one only delays a check."""
+def new_mark() -> memoryview:
+    return memoryview(bytearray(8)).cast("q")
 
-    def __init__(self, memory: memoryview | None = None) -> None:
-        if memory is None:
-            memory = memoryview(bytearray(ACTIVITY_BYTES))
-        self.mark = memory[:8].cast("q")
-        self.started_at: Any = memory[8:ACTIVITY_BYTES].cast("d")
 
-    def begin(self, operation: int, env_id: int) -> None:
-        self.started_at[0] = monotonic()
-        self.mark[0] = protocol.activity_mark(operation, env_id)
+def mark_of(operation: int, env_id: int) -> int:
+    return env_id << 3 | operation
 
-    def read(self) -> tuple[int, float]:
-        """Return the activity mark, and for how many seconds it has stood."""
-        return self.mark[0], monotonic() - self.started_at[0]
+
+def read_mark(mark: int) -> tuple[int, int]:
+    """Return the operation and the env's id."""
+    return mark & 7, mark >> 3

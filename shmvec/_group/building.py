@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from shmvec._data import pickling
@@ -40,16 +40,15 @@ def load_factory(pickled: bytes) -> Any:
         raise FactoryNotPortableError(f"a worker cannot unpickle the factory: {error!r}") from error
 
 
-def build(make: Callable[[], Any], neighbours: Iterable[Any]) -> Any:
-    """Return a new env that is none of the group's other envs."""
+def build(make: Callable[[], Any], taken: Container[int]) -> Any:
+    """Return a new env whose core is not `taken`, by its id, by another of the group's envs."""
     try:
         env = make()
     except RegistrationError as error:
         raise FactoryNotPortableError(str(error)) from error
     if not (hasattr(env, "step") and hasattr(env, "reset")):
         raise TypeError(f"a factory must return an env, but one returned {env!r}")
-    core = _core(env)
-    if not any(core is _core(other) for other in neighbours):
+    if id(core_of(env)) not in taken:
         return env
     try:
         return copy.deepcopy(env)
@@ -60,7 +59,7 @@ def build(make: Callable[[], Any], neighbours: Iterable[Any]) -> Any:
         ) from error
 
 
-def _core(env: Any) -> Any:
+def core_of(env: Any) -> Any:
     try:
         return env.unwrapped
     except Exception:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import time
 
-_EVIDENCE = 6  # waiting requests in a row that make the case
+_EVIDENCE = 4  # requests that waited, within one window
+_WINDOW = 24  # requests in a row that are measured
 _MIN_WAIT_SECONDS = 0.0005
 _MIN_WAIT_SHARE = 0.7
-_EARLY_SAMPLES = 50
-_LATER_INTERVAL = 500
+_PAUSE = 5000  # requests between windows
 _NEVER = 1 << 62
 
 
 class WaitProbe:
-    """Measures a few step requests: all of the first ones, then one now and then."""
+    """Measures a window of step requests at the start, and another now and then."""
 
     def __init__(self) -> None:
-        self._samples = 0
-        self._streak = 0
         self._start = (0.0, 0.0, 0)
+        self._samples: list[tuple[float, float]] = []  # seconds in all, and spent waiting
 
     def start(self) -> None:
         self._start = _clocks()
@@ -26,14 +25,20 @@ class WaitProbe:
     def stop(self) -> tuple[int, float | None]:
         """Return how many requests to let pass, and the share spent waiting once it is certain."""
         wall, cpu, sleeps = (now - then for now, then in zip(_clocks(), self._start, strict=True))
-        waited = wall - cpu
         # A process that was merely pushed off its core has made no voluntary switch.
-        waiting = sleeps > 0 and waited > max(_MIN_WAIT_SECONDS, _MIN_WAIT_SHARE * wall)
-        self._streak = self._streak + 1 if waiting else 0
-        self._samples += 1
-        if self._streak == _EVIDENCE:
-            return _NEVER, waited / wall
-        return (0 if waiting or self._samples < _EARLY_SAMPLES else _LATER_INTERVAL), None
+        self._samples.append((wall, wall - cpu if sleeps else 0.0))
+        waits = [
+            waited
+            for seconds, waited in self._samples
+            if waited > max(_MIN_WAIT_SECONDS, _MIN_WAIT_SHARE * seconds)
+        ]
+        share = sum(waits) / sum(seconds for seconds, _ in self._samples)
+        if len(waits) >= _EVIDENCE and share > _MIN_WAIT_SHARE:
+            return _NEVER, share
+        if len(self._samples) < _WINDOW:
+            return 0, None
+        self._samples.clear()
+        return (0 if waits else _PAUSE), None
 
 
 def _clocks() -> tuple[float, float, int]:

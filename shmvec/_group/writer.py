@@ -1,29 +1,29 @@
-"""Check what an env returned, and write it to the env's row or to the side channel."""
+"""Check what an env returned, and write it to the env's row or to the row's extras."""
 
 from __future__ import annotations
 
-import contextlib
 import reprlib
 import struct
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from shmvec._data import pickling, protocol
-from shmvec._data.info_schema import InfoSchema, schema_of
-from shmvec._data.ring import INFO_ROW_BYTES, REWARD_TYPES, Ring
+from shmvec._data import messages, pickling
+from shmvec._data.info_schema import MAX_SCHEMAS, InfoSchema, schema_of
+from shmvec._data.messages import Extras
+from shmvec._data.ring import HOME_SLOT, INFO_ROW_BYTES, REWARD_TYPES, Ring
 from shmvec._data.trees import Leaf, checked
 from shmvec._errors import BadValueError
-from shmvec._group.copying import is_image, suited_to
-from shmvec._group.seat import Seat
+from shmvec._group import activity
+from shmvec._group.member import Member
 
-_MAX_SCHEMAS = 256  # an env that keeps inventing keys must not grow the cache for ever
 _REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
 
 
 class _Packer:
-    __slots__ = ("arrays", "by_field", "id", "pack_into", "schema", "size")
+    __slots__ = ("arrays", "id", "pack_into", "schema", "size")
 
     def __init__(self, schema: InfoSchema) -> None:
         packing = struct.Struct(schema.format)
@@ -32,23 +32,18 @@ class _Packer:
         self.size = packing.size
         self.pack_into = packing.pack_into
         self.arrays = [at for at, field in enumerate(schema.fields) if field.kind is np.ndarray]
-        self.by_field = not self.arrays and "e" not in schema.format  # memoryviews lack float16
-
-    def fields_in(self, row: memoryview) -> list[tuple[str, type, Any]]:
-        return [
-            (field.key, field.kind, row[field.offset :][: struct.calcsize(code)].cast(code))  # type: ignore[call-overload]
-            for field, code in zip(self.schema.fields, self.schema.format[1:], strict=True)
-        ]
 
 
 class RowWriter:
-    """Writes one group's rows. `notes` gathers what must go with the next reply."""
+    """Writes one group's rows. While `has_news`, the next reply must carry more than a ticket."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.notes: dict[tuple[int, int], Any] = {}
+    def __init__(self, ring: Ring, mark: memoryview) -> None:
+        self.has_news = not ring.layout.shared
+        self.extras: dict[int, Extras] = {}
         self.info_bytes = 0  # the widest info row so far
+        self._new_schemas: list[InfoSchema] = []
+        self._mark = mark
         self._rewards: Any = ring.rewards.data
-        self.finished_at: Any = ring.finished_at.data
         self._reward_types = ring.reward_types.data
         self._schema_ids = ring.info_schemas.data
         self._info_rows = ring.info_rows.data
@@ -57,40 +52,36 @@ class RowWriter:
         self._checked = ring.layout.checked
         self._packers: dict[tuple[Any, ...], _Packer | None] = {}
         self._announced: set[int] = set()
+        self._members: list[Member] = []
+        self._last_loose: dict[int, bytes] = {}  # each env's leaves of no fixed shape
         leaves = self._tree.leaves
         self._has_loose_leaves = any(leaf.dtype is None for leaf in leaves)
-        self.has_images = any(
-            is_image(each[0, ...]) for each in ring.observations[0] if each is not None
-        )
         self._int_ranges = [_int_range(leaf) for leaf in leaves]
         # An array of exactly this shape and dtype needs no further check.
         plain = ring.observations[0][0] if self._tree.is_leaf else None
         self._plain_shape = None if plain is None else plain.shape[1:]
         self._plain_dtype = np.dtype(float) if plain is None else plain.dtype
 
-    def seat(self, seat: Seat, row: int, slots: int) -> None:
-        """Give a seat its row. A private ring's single slot serves for all `slots`."""
-        seat.row = row
-        seat.targets = []
+    def place(self, member: Member, row: int, slots: int) -> None:
+        """Give an env its row. A private ring's single slot serves for all `slots`."""
+        self._members.append(member)
+        member.row = row
+        member.targets = []
         for slot in range(slots):
             arrays = self._ring.observations[min(slot, self._ring.layout.slots - 1)]
             places = [None if array is None else array[row, ...] for array in arrays]
-            seat.targets.append(places[0] if self._tree.is_leaf else places)
+            member.targets.append(places[0] if self._tree.is_leaf else places)
         # Unchecked, a bytes or array.array must stay one, and a memoryview would take them too.
         if self._checked and self._plain_shape is not None and len(self._plain_shape) == 1:
-            seat.vectors = [target.data for target in seat.targets]
+            member.vectors = [target.data for target in member.targets]
 
-    def suit_targets(self, seat: Seat) -> None:
-        """Expect the seat's next frames at the address of its last."""
-        if self._tree.is_leaf:
-            seat.targets = [suited_to(seat.obs, place) for place in seat.targets]
-            return
-        with contextlib.suppress(Exception):  # a bad observation has been reported already
-            values = self._tree.flatten(seat.obs, "observation")
-            seat.targets = [list(map(suited_to, values, places)) for places in seat.targets]
+    def take_news(self) -> tuple[dict[int, Extras], list[InfoSchema]]:
+        news = self.extras, self._new_schemas
+        self.extras, self._new_schemas, self.has_news = {}, [], not self._ring.layout.shared
+        return news
 
-    def observation(self, seat: Seat, slot: int, obs: Any) -> None:
-        places = seat.targets[slot]
+    def observation(self, member: Member, slot: int, obs: Any) -> None:
+        places = member.targets[slot]
         if (
             type(obs) is np.ndarray
             and obs.shape == self._plain_shape
@@ -98,13 +89,43 @@ class RowWriter:
         ):
             places[...] = obs
         elif not self._checked:
-            self.notes[protocol.OBS, seat.env_id] = self._dumps(seat, obs, "observation")
+            self._add(member, messages.OBS, self.dumps(member, obs, "observation"))
         elif self._tree.is_leaf:
-            self._leaves(seat, [places], [obs])
+            self._leaves(member, [places], [obs])
         else:
-            self._leaves(seat, places, self._tree.flatten(obs, f"env {seat.env_id}: observation"))
+            values = self._tree.flatten(obs, f"env {member.env_id}: observation")
+            self._leaves(member, places, values)
 
-    def _leaves(self, seat: Seat, places: list[Any], values: list[Any]) -> None:
+    def repeat(self, members: list[Member], slot: int) -> None:
+        """Write these envs' last observations again.
+
+        The object that an env returned may have changed since, and a row that was lent may have
+        been edited by the caller. So a lent row is the source only where envs share a buffer.
+        """
+        owners = Counter(address for each in self._members for address in self._addresses(each))
+        for member in members:
+            shared = any(owners[address] > 1 for address in self._addresses(member))
+            if member.slot == HOME_SLOT or (shared and member.slot is not None):
+                old, new = member.targets[member.slot], member.targets[slot]
+                pairs = [(old, new)] if self._tree.is_leaf else zip(old, new, strict=True)
+                for source, place in pairs:
+                    if place is not None:
+                        place[...] = source
+                if self._has_loose_leaves:
+                    self._add(member, messages.OBS, self._last_loose[member.env_id])
+            else:
+                self.observation(member, slot, member.obs)
+            member.slot = slot if shared or member.slot == slot else None
+            self.info(member, None)
+
+    def _addresses(self, member: Member) -> set[int]:
+        try:
+            leaves = self._tree.flatten(member.obs, "observation")
+        except BadValueError:  # reported when it was written
+            return set()
+        return {leaf.ctypes.data for leaf in leaves if isinstance(leaf, np.ndarray)}
+
+    def _leaves(self, member: Member, places: list[Any], values: list[Any]) -> None:
         loose = []
         for index, value in enumerate(values):
             place, kind = places[index], type(value)
@@ -120,31 +141,32 @@ class RowWriter:
                 place[...] = value
             else:
                 leaf = self._tree.leaves[index]
-                place[...] = checked(value, leaf, f"env {seat.env_id}: observation")
+                place[...] = checked(value, leaf, f"env {member.env_id}: observation")
         if self._has_loose_leaves:
-            self.notes[protocol.OBS, seat.env_id] = self._dumps(seat, loose, "observation")
+            self._last_loose[member.env_id] = pickled = self.dumps(member, loose, "observation")
+            self._add(member, messages.OBS, pickled)
 
-    def reward(self, seat: Seat, reward: Any) -> None:
+    def reward(self, member: Member, reward: Any) -> None:
         code = _REWARD_CODES.get(type(reward))
         if code is not None:
-            seat.reward_type = type(reward)
+            member.reward_type = type(reward)
         else:
-            seat.reward_type, code = None, 0
+            member.reward_type, code = None, 0
             if self._checked:
-                reward = _as_number(reward, seat.env_id)
+                reward = _as_number(reward, member.env_id)
             else:
-                self.notes[protocol.REWARD, seat.env_id] = self._dumps(seat, reward, "reward")
+                self._add(member, messages.REWARD, self.dumps(member, reward, "reward"))
                 reward = 0.0
-        self._rewards[seat.row] = reward
-        self._reward_types[seat.row] = code
+        self._rewards[member.row] = reward
+        self._reward_types[member.row] = code
 
-    def start_of_episode(self, seat: Seat) -> None:
-        ring, row = self._ring, seat.row
+    def start_of_episode(self, member: Member) -> None:
+        ring, row = self._ring, member.row
         self._rewards[row] = 0.0
         ring.terminated[row] = ring.truncated[row] = False
-        seat.flagged = ring.first[row] = True
+        member.flagged = ring.first[row] = True
 
-    def check_final(self, seat: Seat, slot: int, obs: Any) -> bool:
+    def check_final(self, member: Member, slot: int, obs: Any) -> bool:
         """Refuse a final observation that does not fit. Return whether it is a plain array."""
         plain = (
             type(obs) is np.ndarray
@@ -152,39 +174,45 @@ class RowWriter:
             and obs.dtype == self._plain_dtype
         )
         if not plain:
-            self.observation(seat, slot, obs)
-            self.notes.pop((protocol.OBS, seat.env_id), None)
+            self.observation(member, slot, obs)
+            self.extras.get(member.env_id, {}).pop(messages.OBS, None)
         return plain
 
-    def final(self, seat: Seat, obs: Any, plain: bool, info: Any) -> None:
+    def final(self, member: Member, obs: Any, plain: bool, info: Any) -> None:
         """Capture the end of an episode before the reset can reuse its objects."""
         empty = type(info) is dict and not info
-        self.notes[protocol.FINAL, seat.env_id] = (
-            obs.tobytes() if plain else self._dumps(seat, obs, "final observation"),
+        final = (
+            obs.tobytes() if plain else self.dumps(member, obs, "final observation"),
             plain,
-            None if empty else self._dumps(seat, self._as_mapping(seat, info), "info"),
+            None if empty else self.dumps(member, self._as_mapping(member, info), "info"),
         )
+        self._add(member, messages.FINAL, final)
 
-    def info(self, seat: Seat, info: Any) -> None:
-        packer = self._pack(seat, info) if info and type(info) is dict else None
+    def info(self, member: Member, info: Any) -> None:
+        packer = self._pack(member, info) if info and type(info) is dict else None
         if info and packer is None:
-            pickled = self._dumps(seat, self._as_mapping(seat, info), "info")
-            self.notes[protocol.INFO, seat.env_id] = pickled
+            pickled = self.dumps(member, self._as_mapping(member, info), "info")
+            self._add(member, messages.INFO, pickled)
         schema_id = 0 if packer is None else packer.id
-        if schema_id != seat.schema_id:
-            seat.fields = self._fields(seat, packer) if packer and packer.by_field else None
-            self._schema_ids[seat.row] = seat.schema_id = schema_id
+        if schema_id != member.schema_id:
+            self._schema_ids[member.row] = member.schema_id = schema_id
 
     def forget_announcements(self) -> None:
         """Announce each schema anew, as an interrupted caller may have dropped a reply."""
         self._announced.clear()
 
-    def _fields(self, seat: Seat, packer: _Packer) -> list[tuple[str, type, Any]]:
-        if packer.id not in seat.fields_by_schema:
-            seat.fields_by_schema[packer.id] = packer.fields_in(self._ring.info_rows[seat.row].data)
-        return seat.fields_by_schema[packer.id]
+    def dumps(self, member: Member, value: Any, what: str) -> bytes:
+        doing, self._mark[0] = self._mark[0], activity.mark_of(activity.TRANSFER, member.env_id)
+        try:
+            return pickling.dumps(value, f"env {member.env_id}: {what}", to_caller=True)
+        finally:
+            self._mark[0] = doing
 
-    def _pack(self, seat: Seat, info: dict[Any, Any]) -> _Packer | None:
+    def _add(self, member: Member, key: str, value: Any) -> None:
+        self.extras.setdefault(member.env_id, {})[key] = value
+        self.has_news = True
+
+    def _pack(self, member: Member, info: dict[Any, Any]) -> _Packer | None:
         values: Any = info.values()
         signature = (*info, *map(type, values))
         packer = self._packers.get(signature) or self._new_packer(signature, info)
@@ -197,30 +225,28 @@ class RowWriter:
         if packer is None:
             return None
         try:
-            packer.pack_into(self._info_rows, seat.row * INFO_ROW_BYTES, *values)
+            packer.pack_into(self._info_rows, member.row * INFO_ROW_BYTES, *values)
         except struct.error:  # an int beyond 64 bits
             return None
         if packer.id not in self._announced:
             self._announced.add(packer.id)
             self.info_bytes = max(self.info_bytes, packer.size)
-            self.notes.setdefault((protocol.SCHEMAS, 0), []).append(packer.schema)
+            self._new_schemas.append(packer.schema)
+            self.has_news = True
         return packer
 
     def _new_packer(self, signature: tuple[Any, ...], info: dict[Any, Any]) -> _Packer | None:
-        if signature not in self._packers and len(self._packers) < _MAX_SCHEMAS:
+        if signature not in self._packers and len(self._packers) < MAX_SCHEMAS:
             schema = schema_of(info)
             self._packers[signature] = None if schema is None else _Packer(schema)
         return self._packers.get(signature)
 
-    def _as_mapping(self, seat: Seat, info: Any) -> Any:
+    def _as_mapping(self, member: Member, info: Any) -> Any:
         if type(info) is dict or isinstance(info, Mapping):
             return info
         if info is None:
             return {}
-        raise BadValueError(f"env {seat.env_id}: info is {reprlib.repr(info)}; expected a dict")
-
-    def _dumps(self, seat: Seat, value: Any, what: str) -> bytes:
-        return pickling.dumps(value, f"env {seat.env_id}: {what}", to_caller=True)
+        raise BadValueError(f"env {member.env_id}: info is {reprlib.repr(info)}; expected a dict")
 
 
 def _int_range(leaf: Leaf) -> range:

@@ -2,48 +2,64 @@
 
 from __future__ import annotations
 
+import math
 from time import monotonic
 
-from shmvec._data import protocol
-from shmvec._transport.base import Backend
+from shmvec._group import activity
+from shmvec._pool.ledger import Ledger
+from shmvec._transport.base import Transport
 
 _MIN_REBUILD_SECONDS = 60.0
 _MIN_FROZEN_SECONDS = 1.0  # an idle worker may wait this long for a core on a crowded machine
 
 
 class HangWatch:
-    """A step or reset gets `step_timeout`, a rebuild a large multiple, and a call no limit."""
+    """A step or reset gets `step_timeout`, our own work a large multiple, and a call no limit.
 
-    def __init__(self, backend: Backend, step_timeout: float, build_seconds: float) -> None:
-        self._backend = backend
+    It adds up the gaps between its looks for as long as a worker is at the same thing. A long gap
+    counts only a little, as the whole job may have been suspended during it.
+    """
+
+    def __init__(
+        self, transport: Transport, ledger: Ledger, step_timeout: float, build_seconds: float
+    ) -> None:
+        self._transport = transport
+        self._ledger = ledger
         self.step_timeout = step_timeout
-        self.interval = min(max(step_timeout / 8, 0.002), 0.25)
-        rebuild = max(_MIN_REBUILD_SECONDS, 10 * step_timeout, 10 * build_seconds)
+        self.interval = min(max(step_timeout / 16, 0.001), 0.25)
+        self._longest_gap = max(step_timeout / 10, 0.005)
+        generous = max(_MIN_REBUILD_SECONDS, 10 * step_timeout, 10 * build_seconds)
         self._limits = {
-            protocol.STEP: step_timeout,
-            protocol.RESET: step_timeout,
-            protocol.BUILD: rebuild,
-            protocol.CLOSE: rebuild,
+            # A worker that has work and does not take it up is stopped or frozen.
+            activity.IDLE: max(step_timeout, _MIN_FROZEN_SECONDS),
+            activity.STEP: step_timeout,
+            activity.RESET: step_timeout,
+            activity.CALL: math.inf,
+            activity.BUILD: generous,
+            activity.CLOSE: generous,
+            activity.TRANSFER: generous,
         }
-        self._due = 0.0
-        # Since when a worker has had work but run no env, as a stopped process would.
-        self.frozen_since: dict[int, float] = {}
+        self._looked_at = 0.0
+        self._seconds: dict[tuple[int, int, int], float] = {}  # by worker, mark and progress
 
     def find(self) -> list[tuple[int, int]]:
-        """Return each hung worker with its activity mark."""
-        now = monotonic()
-        if now < self._due:
+        """Return each hung worker with its mark."""
+        gap = monotonic() - self._looked_at
+        if gap < self.interval:
             return []
-        self._due = now + self.interval
-        hung = []
-        for worker in self._backend.busy:
-            mark, seconds = self._backend.activity(worker)
-            if mark or not seconds:
-                self.frozen_since.pop(worker, None)
-                limit = self._limits.get(protocol.read_mark(mark)[0], float("inf"))
-            else:
-                seconds = now - self.frozen_since.setdefault(worker, now)
-                limit = max(self.step_timeout, _MIN_FROZEN_SECONDS)
-            if seconds > limit:
+        self._looked_at += gap
+        transport, seconds, hung = self._transport, {}, []
+        for worker in range(len(transport.groups)):
+            mark = transport.activity(worker) if transport.busy(worker) else None
+            if mark is None:
+                continue
+            operation, env_id = activity.read_mark(mark)
+            progress = self._ledger.request_for(env_id) if mark else transport.progress(worker)
+            key = (worker, mark, progress)
+            known = self._seconds.get(key)
+            seconds[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
+            if seconds[key] > self._limits[operation]:
                 hung.append((worker, mark))
+                del seconds[key]
+        self._seconds = seconds
         return hung

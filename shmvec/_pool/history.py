@@ -8,19 +8,22 @@ from typing import Any, Final
 
 import numpy as np
 
-from shmvec._data import pickling, protocol
+from shmvec._data import messages, pickling
+from shmvec._data.messages import SLOT_MASK, Revival
 from shmvec._data.ring import Ring
-from shmvec._group.seat import Revival
+from shmvec._pool.ledger import Ledger
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
+_EVERY_ROW = slice(None)
 
 
 class History:
     """Seeds and attributes are always kept. Rows are kept only if `record` is called."""
 
     def __init__(self, factories: Sequence[bytes | None]) -> None:
+        self.ring: Ring | None = None
         self._factories = factories
-        self._settings: list[dict[str, tuple[bytes, bytes]]] = [{} for _ in factories]
+        self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
         self._seeds: dict[int, int] = {}
         self._rebuilds: Counter[int] = Counter()
         self._faults: Counter[Hashable] = Counter()
@@ -39,38 +42,42 @@ class History:
         self, env_id: int, name: str, call: tuple[bytes, bytes] | None
     ) -> tuple[bytes, bytes] | None:
         """Keep the call that sets an attribute, and return the one that it replaces."""
-        replaced = self._settings[env_id].pop(name, None)  # replay them in the order last set
+        settings = self._settings.setdefault(env_id, {})
+        replaced = settings.pop(name, None)  # replay them in the order last set
         if call is not None:
-            self._settings[env_id][name] = call
+            settings[name] = call
         return replaced
 
-    def record(
-        self, ring: Ring, slot: int, worker: int, env_ids: list[int], notes: dict[int, Any]
-    ) -> None:
+    def record(self, ledger: Ledger, env_ids: Sequence[int]) -> None:
         """Copy rows as they arrive: a worker may die while writing the next, and the caller may
         change a batch that it was lent."""
-        arrays = ring.observations[slot]
+        ring = self.ring
+        assert ring is not None
+        if ledger.resets:  # a repeated observation is on record already
+            env_ids = [each for each in env_ids if ledger.resets.get(each, b"") is not None]
+        arrays = ring.observations[ledger.command & SLOT_MASK]
         if not self._leaves:
             self._leaves = [None if array is None else np.empty_like(array) for array in arrays]
-        start = env_ids[0]
-        consecutive = env_ids == list(range(start, start + len(env_ids)))
-        rows = slice(start, start + len(env_ids)) if consecutive else np.array(env_ids)
+        rows = _EVERY_ROW if len(env_ids) == len(self.has_row) else np.array(env_ids, np.intp)
         for kept, array in zip(self._leaves, arrays, strict=True):
             if array is not None:
                 kept[rows] = array[rows]
         self.has_row[rows] = True
         if ring.layout.autoreset == "NextStep":
             self._episode_over[rows] = ring.terminated[rows] | ring.truncated[rows]
-        if notes or self._pickled:
+        for env_id in ledger.last_steps.keys() & env_ids if ledger.last_steps else ():
+            del ledger.last_steps[env_id]
+        if self._pickled or any(messages.OBS in each for each in ledger.extras.values()):
             for env_id in env_ids:
-                self._pickled[env_id] = notes.get(env_id, {}).get(protocol.OBS)
+                self._pickled[env_id] = ledger.extras.get(env_id, {}).get(messages.OBS)
         if self._faults:
             # Progress is a real step: neither a reset nor the row that reports a lost episode.
             for env_id in set(env_ids) - self._just_rebuilt:
                 if not ring.first[env_id]:
                     self._faults.pop(env_id, None)
-                    self._faults.pop(("worker", worker), None)
-        self._just_rebuilt.difference_update(env_ids)
+                    self._faults.pop(("worker", ledger.worker_of[env_id]), None)
+        if self._just_rebuilt:
+            self._just_rebuilt.difference_update(env_ids)
 
     def allows_restart(self, worker: int, culprit: int | None) -> bool:
         """Count a fault against its env, or against its worker if no env was running."""
@@ -81,9 +88,10 @@ class History:
         del self._faults[key]
         return False
 
-    def revival(self, ring: Ring, env_id: int) -> Revival:
+    def revival(self, env_id: int, last_step: bytes | None) -> Revival:
         self._rebuilds[env_id] += 1
-        self._just_rebuilt.add(env_id)
+        if last_step is None:
+            self._just_rebuilt.add(env_id)
         seed = None
         if env_id in self._seeds:
             entropy = [self._seeds[env_id], env_id, self._rebuilds[env_id]]
@@ -91,16 +99,18 @@ class History:
         return Revival(
             env_id,
             self._factories[env_id],
-            list(self._settings[env_id].values()),
+            list(self._settings.get(env_id, {}).values()),
             seed,
-            self._last_obs(ring, env_id) if self.has_row[env_id] else None,
+            self._last_obs(env_id) if self.has_row[env_id] else None,
+            last_step,
             bool(self._episode_over[env_id]),
         )
 
-    def _last_obs(self, ring: Ring, env_id: int) -> bytes:
-        pickled = self._pickled.get(env_id)
-        if pickled is not None and not ring.layout.checked:
+    def _last_obs(self, env_id: int) -> bytes:
+        assert self.ring is not None
+        layout, pickled = self.ring.layout, self._pickled.get(env_id)
+        if pickled is not None and not layout.checked:
             return pickled
         loose = iter(() if pickled is None else pickling.loads(pickled))
         leaves = [next(loose) if kept is None else kept[env_id] for kept in self._leaves]
-        return pickling.dumps(ring.layout.observations.unflatten(leaves), "the last observation")
+        return pickling.dumps(layout.observations.unflatten(leaves), "the last observation")

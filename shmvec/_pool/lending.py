@@ -50,12 +50,12 @@ class Lender:
                 entry[1] = sys.getrefcount(entry[0])
         if copy and shared_with_forks and self._bases:
             _lenders.add(self)
+            _lendable.update((id(base), base) for each in self._bases.values() for base, _ in each)
 
     def choose(self) -> int:
         """Return a slot that may be written."""
         if not self._copy:
-            self._last = self._last % _VIEW_SLOTS + 1
-            return self._last
+            return self._last % _VIEW_SLOTS + 1
         for slot, entries in self._bases.items():  # the lowest is the likeliest to be in cache
             for entry in entries:
                 if sys.getrefcount(entry[0]) != entry[1]:
@@ -66,6 +66,7 @@ class Lender:
 
     def hand_over(self, slot: int) -> list[Any]:
         """Return each leaf's batch in `slot`, or None for a leaf with no fixed shape."""
+        self._last = slot
         smallest_lent = sys.maxsize if slot == HOME_SLOT else LEND_BYTES * self._copy
         return [
             None
@@ -76,12 +77,13 @@ class Lender:
             for array in self._slots[slot]
         ]
 
-    def lent_memory(self) -> list[Array]:
+    def free_memory(self) -> list[int]:
+        """Return the `id` of each base that is not on loan."""
         return [
-            entry[0]
+            id(entry[0])
             for entries in self._bases.values()
             for entry in entries
-            if sys.getrefcount(entry[0]) != entry[1]
+            if sys.getrefcount(entry[0]) == entry[1]
         ]
 
 
@@ -92,11 +94,13 @@ def _is_large(array: Array | None) -> bool:
 # A forked child must keep the batches that it inherits, although its parent will reuse their
 # slots. So they are copied just before the fork, and the child maps the copies in their place.
 _lenders: weakref.WeakSet[Lender] = weakref.WeakSet()
+_lendable: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()  # outlives them
 _forking = threading.local()
 
 
 def _copy_lent_memory() -> None:
-    lent = [memory for lender in list(_lenders) for memory in lender.lent_memory()]
+    free = {key for lender in list(_lenders) for key in lender.free_memory()}
+    lent = [memory for key, memory in list(_lendable.items()) if key not in free]
     _forking.copies = [(memory, memory.copy()) for memory in lent]
 
 
@@ -115,6 +119,7 @@ def _make_lent_memory_private() -> None:
             memory[:] = copy
     _drop_copies()
     _lenders.clear()
+    _lendable.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,36 +1,44 @@
-"""End a back end exactly once: on request, when its pool is dropped, or when Python exits."""
+"""End a transport exactly once: on request, when its pool is dropped, or when Python exits."""
 
 from __future__ import annotations
 
+import atexit
 import os
 import weakref
 from typing import Any
 
 from shmvec._pool.startup import CLOSE_GRACE_SECONDS
-from shmvec._transport.base import Backend
+from shmvec._transport.base import Transport
 
 _pools: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Lifetime:
-    """Ties a back end to its pool, in the process that made them."""
+    """Ties a transport to its pool, in the process that made them."""
 
-    def __init__(self, pool: Any, backend: Backend) -> None:
-        self._backend: Backend | None = backend
+    def __init__(self, pool: Any, transport: Transport) -> None:
+        self._transport: Transport | None = transport
         self._finalizer = weakref.finalize(pool, self.close, CLOSE_GRACE_SECONDS)
+        self._finalizer.atexit = False  # a daemon thread may be inside the pool by then
         _pools.add(pool)
 
     def close(self, grace: float) -> None:
-        if self._backend is not None:
-            self._backend.close(grace)
-            self._backend = None
+        if self._transport is not None:
+            self._transport.close(grace)
+            self._transport = None
             self._finalizer.detach()
 
     def disown(self) -> None:
-        if self._backend is not None:
+        if self._transport is not None:
             self._finalizer.detach()
-            self._backend.disown()
-            self._backend = None
+            self._transport.disown()
+            self._transport = None
+
+
+@atexit.register
+def _close_pools() -> None:
+    for pool in list(_pools):
+        pool.close()
 
 
 def _disown_pools() -> None:

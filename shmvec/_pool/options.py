@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import numbers
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+from shmvec._data.messages import MAX_ENVS
 from shmvec._errors import ShmvecError, is_number, name_envs
 from shmvec._transport.ray_options import RayBackend
 
@@ -48,6 +51,20 @@ def check_count(name: str, value: Any, *, minimum: int) -> None:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if value is not None and not (is_integer and value >= minimum):
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+
+
+def check_num_envs(num_envs: Any, name: str = "num_envs") -> None:
+    check_count(name, "None" if num_envs is None else num_envs, minimum=1)
+    if num_envs > MAX_ENVS:
+        raise ValueError(f"{name} is {num_envs:,}, but a pool holds at most {MAX_ENVS:,} envs")
+
+
+def listed(factories: Iterable[Any]) -> list[Any]:
+    """Return the factories as a list, and refuse too many without reading them all."""
+    found = list(itertools.islice(factories, MAX_ENVS + 1))
+    if len(found) > MAX_ENVS:
+        raise ValueError(f"env_fns is too long: a pool holds at most {MAX_ENVS:,} envs")
+    return found
 
 
 def check_env_ids(env_ids: list[int], num_envs: int) -> None:

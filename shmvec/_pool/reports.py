@@ -1,36 +1,74 @@
-"""The wording of what goes wrong with a worker."""
+"""The wording of what goes wrong with envs and workers."""
 
 from __future__ import annotations
 
-from shmvec._data import protocol
-from shmvec._errors import StepTimeoutError, WorkerDiedError, name_envs
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shmvec._data.failures import Failure, add_note, combine
+from shmvec._errors import (
+    StepTimeoutError,
+    WorkerDiedError,
+    blame,
+    lost_envs,
+    mark_restarted,
+    name_envs,
+    was_restarted,
+)
+from shmvec._group import activity
 from shmvec._group.building import ONE_PER_PROCESS_HINT
 
 _MEMORY_HINT = "SIGKILL often means that memory ran out: check `dmesg` and the job's limit."
 
 
 def death(worker: int, group: range, how: str, mark: int, awaited: str | None) -> WorkerDiedError:
-    operation, env_id = protocol.read_mark(mark)
+    operation, env_id = activity.read_mark(mark)
     if mark:
-        when = f"during the {protocol.OPERATION_NAMES[operation]} of env {env_id}"
+        when = f"during the {activity.NAMES[operation]} of env {env_id}"
     else:
         when = "while idle" if awaited is None else f"while idle or with a {awaited} pending"
     message = f"Worker {worker}, with {name_envs(group)}, {how} {when}."
     if "SIGKILL" in how:
         message += f" {_MEMORY_HINT}"
-    elif operation == protocol.BUILD and env_id != group[0]:
+    elif operation == activity.BUILD and env_id != group[0]:
         message += f" {ONE_PER_PROCESS_HINT}"
     return WorkerDiedError(message, group)
 
 
+def deaths(errors: Sequence[WorkerDiedError]) -> WorkerDiedError:
+    message = " ".join([*map(str, errors), "The pool can only be closed now."])
+    error = WorkerDiedError(message, sorted(each for one in errors for each in one.env_ids))
+    for note in {note for one in errors for note in vars(one).get("__notes__", ())}:
+        add_note(error, note)
+    return error
+
+
 def hang(worker: int, group: range, mark: int, step_timeout: float) -> StepTimeoutError:
-    operation, env_id = protocol.read_mark(mark)
-    what = f"The {protocol.OPERATION_NAMES[operation]} of env {env_id}" if mark else "A worker"
-    return StepTimeoutError(
+    operation, env_id = activity.read_mark(mark)
+    what = f"The {activity.NAMES[operation]} of env {env_id}" if mark else "A worker"
+    error = StepTimeoutError(
         f"{what} gave no answer within step_timeout={step_timeout:g} s. "
-        f"Worker {worker}, with {name_envs(group)}, is being replaced.",
-        [env_id] if mark else group,
+        f"Worker {worker}, with {name_envs(group)}, is being replaced."
     )
+    return blame(error, [env_id] if mark else group, lost=group)
+
+
+def faults(found: Iterable[Any], lost: Iterable[int]) -> Exception:
+    """Return one error that names every env that failed or hung. A hang decides its type."""
+    distinct = list(dict.fromkeys(found))
+    failures = [each for each in distinct if isinstance(each, Failure)]
+    hangs = [each for each in distinct if not isinstance(each, Failure)]
+    env_ids = {failure.env_id for failure in failures}.union(*(each.env_ids for each in hangs))
+    if hangs:
+        error: Exception = type(hangs[0])(" ".join(map(str, hangs)))
+        notes = [note for each in hangs for note in vars(each).get("__notes__", ())]
+        for note in (*notes, *(failure.as_note() for failure in failures)):
+            add_note(error, note)
+    else:
+        error = combine(failures)
+    if all(each.restarted for each in failures) and all(map(was_restarted, hangs)):
+        mark_restarted(error)
+    return blame(error, sorted(env_ids), lost=set(lost).union(*map(lost_envs, hangs)))
 
 
 def waiting(share: float, num_envs: int, num_workers: int) -> str:

@@ -1,4 +1,4 @@
-"""Split work for some envs into one request for each worker."""
+"""Split work for some envs among their workers. All that can fail on bad input happens here."""
 
 from __future__ import annotations
 
@@ -7,66 +7,50 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from shmvec._data import pickling, protocol
+from shmvec._data import messages, pickling
 from shmvec._data.actions import PICKLED, ActionRing
-from shmvec._data.failures import Failure, combine
-from shmvec._data.protocol import ACTION_SHIFT, Message
-from shmvec._errors import NotPicklableError
+from shmvec._data.failures import Failure
+from shmvec._errors import NotPicklableError, blame, from_signal_handler
+from shmvec._pool import reports
 from shmvec._pool.history import History
-from shmvec._transport.base import Backend
 
-# A worker, the envs concerned, and the request.
-Requests: TypeAlias = "list[tuple[int, Sequence[int], Message]]"
+# A worker, its envs among those concerned, and what goes with them.
+Shares: TypeAlias = "list[tuple[int, list[int], Any]]"
 
 
-class RequestBuilder:
-    """Everything that can fail on bad input happens here, before anything is sent."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._groups = backend.groups
-        self.worker_of = [worker for worker, group in enumerate(self._groups) for _ in group]
+class Splitter:
+    def __init__(self, worker_of: list[int], in_process: bool) -> None:
+        self._worker_of = worker_of
         # In this process a value needs no class sent along, just as on the way back.
-        self.dumps = functools.partial(pickling.dumps, to_caller=backend.in_process)
+        self.dumps = functools.partial(pickling.dumps, to_caller=in_process)
 
     def steps(
-        self, ring: ActionRing, actions: Any, env_ids: list[int] | None, order: int
-    ) -> Requests:
-        """Step some envs, or all. Their actions are pickled if the order says so."""
-        requests: Requests = []
-        if order >> ACTION_SHIFT == PICKLED:
-            chosen = range(len(self.worker_of)) if env_ids is None else env_ids
-            for worker, positions in self.positions(chosen).items():
-                ids = [chosen[at] for at in positions]
-                packed = ring.pack(actions, positions, self.dumps)
-                requests.append((worker, ids, (protocol.STEP, ids, order, packed)))
-        elif env_ids is None:
-            requests = [(worker, group, order) for worker, group in enumerate(self._groups)]
-        else:
-            worker_of = self.worker_of.__getitem__
-            for worker, run in itertools.groupby(sorted(env_ids, key=worker_of), worker_of):
-                ids = list(run)
-                whole = len(ids) == len(self._groups[worker])
-                requests.append(
-                    (worker, ids, order if whole else (protocol.STEP, ids, order, None))
-                )
-        return requests
+        self, ring: ActionRing, actions: Any, env_ids: Sequence[int], encoding: int
+    ) -> Shares:
+        if encoding == PICKLED:
+            return [
+                (worker, [env_ids[at] for at in own], ring.pack(actions, own, self.dumps))
+                for worker, own in self.positions(env_ids).items()
+            ]
+        worker_of = self._worker_of.__getitem__
+        runs = itertools.groupby(sorted(env_ids, key=worker_of), worker_of)
+        return [(worker, list(run), None) for worker, run in runs]
 
     def pickled_resets(self, arguments: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
         what = "an argument of reset"
         return [None if kwargs is None else self.dumps(dict(kwargs), what) for kwargs in arguments]
 
-    def resets(self, env_ids: Sequence[int], pickled: list[bytes | None], order: int) -> Requests:
-        requests: Requests = []
-        for worker, positions in self.positions(env_ids).items():
-            ids, own = [env_ids[at] for at in positions], [pickled[at] for at in positions]
-            requests.append((worker, ids, (protocol.RESET, ids, order, own)))
-        return requests
+    def resets(self, env_ids: Sequence[int], pickled: list[bytes | None]) -> Shares:
+        return [
+            (worker, [env_ids[at] for at in own], [pickled[at] for at in own])
+            for worker, own in self.positions(env_ids).items()
+        ]
 
     def positions(self, env_ids: Sequence[int]) -> dict[int, list[int]]:
         """Return, for each worker, the positions of its envs in `env_ids`."""
         shares: dict[int, list[int]] = {}
         for position, env_id in enumerate(env_ids):
-            shares.setdefault(self.worker_of[env_id], []).append(position)
+            shares.setdefault(self._worker_of[env_id], []).append(position)
         return shares
 
 
@@ -78,20 +62,21 @@ class Call:
 
     def __init__(
         self,
-        builder: RequestBuilder,
+        splitter: Splitter,
         function: Callable[..., Any],
         env_ids: Sequence[int],
         arguments: Sequence[tuple[Any, ...]],
         label: str,
         setting: str | None,
     ) -> None:
+        self.id = 0  # once it has been sent
+        self.positions = splitter.positions(env_ids)
         self._env_ids, self._label, self._setting = env_ids, label, setting
-        self._function = builder.dumps(function, label)
+        self._function = splitter.dumps(function, label)
         distinct = {id(each): each for each in arguments}
         what = f"an argument of {label}"
-        pickled = {key: builder.dumps(each, what) for key, each in distinct.items()}
+        pickled = {key: splitter.dumps(each, what) for key, each in distinct.items()}
         self._arguments = [pickled[id(each)] for each in arguments]
-        self._positions = builder.positions(env_ids)
 
     def note_setting(self, history: History) -> None:
         """Before the call is sent: a worker may answer, die and be rebuilt while others work."""
@@ -101,30 +86,29 @@ class Call:
                 for env_id, arguments in zip(self._env_ids, self._arguments, strict=True)
             ]
 
-    def requests(self) -> dict[int, tuple[Any, ...]]:
-        return {
-            worker: (
-                protocol.CALL,
-                [self._env_ids[at] for at in positions],
-                self._function,
-                [self._arguments[at] for at in positions],
-                self._label,
-            )
-            for worker, positions in self._positions.items()
-        }
+    def request(self, worker: int) -> messages.Call:
+        env_ids = [self._env_ids[at] for at in self.positions[worker]]
+        arguments = [self._arguments[at] for at in self.positions[worker]]
+        return messages.Call(self.id, env_ids, self._function, arguments, self._label)
 
-    def results(self, answers: dict[int, list[Any]], history: History) -> list[Any]:
-        """Take this call's answers, and return a result for each id."""
+    def results(self, answers: dict[int, Any], history: History) -> list[Any]:
+        """Return a result for each id, from each worker's answer or the error in its place."""
         results: list[Any] = [None] * len(self._env_ids)
-        for worker, positions in self._positions.items():
-            for at, answer in zip(positions, answers.pop(worker), strict=True):
+        for worker, positions in self.positions.items():
+            own = answers[worker]
+            for at, answer in zip(positions, own if type(own) is list else itertools.repeat(own)):  # noqa: B905
                 results[at] = answer
                 if self._setting is not None and isinstance(answer, Failure):
                     history.swap_setting(self._env_ids[at], self._setting, self._replaced[at])
-        if failures := [each for each in results if isinstance(each, Failure)]:
-            raise combine(failures)
+        if faults := [each for each in results if type(each) is not bytes]:
+            raise reports.faults(faults, lost=())
+        return list(map(self._load, self._env_ids, results))
+
+    def _load(self, env_id: int, result: bytes) -> Any:
         try:
-            return [pickling.loads(each) for each in results]
+            return pickling.loads(result)
         except Exception as error:
-            message = f"the result of {self._label} cannot be unpickled: {error!r}"
-            raise NotPicklableError(message) from error
+            if from_signal_handler(error):
+                raise
+            message = f"env {env_id}: the result of {self._label} cannot be unpickled: {error!r}"
+            raise blame(NotPicklableError(message), [env_id], lost=()) from error

@@ -1,1 +1,1 @@
-"""Back ends carry requests to groups of envs, and their replies back."""
+"""Transports carry requests to groups of envs, and their replies back."""

@@ -1,102 +1,66 @@
-"""What the pool needs from a back end."""
+"""What the pool needs from a transport."""
 
 from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from shmvec._data.protocol import Message
-from shmvec._data.trees import Array
+from shmvec._data.messages import Reply, Request, Step
 
-Events: TypeAlias = "list[tuple[int, list[Any]]]"  # a worker, and its replies in order
-
-# The states of a pool.
-CALM: Final = 0  # idle and sound, so that the next lock-step needs no checks
-OPEN: Final = 1
-IN_LANE: Final = 2  # a lock-step is under way, and only the lane knows of it
-WORKING: Final = 3
-CLOSED: Final = 4
+Events: TypeAlias = "list[tuple[int, list[Reply]]]"  # a worker, and its replies in order
 
 
-class Gate:
-    """A pool's state, apart from the pool so that a shortcut does not keep the pool alive."""
-
-    __slots__ = ("state",)
-
-    def __init__(self) -> None:
-        self.state: int = OPEN
-
-
-class ExpressPlan(NamedTuple):
-    gate: Gate
-    actions: Array  # their place in the ring
-    order: int  # without its slot
-    choose_slot: Callable[[], int] | None  # None means the home slot
-    plain: tuple[Array, Array, Array, Array] | None  # the whole result, if copying these is all
-    read: Callable[[int], Any]  # otherwise, the result from a slot
-    finish: Callable[[int, Events], Any]  # takes over, given the order and the replies so far
-
-
-class Lane(abc.ABC):
-    """A faster way to give every worker the same bare order, while all of them are idle.
-
-    Until `collect` or `leave` has returned, the back end's `busy` does not show the step.
-    """
-
-    @abc.abstractmethod
-    def starter(self, order: int) -> Iterator[Any]:
-        """Return an iterator whose `next` starts a step. No interrupt can split that."""
-
-    @abc.abstractmethod
-    def collect(self) -> Events | None:
-        """Wait briefly. Return None if every reply was WHOLE_GROUP, or else do as `leave`."""
-
-    @abc.abstractmethod
-    def leave(self) -> Events:
-        """Return the replies so far. The rest come through `poll`."""
-
-    @abc.abstractmethod
-    def express(self, plan: ExpressPlan) -> Callable[[Any], Any]:
-        """Return a whole lock-step of a calm pool as one function.
-
-        It takes the actions and returns the step's result, or None if it has done nothing.
-        """
-
-
-class Backend(abc.ABC):
-    """Carries requests to workers and replies back. `send` never waits for a busy worker."""
+class Transport(abc.ABC):
+    """Carries requests to workers and replies back. Sending never waits for a busy worker."""
 
     shares_memory = False
     in_process = False
     inherits_factories = False
-    lane: Lane | None = None
 
     def __init__(self, groups: list[range]) -> None:
         self.groups = groups
-        self.busy: set[int] = set()  # workers whose replies have not all been polled
 
     def start(self) -> None:  # noqa: B027
         """Start the workers. If it fails halfway, `close` cleans up."""
 
-    def disown(self) -> None:  # noqa: B027
-        """Let go in a forked child of the caller, and leave the workers alone."""
-
     def create_ring(self, size: int) -> Any:
-        """Return the buffer that workers will map. Only for a back end that shares memory."""
+        """Return the buffer that workers will map. Only for a transport that shares memory."""
         raise NotImplementedError
 
     @abc.abstractmethod
-    def send(self, worker: int, request: Message) -> None: ...
+    def send(self, worker: int, request: Request) -> None: ...
+
+    def send_all(self, command: int) -> None:
+        """Have every worker step its whole group, with the actions in the ring."""
+        for worker in range(len(self.groups)):
+            self.send(worker, Step(command, None))
+
+    def barrier(self, command: int) -> bool:
+        """Wait briefly for a `send_all`. If each reply is a bare ticket for it, take them all.
+
+        Otherwise return False and take none, so that `poll` finds them.
+        """
+        return False
 
     @abc.abstractmethod
-    def poll(self, timeout: float | None) -> Events:
-        """Wait for replies. It may return early with none. A death is a last reply, EXITED."""
+    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+        """Wait for `wanted` replies, a failure or a death. It may return early, even with none.
+
+        An `eager` caller has nothing else under way, so that a quick answer is worth a spin.
+        """
 
     @abc.abstractmethod
-    def activity(self, worker: int) -> tuple[int, float]:
-        """Return the worker's activity mark, and for how many seconds it has stood."""
+    def busy(self, worker: int) -> bool:
+        """Return whether the worker has a request to finish. No interrupt makes this wrong."""
+
+    @abc.abstractmethod
+    def activity(self, worker: int) -> int | None:
+        """Return the worker's mark, or None if it cannot be expected to be at work."""
+
+    def progress(self, worker: int) -> int:
+        """Return a number that changes whenever the worker finishes a request."""
+        return 0
 
     @abc.abstractmethod
     def replace(self, worker: int) -> None:
@@ -104,11 +68,20 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def recover(self) -> list[int]:
-        """Make `busy` true again after an interrupt anywhere. Return the workers to replace."""
+        """Go on after an interrupt anywhere. Return the workers that must be replaced."""
+
+    def wake(self) -> None:  # noqa: B027
+        """From another thread or a signal handler, make a `poll` return soon."""
+
+    def stop(self, grace: float) -> None:  # noqa: B027
+        """Do as much of `close` as is safe in a signal handler, above any other method."""
 
     @abc.abstractmethod
     def close(self, grace: float) -> None:
         """Give the envs `grace` seconds to close, then end the workers. It is safe to repeat."""
+
+    def disown(self) -> None:  # noqa: B027
+        """Let go in a forked child of the caller, and leave the workers alone."""
 
 
 def split_evenly(num_envs: int, num_workers: int) -> list[range]:

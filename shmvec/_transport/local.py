@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from shmvec._data.protocol import Message
-from shmvec._group.activity import Activity
+from shmvec._data.messages import Reply, Request
+from shmvec._group import activity
 from shmvec._group.group import Group
-from shmvec._transport.base import Backend, Events
+from shmvec._transport.base import Events, Transport
 
 
-class InProcessBackend(Backend):
+class LocalTransport(Transport):
     """Runs each request as it is sent."""
 
     shares_memory = True
@@ -22,40 +23,41 @@ class InProcessBackend(Backend):
 
     def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
         super().__init__([range(len(factories))])
-        self._replies: list[Message] = []
+        self._replies: list[Reply] = []
         self._memory: list[Any] = []
-        self._activity = Activity()
-        self._group: Group | None = Group(
-            self.groups[0], self._activity, map_ring=self._memory.pop, factories=factories
+        self._group = Group(
+            self.groups[0],
+            activity.new_mark(),
+            self._replies.append,
+            map_ring=functools.partial(self._memory.__getitem__, 0),
+            factories=factories,
         )
 
     def create_ring(self, size: int) -> Any:
         self._memory.append(np.zeros(size, np.uint8).data)
         return self._memory[0]
 
-    def send(self, worker: int, request: Message) -> None:
-        assert self._group is not None
+    def send(self, worker: int, request: Request) -> None:
         self._replies.append(self._group.handle(request))
-        self.busy.add(0)
 
-    def poll(self, timeout: float | None) -> Events:
-        replies, self._replies = self._replies, []
-        self.busy.clear()
+    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+        replies = self._replies.copy()
+        self._replies.clear()
         return [(0, replies)]
 
-    def activity(self, worker: int) -> tuple[int, float]:
-        return self._activity.read()
+    def busy(self, worker: int) -> bool:
+        return bool(self._replies)
+
+    def activity(self, worker: int) -> None:
+        return None
 
     def replace(self, worker: int) -> None:
-        raise AssertionError("the caller's own process can neither die nor time out")
+        """The caller's own process stays, and each of its envs is rebuilt in place."""
+        self._replies.clear()
 
     def recover(self) -> list[int]:
-        self.busy.add(0)
-        assert self._group is not None
         self._group.recover()
         return []
 
     def close(self, grace: float) -> None:
-        if self._group is not None:
-            self._group.close()
-            self._group = None
+        self._group.close()

@@ -5,46 +5,49 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from shmvec._data import protocol
-from shmvec._data.protocol import Message
-from shmvec._transport.base import Backend, Events
+from shmvec._data.messages import Exited, Request, Reset, Revive, Step
+from shmvec._transport.base import Events, Transport
 
 
-class Throttle(Backend):
-    """Wraps a back end. The permits live in the caller, so a dying worker cannot take one along."""
+class Throttle(Transport):
+    """Wraps a transport. The permits live in the caller, so a dying worker takes none along."""
 
-    def __init__(self, inner: Backend, limit: int) -> None:
+    def __init__(self, inner: Transport, limit: int) -> None:
         super().__init__(inner.groups)
         self.shares_memory = inner.shares_memory
         self.inherits_factories = inner.inherits_factories
         self._inner = inner
         self._limit = limit
-        self._held: dict[int, deque[Message]] = {}  # in the order in which they began to wait
-
-    def disown(self) -> None:
-        self._inner.disown()
+        self._held: dict[int, deque[Request]] = {}  # in the order in which they began to wait
+        self._permits: set[int] = set()
 
     def create_ring(self, size: int) -> Any:
         return self._inner.create_ring(size)
 
-    def send(self, worker: int, request: Message) -> None:
-        self.busy.add(worker)
-        if protocol.runs_envs(request) or worker in self._held:
+    def send(self, worker: int, request: Request) -> None:
+        if isinstance(request, Step | Reset) or worker in self._held:
             self._held.setdefault(worker, deque()).append(request)
             self._release()
         else:
             self._inner.send(worker, request)
 
-    def poll(self, timeout: float | None) -> Events:
-        events = self._inner.poll(timeout)
+    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+        events = self._inner.poll(timeout, 1 if self._held else wanted, eager)
         for worker, replies in events:
-            if replies and type(replies[-1]) is tuple and replies[-1][0] == protocol.EXITED:
+            if replies and type(replies[-1]) is Exited:
                 self._held.pop(worker, None)
         self._release()
         return events
 
-    def activity(self, worker: int) -> tuple[int, float]:
-        return self._inner.activity(worker) if worker in self._inner.busy else (0, 0.0)
+    def busy(self, worker: int) -> bool:
+        return worker in self._held or self._inner.busy(worker)
+
+    def activity(self, worker: int) -> int | None:
+        waits = worker in self._held and not self._inner.busy(worker)
+        return None if waits else self._inner.activity(worker)
+
+    def progress(self, worker: int) -> int:
+        return self._inner.progress(worker)
 
     def replace(self, worker: int) -> None:
         self._held.pop(worker, None)
@@ -56,24 +59,31 @@ class Throttle(Backend):
         doubtful = [
             worker
             for worker, requests in self._held.items()
-            if any(type(request) is tuple and request[0] == protocol.REVIVE for request in requests)
+            if any(type(request) is Revive for request in requests)
         ]
-        self._held.clear()
         stale = self._inner.recover()
-        self._release()
+        self._held.clear()
         return [*stale, *doubtful]
+
+    def wake(self) -> None:
+        self._inner.wake()
+
+    def stop(self, grace: float) -> None:
+        self._inner.stop(grace)
 
     def close(self, grace: float) -> None:
         self._inner.close(grace)
 
+    def disown(self) -> None:
+        self._inner.disown()
+
     def _release(self) -> None:
-        running = self._inner.busy
+        self._permits = set(filter(self._inner.busy, self._permits))
         for worker in list(self._held):
-            if len(running) >= self._limit:
+            if len(self._permits) >= self._limit:
                 break
-            if worker not in running:
+            if worker not in self._permits:
+                self._permits.add(worker)
                 for request in self._held[worker]:
                     self._inner.send(worker, request)
                 del self._held[worker]
-        self.busy.intersection_update(self._held)
-        self.busy.update(running)

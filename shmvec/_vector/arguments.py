@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import operator
 import reprlib
@@ -17,11 +18,27 @@ from shmvec._data.trees import Array, Tree, name_path, walk
 from shmvec._errors import is_number
 
 
+@dataclasses.dataclass(frozen=True)
+class Episodes:
+    """As the `options` of `send_reset`: each env's own keyword arguments for its `reset`.
+
+    Whoever sends these starts every episode, so `send` then makes no same-step autoreset. If it
+    `handles_faults`, then `recv` raises one fault at a time, and does so in restart mode too.
+    """
+
+    kwargs: Sequence[Mapping[str, Any]]
+    handles_faults: bool = False
+
+
+def is_id_array(env_ids: Any) -> bool:
+    return type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind in "iu"
+
+
 def as_env_ids(env_ids: Any, num_envs: int) -> list[int]:
     """Return ids as a list. None means all of them; their range is the pool's to check."""
     if env_ids is None:
         return list(range(num_envs))
-    if type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind in "iu":
+    if is_id_array(env_ids):
         return env_ids.tolist()  # type: ignore[no-any-return]
     try:
         items = [env_ids] if isinstance(env_ids, numbers.Integral) else list(env_ids)
@@ -72,6 +89,12 @@ class ActionSplitter:
     def __init__(self, space: Any) -> None:
         self._tree = Tree(space)
         self._spaces = [leaf for _, leaf in walk(space)]
+
+    def plain_shape(self, count: int) -> tuple[int, ...] | None:
+        """Return the shape of an array that is a batch as it stands, if there is one."""
+        if self._tree.is_leaf and self._tree.leaves[0].dtype is not None:
+            return (count, *self._tree.leaves[0].shape)
+        return None
 
     def __call__(self, actions: Any, count: int) -> Any:
         if self._tree.is_leaf:

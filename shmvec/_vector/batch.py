@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
+
+# A key of a vector env's metadata: if true, `infos["active"]` is false for rows that are padding.
+HAS_INACTIVE_ROWS: Final = "has_inactive_rows"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

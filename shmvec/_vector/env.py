@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy as copying
+import dataclasses
+import functools
 import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,14 +19,25 @@ from gymnasium.vector.utils import batch_space
 from shmvec._data.trees import Array
 from shmvec._errors import BusyError, ClosedError, NotInFlightError
 from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, check_count
+from shmvec._pool.options import PoolOptions, check_count, listed
 from shmvec._pool.pool import Pool
+from shmvec._pool.reader import Rows
 from shmvec._transport.ray_options import RayBackend
-from shmvec._vector import arguments, spaces
+from shmvec._vector import arguments, infos, spaces
 from shmvec._vector.batch import Batch
 
 StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
 _Self = TypeVar("_Self")
+
+
+@dataclasses.dataclass
+class _Begun:
+    """An `*_async` call that awaits its `*_wait`."""
+
+    name: str
+    begin: Callable[[], Any]  # only if it could not begin yet
+    handle: Any = None  # what the pool's `begin_*` returned
+    timed_out: bool = False  # then it may be waited for again, or be dropped by another call
 
 
 class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
@@ -71,7 +84,13 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
                 "shmvec does not use. Move its logic into a gymnasium.Wrapper."
             )
         spaces.check_observation_mode(observation_mode)
-        self.env_fns = list(env_fns)
+        env_fns = listed(env_fns)
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        options = PoolOptions(
+            num_workers, backend, on_error, step_timeout, context, max_concurrency
+        )
+        self._pool = Pool(env_fns, options)  # the first attribute, as it says why copying fails
+        self.env_fns = env_fns
         self.num_envs = len(self.env_fns)
         self.shared_memory = shared_memory
         self.copy = copy
@@ -79,15 +98,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self.daemon = daemon
         self.worker = worker
         self.observation_mode = observation_mode
-        self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.max_concurrency = max_concurrency
-        self._pending: str | None = None  # the `*_async` call that awaits its `*_wait`
-        self._timed_out: str | None = None  # one whose wait expired, and may be tried again
-        self._deferred: Callable[[], None] | None = None
-        options = PoolOptions(
-            num_workers, backend, on_error, step_timeout, context, max_concurrency
-        )
-        self._pool = Pool(self.env_fns, options)
+        self._begun: _Begun | None = None
         with self._pool.closed_on_error():
             self._attach()
 
@@ -108,11 +120,17 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         # Only now: a batched Box is larger than its ring, and the ring's check is the clearer.
         self.observation_space = spaces.batched_observation_space(envs, self.observation_mode)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._plain_shape = self._split.plain_shape(self.num_envs)
 
     @property
     def num_workers(self) -> int:
         """The number of worker processes or actors."""
         return self._pool.num_workers
+
+    @property
+    def in_flight(self) -> Array:
+        """The ids that were sent and not yet received, in order."""
+        return np.array(sorted(self._pool.in_flight()), np.int64)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -132,9 +150,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `options["reset_mask"]`. Work in flight is discarded."""
         self._require_idle("reset")
-        self._pool.begin_reset_all(self._reset_arguments(seed, options))
-        rows = self._pool.take_all()
-        return rows.obs, rows.batched_infos()
+        rows = self._pool.reset_all(self._reset_arguments(seed, options))
+        return rows.obs, infos.batched(rows, all_or_none=True)
 
     def reset_async(
         self,
@@ -148,16 +165,15 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Finish a `reset_async`, or raise `multiprocessing.TimeoutError`."""
         rows = self._finish("reset", self._pool.wait_all, timeout)
-        return rows.obs, rows.batched_infos()
+        return rows.obs, infos.batched(rows, all_or_none=True)
 
     def step(self, actions: Any) -> StepResult:
         """Step every env with its action."""
-        express = self._pool.express  # a direct call would first search for a method
-        result: StepResult | None = express(actions)
-        if result is None:
+        if self._begun is not None:
             self._require_idle("step")
-            return self._pool.step_all(self._split(actions, self.num_envs))
-        return result
+        if type(actions) is not np.ndarray or actions.shape != self._plain_shape:
+            actions = self._split(actions, self.num_envs)
+        return _as_step(self._pool.step_all(actions))
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""
@@ -167,8 +183,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Finish a `step_async`, or raise `multiprocessing.TimeoutError`."""
-        rows = self._finish("step", self._pool.wait_all, timeout)
-        return rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.batched_infos()
+        return _as_step(self._finish("step", self._pool.wait_all, timeout))
 
     def send_reset(
         self,
@@ -180,15 +195,21 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
         An integer `seed` gives env i the seed `seed + i`; a list holds one seed for each id.
         """
+        self._require_idle("send_reset")
         ids = arguments.as_env_ids(env_ids, self.num_envs)
         if isinstance(options, Mapping) and "reset_mask" in options:
             raise ValueError("send_reset chooses its envs by env_ids, not by a reset_mask")
-        seeds = arguments.seeds_for(seed, ids)
-        self._send_resets(ids, [{"seed": each, "options": options} for each in seeds])
+        if isinstance(options, arguments.Episodes):
+            self._pool.send_resets(ids, options.kwargs, True, options.handles_faults)
+        else:
+            seeds = arguments.seeds_for(seed, ids)
+            self._pool.send_resets(ids, [{"seed": each, "options": options} for each in seeds])
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step in some idle envs, by default all, with one action for each id."""
-        self._send_steps(actions, arguments.as_env_ids(env_ids, self.num_envs), False)
+        self._require_idle("send")
+        ids = arguments.as_env_ids(env_ids, self.num_envs)
+        self._pool.send_steps(self._split(actions, len(ids)), ids)
 
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """Return the first `k` envs to be ready, by default all that are in flight.
@@ -200,36 +221,17 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             check_count("k", k, minimum=0)
         if timeout is not None:
             arguments.check_timeout(timeout)
-        rows = self._pool.recv(k, timeout)
-        ids, infos = np.array(rows.env_ids, np.int64), rows.batched_infos()
-        return Batch(
-            ids, rows.obs, rows.rewards, rows.terminated, rows.truncated, rows.first, infos
-        )
-
-    # The wrappers reach the first-k machinery through these, and pass them on to each other.
-
-    def _send_resets(self, env_ids: list[int], kwargs: Sequence[Mapping[str, Any]]) -> None:
-        self._require_idle("send_reset")
-        self._pool.send_resets(env_ids, kwargs)
-
-    def _send_steps(self, actions: Any, env_ids: list[int], hold_reset: bool) -> None:
-        self._require_idle("send")
-        self._pool.send_steps(self._split(actions, len(env_ids)), env_ids, hold_reset=hold_reset)
-
-    def _discard(self) -> None:
-        self._require_idle("reset")
-        self._pool.discard()
+        return self._pool.recv(k, timeout, _as_batch)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, found through its wrappers, or read an attribute."""
         self._require_idle("call")
-        self._begin_call((name, args, kwargs))
-        return tuple(self._pool.wait_call() or ())
+        return tuple(self._pool.call(*self._method_call(name, args, kwargs)))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Begin a `call`."""
         self._require_idle("call_async")
-        self._begin("call", self._begin_call, (name, args, kwargs))
+        self._begin("call", self._pool.begin_call, *self._method_call(name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish a `call_async`, or raise `multiprocessing.TimeoutError`."""
@@ -251,7 +253,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
                 f"set_attr got a list of {len(values)} values for {self.num_envs} envs"
             )
         ids, label = range(self.num_envs), f"set_attr({name!r})"
-        self._pool.call(accessors.set_through_wrappers, ids, each_env, label, setting=name)
+        self._pool.call(accessors.set_through_wrappers, ids, each_env, label, name)
 
     def render(self) -> tuple[Any, ...]:
         """Return each env's frame."""
@@ -260,7 +262,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Give the envs `timeout` seconds to close, or none with `terminate`, then end them."""
         arguments.check_timeout(timeout)
-        self._pending = self._deferred = None
+        self._begun = None
         self._pool.close(0.0 if terminate else timeout)
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
@@ -282,46 +284,66 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             for env_id, each in enumerate(seeds)
         ]
 
-    def _begin_call(self, call: tuple[str, tuple[Any, ...], dict[str, Any]]) -> None:
-        name = call[0]
+    def _method_call(self, name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        """Return the arguments of `Pool.call`."""
         if name in ("reset", "step", "close"):
             raise ValueError(f"`call` cannot run {name!r}: use the vector env's own {name}()")
-        ids, each_env = range(self.num_envs), [call] * self.num_envs
-        self._pool.call(accessors.call_or_get, ids, each_env, f"call({name!r})", wait=False)
+        ids, each_env = range(self.num_envs), [(name, args, kwargs)] * self.num_envs
+        return accessors.call_or_get, ids, each_env, f"call({name!r})"
 
     def _require_idle(self, method: str) -> None:
         if self.closed:
             raise ClosedError(f"cannot call `{method}`: this vector env was closed")
-        if self._pending:
+        begun = self._begun
+        if begun is not None and not begun.timed_out:
             raise BusyError(
-                f"cannot call `{method}` while a call to `{self._pending}_async` is pending",
-                self._pending,
+                f"cannot call `{method}` while a call to `{begun.name}_async` is pending",
+                begun.name,
             )
-        self._timed_out = self._deferred = None
+        self._begun = None
 
-    def _begin(self, name: str, begin: Callable[[Any], None], argument: Any) -> None:
+    def _begin(self, name: str, begin: Callable[..., Any], *args: Any) -> None:
         """Begin now, or in the `*_wait` if earlier work may be stuck: only that has a timeout."""
-        if self._pool.is_behind(discarding=name != "call"):
-            snapshot = copying.deepcopy(argument)
-            self._deferred = lambda: begin(snapshot)
+        if self._pool.catch_up(0.0, discarding=name != "call"):
+            self._begun = _Begun(name, int, begin(*args))
         else:
-            begin(argument)
-        self._pending = name
+            self._begun = _Begun(name, functools.partial(begin, *copying.deepcopy(args)))
 
-    def _finish(self, name: str, wait: Callable[[float | None], Any], timeout: float | None) -> Any:
+    def _finish(self, name: str, wait: Callable[[Any, Any], Any], timeout: float | None) -> Any:
         if self.closed:
             raise ClosedError(f"cannot call `{name}_wait`: this vector env was closed")
-        if name not in (self._pending, self._timed_out):
+        begun = self._begun
+        if begun is None or begun.name != name:
             raise NotInFlightError(f"`{name}_wait` needs a call to `{name}_async` first", name)
         arguments.check_timeout(timeout)
-        self._pending = self._timed_out = None
-        started, result = time.monotonic(), None
-        if self._deferred is not None and self._pool.settle(timeout):
-            begin, self._deferred = self._deferred, None
-            begin()
-        if self._deferred is None:
-            result = wait(timeout and max(timeout - (time.monotonic() - started), 0.0))
+        self._begun, started, result = None, time.monotonic(), None
+        if begun.handle is None and self._pool.catch_up(timeout, discarding=name != "call"):
+            begun.handle = begun.begin()
+        if begun.handle is not None:
+            result = wait(begun.handle, timeout and max(timeout - time.monotonic() + started, 0.0))
         if result is None:
-            self._timed_out = name
+            begun.timed_out, self._begun = True, begun
             raise multiprocessing.TimeoutError(f"`{name}_wait` timed out after {timeout} s")
         return result
+
+
+def run_in_envs(
+    envs: AsyncVectorEnv,
+    function: Callable[..., Any],
+    env_ids: Sequence[int],
+    each_env: Sequence[tuple[Any, ...]],
+    label: str,
+) -> list[Any]:
+    """Return `function(env, *arguments)` of each env, from inside its worker."""
+    return envs._pool.call(function, env_ids, each_env, label)
+
+
+def _as_step(rows: Rows) -> StepResult:
+    batched = infos.batched(rows, all_or_none=True) if rows.blocks or rows.extras else {}
+    return rows.obs, rows.rewards, rows.terminated, rows.truncated, batched
+
+
+def _as_batch(rows: Rows) -> Batch:
+    ids = np.array(rows.env_ids, np.int64)
+    flags = rows.terminated, rows.truncated, rows.firsts()
+    return Batch(ids, rows.obs, rows.rewards, *flags, infos.batched(rows))

@@ -7,13 +7,17 @@ that would change a value. Then the dtype widens, to `object` if nothing narrowe
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from shmvec._data import messages
 from shmvec._data.trees import Array
-from shmvec._errors import BadValueError
+from shmvec._errors import BadValueError, blame, name_envs
+from shmvec._pool.info_columns import Block
+from shmvec._pool.reader import Rows
 
 _Item: TypeAlias = "tuple[int, Any]"
 _Form: TypeAlias = "tuple[Any, tuple[int, ...]]"  # a column's dtype, and the shape of one value
@@ -22,6 +26,58 @@ _OBJECTS: _Form = (np.dtype(object), ())
 _NESTED: _Form = ("nested", ())
 _NUMERIC = (int, float, np.number, np.bool_, np.ndarray)
 _scalar_forms: dict[type, _Form] = {kind: (np.dtype(kind), ()) for kind in (int, float, bool)}
+
+
+class _ClashError(BadValueError):
+    rows: list[int]
+
+
+def batched(rows: Rows, *, all_or_none: bool = False) -> dict[str, Any]:
+    """Return the rows' infos. An error blames the envs at fault."""
+    try:
+        infos = _merged(rows, rows.extras.get(messages.INFO, {})) if rows.extras else {}
+        if rows.blocks and not _add_blocks(infos, rows.blocks, len(rows.env_ids)):
+            return _merged(rows, dict(enumerate(rows.env_infos())))
+        return infos
+    except _ClashError as clash:
+        env_ids = [rows.env_ids[row] for row in clash.rows]
+        error = BadValueError(f"{name_envs(env_ids)}: {clash}")
+        raise blame(error, env_ids, lost=rows.env_ids if all_or_none else None) from None
+
+
+def _merged(rows: Rows, infos: dict[int, Any]) -> dict[str, Any]:
+    finals = {
+        row: {"final_obs": obs, "final_info": dict(info), **infos.get(row, {})}
+        for row, (obs, info) in rows.finals().items()
+    }
+    return merge(len(rows.env_ids), sorted((infos | finals).items()))
+
+
+def _add_blocks(infos: dict[str, Any], blocks: Sequence[Block], size: int) -> bool:
+    """Add the infos that came by columns. Return False if a key's types disagree."""
+    for own, keys, columns in blocks:
+        mask = _all_true(size) if own is None else own
+        for (key, kind), values in zip(keys, columns):  # noqa: B905
+            column, mask_key = values, "_" + key
+            if kind is np.bool_:  # which Gymnasium holds as objects
+                column = np.empty(size, object)
+                column[mask] = np.fromiter(values[mask], object)
+            if key not in infos and mask_key not in infos:
+                infos[key], infos[mask_key] = column, mask.copy()
+                continue
+            known = infos.get(key)
+            alike = type(known) is np.ndarray and known.dtype == column.dtype
+            if not (alike and mask_key in infos and infos[key].shape == column.shape):
+                return False
+            infos[key] = merged = infos[key].copy()
+            merged[mask] = column[mask]
+            infos[mask_key] |= mask
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _all_true(size: int) -> Array:
+    return np.ones(size, np.bool_)
 
 
 def merge(size: int, infos: Iterable[_Item]) -> dict[str, Any]:
@@ -34,7 +90,9 @@ def merge(size: int, infos: Iterable[_Item]) -> dict[str, Any]:
     for key, items in by_key.items():
         mask_key = f"_{key}"
         if mask_key in by_key:
-            raise BadValueError(f"info[{mask_key!r}] would be overwritten by the mask of {key!r}")
+            error = _ClashError(f"info[{mask_key!r}] would be overwritten by the mask of {key!r}")
+            error.rows = [row for row, _ in by_key[mask_key]]
+            raise error
         merged[key] = _filled(_OBJECTS, size, items) if key == "final_obs" else _column(size, items)
         merged[mask_key] = mask = np.zeros(size, np.bool_)
         for row, _ in items:

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, _find_spec
 
-from shmvec._pool.options import check_count
+from shmvec._pool.options import check_num_envs
 from shmvec._vector.env import AsyncVectorEnv
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
@@ -46,7 +46,7 @@ def make_vec(
             f"shmvec has no vectorization_mode={mode!r}. For envs in this process, pass "
             "num_workers=0."
         )
-    check_count("num_envs", num_envs, minimum=1)
+    check_num_envs(num_envs)
     workers: dict[str, Any] = {} if num_workers is None else {"num_workers": num_workers}
     factory = functools.partial(make_env, copy.deepcopy(spec), wrappers, env_kwargs)
     envs = AsyncVectorEnv([factory] * num_envs, **(vector_kwargs | workers))

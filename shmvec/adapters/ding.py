@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from shmvec._errors import NotInFlightError, needing_extra
-from shmvec._pool.options import PoolOptions, check_count
-from shmvec._pool.pool import Pool
+from shmvec._pool.options import PoolOptions, check_count, check_num_envs
+from shmvec._pool.pool import Pool, as_they_are
 from shmvec._pool.reader import Rows
 from shmvec._vector.arguments import as_env_ids, seeds_for
 from shmvec.adapters import _atari, _in_worker, _tasks
@@ -59,7 +59,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         if env_fn:
             self._env_fn: Sequence[Callable[[], Any]] = list(env_fn)
         elif "env_id" in config:
-            check_count("env_num", config["env_num"], minimum=1)
+            check_num_envs(config["env_num"], "env_num")
             options = {name: config[name] for name in _atari.OPTION_NAMES & config.keys()}
             self._task = _tasks.resolve(config["env_id"], options)
             self._env_fn = [self._task.factory] * config["env_num"]
@@ -164,7 +164,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         ids = as_env_ids(None if reset_param is None else list(reset_param), self._env_num)
         if len(ids) == self._env_num:
             self._pool.discard()
-        elif stale := [each for each in ids if each in self._pool.in_flight]:
+        elif stale := sorted(self._pool.in_flight().intersection(ids)):
             self._pool.recv_envs(stale)
         self._params |= reset_param or {}
         self._finished.difference_update(ids)
@@ -180,16 +180,20 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         if self._discrete:
             values = [np.asarray(each).item() for each in values]
         lock_step = self._batch_size == self._env_num
-        pool.send_steps(values, ids, stream=not lock_step)
+        whole = lock_step and ids == list(range(self._env_num))
+        request = pool.begin_step_all(values) if whole else pool.send_steps(values, ids)
         for env_id in ids:
             del self._ready_obs[env_id]
-        if not pool.in_flight:
+        if request is not None:
+            return self._timesteps(pool.wait_all(request))  # type: ignore[arg-type]
+        if not pool.in_flight():
             raise NotInFlightError("step() needs at least one action")
         timesteps: dict[int, Any] = {}
         # A collector can use neither an empty result nor an empty `ready_obs`.
-        while pool.in_flight and not (timesteps and self._ready_obs):
-            count = min(self._batch_size, len(pool.in_flight))
-            timesteps |= self._timesteps(pool.recv_envs(ids) if lock_step else pool.recv(count))
+        while not (timesteps and self._ready_obs) and (coming := len(pool.in_flight())):
+            count = min(self._batch_size, coming)
+            rows = pool.recv_envs(ids) if lock_step else pool.recv(count, None, as_they_are)
+            timesteps |= self._timesteps(rows)
         return timesteps
 
     def enable_save_figure(self, env_id: int, figure_path: str) -> None:
@@ -228,7 +232,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
                 arguments.append(own | (params or {}))
         for env_id in whole_games:
             self._returns[env_id] = 0.0
-        self._pool.send_resets(env_ids, arguments, stream=False)
+        self._pool.send_resets(env_ids, arguments)
         rows = self._pool.recv_envs(env_ids)
         self._ready_obs |= zip(env_ids, map(self._as_observation, rows.obs), strict=True)
 

@@ -13,11 +13,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from shmvec._data.trees import FIXED_SPACES, Tree
 from shmvec._errors import NotInFlightError
 from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, check_count, check_env_ids
+from shmvec._pool.options import PoolOptions, check_count, check_env_ids, check_num_envs
 from shmvec._pool.pool import Pool
 from shmvec._pool.reader import Rows
 from shmvec._transport.ray_options import RayBackend
-from shmvec._vector import arguments, spaces
+from shmvec._vector import arguments, infos, spaces
 from shmvec._vector.env import StepResult
 from shmvec.adapters import _tasks
 from shmvec.wrappers._rows import take_actions
@@ -65,7 +65,7 @@ def make_gymnasium(
         num_workers, backend, on_error, step_timeout: As for `shmvec.AsyncVectorEnv`.
         **options: `max_episode_steps`, EnvPool's Atari options, or the env's own arguments.
     """
-    check_count("num_envs", num_envs, minimum=1)
+    check_num_envs(num_envs)
     check_count("batch_size", batch_size, minimum=0)
     check_count("num_threads", num_threads, minimum=0)
     if batch_size > num_envs:
@@ -161,7 +161,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
     def recv(self) -> StepResult:
         """Return `batch_size` rows in completion order, or in sync mode all that were sent."""
         if self.is_async:
-            return self._result(self._pool.recv(self._batch_size))
+            return self._pool.recv(self._batch_size, None, self._result)
         ids, self._submitted = self._submitted, []
         if not ids:
             raise NotInFlightError("recv() needs a send() or async_reset() first")
@@ -171,8 +171,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
         """`send`, then `recv`."""
         actions, ids = self._checked(action, env_id)
         if ids == self._everyone and not (self.is_async or self._unstarted or self._submitted):
-            self._pool.begin_step_all(actions)
-            return self._result(self._pool.take_all())
+            return self._result(self._pool.step_all(actions))
         self._require_a_batch(ids)
         self._send(actions, ids)
         return self.recv()
@@ -206,8 +205,10 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
 
     def _require_a_batch(self, env_ids: list[int]) -> None:
         """Refuse what EnvPool would wait on for ever."""
-        coming = len(self._pool.in_flight.union(env_ids))
-        if self.is_async and coming < self._batch_size:
+        if not self.is_async or len(env_ids) >= self._batch_size:
+            return
+        coming = len(self._pool.in_flight().union(env_ids))
+        if coming < self._batch_size:
             raise NotInFlightError(
                 f"{coming} envs in flight cannot fill batch_size={self._batch_size}"
             )
@@ -220,7 +221,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
             rows = np.flatnonzero(~np.isin(env_ids, new))
             stepped = [env_ids[row] for row in rows]
             actions = self._split(take_actions(Tree(self.action_space), actions, rows), len(rows))
-        self._pool.send_steps(actions, stepped, stream=self.is_async)
+        self._pool.send_steps(actions, stepped)
         if new:
             self._send_resets(new)
         if not self.is_async:
@@ -228,7 +229,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
 
     def _send_resets(self, env_ids: list[int]) -> None:
         kwargs = [self._task.reset_arguments(self._unstarted.get(each)) for each in env_ids]
-        self._pool.send_resets(env_ids, kwargs, stream=self.is_async)
+        self._pool.send_resets(env_ids, kwargs)
         for env_id in env_ids:
             self._unstarted.pop(env_id, None)
         if not self.is_async:
@@ -236,8 +237,8 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
 
     def _result(self, rows: Rows) -> StepResult:
         ids = np.array(rows.env_ids, np.int32)
-        self._elapsed[ids] = elapsed = (self._elapsed[ids] + 1) * ~rows.first
-        info = _without_masks(rows.batched_infos())
+        info = _without_masks(infos.batched(rows))
+        self._elapsed[ids] = elapsed = (self._elapsed[ids] + 1) * ~rows.firsts()
         # EnvPool's keys never come and go, so neither do ours once they have been seen.
         for key, column in info.items():
             if key not in self._info_forms and isinstance(column, np.ndarray):
@@ -252,9 +253,9 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
         return rows.obs, rows.rewards.astype(np.float32), terminated, rows.truncated, info
 
 
-def _without_masks(infos: dict[str, Any]) -> dict[str, Any]:
+def _without_masks(batched: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_masks(column) if isinstance(column, dict) else column
-        for key, column in infos.items()
-        if f"_{key}" in infos
+        for key, column in batched.items()
+        if f"_{key}" in batched
     }

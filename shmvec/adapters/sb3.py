@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._errors import NotInFlightError, needing_extra
+from shmvec._errors import BusyError, NotInFlightError, needing_extra
 from shmvec._group import accessors
 from shmvec._pool.options import PoolOptions, check_env_ids
 from shmvec._pool.pool import Pool
@@ -57,22 +57,24 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
             for seed, options in zip(self._seeds, self._options, strict=True)
         ]
         self.waiting = False
-        self._pool.begin_reset_all(arguments)
-        rows = self._pool.take_all()
+        rows = self._pool.reset_all(arguments)
         self.reset_infos = rows.env_infos()
         self._reset_seeds()
         self._reset_options()
         return rows.obs
 
     def step_async(self, actions: Any) -> None:
-        self._pool.begin_step_all(self._split(actions, self.num_envs))
+        if self.waiting:
+            raise BusyError("cannot begin a step while another awaits its `step_wait`", "step")
+        self._request = self._pool.begin_step_all(self._split(actions, self.num_envs))
         self.waiting = True
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         if not self.waiting:
             raise NotInFlightError("`step_wait` needs a call to `step_async` first", "step")
         self.waiting = False
-        rows = self._pool.take_all()
+        rows = self._pool.wait_all(self._request)
+        assert rows is not None  # there is no timeout
         infos, finals = rows.env_infos(), rows.finals()
         for info in infos:
             info["TimeLimit.truncated"] = False
@@ -123,4 +125,4 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
         ids = [each + size if -size <= each < 0 else each for each in as_env_ids(indices, size)]
         check_env_ids(list(set(ids)), size)
         label = f"{method}({args[0]!r})"
-        return self._pool.call(function, ids, [args] * len(ids), label, setting=setting)
+        return self._pool.call(function, ids, [args] * len(ids), label, setting)

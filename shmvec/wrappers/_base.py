@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec._data.trees import Array
-from shmvec._vector.batch import Batch
+from shmvec._data.trees import Array, Tree
+from shmvec._errors import from_signal_handler, lose, lost_envs, still_in_flight
+from shmvec._pool.options import check_count
+from shmvec._vector import arguments
+from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
+from shmvec.wrappers import _rows
 
 _Self = TypeVar("_Self")
 _Base: Any = VectorWrapper  # its type parameters differ between Gymnasium's versions
@@ -34,14 +38,17 @@ def first_k_obstacle(envs: Any) -> str | None:
 class Wrapper(_Base):  # type: ignore[misc]
     """Passes first-k stepping, calls and attributes on to the env beneath."""
 
-    _pads_rows: ClassVar[bool] = False  # whether lock-step rows carry infos["active"]
-
     def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
         if not isinstance(envs, VectorEnv):
             raise TypeError(f"{type(self).__name__} wraps a Gymnasium vector env, not {envs!r}")
         super().__init__(envs)
         self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._obstacle = first_k_obstacle(envs)
+
+    @property
+    def in_flight(self) -> Array:
+        """See `AsyncVectorEnv.in_flight`."""
+        return self._first_k_env().in_flight  # type: ignore[no-any-return]
 
     def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
         """See `AsyncVectorEnv.send_reset`."""
@@ -50,6 +57,10 @@ class Wrapper(_Base):  # type: ignore[misc]
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """See `AsyncVectorEnv.send`."""
         self._first_k_env().send(actions, env_ids)
+
+    def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
+        """See `AsyncVectorEnv.recv`."""
+        return self._first_k_env().recv(k, timeout)  # type: ignore[no-any-return]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """See `AsyncVectorEnv.call`."""
@@ -72,15 +83,6 @@ class Wrapper(_Base):  # type: ignore[misc]
     def __del__(self) -> None:
         """Before Gymnasium 1.3, dropping a wrapper would close envs that others still use."""
 
-    def _send_resets(self, env_ids: list[int], kwargs: Sequence[Mapping[str, Any]]) -> None:
-        self.env._send_resets(env_ids, kwargs)
-
-    def _send_steps(self, actions: Any, env_ids: list[int], hold_reset: bool) -> None:
-        self.env._send_steps(actions, env_ids, hold_reset)
-
-    def _discard(self) -> None:
-        self.env._discard()
-
     def _first_k_env(self) -> Any:
         if self._obstacle is not None:
             raise TypeError(
@@ -90,73 +92,191 @@ class Wrapper(_Base):  # type: ignore[misc]
         return self.env
 
 
-class RowWrapper(Wrapper):
-    """Shows lock-step and first-k results to its subclass in one form, as a `Batch`."""
+class BatchWrapper(Wrapper):
+    """A vector wrapper that is written once, for lock-step, first-k and `evaluate` alike.
+
+    Override `process_batch`, `process_actions` or both. If they change a space, set it in
+    `__init__`, as in any Gymnasium wrapper.
+    """
 
     def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
         super().__init__(envs)
-        self._padded = any(getattr(layer, "_pads_rows", False) for layer in layers(envs))
+        self._padded = bool(envs.metadata.get(HAS_INACTIVE_ROWS))
         # FiniteEpisodes starts the next sample on a step even where autoreset is off.
         self._resets_on_step = self._mode is AutoresetMode.NEXT_STEP or (
-            self._padded and self._mode is AutoresetMode.DISABLED
+            self._mode is AutoresetMode.DISABLED and any(map(_starts_episodes, layers(envs)))
         )
+        self._inner_tree = Tree(envs.single_observation_space)
+        self._kept: Batch | None = None  # received, and held back by another row's error
+        self._repeats: Array | None = None  # during a masked reset, the rows that it leaves alone
+        self._everyone: Array = np.arange(0)
         self._first: Array
-        self._resize(envs.num_envs)
+        self._fit()
+
+    def process_batch(self, batch: Batch) -> Batch:
+        """Return what the caller should get for these rows, from a reset, a step or a `recv`.
+
+        To refuse only some rows in first-k, raise an error whose `env_ids` names them, before
+        changing any state. The other rows then come again with the next `recv`.
+        """
+        return batch
+
+    def process_actions(self, actions: Any, env_ids: Array) -> Any:
+        """Return what the envs beneath should get for these actions."""
+        return actions
+
+    @property
+    def in_flight(self) -> Array:
+        beneath = super().in_flight
+        return beneath if self._kept is None else np.union1d(beneath, self._kept.env_ids)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         mask = options.get("reset_mask") if isinstance(options, Mapping) else None
-        # A copy, as Gymnasium's own classes take the mask out of the dict.
-        obs, infos = self.env.reset(seed=seed, options=options if mask is None else dict(options))
-        size = self.num_envs
-        if size != len(self._everyone):  # ModelRollout has changed its number of rows
-            self._resize(size)
-        fresh = np.ones(size, np.bool_) if mask is None else mask.copy()
-        self._first = self._first & ~fresh
-        no = np.zeros(size, np.bool_)
-        batch = Batch(self._everyone, obs, np.zeros(size), no, no, fresh, infos)
-        obs, _ = self._process(batch, fresh & infos["active"] if self._padded else fresh)
-        return obs, infos
+        try:
+            discarded = self.in_flight if mask is not None and self._obstacle is None else ()
+            # A copy, as Gymnasium's own classes take the mask out of the dict.
+            own = options if mask is None else dict(options)
+            obs, infos = self.env.reset(seed=seed, options=own)
+            self._kept = None
+            self._fit()
+            self._lose(np.array(discarded, np.intp))
+            size = len(self._everyone)
+            fresh = np.ones(size, np.bool_) if mask is None else mask.copy()
+            self._first, self._repeats = self._first & ~fresh, None if mask is None else ~mask
+            no = np.zeros(size, np.bool_)
+            batch = self._processed(
+                Batch(self._everyone, obs, np.zeros(size), no, no, fresh, infos)
+            )
+        except BaseException as error:
+            self._learn_of(error)
+            raise
+        finally:
+            self._repeats = None
+        return batch.obs, batch.infos
 
     def step(self, actions: Any) -> StepResult:
-        obs, rewards, terminated, truncated, infos = self.env.step(actions)
-        batch = Batch(self._everyone, obs, rewards, terminated, truncated, self._first, infos)
-        if self._resets_on_step:
-            self._first = terminated | truncated
-        obs, rewards = self._process(batch, infos["active"] if self._padded else None)
-        return obs, rewards, terminated, truncated, infos
+        if self._kept is not None:
+            self._require_idle(self._everyone)
+        actions = self.process_actions(actions, self._everyone)
+        try:
+            obs, rewards, terminated, truncated, infos = self.env.step(actions)
+            batch = Batch(self._everyone, obs, rewards, terminated, truncated, self._first, infos)
+            if self._resets_on_step:
+                self._first = self._resets_due(batch)
+            batch = self._processed(batch)
+        except BaseException as error:
+            self._learn_of(error)
+            raise
+        return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.infos
+
+    def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
+        if self._kept is not None:
+            self._require_idle(arguments.as_env_ids(env_ids, self.num_envs))
+        super().send_reset(env_ids, seed, options)
+        self._fit()
+
+    def send(self, actions: Any, env_ids: Any = None) -> None:
+        beneath = self._first_k_env()
+        if not arguments.is_id_array(env_ids):
+            env_ids = np.array(arguments.as_env_ids(env_ids, self.num_envs), np.int64)
+        if self._kept is not None:
+            self._require_idle(env_ids)
+        beneath.send(self.process_actions(actions, env_ids), env_ids)
 
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
-        """See `AsyncVectorEnv.recv`."""
-        batch: Batch = self._first_k_env().recv(k, timeout)
-        if self._resets_on_step:
-            self._first[batch.env_ids] = batch.terminated | batch.truncated
-        obs, rewards = self._process(batch, None)
-        return Batch(
-            batch.env_ids, obs, rewards, batch.terminated, batch.truncated, batch.first, batch.infos
-        )
+        beneath = self._first_k_env()
+        try:
+            batch = beneath.recv(k, timeout) if self._kept is None else self._with_kept(k, timeout)
+            if self._resets_on_step:
+                self._first[batch.env_ids] = self._resets_due(batch)
+            return self._processed(batch, keeps_good_rows=True)
+        except BaseException as error:
+            self._learn_of(error)
+            raise
 
     def _resize(self, size: int) -> None:
-        self._everyone = np.arange(size)
-        self._first = np.zeros(size, np.bool_)  # whose next lock-step row only starts an episode
+        """Make what is kept for each env. `ModelRollout` may change their number."""
 
-    def _process(self, batch: Batch, real: Array | None) -> tuple[Any, Array]:
-        """Return new observations and rewards; infos may be changed in place.
+    def _lose(self, env_ids: Array) -> None:
+        """Learn that these envs may have taken a step that never passed through here."""
 
-        `real` is false for rows that are padding or mere repeats. None means that there are none.
-        """
-        raise NotImplementedError
+    def _real_rows(self, batch: Batch) -> Array | None:
+        """Return which rows are neither padding nor repeats, or None if all are real."""
+        real = batch.infos.get("active") if self._padded else None
+        if self._repeats is None:
+            return real
+        return ~self._repeats if real is None else real & ~self._repeats
+
+    def _stepped_rows(self, batch: Batch) -> Array:
+        """Return the rows in which an action was applied."""
+        real, lost = self._real_rows(batch), lost_rows(batch)
+        stepped = ~batch.first if real is None else real & ~batch.first
+        return stepped if lost is None else stepped & ~lost
+
+    def _resets_due(self, batch: Batch) -> Array:
+        return _rows.as_numpy(batch.terminated | batch.truncated)
+
+    def _fit(self) -> None:
+        size = self.num_envs
+        if size != len(self._everyone):
+            self._everyone = np.arange(size)
+            self._first = np.zeros(size, np.bool_)  # whose next lock-step row starts an episode
+            self._resize(size)
+
+    def _processed(self, batch: Batch, keeps_good_rows: bool = False) -> Batch:
+        try:
+            processed = self.process_batch(batch)
+            if not isinstance(processed, Batch):
+                name = type(self).__name__
+                raise TypeError(f"{name}.process_batch must return a Batch, not {processed!r}")
+        except Exception as error:
+            good = ~np.isin(batch.env_ids, lost_envs(error))
+            if not keeps_good_rows or good.all():
+                lose(error, batch.env_ids.tolist())
+            elif good.any():
+                kept = _rows.take(self._inner_tree, batch, good.nonzero()[0])
+                self._kept = _rows.join(self._inner_tree, [kept, *filter(None, [self._kept])])
+            raise
+        return processed
+
+    def _with_kept(self, k: int | None, timeout: float | None) -> Batch:
+        check_count("k", k, minimum=0)
+        kept, tree = self._kept, self._inner_tree
+        assert kept is not None
+        count = len(kept.env_ids)
+        if k is not None and k < count:
+            self._kept = _rows.take(tree, kept, np.arange(k, count))
+            return _rows.take(tree, kept, np.arange(k))
+        more = len(self.env.in_flight) if k is None else k - count
+        batch = _rows.join(tree, [kept, self.env.recv(more, timeout)]) if more else kept
+        self._kept = None
+        return batch
+
+    def _require_idle(self, env_ids: Any) -> None:
+        assert self._kept is not None
+        if busy := np.intersect1d(self._kept.env_ids, env_ids).tolist():
+            raise still_in_flight(busy)
+
+    def _learn_of(self, error: BaseException) -> None:
+        """An error of shmvec's says what it has taken. Any other may have taken anything."""
+        if is_interrupt(error):
+            self._kept = None
+        unknown = is_interrupt(error) or self._obstacle is not None
+        lost = self._everyone if unknown else np.array(lost_envs(error), np.intp)
+        self._lose(lost[lost < len(self._everyone)])
+
+
+def _starts_episodes(layer: Any) -> bool:
+    return any(cls.__name__ == "FiniteEpisodes" for cls in type(layer).__mro__)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or from_signal_handler(error)
 
 
 def lost_rows(batch: Batch) -> Array | None:
     """Return which rows only report an episode lost to a fault, or None if none does."""
     if "restarted" not in batch.infos:
         return None
-    lost: Array = batch.truncated & batch.infos["restarted"].astype(np.bool_)
+    lost: Array = _rows.as_numpy(batch.truncated) & batch.infos["restarted"].astype(np.bool_)
     return lost
-
-
-def stepped_rows(batch: Batch, real: Array | None) -> Array:
-    """Return the rows in which an action was applied."""
-    stepped = ~batch.first if real is None else real & ~batch.first
-    lost = lost_rows(batch)
-    return stepped if lost is None else stepped & ~lost

@@ -32,11 +32,7 @@ class Shard:
         )
 
     def dataset_size(self) -> int | None:
-        """Return the whole dataset's length, if it tells."""
-        try:
-            return len(self._dataset)
-        except TypeError:
-            return None
+        return size_of(self._dataset)
 
     def begin(self, skip: Container[int]) -> Iterator[tuple[int, Any]]:
         """Return a pass over the shard, as (index, sample), without the indices in `skip`."""
@@ -70,6 +66,14 @@ class Shard:
                 raise _with_place(error, index) from error.__cause__
             if index % self.world_size == self.rank and index not in skip:
                 yield index, sample
+
+
+def size_of(dataset: Any) -> int | None:
+    """Return a dataset's length, if it tells."""
+    try:
+        return len(dataset)
+    except TypeError:
+        return None
 
 
 def _with_place(error: Exception, index: int) -> Exception:

@@ -11,13 +11,15 @@ from gymnasium.vector import VectorEnv
 
 from shmvec._data.trees import Array
 from shmvec._vector.batch import Batch
-from shmvec.wrappers._base import RowWrapper, layers, stepped_rows
+from shmvec.wrappers._base import BatchWrapper, layers
 
 _KEPT_EPISODES = 100
 
 
-class RecordEpisodeStatistics(RowWrapper):
+class RecordEpisodeStatistics(BatchWrapper):
     """Adds `infos["episode"]`, with "r", "l" and "t", to each row that ends an episode.
+
+    An episode is left out if one of its steps was lost to an error.
 
     Attributes:
         return_queue, length_queue, time_queue: The last 100 episodes that were not lost to a fault.
@@ -34,17 +36,20 @@ class RecordEpisodeStatistics(RowWrapper):
         self.time_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
 
     def _resize(self, size: int) -> None:
-        super()._resize(size)
+        self._complete = np.ones(size, np.bool_)  # whether every step so far has passed here
         self._returns = np.zeros(size)
         self._lengths = np.zeros(size, np.int64)
         self._started = np.full(size, time.perf_counter())
 
-    def _process(self, batch: Batch, real: Array | None) -> tuple[Any, Array]:
+    def _lose(self, env_ids: Array) -> None:
+        self._complete[env_ids] = False
+
+    def process_batch(self, batch: Batch) -> Batch:
         ids, now = batch.env_ids, time.perf_counter()
-        stepped, ended = stepped_rows(batch, real), batch.terminated | batch.truncated
+        stepped, over = self._stepped_rows(batch), batch.terminated | batch.truncated
         self._returns[ids] += batch.rewards
         self._lengths[ids] += stepped
-        if ended.any():
+        if over.any() and (ended := over & self._complete[ids]).any():
             if "episode" in batch.infos:
                 raise ValueError(
                     "infos['episode'] is taken: the envs record their own episode statistics"
@@ -61,6 +66,7 @@ class RecordEpisodeStatistics(RowWrapper):
             self.return_queue.extend(totals["r"][whole].tolist())
             self.length_queue.extend(totals["l"][whole].tolist())
             self.time_queue.extend(totals["t"][whole].tolist())
-        anew = ids[ended | batch.first]
+        anew = ids[over | batch.first]
+        self._complete[anew] = True
         self._returns[anew], self._lengths[anew], self._started[anew] = 0.0, 0, now
-        return batch.obs, batch.rewards
+        return batch

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._data.failures import add_note
+from shmvec._data.trees import Tree
 from shmvec._pool.options import check_count
+from shmvec._vector.arguments import ActionSplitter
 from shmvec.wrappers import _rows
-from shmvec.wrappers._base import layers
+from shmvec.wrappers._base import Wrapper, layers
+from shmvec.wrappers._dataset import size_of
 from shmvec.wrappers._finite import FiniteEpisodes
 from shmvec.wrappers._normalize import Normalizer
 from shmvec.wrappers._pass import EpisodeResult
@@ -48,9 +51,9 @@ def evaluate(
     if isinstance(dataset, numbers.Integral):
         check_count("the number of episodes", dataset, minimum=0)
         dataset, seed, to_reset = range(int(dataset)), seed or 0, to_reset or (lambda _: {})
-    finite = FiniteEpisodes(envs, dataset, to_reset=to_reset)
+    finite = FiniteEpisodes(_Unlabelled(envs), dataset, to_reset=to_reset)
     try:
-        total = finite._shard.dataset_size()
+        total = size_of(dataset)
         with _set_for_evaluation(envs), _progress_bar(progress, total) as show:
             _run(finite, policy, seed, show)
     except BaseException as error:
@@ -64,39 +67,42 @@ def _run(
     finite: FiniteEpisodes, policy: Callable[[Any], Any], seed: Any, show: Callable[[int], None]
 ) -> None:
     finite.send_reset(seed=seed)
-    in_flight = finite._in_flight
-    while in_flight:
+    tree, split = Tree(finite.single_observation_space), ActionSplitter(finite.single_action_space)
+    finished = 0
+    while in_flight := len(finite.in_flight):
         # Half, so that the other half keeps the workers busy while the policy runs.
-        batch, ended = finite._receive((len(in_flight) + 1) // 2, None, labelled=False)
-        obs, ids = batch.obs, batch.env_ids
-        if ended:
-            in_flight.difference_update(ended)
-            rows = finite._current().running[ids].nonzero()[0]
-            finite._start(ended)
-            show(len(finite._results))
-            obs, ids = _rows.take_obs(finite._tree, obs, rows), ids[rows]
+        batch = finite.recv((in_flight + 1) // 2)
+        obs, ids, ended = batch.obs, batch.env_ids, batch.terminated | batch.truncated
+        if ended.any():
+            finite.send_reset(ids[ended])
+            show(finished := finished + int(ended.sum()))
+            rows = (~ended).nonzero()[0]
+            obs, ids = _rows.take_obs(tree, obs, rows), ids[rows]
         if len(ids):
             actions = policy(obs)
             try:
                 if type(actions) is not np.ndarray or actions.shape[:1] != ids.shape:
-                    finite._split(actions, len(ids))
+                    split(actions, len(ids))
             except (TypeError, ValueError) as error:
                 message = f"the policy must return one action for each of its {len(ids)} rows"
                 raise type(error)(f"{message}: {error}") from None
-            finite._step(actions, ids.tolist())
+            finite.send(actions, ids)
+
+
+class _Unlabelled(Wrapper):
+    def __init__(self, envs: Any) -> None:
+        super().__init__(envs)
+        self.metadata = {**envs.metadata, "autoreset_mode": AutoresetMode.DISABLED}
 
 
 @contextlib.contextmanager
 def _set_for_evaluation(envs: Any) -> Iterator[None]:
-    pool = envs.unwrapped._pool
     thawed = [each for each in layers(envs) if isinstance(each, Normalizer) and not each.frozen]
     try:
-        pool.in_bulk = True
         for each in thawed:
             each.frozen = True
         yield
     finally:
-        pool.in_bulk = False
         for each in thawed:
             each.frozen = False
 

@@ -2,37 +2,48 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
+import functools
+import logging
 import numbers
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import create_empty_array
 
-from shmvec._data.trees import Array, Tree, walk
-from shmvec._errors import BadValueError, ResetNeededError, still_in_flight
+from shmvec._data.trees import Array, Tree
+from shmvec._errors import (
+    BadValueError,
+    ReentryError,
+    ResetNeededError,
+    WorkerDiedError,
+    lost_envs,
+    still_in_flight,
+    was_restarted,
+)
 from shmvec._pool.options import check_count, check_env_ids
 from shmvec._vector import arguments
-from shmvec._vector.batch import Batch
+from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import StepResult
-from shmvec.wrappers import _rows
-from shmvec.wrappers._base import Wrapper, layers
+from shmvec.wrappers import _rows, _state
+from shmvec.wrappers._base import Wrapper, is_interrupt, layers
 from shmvec.wrappers._dataset import Shard
-from shmvec.wrappers._pass import NO_SAMPLE, EpisodeResult, Pass
+from shmvec.wrappers._episode_statistics import RecordEpisodeStatistics
+from shmvec.wrappers._pass import NO_SAMPLE, Episode, EpisodeResult, Key, Pass
 
-STATE_VERSION: Final = 1
+_log = logging.getLogger("shmvec")
+LABELS: Final = ("sample_index", "sample_repeat", "active")
 
 
 class FiniteEpisodes(Wrapper):
     """Runs each sample of a dataset exactly once, on whichever env is free.
 
     Each episode starts with `env.reset(seed=seed + index, options={"sample": item})`. Rows carry
-    `infos["sample_index"]` and `infos["active"]`, which is false for the padding of a lock-step
-    batch.
+    `infos["sample_index"]`, `infos["sample_repeat"]` and `infos["active"]`, which is false for the
+    padding of a lock-step batch.
 
     Args:
         envs: A shmvec vector env, in any autoreset mode.
@@ -41,9 +52,11 @@ class FiniteEpisodes(Wrapper):
             hold no seed, `seed + index` is still added.
         rank: This process's shard: the indices that leave `rank` when divided by `world_size`.
         world_size: The number of shards.
+        repeats: Episodes for each sample. Those after the first get seeds of their own.
+        max_steps: A longer episode ends as truncated.
+        on_failure: "raise", or "record" to give a sample that fails a result with `error`.
+        on_result: Called with each `EpisodeResult` as it finishes.
     """
-
-    _pads_rows = True
 
     def __init__(
         self,
@@ -53,6 +66,10 @@ class FiniteEpisodes(Wrapper):
         to_reset: Callable[[Any], Mapping[str, Any]] | None = None,
         rank: int = 0,
         world_size: int = 1,
+        repeats: int = 1,
+        max_steps: int | None = None,
+        on_failure: str = "raise",
+        on_result: Callable[[EpisodeResult], None] | None = None,
     ) -> None:
         super().__init__(envs)
         if self._obstacle is not None:
@@ -62,20 +79,34 @@ class FiniteEpisodes(Wrapper):
             )
         if any(isinstance(layer, FiniteEpisodes) for layer in layers(envs)):
             raise ValueError("these envs already follow a dataset, through another FiniteEpisodes")
-        if to_reset is not None and not callable(to_reset):
-            raise TypeError(f"to_reset must be a function, not {to_reset!r}")
+        for name, function in (("to_reset", to_reset), ("on_result", on_result)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r}")
+        check_count("repeats", "None" if repeats is None else repeats, minimum=1)
+        check_count("max_steps", max_steps, minimum=1)
+        if on_failure not in ("raise", "record"):
+            raise ValueError(f"on_failure must be 'raise' or 'record', not {on_failure!r}")
+        self.metadata = {**envs.metadata, HAS_INACTIVE_ROWS: True}
         self._shard = Shard(dataset, rank, world_size)
-        self._to_reset = to_reset
+        self._to_reset, self._on_result = to_reset, on_result
+        self._repeats, self._max_steps = int(repeats), max_steps and int(max_steps)
+        self._records = on_failure == "record"
+        # Infos that belong on the row that ends an episode, even in same-step mode.
+        counted = any(isinstance(layer, RecordEpisodeStatistics) for layer in layers(envs))
+        self._end_keys = ["restarted", "_restarted", *["episode", "_episode"] * counted]
         self._tree = Tree(envs.single_observation_space)
         self._action_tree = Tree(envs.single_action_space)
         self._split = arguments.ActionSplitter(envs.single_action_space)
         self._pass: Pass | None = None
         self._seed: int | None = None
-        self._results: dict[int, EpisodeResult] = {}
+        self._results: dict[Key, EpisodeResult] = {}
         self._resuming = False
         self._in_flight: set[int] = set()
         self._held: dict[int, Batch] = {}  # same-step mode: last rows that wait for their reset
-        self._shown: list[Any] = []  # each env's latest observation, leaf by leaf
+        self._shown: Any = None  # each env's latest observation
+        # With failures recorded: envs that cannot step on, and those whose row is to say so.
+        self._broken: set[int] = set()
+        self._unreported: list[int] = []
 
     @property
     def exhausted(self) -> bool:
@@ -85,39 +116,27 @@ class FiniteEpisodes(Wrapper):
     @property
     def results(self) -> list[EpisodeResult]:
         """The finished episodes of this pass, in dataset order."""
-        return [self._results[index] for index in sorted(self._results)]
+        return [self._results[key] for key in sorted(self._results)]
+
+    @property
+    def in_flight(self) -> Array:
+        return np.array(sorted(self._in_flight), np.int64)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what it takes to resume this pass. Unfinished episodes will start again."""
-        results = [dataclasses.asdict(result) for result in self.results]
-        return {
-            "version": STATE_VERSION,
-            "seed": self._seed,
-            **self._identity(),
-            "results": results,
-        }
+        return _state.dump(self._seed, self._identity(), self.results)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `reset` or `send_reset` resume a pass over the same dataset."""
-        try:
-            if state["version"] != STATE_VERSION:
-                raise BadValueError(f"state version {state['version']} needs a newer shmvec")
-            results = [EpisodeResult(**copy.deepcopy(each)) for each in state["results"]]
-            seed, saved = state["seed"], {name: state[name] for name in self._identity()}
-        except (KeyError, TypeError) as error:
-            raise BadValueError(f"this is not a state of FiniteEpisodes: {error!r}") from error
-        for name, value in self._identity().items():
-            if None not in (value, saved[name]) and value != saved[name]:
-                raise BadValueError(f"the state has {name}={saved[name]}, but here it is {value}")
-        self._results = {result.index: result for result in results}
-        self._seed, self._resuming, self._pass = seed, True, None
+        self._seed, self._results = _state.load(state, self._identity())
+        self._resuming, self._pass, self._in_flight = True, None, set()
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Start a pass. With a `reset_mask`, start the next samples of those envs instead."""
         mask, options = arguments.split_reset_mask(options, self.num_envs)
-        ids = list(range(self.num_envs)) if mask is None else mask.nonzero()[0].tolist()
         if mask is None or self._pass is None:
             self._begin_pass(seed, options)
+        ids = list(range(self.num_envs)) if mask is None else mask.nonzero()[0].tolist()
         self._require_idle(range(self.num_envs))
         self._start(ids)
         obs, *_, infos = self._lock_step_result()
@@ -125,6 +144,7 @@ class FiniteEpisodes(Wrapper):
             current = self._current()
             infos["active"] = current.running.copy()
             infos["sample_index"] = np.where(current.running, current.index, NO_SAMPLE)
+            infos["sample_repeat"] = current.repeat * current.running
         return obs, infos
 
     def step(self, actions: Any) -> StepResult:
@@ -137,20 +157,22 @@ class FiniteEpisodes(Wrapper):
         ids = self._checked_ids(env_ids)
         if env_ids is None or self._pass is None:
             self._begin_pass(seed, options)
-        self._start(ids)
+        self._start(list(range(self.num_envs)) if env_ids is None else ids)
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Step these envs. One that has finished starts its next sample, or else stays idle."""
         current, ids = self._current(), self._checked_ids(env_ids)
-        checked = self._split(actions, len(ids))
         index = np.array(ids, np.intp)
         running = current.running[index]
-        if running.all():
-            self._step(actions, ids)
-        else:
-            rows = running.nonzero()[0]
-            self._step(_rows.take_actions(self._action_tree, checked, rows), index[rows].tolist())
-            self._start(index[~running].tolist())
+        if running.all() and not self._broken:
+            self._step(actions, index)
+            return
+        checked = self._split(actions, len(ids))
+        broken = running & np.isin(index, list(self._broken))
+        rows = (running & ~broken).nonzero()[0]
+        self._step(_rows.take_actions(self._action_tree, checked, rows), index[rows])
+        self._report_lost(index[broken].tolist())
+        self._start(index[~running].tolist())
 
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """Return the first `k` rows, or fewer once fewer envs have work."""
@@ -165,9 +187,10 @@ class FiniteEpisodes(Wrapper):
         self._in_flight.difference_update(batch.env_ids.tolist())
         return batch
 
-    def _identity(self) -> dict[str, int | None]:
+    def _identity(self) -> _state.Identity:
         shard = self._shard
-        return {"rank": shard.rank, "world_size": shard.world_size, "size": shard.dataset_size()}
+        size = shard.dataset_size()
+        return _state.Identity(shard.rank, shard.world_size, size, self._repeats, self._max_steps)
 
     def _begin_pass(self, seed: Any, options: Any) -> None:
         if seed is not None and not isinstance(seed, numbers.Integral):
@@ -177,21 +200,32 @@ class FiniteEpisodes(Wrapper):
         if self._resuming and seed not in (None, self._seed):
             raise ValueError(f"the pass being resumed has seed={self._seed}, not {seed}")
         results = self._results if self._resuming else {}
-        samples = self._shard.begin(results)
-        self.env._discard()
+        counts = Counter(index for index, _ in results)
+        samples = self._shard.begin({each for each in counts if counts[each] == self._repeats})
+        self._drain()
         if not self._resuming:
             self._seed = None if seed is None else int(seed)
-        base, to_reset, options = self._seed, self._to_reset, dict(options or {})
-
-        def to_kwargs(index: int, item: Any) -> Mapping[str, Any]:
-            own = {"options": {**options, "sample": item}} if to_reset is None else to_reset(item)
-            if not isinstance(own, Mapping):
-                raise TypeError(f"to_reset must return keyword arguments for reset, not {own!r}")
-            return own if base is None else {"seed": base + index, **own}
-
-        self._pass = Pass(samples, to_kwargs, results, self.num_envs)
+        episodes = _episodes(
+            samples, set(results), self._repeats, self._seed, self._to_reset, dict(options or {})
+        )
+        finish = functools.partial(_finish, results, self._on_result)
+        self._pass = Pass(episodes, finish, self.num_envs, self._max_steps, self._records)
         self._results, self._resuming = results, False
-        self._in_flight, self._held, self._shown = set(), {}, []
+        self._in_flight, self._held, self._shown = set(), {}, None
+        self._broken, self._unreported = set(), []
+
+    def _drain(self) -> None:
+        """Discard what is in flight beneath, and say that we start every episode from now on."""
+        while len(self.env.in_flight):
+            try:
+                self.env.recv()
+            except ResetNeededError:
+                break
+            except Exception as error:
+                if not lost_envs(error) or is_interrupt(error):
+                    raise
+                _log.warning("A discarded result: %r", error)
+        self.env.send_reset([], None, arguments.Episodes([], self._records))
 
     def _current(self) -> Pass:
         if self._pass is None:
@@ -213,38 +247,70 @@ class FiniteEpisodes(Wrapper):
         if self._pass is not None and not self._in_flight.isdisjoint(env_ids):
             raise still_in_flight(self._in_flight.intersection(env_ids))
 
-    def _step(self, actions: Any, env_ids: list[int]) -> None:
-        if env_ids:
-            self.env._send_steps(actions, env_ids, True)
-            self._in_flight.update(env_ids)
+    def _step(self, actions: Any, env_ids: Array) -> None:
+        if len(env_ids):
+            self.env.send(actions, env_ids)
+            self._in_flight.update(env_ids.tolist())
 
     def _start(self, env_ids: list[int]) -> list[int]:
-        """Reset those of these envs that have a sample or can get one, and return them."""
+        """Reset those of these envs that have an episode or can get one, and return them."""
         current = self._current()
         current.hand_out(env_ids)
-        ids = [env_id for env_id in env_ids if env_id in current.kwargs]
+        ids = [env_id for env_id in env_ids if env_id in current.episodes]
         if ids:
-            self.env._send_resets(ids, [current.kwargs[env_id] for env_id in ids])
+            kwargs = [current.episodes[env_id].kwargs for env_id in ids]
+            self.env.send_reset(ids, None, arguments.Episodes(kwargs, self._records))
             current.start(ids)
             self._in_flight.update(ids)
+            self._broken.difference_update(ids)
         return ids
 
-    def _receive(
-        self, count: int, timeout: float | None, *, labelled: bool = True
-    ) -> tuple[Batch, list[int]]:
+    def _receive(self, count: int, timeout: float | None) -> tuple[Batch, list[int]]:
         """Return some rows of the env beneath, and the envs whose episodes they end."""
-        current = self._current()
+        current, batch = self._current(), None
         try:
-            batch: Batch = self.env.recv(count, timeout)
-            index = current.index[batch.env_ids] if labelled else None
+            batch = self._rows_beneath(count, timeout)
+            index, repeat = current.index[batch.env_ids], current.repeat[batch.env_ids]
             ended = current.account(batch)
+            if current.failure is not None:
+                raise current.failure
+            _label(batch.infos, index, repeat)
         except BaseException as error:
-            current.failure = error
-            self._in_flight.clear()
+            if batch is not None or not isinstance(error, ReentryError):
+                current.failure = error
+                self._in_flight.clear()
             raise
-        if index is not None:
-            _label(batch.infos, index)
         return batch, ended
+
+    def _rows_beneath(self, count: int, timeout: float | None) -> Batch:
+        """An episode that fails, where that is recorded, ends in a row like any lost episode's."""
+        parts: list[Batch] = []
+        while count > len(self._unreported) and not parts:
+            try:
+                parts.append(self.env.recv(count - len(self._unreported), timeout))
+            except Exception as error:
+                if not (self._records and _is_an_envs_fault(error)):
+                    raise
+                self._current().blame(error)
+                self._broken.update(lost_envs(error))
+                coming = {*self.env.in_flight.tolist(), *self._unreported}
+                self._report_lost(sorted((self._broken & self._in_flight) - coming))
+        if self._unreported or not parts:
+            ids, self._unreported = self._unreported[:count], self._unreported[count:]
+            no, obs = (
+                np.zeros(len(ids), np.bool_),
+                _rows.blank_obs(self.single_observation_space, len(ids)),
+            )
+            infos = {"restarted": ~no, "_restarted": ~no} if ids else {}
+            lost = Batch(
+                np.array(ids, np.int64), obs, np.zeros(len(ids)), no, ~no, no.copy(), infos
+            )
+            parts.append(lost)
+        return _rows.join(self._tree, parts)
+
+    def _report_lost(self, env_ids: list[int]) -> None:
+        self._unreported += env_ids
+        self._in_flight.update(env_ids)
 
     def _receive_same_step(self, count: int, timeout: float | None) -> Batch:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -276,39 +342,76 @@ class FiniteEpisodes(Wrapper):
         infos = {} if first is None else first.infos
         infos |= {"final_obs": finals, "final_info": last.infos}
         infos |= {"_final_obs": np.ones(1, np.bool_), "_final_info": np.ones(1, np.bool_)}
-        infos |= {key: last.infos[key] for key in ("restarted", "_restarted") if key in last.infos}
-        _label(infos, last.infos["sample_index"])
+        infos |= {key: last.infos[key] for key in self._end_keys if key in last.infos}
+        infos |= {key: last.infos[key].copy() for key in ("sample_index", "sample_repeat")}
+        _label(infos, infos["sample_index"], infos["sample_repeat"])
         return dataclasses.replace(last, obs=last.obs if first is None else first.obs, infos=infos)
 
     def _lock_step_result(self) -> StepResult:
         batch, size = self.recv(), self.num_envs
         ids = batch.env_ids
-        self._shown = self._shown or _blank_leaves(self.single_observation_space, size)
-        for shown, leaf in zip(self._shown, self._tree.flatten(batch.obs, "obs"), strict=True):
-            if isinstance(shown, list):
-                for env_id, item in zip(ids, leaf, strict=True):
-                    shown[env_id] = item
-            else:
-                shown[ids] = leaf
-        leaves = [tuple(each) if isinstance(each, list) else each.copy() for each in self._shown]
+        if self._shown is None:
+            self._shown = _rows.blank_obs(self.single_observation_space, size)
+        places = np.arange(size)
+        places[ids] = np.arange(size, size + len(ids))
+        both = _rows.join_obs(self._tree, [self._shown, batch.obs])
+        self._shown, obs = (_rows.take_obs(self._tree, both, places) for _ in range(2))
         infos = _rows.spread(batch.infos, ids, size)
         active = _rows.spread(np.ones(len(ids), np.bool_), ids, size)
-        _label(infos, np.where(active, infos.get("sample_index", 0), NO_SAMPLE))
+        index, repeat = (infos.pop(key, np.zeros(size, np.int64)) for key in LABELS[:2])
+        _label(infos, np.where(active, index, NO_SAMPLE), repeat)
         rewards, terminated, truncated = (
             _rows.spread(each, ids, size)
             for each in (batch.rewards, batch.terminated, batch.truncated)
         )
-        return self._tree.unflatten(leaves), rewards, terminated, truncated, infos
+        return obs, rewards, terminated, truncated, infos
 
 
-def _label(infos: dict[str, Any], index: Array) -> None:
+def _episodes(
+    samples: Iterator[tuple[int, Any]],
+    finished: set[Key],
+    repeats: int,
+    seed: int | None,
+    to_reset: Callable[[Any], Mapping[str, Any]] | None,
+    options: dict[str, Any],
+) -> Iterator[Episode]:
+    for index, item in samples:
+        own = {"options": {**options, "sample": item}} if to_reset is None else to_reset(item)
+        if not isinstance(own, Mapping):
+            raise TypeError(f"to_reset must return keyword arguments for reset, not {own!r}")
+        kwargs = dict(own) if seed is None else {"seed": seed + index, **own}
+        for repeat in range(repeats):
+            if (index, repeat) in finished:
+                continue
+            if repeat and isinstance(first := kwargs.get("seed"), numbers.Integral):
+                state = np.random.SeedSequence([abs(int(first)), repeat]).generate_state(1)
+                yield Episode((index, repeat), kwargs | {"seed": int(state[0] >> 1)})
+            else:
+                yield Episode((index, repeat), kwargs)
+
+
+def _finish(results: dict[Key, EpisodeResult], on_result: Any, result: EpisodeResult) -> None:
+    results[result.index, result.repeat] = result
+    if on_result is not None:
+        on_result(result)
+
+
+def _is_an_envs_fault(error: Exception) -> bool:
+    """Return whether an error blames some envs, and leaves the pool able to go on."""
+    fatal = isinstance(error, WorkerDiedError) and not was_restarted(error)
+    return "env_ids" in vars(error) and not (fatal or is_interrupt(error))
+
+
+def _label(infos: dict[str, Any], index: Array, repeat: Array) -> None:
     everyone = np.ones(len(index), np.bool_)
-    infos["sample_index"], infos["_sample_index"] = index, everyone
-    infos["active"], infos["_active"] = index != NO_SAMPLE, everyone.copy()
+    for key, ours in zip(LABELS, (index, repeat, index != NO_SAMPLE), strict=True):
+        if key in infos and not _agrees(infos, key, ours):
+            raise BadValueError(
+                f"infos[{key!r}] is taken: FiniteEpisodes sets it, but the envs give their own"
+            )
+        infos[key], infos["_" + key] = ours, everyone.copy()
 
 
-def _blank_leaves(space: Any, size: int) -> list[Any]:
-    blanks: list[Any] = [create_empty_array(leaf, size) for _, leaf in walk(space)]
-    return [
-        each if isinstance(each, np.ndarray) else list(each or [None] * size) for each in blanks
-    ]
+def _agrees(infos: dict[str, Any], key: str, ours: Array) -> bool:
+    given = infos.get("_" + key, slice(None))
+    return type(infos[key]) is np.ndarray and infos[key][given].tolist() == ours[given].tolist()

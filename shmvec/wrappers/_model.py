@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,19 @@ from gymnasium.vector.utils import batch_space
 
 from shmvec._data.actions import LeafBatches
 from shmvec._data.trees import Array, checked
-from shmvec._errors import BadValueError, NotInFlightError, ResetNeededError, still_in_flight
+from shmvec._errors import (
+    BadValueError,
+    NotInFlightError,
+    ResetNeededError,
+    lost_envs,
+    still_in_flight,
+)
 from shmvec._pool.options import check_count, check_env_ids
 from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers import _rows
-from shmvec.wrappers._base import Wrapper, layers
+from shmvec.wrappers._base import Wrapper, is_interrupt, layers
 from shmvec.wrappers._dynamics import Dynamics, add_non_finite, column
 from shmvec.wrappers._real_envs import RealEnvs
 
@@ -82,6 +88,8 @@ class ModelRollout(Wrapper):
         self._rng = np.random.default_rng()
         self._starts: list[Array] | None = None  # given start states; None means real resets
         self._queue: list[Batch] = []  # first-k rows that wait for `recv`
+        self._errors: list[Exception] = []  # of real resets, which wait there too
+        self._holds_resets = False  # see `arguments.Episodes`
         self._size = 0
         self._allocate(real.count)
 
@@ -102,6 +110,13 @@ class ModelRollout(Wrapper):
         """The number of rows, which `start_obs` may change."""
         return self._size
 
+    @property
+    def in_flight(self) -> Array:
+        """The rows that wait for `recv`."""
+        waiting = [each for batch in self._queue for each in batch.env_ids.tolist()]
+        failed = [each for error in self._errors for each in lost_envs(error)]
+        return np.unique(np.array([*waiting, *failed], np.int64))
+
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Start every row, or those in `reset_mask`, from a real reset or from `start_obs`."""
         given = options.get("start_obs") if isinstance(options, Mapping) else None
@@ -111,7 +126,7 @@ class ModelRollout(Wrapper):
             self._require_started(np.flatnonzero(~mask))
             if starts is not None and len(starts[0]) != self._size:
                 raise BadValueError(f"with a reset_mask, start_obs needs all {self._size} rows")
-        self._queue.clear()
+        self._queue, self._errors, self._holds_resets = [], [], False
         self._seed(seed)
         if mask is None:
             self._starts = starts
@@ -130,6 +145,9 @@ class ModelRollout(Wrapper):
 
     def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
         """See `AsyncVectorEnv.send_reset`. `start_obs` holds one row for each id."""
+        if isinstance(options, arguments.Episodes):
+            self._start_episodes(env_ids, options)
+            return
         given = options.get("start_obs") if isinstance(options, Mapping) else None
         if env_ids is None:
             self._require_idle(self._everyone)
@@ -151,12 +169,16 @@ class ModelRollout(Wrapper):
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Step these rows at once, with one model call. The results wait for `recv`."""
-        self._send_steps(actions, self._idle_rows(env_ids).tolist(), False)
+        rows = self._idle_rows(env_ids)
+        if len(rows):
+            self._queue.append(self._step(actions, rows, self._holds_resets))
 
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """Return the `k` oldest rows."""
         check_count("k", k, minimum=0)
         arguments.check_timeout(timeout)
+        if self._errors:
+            raise self._errors.pop(0)
         waiting = sum(len(batch.env_ids) for batch in self._queue)
         if k is not None and k > waiting:
             raise NotInFlightError(f"cannot wait for {k} rows: only {waiting} are in flight")
@@ -173,21 +195,25 @@ class ModelRollout(Wrapper):
         self._real.close()
         super().close(**kwargs)
 
-    def _send_steps(self, actions: Any, env_ids: list[int], hold_reset: bool) -> None:
-        if env_ids:
-            self._queue.append(self._step(actions, np.array(env_ids), hold_reset))
+    def _start_episodes(self, env_ids: Any, episodes: arguments.Episodes) -> None:
+        if not self._holds_resets:
+            self._holds_resets, self._starts = True, None
+            self._allocate(self._real.count)
+        self.env.send_reset(self._idle_rows(env_ids), None, episodes)
+        self._take_starts()
 
-    def _send_resets(self, env_ids: list[int], kwargs: Sequence[Mapping[str, Any]]) -> None:
-        self.env._send_resets(env_ids, kwargs)
-        batch = self.env.recv()
-        self._begin(batch.env_ids, self._tree.flatten(batch.obs, "observation"))
-        self._queue.append(batch)
-
-    def _discard(self) -> None:
-        self.env._discard()
-        self._queue.clear()
-        self._starts = None
-        self._allocate(self._real.count)
+    def _take_starts(self) -> None:
+        """Queue the real envs' first rows. An error among them waits for `recv`."""
+        while len(self.env.in_flight):
+            try:
+                batch = self.env.recv()
+            except Exception as error:
+                if not lost_envs(error) or is_interrupt(error):
+                    raise
+                self._errors.append(error)
+            else:
+                self._begin(batch.env_ids, self._tree.flatten(batch.obs, "observation"))
+                self._queue.append(batch)
 
     def _allocate(self, size: int) -> None:
         if size != self._size:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shmvec._data.trees import Array, Path, name_path
-from shmvec._errors import BadValueError, name_envs
+from shmvec._errors import BadValueError, blame, name_envs
 
 _LARGEST = 1e150  # its square, times any count, still fits a float64
 _SMALL = 4096
@@ -93,8 +93,9 @@ def require_finite(rows: Array, env_ids: Sequence[int] | Array, what: str, path:
     if float(abs(rows).max()) < _LARGEST:
         return
     bad = ~(abs(rows.astype(np.float64)) < _LARGEST)
-    envs = name_envs(np.asarray(env_ids)[bad.reshape(len(rows), -1).any(1)].tolist())
-    raise BadValueError(
-        f"{envs}: {name_path(what, path)} holds {rows[bad].flat[0]}, which cannot be "
+    blamed = np.asarray(env_ids)[bad.reshape(len(rows), -1).any(1)].tolist()
+    message = (
+        f"{name_envs(blamed)}: {name_path(what, path)} holds {rows[bad].flat[0]}, which cannot be "
         "normalised (NaN, infinite or too large). The statistics are unchanged."
     )
+    raise blame(BadValueError(message), blamed)

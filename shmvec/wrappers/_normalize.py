@@ -14,13 +14,13 @@ from gymnasium.vector.utils import batch_space
 from shmvec._data.trees import FIXED_SPACES, Array, Path, name_path, walk
 from shmvec._errors import is_number
 from shmvec._vector.batch import Batch
-from shmvec._vector.env import StepResult
-from shmvec.wrappers._base import RowWrapper, lost_rows, stepped_rows
+from shmvec.wrappers import _statistics
+from shmvec.wrappers._base import BatchWrapper, lost_rows
 from shmvec.wrappers._moments import require_finite
 from shmvec.wrappers._statistics import FilePath, Statistics
 
 
-class Normalizer(RowWrapper):
+class Normalizer(BatchWrapper):
     statistics: Statistics
     frozen = False
 
@@ -30,7 +30,7 @@ class Normalizer(RowWrapper):
 
     def load(self, path: FilePath) -> None:
         """Replace the statistics with saved ones. The wrapper's own settings stay."""
-        self.statistics._adopt(Statistics.load(path), str(path))
+        _statistics.adopt(self.statistics, Statistics.load(path), str(path))
 
 
 class NormalizeObservation(Normalizer):
@@ -59,7 +59,7 @@ class NormalizeObservation(Normalizer):
         super().__init__(envs)
         shapes = chosen_shapes(envs.single_observation_space, keys)
         self.statistics = Statistics("observation", shapes, clip, epsilon)
-        bound = np.float32(self.statistics._clip)
+        bound = np.float32(np.inf if clip is None else clip)
         boxes = {path: spaces.Box(-bound, bound, shape) for path, shape in shapes.items()}
         self.single_observation_space = _with_leaves(envs.single_observation_space, boxes, ())
         self._resize(envs.num_envs)
@@ -68,40 +68,27 @@ class NormalizeObservation(Normalizer):
         """Normalise one observation or a batch, without changing the statistics."""
         return self.statistics.normalize(obs)
 
-    def step(self, actions: Any) -> StepResult:
-        if self._padded:
-            return super().step(actions)
-        # Most steps need none of the general bookkeeping, which would be a third of the cost.
-        obs, rewards, terminated, truncated, infos = self.env.step(actions)
-        if "restarted" in infos or "final_obs" in infos:
-            batch = Batch(self._everyone, obs, rewards, terminated, truncated, self._first, infos)
-            obs = self._process(batch, None)[0]
-        else:
-            obs = self.statistics._observe(obs, self._everyone, not self.frozen)
-        return obs, rewards, terminated, truncated, infos
-
     def _resize(self, size: int) -> None:
-        super()._resize(size)
         self.observation_space = batch_space(self.single_observation_space, size)
 
-    def _process(self, batch: Batch, real: Array | None) -> tuple[Any, Array]:
-        statistics, infos = self.statistics, batch.infos
+    def process_batch(self, batch: Batch) -> Batch:
+        statistics, infos, ids = self.statistics, batch.infos, batch.env_ids
+        real = self._real_rows(batch)
         counted: Array | bool = True if real is None else real
         lost = lost_rows(batch)
         if lost is not None:  # such a row repeats an observation, unless a reset came with it
             counted = counted & ~(lost & ~infos.get("_final_obs", np.False_))
         ended = infos["_final_obs"].nonzero()[0] if "final_obs" in infos else ()
         for row in ended:
-            for path in statistics._moments:
-                leaf = statistics._leaf(infos["final_obs"][row], path)[None]
-                require_finite(leaf, [batch.env_ids[row]], "final observation", path)
-        obs = statistics._observe(batch.obs, batch.env_ids, False if self.frozen else counted)
+            _statistics.check_final(statistics, infos["final_obs"][row], ids.item(row))
+        obs = _statistics.observe(statistics, batch.obs, ids, False if self.frozen else counted)
         if len(ended):
-            finals = np.empty(len(batch.env_ids), object)
+            finals = np.empty(len(ids), object)
             for row in ended:
                 finals[row] = statistics.normalize(infos["final_obs"][row])
             infos["final_obs"] = finals
-        return obs, batch.rewards
+        flags = batch.terminated, batch.truncated, batch.first
+        return Batch(ids, obs, batch.rewards, *flags, infos)
 
 
 class NormalizeReward(Normalizer):
@@ -133,21 +120,23 @@ class NormalizeReward(Normalizer):
         self.statistics = Statistics("reward", {(): ()}, clip, epsilon)
 
     def _resize(self, size: int) -> None:
-        super()._resize(size)
         self._returns = np.zeros(size)
 
-    def _process(self, batch: Batch, real: Array | None) -> tuple[Any, Array]:
-        ids, rewards, moments = batch.env_ids, batch.rewards, self.statistics._moments[()]
+    def _lose(self, env_ids: Array) -> None:
+        self._returns[env_ids] = 0.0  # the episode may have ended unseen
+
+    def process_batch(self, batch: Batch) -> Batch:
+        ids, rewards, real = batch.env_ids, batch.rewards, self._real_rows(batch)
         require_finite(rewards, ids, "reward")
-        stepped = stepped_rows(batch, real)
         returns = self._returns[ids] * self._gamma + rewards
-        if not self.frozen:
-            moments.update(returns[stepped])
+        counted = None if self.frozen else returns[self._stepped_rows(batch)]
+        scaled = _statistics.scale_rewards(self.statistics, rewards, counted)
         if real is not None:
             returns[~real] = self._returns[ids[~real]]
         returns[batch.terminated | batch.truncated | batch.first] = 0.0
         self._returns[ids] = returns
-        return batch.obs, self.statistics._scaled(rewards.astype(np.float64), moments)
+        flags = batch.terminated, batch.truncated, batch.first
+        return Batch(ids, batch.obs, scaled, *flags, batch.infos)
 
 
 def chosen_shapes(space: Any, keys: Iterable[Any] | None) -> dict[Path, tuple[int, ...]]:

@@ -1,26 +1,41 @@
-"""One pass over a dataset: which env holds which sample, and what has finished."""
+"""One pass over a dataset: which env holds which episode, and what has finished."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+import math
+import traceback
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shmvec._errors import ShmvecError
+from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError, was_restarted
 from shmvec._vector.batch import Batch
 from shmvec._vector.infos import row_of
 from shmvec.wrappers._base import lost_rows
+from shmvec.wrappers._rows import as_numpy
+
+if TYPE_CHECKING:
+    from shmvec.wrappers._transitions import Transitions
 
 MAX_RERUNS: Final = 5
 NO_SAMPLE: Final = -1
 
+Key: TypeAlias = tuple[int, int]  # a sample's index, and a repeat
+
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeResult:
-    """How the episode of one sample went. `info` is that of its last step."""
+    """How one episode of one sample went.
+
+    Attributes:
+        info: That of its last step.
+        error: If it failed, the error's type, message and traceback. The return and the length are
+            then those so far.
+        steps: Its `Transitions`, from `evaluate(keep_steps=True)`.
+    """
 
     index: int
     episode_return: float
@@ -28,48 +43,62 @@ class EpisodeResult:
     terminated: bool
     truncated: bool
     info: dict[str, Any]
+    repeat: int = 0
+    error: str | None = None
+    steps: Transitions | None = None
+
+
+class Episode(NamedTuple):
+    key: Key
+    kwargs: Mapping[str, Any]  # of its reset
 
 
 class Pass:
-    """Exactly-once rule: a sample leaves its env only with a result. A lost episode stays there.
+    """Exactly-once rule: an episode leaves the pass only with a result. A lost one is run again.
 
-    An env is given its next sample as soon as it finishes, so that the end is known at once. It is
-    not reset until the sample is started.
+    An env is given its next episode as soon as it finishes, so that the end is known at once. It
+    is not reset until the episode is started.
     """
 
     def __init__(
         self,
-        samples: Iterator[tuple[int, Any]],
-        to_kwargs: Callable[[int, Any], Mapping[str, Any]],
-        results: dict[int, EpisodeResult],
+        episodes: Iterator[Episode],
+        finish: Callable[[EpisodeResult], None],
         num_envs: int,
+        max_steps: int | None,
+        records_failures: bool,
     ) -> None:
-        self.results = results
+        self.episodes: dict[int, Episode] = {}  # by env
         self.index = np.full(num_envs, NO_SAMPLE)  # each env's sample
+        self.repeat = np.zeros(num_envs, np.int64)
         self.running = np.zeros(num_envs, np.bool_)  # whether its episode has been started
-        self.kwargs: dict[int, Mapping[str, Any]] = {}  # for each env with a sample, its reset's
         self.failure: BaseException | None = None  # why the pass cannot go on
-        self._samples = samples
+        self._coming = episodes
         self._dry = False
-        self._to_kwargs = to_kwargs
+        self._finish = finish
+        self._max_steps = max_steps
+        self._records_failures = records_failures
         self._returns = np.zeros(num_envs)
         self._lengths = np.zeros(num_envs, np.int64)
-        self._losses: Counter[int] = Counter()
+        self._losses: Counter[Key] = Counter()
+        self._errors: dict[int, str] = {}  # by env: why its episode is about to end for good
+        # Episodes that were all at work when their worker died. They run last, and ever fewer at
+        # once, until a death has only one to blame.
+        self._suspects: deque[Episode] = deque()
+        self._suspected: set[int] = set()
+        self._suspects_at_once = math.inf
 
     @property
     def exhausted(self) -> bool:
-        return self._dry and not self.kwargs
+        return self._dry and not self.episodes and not self._suspects
 
     def hand_out(self, env_ids: list[int]) -> None:
-        """Give a sample to each of these envs that has none, while there are any."""
+        """Give an episode to each of these envs that has none, while there are any."""
         try:
             for env_id in env_ids:
-                if env_id not in self.kwargs and not self._dry:
-                    index, sample = next(self._samples, (NO_SAMPLE, None))
-                    self._dry = index == NO_SAMPLE
-                    if not self._dry:
-                        self.kwargs[env_id] = self._to_kwargs(index, sample)
-                        self.index[env_id] = index
+                if env_id not in self.episodes and (episode := self._next()) is not None:
+                    self.episodes[env_id] = episode
+                    self.index[env_id], self.repeat[env_id] = episode.key
         except BaseException as error:
             self.failure = error
             raise
@@ -79,43 +108,78 @@ class Pass:
             self.running[env_id], self._returns[env_id], self._lengths[env_id] = True, 0.0, -1
 
     def account(self, batch: Batch) -> list[int]:
-        """Add a batch to its episodes, and return the envs whose episodes it ends."""
-        ids = batch.env_ids
-        self._returns[ids] += batch.rewards
+        """Add a batch to its episodes, truncate them at `max_steps`, and return those ended."""
+        ids, terminated = batch.env_ids, as_numpy(batch.terminated)
+        self._returns[ids] += as_numpy(batch.rewards)
         self._lengths[ids] += 1  # from -1, as the first row is no step
-        rows = (batch.terminated | batch.truncated).nonzero()[0].tolist()
-        if not rows:
-            return []
-        lost, ended = lost_rows(batch), [ids.item(row) for row in rows]
+        lost, truncated = lost_rows(batch), as_numpy(batch.truncated)
+        if self._max_steps is not None:
+            cut = ((self._lengths[ids] >= self._max_steps) & ~terminated & ~truncated).nonzero()[0]
+            batch.truncated[cut] = truncated[cut] = True
+        rows = (terminated | truncated).nonzero()[0].tolist()
+        ended = [ids.item(row) for row in rows]
         for row, env_id in zip(rows, ended, strict=True):
-            index = self.index.item(env_id)
             self.running[env_id] = False
             if lost is not None and lost[row]:
-                self._losses[index] += 1
-                continue
-            self.results[index] = EpisodeResult(
-                index,
-                self._returns.item(env_id),
-                self._lengths.item(env_id),
-                batch.terminated.item(row),
-                batch.truncated.item(row),
-                _plain(row_of(batch.infos, row)) if batch.infos else {},
-            )
-            self.index[env_id] = NO_SAMPLE
-            del self.kwargs[env_id]
-        if lost is not None:
-            self._check_losses()
-        self.hand_out(ended)
+                self._on_loss(env_id)
+            else:
+                info = _plain(row_of(batch.infos, row)) if batch.infos else {}
+                self._end(env_id, terminated.item(row), truncated.item(row), info)
+        if ended:
+            self.hand_out(ended)
         return ended
 
-    def _check_losses(self) -> None:
-        hopeless = sorted(index for index, count in self._losses.items() if count > MAX_RERUNS)
-        if hopeless:
-            self.failure = ShmvecError(
-                f"the episode of sample {', '.join(map(str, hopeless))} was lost to a fault "
-                f"{MAX_RERUNS + 1} times. The `shmvec` logger has each cause."
-            )
-            raise self.failure
+    def blame(self, error: Any) -> None:
+        """Take note of an env's error. The rows that report its lost episodes must follow."""
+        env_ids = [env_id for env_id in error.env_ids if self.running[env_id]]
+        if len(env_ids) > 1 and isinstance(error, WorkerDiedError | StepTimeoutError):
+            self._suspected.update(env_ids)
+            self._suspects_at_once = min(self._suspects_at_once, len(env_ids) // 2)
+            return
+        text = f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}"
+        for env_id in env_ids:
+            key = self.episodes[env_id].key
+            self._losses[key] += 1
+            if not was_restarted(error) or self._losses[key] > MAX_RERUNS:
+                self._errors[env_id] = text
+
+    def _next(self) -> Episode | None:
+        episode = None if self._dry else next(self._coming, None)
+        self._dry = episode is None
+        if self._dry and self._suspects and len(self.episodes) < self._suspects_at_once:
+            return self._suspects.popleft()
+        return episode
+
+    def _on_loss(self, env_id: int) -> None:
+        self._lengths[env_id] = max(self._lengths[env_id] - 1, 0)  # that row was no step
+        if env_id in self._errors:
+            self._end(env_id, False, False, {}, self._errors.pop(env_id))
+        elif env_id in self._suspected:
+            self._suspected.remove(env_id)
+            self._suspects.append(self._vacate(env_id))
+        elif not self._records_failures:
+            key = self.episodes[env_id].key
+            self._losses[key] += 1
+            if self._losses[key] > MAX_RERUNS and self.failure is None:
+                self.failure = ShmvecError(
+                    f"the episode of sample {key[0]} was lost to a fault {MAX_RERUNS + 1} times. "
+                    "The `shmvec` logger has each cause. To go on past such a sample, pass "
+                    "on_failure='record'."
+                )
+
+    def _end(
+        self, env_id: int, terminated: bool, truncated: bool, info: Any, error: str | None = None
+    ) -> None:
+        index, repeat = key = self._vacate(env_id).key
+        self._losses.pop(key, None)
+        total, length = self._returns.item(env_id), self._lengths.item(env_id)
+        self._finish(
+            EpisodeResult(index, total, length, terminated, truncated, info, repeat, error)
+        )
+
+    def _vacate(self, env_id: int) -> Episode:
+        self.index[env_id] = NO_SAMPLE
+        return self.episodes.pop(env_id)
 
 
 def _plain(info: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any
 
 import gymnasium
@@ -10,7 +11,7 @@ import numpy as np
 
 from shmvec._data.trees import Array, Tree
 from shmvec._errors import BadValueError
-from shmvec._vector.env import AsyncVectorEnv
+from shmvec._vector.env import AsyncVectorEnv, run_in_envs
 from shmvec.wrappers import _rows
 
 _LIMIT = "_max_episode_steps"
@@ -21,7 +22,9 @@ class RealEnvs:
 
     def __init__(self, envs: Any) -> None:
         self._core = core = envs.unwrapped
-        self._pool = core._pool if isinstance(core, AsyncVectorEnv) else None
+        self._run = (
+            functools.partial(run_in_envs, core) if isinstance(core, AsyncVectorEnv) else None
+        )
         self._local: list[Any] = list(getattr(core, "envs", ()))
         self._copies: list[Any] = []
         self._trees = (Tree(envs.single_observation_space), Tree(envs.single_action_space))
@@ -29,10 +32,8 @@ class RealEnvs:
         self.were_reset = False
 
     def time_limits(self) -> Array:
-        if self._pool is not None:
-            limits = self._pool.call(
-                _time_limit, range(self.count), [()] * self.count, "time limit"
-            )
+        if self._run is not None:
+            limits = self._run(_time_limit, range(self.count), [()] * self.count, "time limit")
         else:
             limits = self._core.call(_LIMIT) if self._all_have(_LIMIT) else [None] * self.count
         whole = getattr(self._core, "max_episode_steps", None)  # a natively vectorised env's
@@ -40,8 +41,8 @@ class RealEnvs:
 
     def offer(self, name: str) -> bool:
         """Return whether every env has a method of this name."""
-        if self._pool is not None:
-            return all(self._pool.call(_has, range(self.count), [(name,)] * self.count, name))
+        if self._run is not None:
+            return all(self._run(_has, range(self.count), [(name,)] * self.count, name))
         if not self._all_have(name):
             return False
         if not self._local:
@@ -69,8 +70,8 @@ class RealEnvs:
             )
             for at in places
         ]
-        if self._pool is not None:
-            answers = self._pool.call(_apply, ids, arguments, f"{name}()")
+        if self._run is not None:
+            answers = self._run(_apply, ids, arguments, f"{name}()")
         else:
             envs = [self._local[env_id] for env_id in ids]
             answers = [_apply(env, *own) for env, own in zip(envs, arguments, strict=True)]

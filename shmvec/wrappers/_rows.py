@@ -4,21 +4,57 @@ from __future__ import annotations
 
 import copy
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import create_empty_array
 
 from shmvec._data.actions import LeafBatches
-from shmvec._data.trees import Array, Tree
+from shmvec._data.trees import Array, Tree, walk
 from shmvec._vector import infos as info_batch
 from shmvec._vector.batch import Batch
 
 _ARRAYS = ("rewards", "terminated", "truncated", "first")
 
 
+def as_numpy(values: Any) -> Array:
+    """A wrapper beneath may have turned a batch's arrays into torch's, on any device."""
+    return values if type(values) is np.ndarray else np.asarray(_on_cpu(values))
+
+
+def _on_cpu(values: Any) -> Any:
+    return values.detach().cpu() if _is_tensor(values) else values
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def take_leaf(leaf: Any, rows: Array) -> Any:
-    return leaf[rows] if isinstance(leaf, np.ndarray) else tuple(leaf[at] for at in rows.tolist())
+    return tuple(leaf[at] for at in rows.tolist()) if isinstance(leaf, tuple | list) else leaf[rows]
+
+
+def join_leaves(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], tuple | list):
+        return tuple(itertools.chain(*parts))
+    for like in filter(_is_tensor, parts):
+        torch = sys.modules["torch"]
+        return torch.cat([torch.as_tensor(part).to(like) for part in parts])
+    return np.concatenate(parts)
+
+
+def join_obs(tree: Tree, batches: Sequence[Any]) -> Any:
+    columns = zip(*(tree.flatten(obs, "observation") for obs in batches), strict=True)
+    return tree.unflatten([join_leaves(parts) for parts in columns])
+
+
+def blank_obs(space: Any, size: int) -> Any:
+    """Return a batch of zeros, or of None where a space has no such value."""
+    blanks: list[Any] = [create_empty_array(leaf, size) for _, leaf in walk(space)]
+    leaves = [each if type(each) is np.ndarray else tuple(each or [None] * size) for each in blanks]
+    return Tree(space).unflatten(leaves)
 
 
 def take_obs(tree: Tree, obs: Any, rows: Array) -> Any:
@@ -43,30 +79,26 @@ def take(tree: Tree, batch: Batch, rows: Array) -> Batch:
 def join(tree: Tree, batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
-    columns = zip(*(tree.flatten(batch.obs, "observation") for batch in batches), strict=True)
-    leaves = [
-        np.concatenate(parts)
-        if isinstance(parts[0], np.ndarray)
-        else tuple(itertools.chain(*parts))
-        for parts in columns
-    ]
     infos = [
         info_batch.row_of(each.infos, at) for each in batches for at in range(len(each.env_ids))
     ]
     ids, rewards, terminated, truncated, first = (
-        np.concatenate([getattr(batch, name) for batch in batches])
-        for name in ("env_ids", *_ARRAYS)
+        join_leaves([getattr(batch, name) for batch in batches]) for name in ("env_ids", *_ARRAYS)
     )
     merged = info_batch.merge(len(ids), enumerate(infos))
-    return Batch(ids, tree.unflatten(leaves), rewards, terminated, truncated, first, merged)
+    obs = join_obs(tree, [batch.obs for batch in batches])
+    return Batch(ids, obs, rewards, terminated, truncated, first, merged)
 
 
 def spread(value: Any, rows: Array, size: int) -> Any:
     """Return an array, or batched infos, with `size` rows: these at `rows`, the others empty."""
     if isinstance(value, dict):
         return {key: spread(each, rows, size) for key, each in value.items()}
-    make = np.empty if value.dtype == object else np.zeros  # empty objects are None
-    wide = make((size, *value.shape[1:]), value.dtype)
+    shape = (size, *value.shape[1:])
+    if _is_tensor(value):
+        wide = value.new_zeros(shape)
+    else:  # empty objects are None
+        wide = (np.empty if value.dtype == object else np.zeros)(shape, value.dtype)
     wide[rows] = value
     return wide
 

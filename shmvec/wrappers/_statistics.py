@@ -7,7 +7,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Final
 
 import numpy as np
@@ -109,6 +109,8 @@ class Statistics:
         with open(path, "rb") as file:
             try:
                 with np.load(file, allow_pickle=False) as arrays:
+                    if arrays.zip.testzip():  # numpy may stop reading short of the checksum
+                        raise ValueError("a checksum is wrong")
                     return cls._from_arrays(arrays)
             except BadValueError as error:
                 raise BadValueError(f"{os.fspath(path)}: {error}") from None
@@ -137,28 +139,6 @@ class Statistics:
         if loaded.count < 0:
             raise ValueError("the count is negative")
         return loaded
-
-    def _adopt(self, other: Statistics, source: str) -> None:
-        self._require_alike(other, source)
-        self._moments = {path: other._moments[path] for path in self._moments}
-
-    def _observe(self, obs: Any, env_ids: Sequence[int] | Array, counted: Array | bool) -> Any:
-        """Check a batch of observations, take in its `counted` rows, and normalise it."""
-        if counted is True and type(obs) is np.ndarray:
-            quick = self._moments[()].standardize(obs, *self._constants)
-            if quick is not None:
-                return quick
-        leaves = []
-        for path, moments in self._moments.items():
-            rows = self._leaf(obs, path).astype(np.float64)
-            require_finite(rows, env_ids, self._kind, path)
-            leaves.append((path, moments, rows))
-        for path, moments, rows in leaves:
-            if counted is not False:
-                moments.update(rows if counted is True else rows[counted])
-            rows -= moments.mean
-            obs = replaced(obs, path, self._scaled(rows, moments))
-        return obs
 
     def _scaled(self, centred: Array, moments: Moments) -> Any:
         """Divide and clip an array of float64, in place."""
@@ -199,6 +179,46 @@ class Statistics:
                 branch = branch.setdefault(key, {})
             branch[path[-1]] = array
         return root
+
+
+# What the wrappers do with their statistics. These are functions, so as not to be public methods.
+
+
+def adopt(statistics: Statistics, other: Statistics, source: str) -> None:
+    statistics._require_alike(other, source)
+    statistics._moments = {path: other._moments[path] for path in statistics._moments}
+
+
+def check_final(statistics: Statistics, obs: Any, env_id: int) -> None:
+    for path in statistics._moments:
+        require_finite(statistics._leaf(obs, path)[None], [env_id], "final observation", path)
+
+
+def observe(statistics: Statistics, obs: Any, env_ids: Array, counted: Array | bool) -> Any:
+    """Check a batch of observations, take in its `counted` rows, and normalise it."""
+    if counted is True and type(obs) is np.ndarray:
+        quick = statistics._moments[()].standardize(obs, *statistics._constants)
+        if quick is not None:
+            return quick
+    leaves = []
+    for path, moments in statistics._moments.items():
+        rows = statistics._leaf(obs, path).astype(np.float64)
+        require_finite(rows, env_ids, "observation", path)
+        leaves.append((path, moments, rows))
+    for path, moments, rows in leaves:
+        if counted is not False:
+            moments.update(rows if counted is True else rows[counted])
+        rows -= moments.mean
+        obs = replaced(obs, path, statistics._scaled(rows, moments))
+    return obs
+
+
+def scale_rewards(statistics: Statistics, rewards: Array, returns: Array | None) -> Any:
+    """Take in discounted returns, if any, and scale the rewards."""
+    moments = statistics._moments[()]
+    if returns is not None:
+        moments.update(returns)
+    return statistics._scaled(rewards.astype(np.float64), moments)
 
 
 def replaced(value: Any, path: Path, leaf: Any) -> Any:

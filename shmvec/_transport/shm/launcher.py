@@ -67,6 +67,8 @@ class TemplateProcess:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(self._pid, 0)
             self._pid = None
+
+    def close(self) -> None:
         self._far_end.close()
         self.socket.close()
 
@@ -100,6 +102,8 @@ class TemplateProcess:
 
 def _run_forked(setup: template.Setup, factories: Sequence[Callable[[], Any]]) -> NoReturn:
     try:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
         limit_loaded_libraries()
         template.run_template(setup, factories, -1)
     except BaseException:

@@ -11,6 +11,7 @@ import secrets
 import signal
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import posix_ipc
@@ -18,7 +19,6 @@ import posix_ipc
 from shmvec._errors import ResourceError
 from shmvec._transport.machine import memory_ceiling
 
-_PR_SET_PDEATHSIG = 1
 _ONE = (1).to_bytes(8, sys.byteorder)
 _SEMAPHORE_FOLDER = "/dev/shm"
 
@@ -28,7 +28,6 @@ class Features(NamedTuple):
 
     memfd: bool
     eventfd: bool
-    semaphore_value: bool
     death_signal: bool
     fallocate: bool
 
@@ -36,12 +35,11 @@ class Features(NamedTuple):
     def detect(cls) -> Features:
         """Look at the platform. SHMVEC_PORTABLE=1 switches everything off, to test that way."""
         if os.environ.get("SHMVEC_PORTABLE") == "1":
-            return cls(False, False, False, False, False)
+            return cls(False, False, False, False)
         return cls(
             hasattr(os, "memfd_create"),
             hasattr(os, "eventfd"),
-            bool(posix_ipc.SEMAPHORE_VALUE_SUPPORTED),
-            sys.platform == "linux",
+            sys.platform == "linux" and os.path.isdir("/proc/self/fd"),
             hasattr(os, "posix_fallocate"),
         )
 
@@ -143,9 +141,46 @@ class Doorbell(NamedTuple):
             pass
 
 
-def die_with_parent() -> None:
-    """Have Linux kill this process when the thread that forked it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+def sleeper_on(name: str) -> Callable[[], None]:
+    """Return a function that waits for a semaphore, and lets a signal handler's exception out.
+
+    posix_ipc's own wait replaces any such exception but KeyboardInterrupt with one of its own.
+    """
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.sem_open.restype = ctypes.c_void_p
+    semaphore = ctypes.c_void_p(libc.sem_open(name.encode(), 0))
+
+    def sleep() -> None:
+        while libc.sem_wait(semaphore):
+            if (number := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(number, os.strerror(number))
+
+    return sleep
+
+
+def die_with_writer(pipe: int) -> None:
+    """Have Linux kill this whole process group as soon as a pipe has no writer left."""
+    import fcntl
+
+    own = os.open(f"/proc/self/fd/{pipe}", os.O_RDONLY | os.O_NONBLOCK)  # an owner of its own
+    fcntl.fcntl(own, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextlib.contextmanager
+def standard_streams_taken() -> Iterator[None]:
+    """Fill closed standard streams meanwhile, so that no env ever prints into a file of ours."""
+    fillers = []
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        fillers.append(descriptor)
+    os.close(descriptor)
+    try:
+        yield
+    finally:
+        for descriptor in fillers:
+            os.close(descriptor)
 
 
 def flush_streams() -> None:

@@ -63,9 +63,10 @@ def main(descriptor: int, *worker: int) -> None:
     for inherited in (descriptor, *setup.wiring.descriptors):
         os.set_inheritable(inherited, False)
     if worker:
-        index, generation, template_pid = worker
+        index, generation, template_pid, lifeline = worker
+        os.set_inheritable(lifeline, False)
         _set_worker_signals()
-        run_worker(setup.wiring, index, generation, template_pid, ())
+        run_worker(setup.wiring, index, generation, template_pid, lifeline, ())
     else:
         run_template(setup, (), descriptor)
         os._exit(0)
@@ -76,6 +77,7 @@ def run_template(setup: Setup, factories: Sequence[Callable[[], Any]], setup_fil
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that came during the launch
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # printing from a background group is fine
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading the terminal fails, and stops nobody
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     multiprocessing.current_process().daemon = False  # envs may start processes
@@ -120,6 +122,7 @@ class _Template:
         self._children: dict[int, _Child] = {}
         self._closing = False
         self._wakeup = os.pipe()
+        self._lifeline = os.pipe()  # never written: its end tells the workers of ours
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -174,7 +177,7 @@ class _Template:
 
     def _report_exit(self, worker: int, generation: int, exit_code: int) -> None:
         self._status[worker][EXIT] = exit_word(generation, exit_code)
-        self._wiring.wires[worker].doorbell.ring()
+        self._wiring.status_bell.ring()
 
     def _start_one(self) -> bool:
         """Start a wanted worker. A replacement waits until the old one can write no more."""
@@ -211,11 +214,12 @@ class _Template:
     def _become_worker(self, worker: int, generation: int, template_pid: int) -> None:
         os.setpgid(0, 0)
         _set_worker_signals()
-        for descriptor in (*self._wakeup, self._setup.orders):
+        for descriptor in (*self._wakeup, self._lifeline[1], self._setup.orders):
             os.close(descriptor)
+        lifeline = self._lifeline[0]
         if self._setup.spawn:
-            for descriptor in (self._setup_file, *self._wiring.descriptors):
+            for descriptor in (self._setup_file, lifeline, *self._wiring.descriptors):
                 os.set_inheritable(descriptor, True)
-            numbers = map(str, (self._setup_file, worker, generation, template_pid))
+            numbers = map(str, (self._setup_file, worker, generation, template_pid, lifeline))
             os.execv(self._setup.command[0], [*self._setup.command, *numbers])
-        run_worker(self._wiring, worker, generation, template_pid, self._factories)
+        run_worker(self._wiring, worker, generation, template_pid, lifeline, self._factories)

@@ -9,7 +9,6 @@ from typing import Any, Final, NamedTuple
 
 import posix_ipc
 
-from shmvec._group.activity import Activity
 from shmvec._transport.shm import system
 from shmvec._transport.shm.channel import Mailbox, mailbox_bytes
 from shmvec._transport.shm.system import Doorbell, Features
@@ -19,7 +18,6 @@ from shmvec._transport.shm.system import Doorbell, Features
 WANTED: Final = 0  # by the caller: the generation that should be running
 STARTED: Final = 1  # by the worker: the generation whose semaphores can be opened
 EXIT: Final = 2  # by the template: the last generation that ended, and its exit code
-PID: Final = 3  # by the worker, before STARTED: only ever used to move it between cores
 
 _LINE = 64
 
@@ -32,29 +30,23 @@ def read_exit_word(word: int) -> tuple[int, int]:
     return word >> 16, (word & 0xFFFF) - 256
 
 
-class LaneWords:
-    """The start of the control segment, which all workers share. See lane.py."""
+class Tally:
+    """The start of the control segment, which all workers share. See `Server.publish`."""
 
-    def __init__(self, control: Any) -> None:
-        self.order = memoryview(control)[:_LINE].cast("q")
-        self.reported = memoryview(control)[_LINE : _LINE + 1]
-        # Hints: when a worker last finished a slow step, and when workers may go home again.
-        self.finished_at: Any = memoryview(control)[2 * _LINE : 3 * _LINE].cast("d")
-        self.away_until: Any = memoryview(control)[3 * _LINE : 4 * _LINE].cast("d")
+    def __init__(self, control: Any, num_workers: int) -> None:
+        words = memoryview(control)[: _LINE + 8 * num_workers].cast("q")
+        self.awaited = words[0:1]  # by the caller: the sum of `replies` that it sleeps until, or 0
+        self.closing = words[1:2]  # by the caller: the next post is no request, but the end
+        self.replies = words[_LINE // 8 :]  # by each worker: how many it has sent
 
 
 class Wire(NamedTuple):
-    """One worker's share. Its replacement takes it over."""
+    """One worker's share. Its replacement takes it over, and counts on where it stopped."""
 
     env_ids: range
     offset: int
-    doorbell: Doorbell
     request_spill: int
     reply_spill: int
-
-    @property
-    def descriptors(self) -> set[int]:
-        return {*self.doorbell, self.request_spill, self.reply_spill}
 
 
 class Block:
@@ -64,9 +56,11 @@ class Block:
         memory = memoryview(control)[wire.offset :]
         cells = _cells(wire.env_ids)
         self.status = memory[:_LINE].cast("q")
-        self.activity = Activity(memory[_LINE:])
-        self.requests = Mailbox(memory[2 * _LINE :], cells, wire.request_spill)
-        self.replies = Mailbox(memory[2 * _LINE + mailbox_bytes(cells) :], cells, wire.reply_spill)
+        self.sent = memory[_LINE:][:8].cast("q")  # by the caller: requests
+        self.finished = memory[2 * _LINE :][:8].cast("q")  # by the worker: requests
+        self.mark = memory[2 * _LINE + 8 :][:8].cast("q")
+        self.requests = Mailbox(memory[3 * _LINE :], cells, wire.request_spill)
+        self.replies = Mailbox(memory[3 * _LINE + mailbox_bytes(cells) :], cells, wire.reply_spill)
 
 
 @dataclasses.dataclass
@@ -79,22 +73,31 @@ class Wiring:
     wires: list[Wire] = dataclasses.field(default_factory=list)
     descriptors: set[int] = dataclasses.field(default_factory=set)
     control: int = -1
-    control_bytes: int = 4 * _LINE
+    control_bytes: int = 0
     ring: int = -1  # empty until the workers have reported their spaces
+    reply_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009
+    status_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009 - a worker has started or ended
 
     def open(self, groups: list[range]) -> None:
-        per_worker = 3 if self.features.eventfd else 4
-        # The template needs two more for each worker, and inherits the caller's limit.
-        system.check_descriptor_room((per_worker + 2) * len(groups) + 16)
-        system.check_semaphore_room(3 * len(groups))
+        # Two files for each worker, and two descriptors in the template, which inherits our limit.
+        # Where semaphores are not in /dev/shm, as on macOS, each takes one too.
+        per_worker = 4 if self.features.eventfd else 6
+        system.check_descriptor_room(per_worker * len(groups) + 24)
+        system.check_semaphore_room(2 * len(groups) + 1)
         self.control = self._own(system.new_segment(self.features))
         self.ring = self._own(system.new_segment(self.features))
+        self.reply_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
+        self.status_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
+        self.control_bytes = _LINE + -(-len(groups) // 8) * _LINE
         for env_ids in groups:
-            doorbell = Doorbell.new(self.features)
-            self.descriptors.update(doorbell)
             spills = [self._own(system.new_file(self.features)) for _ in range(2)]
-            self.wires.append(Wire(env_ids, self.control_bytes, doorbell, *spills))
-            self.control_bytes += 2 * _LINE + 2 * mailbox_bytes(_cells(env_ids))
+            self.wires.append(Wire(env_ids, self.control_bytes, *spills))
+            self.control_bytes += 3 * _LINE + 2 * mailbox_bytes(_cells(env_ids))
+
+    def descriptors_of(self, worker: int) -> set[int]:
+        wire = self.wires[worker]
+        shared = {self.control, self.ring, *self.reply_bell, *self.status_bell}
+        return shared | {wire.request_spill, wire.reply_spill}
 
     def close(self, keep: frozenset[int] | set[int] = frozenset()) -> None:
         for descriptor in self.descriptors - keep:
@@ -102,8 +105,8 @@ class Wiring:
             os.close(descriptor)
 
     def semaphore_names(self, worker: int, generation: int) -> list[str]:
-        """Return the names of the request, reply and `done` semaphores."""
-        return [f"{self.name}{end}{worker:x}.{generation:x}" for end in "qrd"]
+        """Return the names of the request and reply semaphores."""
+        return [f"{self.name}{end}{worker:x}.{generation:x}" for end in "qr"]
 
     def unlink_semaphores(self, worker: int, generation: int) -> None:
         """Remove the names. The caller does so once it holds them; the template if it never did."""
@@ -117,5 +120,5 @@ class Wiring:
 
 
 def _cells(env_ids: range) -> int:
-    """Return more than can ever be unread: a step and a rebuild per env, a call, and a few more."""
-    return 2 * len(env_ids) + 8
+    """Return more than can be unread: for each env a rebuild, an `Ended` and a row, and a few."""
+    return 3 * len(env_ids) + 8

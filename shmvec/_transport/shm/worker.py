@@ -15,15 +15,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import posix_ipc
 
+from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._transport.shm import system
-from shmvec._transport.shm.channel import Channel
-from shmvec._transport.shm.home_core import HomeCore
 from shmvec._transport.shm.server import Server
-from shmvec._transport.shm.spinner import Spinner
-from shmvec._transport.shm.wiring import PID, STARTED, Block, LaneWords, Wiring
+from shmvec._transport.shm.wiring import STARTED, Block, Tally, Wiring
 
 _ORPHAN_CHECK_SECONDS = 0.25
 
@@ -33,50 +30,46 @@ def run_worker(
     worker: int,
     generation: int,
     template_pid: int,
+    lifeline: int,
     factories: Sequence[Callable[[], Any]],
 ) -> None:
     """Serve requests until told to close."""
-    _follow_template(wiring, template_pid)
+    _follow_template(wiring, template_pid, lifeline)
     _reseed_globals()
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable(sys.__stderr__ or 2)
-    wire = wiring.wires[worker]
-    wiring.close(keep=wire.descriptors | {wiring.control, wiring.ring})
+    wiring.close(keep=wiring.descriptors_of(worker))
     control = mmap.mmap(wiring.control, wiring.control_bytes)
-    block = Block(control, wire)
-    block.requests.words[-1] = block.replies.words[-1] = block.activity.mark[0] = 0
-    names = wiring.semaphore_names(worker, generation)
-    requests, replies, done = (posix_ipc.Semaphore(name, posix_ipc.O_CREX) for name in names)
-    readable = wiring.features.semaphore_value
-    channel = Channel(block.replies, block.requests, replies, requests, readable_value=readable)
-    lane = LaneWords(control)
-    home = HomeCore(worker, len(wiring.wires), lane.away_until)
-    server = Server(channel, requests, done, lane, wire.doorbell, Spinner(readable), home)
+    block = Block(control, wiring.wires[worker])
+    block.mark[0] = activity.IDLE
+    server = Server(wiring, worker, generation, block, Tally(control, len(wiring.wires)))
     group = Group(
-        wire.env_ids,
-        block.activity,
+        wiring.wires[worker].env_ids,
+        block.mark,
+        server.publish,
+        streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
-        publish=server.publish,
         factories=factories,
     )
+    pid = os.getpid()
     _close_when_nudged(group)
-    block.status[PID] = os.getpid()
     block.status[STARTED] = generation
-    wire.doorbell.ring()
+    wiring.status_bell.ring()
     try:
         server.serve(group)
-    except SystemExit:
-        mark = block.activity.mark[0]
-        group.close()
-        block.activity.mark[0] = mark  # the caller's error names what the worker was doing
+    except BaseException:
+        if os.getpid() == pid:  # and not a child that an env has forked
+            mark = block.mark[0]
+            group.close()
+            block.mark[0] = mark  # the caller's error names what the worker was doing
         raise
     group.close()
 
 
-def _follow_template(wiring: Wiring, template_pid: int) -> None:
+def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
     """The template ends its workers if the caller dies. This covers the template's own death."""
     if wiring.features.death_signal:
-        system.die_with_parent()
+        system.die_with_writer(lifeline)
         if os.getppid() != template_pid:
             os._exit(1)
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,9 +12,9 @@ from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
 from shmvec._data.trees import Array
-from shmvec._errors import NotInFlightError
+from shmvec._errors import NotInFlightError, ShmvecError
 from shmvec._pool.options import PoolOptions, check_env_ids
-from shmvec._pool.pool import Pool
+from shmvec._pool.pool import Pool, as_they_are
 from shmvec._pool.reader import Rows
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.arguments import as_env_ids, seeds_for
@@ -110,10 +111,9 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
     def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Array, Array]:
         pool, ids = self._pool, self._idle_ids(env_id)
         if ids == self._everyone:
-            pool.begin_reset_all([kwargs] * len(ids))
-            rows = pool.take_all()
+            rows = pool.reset_all([kwargs] * len(ids))
         else:
-            pool.send_resets(ids, [kwargs] * len(ids), stream=False)
+            pool.send_resets(ids, [kwargs] * len(ids))
             rows = pool.recv_envs(ids)
         if isinstance(rows.obs, list) and any(isinstance(each, tuple) for each in rows.obs):
             raise TypeError("Tianshou takes no tuple observations: use an array or a dict")
@@ -136,9 +136,8 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             self.waiting_id: list[int] = self.waiting_id + ids
             return _step_result(self._collect(None))
         if ids == self._everyone:
-            pool.begin_step_all(action)
-            return _step_result(pool.take_all())
-        pool.send_steps(action, ids, stream=False)
+            return _step_result(pool.step_all(action))
+        pool.send_steps(action, ids)
         return _step_result(pool.recv_envs(ids))
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
@@ -176,7 +175,7 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self, function: Any, env_ids: Any, label: str, *args: Any, setting: str | None = None
     ) -> list[Any]:
         ids = self._idle_ids(env_ids, repeats=True)
-        return self._pool.call(function, ids, [args] * len(ids), label, setting=setting)
+        return self._pool.call(function, ids, [args] * len(ids), label, setting)
 
     def _collect(self, named: Any) -> Rows:
         """Return all that are ready once `wait_num` are, or at the timeout, but never none."""
@@ -187,13 +186,12 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         if named is not None and as_env_ids(named, self.env_num) == waiting:
             count, timeout = len(waiting), None  # how AsyncCollector drains them before a reset
         try:
-            rows = pool.recv(count, timeout, or_more=True)
-            return rows if len(rows.env_ids) else pool.recv(1, or_more=True)
-        except KeyboardInterrupt:
-            pool.abandon()
-            raise
+            rows = pool.recv(count, timeout, as_they_are, or_more=True)
+            return rows if len(rows.env_ids) else pool.recv(1, None, as_they_are, or_more=True)
         finally:
-            stepping = pool.in_flight
+            stepping = set(waiting)
+            with contextlib.suppress(ShmvecError):  # the error above says why it cannot tell
+                stepping = pool.in_flight()
             self.waiting_id = [each for each in waiting if each in stepping]
             earlier = set(waiting)
             idle = [each for each in self.ready_id if each not in earlier]

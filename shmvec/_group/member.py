@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from shmvec._data import protocol
-
-
-class Revival(NamedTuple):
-    """How to rebuild one env after a fault."""
-
-    env_id: int
-    factory: bytes | None
-    settings: list[tuple[bytes, bytes]]  # the calls that set attributes, to make again
-    seed: int | None  # for its next reset that brings none
-    last_obs: bytes | None  # the last observation that reached the pool
-    episode_over: bool
+from shmvec._group import activity
 
 
-class Seat:
+class Member:
     """The env, and what the group remembers about its last row."""
 
     __slots__ = (
         "driver",
         "env",
         "env_id",
-        "fields",
-        "fields_by_schema",
         "flagged",
         "obs",
         "reset_due",
@@ -34,6 +21,7 @@ class Seat:
         "reward_type",
         "row",
         "schema_id",
+        "slot",
         "step_mark",
         "targets",
         "vectors",
@@ -42,15 +30,14 @@ class Seat:
     def __init__(self, env_id: int) -> None:
         self.env_id = env_id
         self.row = env_id
-        self.step_mark = protocol.activity_mark(protocol.STEP, env_id)
-        self.reset_mark = protocol.activity_mark(protocol.RESET, env_id)
+        self.step_mark = activity.mark_of(activity.STEP, env_id)
+        self.reset_mark = activity.mark_of(activity.RESET, env_id)
         self.env: Any = None
         self.driver: Any = None  # what is stepped and reset: the env, or a stand-in for it
-        self.obs: Any = None
+        self.obs: Any = None  # its last observation
+        self.slot: int | None = None  # where that was written
         self.targets: list[Any] = []  # the env's place in each slot
-        # The same as memoryviews, while a plain 1-D copy does.
-        self.vectors: list[Any] | None = None
-        self.fields_by_schema: dict[int, list[tuple[str, type, Any]]] = {}
+        self.vectors: list[Any] | None = None  # the same as memoryviews, while a 1-D copy does
         self.reset_due = False
         self.forget_row()  # it may hold a dead worker's values
 
@@ -59,25 +46,28 @@ class Seat:
         self.flagged = True
         self.reward_type: type | None = None
         self.schema_id = -1
-        # The last info's keys, types and places, if it was all scalars.
-        self.fields: list[tuple[str, type, Any]] | None = None
 
 
 class LostEpisode:
-    """Stands in for a rebuilt env until its first reset, and ends the episode that was lost."""
+    """Stands in for a rebuilt env until its first reset, and ends the episode that it was in.
 
-    def __init__(self, seat: Seat, seed: int | None) -> None:
-        self._seat = seat
+    If that episode's last step was saved, nothing is lost, and the stand-in takes it again.
+    """
+
+    def __init__(self, member: Member, seed: int | None, last_step: Any) -> None:
+        self._member = member
         self._seed = seed
+        self.last_step = last_step
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return self._seat.obs, 0.0, False, True, {"restarted": True}
+    def step(self, action: Any) -> Any:
+        return self.last_step or (self._member.obs, 0.0, False, True, {"restarted": True})
 
     def reset(self, **kwargs: Any) -> Any:
+        self.last_step = None
         if kwargs.get("seed") is None and self._seed is not None:
             kwargs["seed"] = self._seed
-        result = self._seat.env.reset(**kwargs)
-        self._seat.driver = self._seat.env
+        result = self._member.env.reset(**kwargs)
+        self._member.driver = self._member.env
         return result
 
 

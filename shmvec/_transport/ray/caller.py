@@ -1,4 +1,4 @@
-"""The caller's end of the Ray back end.
+"""The caller's end of the Ray transport.
 
 Ordering rule: an actor runs one caller's tasks in the order sent, so only the oldest outstanding
 result of each is waited on.
@@ -16,11 +16,11 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
-from shmvec._data import protocol
-from shmvec._data.protocol import Message
+from shmvec._data.messages import Exited, Request, Reset, Step
 from shmvec._errors import ClosedError, ResourceError
+from shmvec._group import activity
 from shmvec._group.registry import export_registrations
-from shmvec._transport.base import Backend, Events, split_evenly
+from shmvec._transport.base import Events, Transport, split_evenly
 from shmvec._transport.ray import cluster
 from shmvec._transport.ray.actor import GroupActor
 from shmvec._transport.ray.cluster import ray  # type: ignore[attr-defined]
@@ -28,9 +28,9 @@ from shmvec._transport.ray_options import RayBackend
 
 _GONE_SECONDS = 2.0  # to wait for killed actors to be seen dead
 _STATUS_SECONDS = 1.0  # for a live actor to say what it is doing
-_NOT_HUNG = (0, 0.0)
+_POLL_SECONDS = 0.25  # nothing can wake a wait on Ray, so it ends this often
 
-_open: weakref.WeakSet[ActorBackend] = weakref.WeakSet()
+_open: weakref.WeakSet[RayTransport] = weakref.WeakSet()
 
 
 @functools.cache
@@ -54,11 +54,13 @@ class _Link:
         self.placing: Any = actor.hello.remote()  # None once it has answered
         self.since = monotonic()  # of the start, or of the oldest outstanding request
         self.pending: deque[tuple[Any, bool]] = deque()  # each result, and whether it runs envs
-        self.status: tuple[Any, float] | None = None
+        self.finished = 0
+        self.status: tuple[Any, float] | None = None  # a question for its mark, and since when
+        self.mark: int | None = None
         self.gone = False
 
 
-class ActorBackend(Backend):
+class RayTransport(Transport):
     def __init__(
         self, num_envs: int, workers: int | None, settings: RayBackend, step_timeout: float | None
     ) -> None:
@@ -86,7 +88,7 @@ class ActorBackend(Backend):
         if late:
             raise ResourceError(f"Ray's actors {self._not_placed(len(late))}")
 
-    def send(self, worker: int, request: Message) -> None:
+    def send(self, worker: int, request: Request) -> None:
         link = self._links[worker]
         if link.gone:
             return
@@ -95,25 +97,19 @@ class ActorBackend(Backend):
         if not link.pending and link.placing is None:
             link.since = monotonic()
         result = link.actor.handle.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-        link.pending.append((result, protocol.runs_envs(request)))
-        self.busy.add(worker)
+        link.pending.append((result, isinstance(request, Step | Reset)))
 
-    def poll(self, timeout: float | None) -> Events:
+    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
         events: Events = []
-        waited = {}
-        for worker in list(self.busy):
-            link = self._links[worker]
-            if link.placing is None:
-                waited[link.pending[0][0]] = worker
-                continue
-            waited[link.placing] = worker
-            left = link.since + self._settings.schedule_timeout - monotonic()
-            timeout = max(left if timeout is None else min(timeout, left), 0)
-        ready = list(waited)
-        if len(ready) > 1 or (ready and timeout is not None):  # for one alone, `get` can wait
-            ready, rest = ray.wait(ready, timeout=timeout)
-            if ready and len(rest) > 1:
-                ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        waited = {
+            link.placing or link.pending[0][0]: worker
+            for worker, link in enumerate(self._links)
+            if link.pending and not link.gone
+        }
+        seconds = _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
+        ready, rest = ray.wait(list(waited), timeout=seconds) if waited else ([], [])
+        if ready and len(rest) > 1:
+            ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
         for result in ready:
             self._take(waited.pop(result), result, events)
         for worker in waited.values():
@@ -122,33 +118,34 @@ class ActorBackend(Backend):
                 self._lose(worker, self._not_placed(1), True, events)
         return events
 
-    def activity(self, worker: int) -> tuple[int, float]:
-        """Ask the actor only once a request is overdue, and never wait for its answer."""
-        link, now = self._links[worker], monotonic()
-        limit = self._step_timeout
-        if limit is None or link.gone or link.placing is not None or now - link.since < limit:
-            return _NOT_HUNG
+    def busy(self, worker: int) -> bool:
+        return bool(self._links[worker].pending) and not self._links[worker].gone
+
+    def activity(self, worker: int) -> int | None:
+        """Ask the actor only once a request is taking a while, and never wait for its answer."""
+        link, now, limit = self._links[worker], monotonic(), self._step_timeout
+        if limit is None or link.gone or link.placing is not None or now - link.since < limit / 8:
+            return None
+        if link.status is not None and ray.wait([link.status[0]], timeout=0)[0]:
+            answer, link.status = link.status[0], None
+            with contextlib.suppress(ray.exceptions.RayError):
+                link.mark = ray.get(answer)
         if link.status is None:
             link.status = (link.actor.activity.remote(), now)
-        answer, asked_at = link.status
-        if ray.wait([answer], timeout=0)[0]:
-            link.status = None
-            with contextlib.suppress(ray.exceptions.RayError):
-                return ray.get(answer)  # type: ignore[no-any-return]
-        elif now - asked_at > _STATUS_SECONDS and link.pending[0][1]:
-            return 0, now - link.since  # an env holds the GIL, or the node is frozen
-        return _NOT_HUNG
+        elif now - link.status[1] > _STATUS_SECONDS and link.pending[0][1]:
+            return activity.IDLE  # an env holds the GIL, or the node is frozen
+        return link.mark
+
+    def progress(self, worker: int) -> int:
+        return self._links[worker].finished
 
     def replace(self, worker: int) -> None:
         old = self._links[worker]
         ray.kill(old.actor)
-        self.busy.discard(worker)
         suspect, old.node = old.node if old.gone else None, None
         self._links[worker] = self._new_link(worker, suspect)
 
     def recover(self) -> list[int]:
-        self.busy.clear()
-        self.busy.update(worker for worker, link in enumerate(self._links) if link.pending)
         return [worker for worker, link in enumerate(self._links) if link.gone]
 
     def close(self, grace: float) -> None:
@@ -193,19 +190,17 @@ class ActorBackend(Backend):
             reason = " ".join(str(error).split())
             self._lose(worker, f"lost its Ray actor ({reason})", hopeless, events)
             return
-        link.since, link.status = monotonic(), None
+        link.since, link.status, link.mark = monotonic(), None, None
         if link.placing is not None:
             link.placing = None
             return
         link.pending.popleft()
-        if not link.pending:
-            self.busy.discard(worker)
-        events.append((worker, [pickle.loads(reply)]))
+        link.finished += 1
+        events.append((worker, pickle.loads(reply)))
 
     def _lose(self, worker: int, how: str, hopeless: bool, events: Events) -> None:
         self._links[worker].gone = True
-        self.busy.discard(worker)
-        events.append((worker, [(protocol.EXITED, how, hopeless)]))
+        events.append((worker, [Exited(how, hopeless)]))
 
     def _not_placed(self, count: int) -> str:
         return (
@@ -220,5 +215,5 @@ def _wait_for_all(results: list[Any], seconds: float) -> list[Any]:
 
 
 def _close_all() -> None:
-    for backend in list(_open):
-        backend.close(_GONE_SECONDS)
+    for transport in list(_open):
+        transport.close(_GONE_SECONDS)

@@ -1,0 +1,132 @@
+"""The messages between a pool and its groups.
+
+Every request has an id, and every reply names the request that it answers. Ids are multiples of
+`ID_STEP`, so that the two commonest messages are plain ints, which need no pickling:
+
+- A *command* is a request's id plus how to step. Alone, it steps a whole group from the ring.
+- A *ticket* is a request's id plus an env's. Alone, it says that this env's row is in the ring.
+
+User values inside the other messages are bytes already, so a message itself always pickles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from shmvec._data.failures import Failure
+from shmvec._data.info_schema import InfoSchema
+from shmvec._data.ring import Layout
+
+MAX_ENVS: Final = 1_000_000
+ID_STEP: Final = 1 << 20
+LOW_BITS: Final = ID_STEP - 1
+WHOLE_GROUP: Final = LOW_BITS  # in a ticket, in place of an env's id
+
+# The low bits of a command.
+SLOT_MASK: Final = 0b111  # the slot of the ring to write
+HOLD_RESET: Final = 0b1000  # no same-step autoreset: the caller starts every episode
+ENCODING_SHIFT: Final = 4  # how the actions lie in the ring; see actions.py
+
+# A row's extras are what the ring cannot hold, by these keys.
+INFO: Final = "info"  # pickled
+OBS: Final = "observation"  # pickled leaves of no fixed shape, or a whole unchecked observation
+FINAL: Final = "final observation or info"  # observation, whether that is raw, and info or None
+REWARD: Final = "reward"  # pickled, if it is no plain number
+Extras: TypeAlias = "dict[str, Any]"
+
+
+class Step(NamedTuple):
+    """Step some envs, each of which is answered alone, or with no ids the whole group at once."""
+
+    command: int
+    env_ids: Sequence[int] | None
+    actions: Any = None  # pickled, unless they are in the ring
+
+
+class Reset(NamedTuple):
+    """The same for resets. An env whose arguments are None only repeats its observation."""
+
+    command: int
+    env_ids: Sequence[int] | None
+    arguments: list[bytes | None]
+
+
+class Call(NamedTuple):
+    """`function(env, *arguments)` for some envs."""
+
+    id: int
+    env_ids: list[int]
+    function: bytes
+    arguments: list[bytes]
+    label: str
+
+
+class Build(NamedTuple):
+    id: int
+    factories: Sequence[bytes | None]  # None for one that the worker has inherited
+
+
+class Attach(NamedTuple):
+    id: int
+    layout: Layout
+
+
+class Revive(NamedTuple):
+    """Rebuild some envs after a fault."""
+
+    id: int
+    revivals: list[Revival]
+
+
+class Revival(NamedTuple):
+    env_id: int
+    factory: bytes | None
+    settings: list[tuple[bytes, bytes]]  # the calls that set attributes, to make again
+    seed: int | None  # for its next reset that brings none
+    last_obs: bytes | None  # the last observation that reached the pool
+    last_step: bytes | None  # from an `Ended` whose row never came
+    episode_over: bool
+
+
+class Done(NamedTuple):
+    """Rows that need more than a ticket. No ids means the whole group."""
+
+    request: int
+    env_ids: Sequence[int] | None
+    extras: dict[int, Extras]
+    failures: list[Failure]  # these rows are void
+    schemas: list[InfoSchema]  # those that the group has not announced yet
+    copies: list[bytes] | None  # the rows themselves, where the ring is not shared
+
+
+class Ended(NamedTuple):
+    """An episode's last step, sent ahead of a same-step reset that the env may not survive."""
+
+    request: int
+    env_id: int
+    step: bytes
+
+
+class Answer(NamedTuple):
+    """The reply to any request that writes no rows."""
+
+    request: int
+    results: list[bytes | Failure]
+
+
+class Waiting(NamedTuple):
+    """Sent once, by a group whose envs spend this share of their time waiting in turn."""
+
+    share: float
+
+
+class Exited(NamedTuple):
+    """The transport's last word on a worker."""
+
+    how: str
+    hopeless: bool = False  # whether a replacement would fare no better
+
+
+Request: TypeAlias = Step | Reset | Call | Build | Attach | Revive
+Reply: TypeAlias = int | Done | Ended | Answer | Waiting | Exited

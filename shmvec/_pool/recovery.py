@@ -1,0 +1,149 @@
+"""Deal with crashed envs and with dead or hung workers. It enters errors; the pool raises them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shmvec._data.failures import Failure, add_note
+from shmvec._data.messages import (
+    HOLD_RESET,
+    SLOT_MASK,
+    Attach,
+    Exited,
+    Reset,
+    Revive,
+    Step,
+)
+from shmvec._errors import blame, mark_restarted
+from shmvec._group import activity
+from shmvec._pool import reports
+from shmvec._pool.history import MAX_RESTARTS_WITHOUT_PROGRESS, History
+from shmvec._pool.ledger import Ledger
+from shmvec._transport.base import Transport
+
+_log = logging.getLogger("shmvec")
+_GAVE_UP = f"shmvec gave up after {MAX_RESTARTS_WITHOUT_PROGRESS} restarts without a good step."
+
+
+class Recovery:
+    """If it `restarts`, it rebuilds what was lost and asks again for the rows that were owed.
+
+    If it also `reports_faults`, an env that is to blame is rebuilt too, but gives its error in
+    place of its row. Whoever asked for that decides whether to try again, and when to give up.
+    """
+
+    def __init__(self, transport: Transport, ledger: Ledger, history: History) -> None:
+        self.restarts = False  # not before the envs have been built
+        self.reports_faults = False
+        self._transport = transport
+        self._ledger = ledger
+        self._history = history
+        self._groups = transport.groups
+        self._being_rebuilt: set[int] = set()  # workers that an interrupt would leave half made
+
+    def on_failure(self, worker: int, failure: Failure) -> None:
+        env_id = failure.env_id
+        crashed = self.restarts and failure.crashed and not failure.is_the_callers()
+        if crashed and self._can_replay([env_id]):
+            if self.reports_faults or self._history.allows_restart(worker, env_id):
+                _log.warning(
+                    "Rebuilding env %d, which raised during %s:\n%s",
+                    *(env_id, failure.operation, failure.traceback.rstrip()),
+                )
+                self._revive(worker, [env_id])
+                if not self.reports_faults:
+                    return self._replay(worker, [env_id])
+                failure.restarted = True
+            else:
+                failure.remark = _GAVE_UP
+        self._ledger.faults[env_id] = failure
+        if not failure.env_intact:
+            self._ledger.needs_reset.add(env_id)
+        return None
+
+    def on_exit(self, worker: int, exited: Exited) -> None:
+        ledger, mark = self._ledger, self._transport.activity(worker) or activity.IDLE
+        owed = ledger.owed_by(worker)
+        awaited = None
+        if worker in ledger.asked:
+            awaited = "call" if self._history.ring else "construction"
+        elif owed:
+            awaited = "step" if ledger.resets.keys().isdisjoint(owed) else "reset"
+        error = reports.death(worker, self._groups[worker], exited.how, mark, awaited)
+        if exited.hopeless or not self._restarted(worker, mark, error):
+            ledger.deaths.append(error)
+
+    def on_hang(self, worker: int, mark: int, step_timeout: float) -> None:
+        ledger = self._ledger
+        error = reports.hang(worker, self._groups[worker], mark, step_timeout)
+        if self._restarted(worker, mark, error):
+            return
+        ledger.needs_reset.update(self._groups[worker])
+        owed = ledger.write_off(worker)
+        if owed:
+            ledger.faults.update(dict.fromkeys(owed, error))
+        elif worker in ledger.asked:
+            ledger.accept_answer(worker, ledger.asked[worker].id, error)
+        else:
+            _log.warning("%s", error)
+        self._replace(worker)
+
+    def after_interrupt(self) -> None:
+        """Make the workers sound again. What was in flight is not replayed."""
+        self._being_rebuilt.update(self._transport.recover())
+        for worker in sorted(self._being_rebuilt):
+            self._replace(worker)
+
+    def _restarted(self, worker: int, mark: int, error: Any) -> bool:
+        if not (self.restarts and self._can_replay(self._ledger.owed_by(worker))):
+            return False
+        operation, env_id = activity.read_mark(mark)
+        in_episode = operation in (activity.STEP, activity.RESET) and env_id in self._ledger.running
+        reported = [env_id] if self.reports_faults and in_episode else []
+        if not (reported or self._history.allows_restart(worker, env_id if mark else None)):
+            add_note(error, _GAVE_UP)
+            return False
+        _log.warning("Restarting worker %d: %s", worker, error)
+        owed = self._ledger.write_off(worker)
+        self._replace(worker)
+        self._replay(worker, [each for each in owed if each not in reported])
+        if reported:
+            mark_restarted(blame(error, reported))
+            self._ledger.faults.update(dict.fromkeys(reported, error))
+            self._ledger.needs_reset.update(reported)
+        return True
+
+    def _can_replay(self, env_ids: Iterable[int]) -> bool:
+        """A step of an env that was never reset has no episode to report as lost."""
+        return all(each in self._ledger.resets or self._history.has_row[each] for each in env_ids)
+
+    def _replace(self, worker: int) -> None:
+        ledger, transport, ring = self._ledger, self._transport, self._history.ring
+        assert ring is not None
+        self._being_rebuilt.add(worker)
+        transport.replace(worker)
+        transport.send(worker, Attach(ledger.new_id(), ring.layout))
+        self._revive(worker, self._groups[worker])
+        if worker in ledger.asked and ledger.asked[worker].id == ledger.question:
+            transport.send(worker, ledger.asked[worker])
+        else:
+            ledger.asked.pop(worker, None)
+
+    def _revive(self, worker: int, env_ids: Sequence[int]) -> None:
+        ledger = self._ledger
+        self._being_rebuilt.add(worker)
+        revivals = [self._history.revival(each, ledger.last_steps.get(each)) for each in env_ids]
+        self._transport.send(worker, Revive(ledger.new_id(), revivals))
+        self._being_rebuilt.discard(worker)
+
+    def _replay(self, worker: int, env_ids: list[int]) -> None:
+        """Ask rebuilt envs again for their rows. A stand-in takes a step; see `LostEpisode`."""
+        ledger = self._ledger
+        how = ledger.command & (SLOT_MASK | HOLD_RESET)
+        if resets := [env_id for env_id in env_ids if env_id in ledger.resets]:
+            arguments = [ledger.resets[env_id] for env_id in resets]
+            self._transport.send(worker, Reset(ledger.enter(resets, how), resets, arguments))
+        if steps := [env_id for env_id in env_ids if env_id not in ledger.resets]:
+            self._transport.send(worker, Step(ledger.enter(steps, how), steps, [None] * len(steps)))

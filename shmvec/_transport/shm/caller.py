@@ -1,0 +1,294 @@
+"""The caller's end of the shared-memory transport."""
+
+from __future__ import annotations
+
+import selectors
+import signal
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+import posix_ipc
+
+from shmvec._data.messages import WHOLE_GROUP, Exited, Request
+from shmvec._transport.base import Events, Transport
+from shmvec._transport.shm import system
+from shmvec._transport.shm.launcher import TemplateProcess
+from shmvec._transport.shm.link import Link
+from shmvec._transport.shm.spinner import Spinner
+from shmvec._transport.shm.template import LOOK
+from shmvec._transport.shm.wiring import (
+    EXIT,
+    STARTED,
+    WANTED,
+    Block,
+    Tally,
+    Wiring,
+    exit_word,
+    read_exit_word,
+)
+
+_EXIT_CHECK_SECONDS = 0.05  # only the selector shows an exit, so look at it this often anyway
+_LOST_WITH_TEMPLATE = 256 + 255  # in place of an exit code, which only the template could learn
+
+
+class ShmTransport(Transport):
+    """Worker processes forked from a template."""
+
+    shares_memory = True
+
+    def __init__(
+        self, groups: list[range], context: str, factories: Sequence[Callable[[], Any]]
+    ) -> None:
+        super().__init__(groups)
+        self.inherits_factories = context == "fork"
+        self._context = context
+        self._factories = factories if self.inherits_factories else ()
+        self._wiring = Wiring(system.Features.detect())
+        self._links: list[Link] = []
+        self._blocks: list[Block] = []
+        self._tally: Any = None
+        self._fence: Any = None
+        self._template: TemplateProcess | None = None
+        self._selector: Any = None
+        self._spinner = Spinner()
+        self._all_connected = False
+        self._select_due = 0.0
+        self._status_changed = False
+        self._forking = False
+
+    def start(self) -> None:
+        wiring = self._wiring
+        with system.standard_streams_taken():
+            wiring.open(self.groups)
+            self._selector = selectors.DefaultSelector()
+            control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
+        self._tally = Tally(control, len(self.groups))
+        self._blocks = [Block(control, wire) for wire in wiring.wires]
+        self._links = [Link(block, 1) for block in self._blocks]
+        for block in self._blocks:
+            block.status[WANTED] = 1
+        self._fence = posix_ipc.Semaphore(f"{wiring.name}f", posix_ipc.O_CREX)
+        self._fence.unlink()
+        for doorbell in (wiring.reply_bell, wiring.status_bell):
+            self._selector.register(doorbell.reader, selectors.EVENT_READ)
+        self._start_template()
+
+    def create_ring(self, size: int) -> Any:
+        with system.standard_streams_taken():
+            return system.reserve(self._wiring.ring, size, self._wiring.features)
+
+    def send(self, worker: int, request: Request) -> None:
+        link = self._links[worker]
+        if link.backlog is not None:
+            link.backlog.append(request)
+        elif not link.gone:
+            link.put(request)
+
+    def send_all(self, command: int) -> None:
+        if not self._all_connected:
+            return super().send_all(command)
+        for link in self._links:
+            outbox = link.outbox
+            outbox.words[link.sent[0] % outbox.cells] = command
+            next(link.posts)
+            if outbox.holds_memory:
+                outbox.trim()
+        return None
+
+    def barrier(self, command: int) -> bool:
+        links, ticket, total = self._links, command | WHOLE_GROUP, 0
+        for link in links:
+            total += link.read + 1
+        if not (self._all_connected and self._spinner.wait(self._tally.replies, total)):
+            return False
+        try:
+            for link in links:
+                if link.acquired[0] == link.read:
+                    next(link.acquires)
+                if link.inbox.words[link.read % link.inbox.cells] != ticket:
+                    return False
+        except posix_ipc.BusyError:
+            return False
+        for link in links:
+            link.read += 1
+        return True
+
+    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+        """This keeps the wake-up rule in `Server.publish`."""
+        tally = self._tally
+        awaited = sum([link.read for link in self._links]) + wanted
+        if eager and timeout != 0 and self._all_connected:
+            self._spinner.wait(tally.replies, awaited)
+        if timeout == 0 or sum(tally.replies) >= awaited:
+            events = self._take_replies()
+            if events or timeout == 0:
+                if monotonic() > self._select_due or self._status_changed:
+                    self._select(0, events)
+                return events
+        self._wiring.reply_bell.silence()
+        tally.awaited[0] = awaited
+        self._fence.release()
+        self._fence.acquire()
+        events = self._take_replies()
+        if not _worth_waking_for(events, wanted):
+            self._select(0 if self._status_changed else timeout, events)
+        tally.awaited[0] = 0
+        return events
+
+    def busy(self, worker: int) -> bool:
+        link = self._links[worker]
+        if link.backlog is not None or link.gone:
+            return not link.gone
+        return self._blocks[worker].finished[0] != link.sent[0]
+
+    def activity(self, worker: int) -> int | None:
+        # Until a worker has started, the mark is its predecessor's.
+        return self._blocks[worker].mark[0] if self._links[worker].connected else None
+
+    def progress(self, worker: int) -> int:
+        return self._blocks[worker].finished[0]
+
+    def replace(self, worker: int) -> None:
+        self._all_connected = False
+        block, old = self._blocks[worker], self._links[worker]
+        old.gone = True
+        old.disconnect()
+        self._links[worker] = Link(block, block.status[WANTED] + 1)
+        block.status[WANTED] += 1
+        if self._template is None:
+            self._start_template()
+        else:
+            self._template.order(LOOK)
+
+    def recover(self) -> list[int]:
+        self._status_changed = True  # its doorbell may have been silenced and not acted on
+        self._tally.awaited[0] = 0
+        links = enumerate(self._links)
+        return [worker for worker, link in links if link.gone or link.backlog is not None]
+
+    def wake(self) -> None:
+        self._wiring.status_bell.ring()
+
+    def stop(self, grace: float) -> None:
+        template = self._template
+        if template is not None:
+            self._tally.closing[0] = 1
+            for block, link in zip(self._blocks, self._links, strict=True):
+                link.nudge()
+                if not link.connected:  # it has no envs yet, so it needs no grace
+                    block.status[WANTED] = 0
+            template.end(grace)
+
+    def close(self, grace: float) -> None:
+        self.stop(grace)
+        if self._template is not None:
+            self._template.close()
+            self._template = None
+            for worker, link in enumerate(self._links):
+                self._wiring.unlink_semaphores(worker, link.generation)
+        self._release()
+
+    def disown(self) -> None:
+        if self._forking:  # this child is our own template, which needs the wiring
+            self._forking = False
+            self._wiring = Wiring(self._wiring.features)
+        elif self._template is not None:
+            self._template.disown()
+        self._template = None
+        self._release()
+
+    def _release(self) -> None:
+        for link in self._links:
+            link.disconnect()
+        held, self._fence, self._selector = (self._fence, self._selector), None, None
+        for each in held:
+            if each is not None:
+                each.close()
+        # Mappings go when their last view does, so a batch that the caller keeps stays readable.
+        self._links, self._blocks, self._tally, self._factories = [], [], None, ()
+        self._wiring.close()
+
+    def _start_template(self) -> None:
+        with system.standard_streams_taken():
+            self._template = template = TemplateProcess()
+            self._forking = self.inherits_factories
+            try:
+                template.start(self._wiring, self._context, self._factories)
+            finally:
+                self._forking = False
+        self._selector.register(template.socket, selectors.EVENT_READ)
+
+    def _take_replies(self) -> Events:
+        return [
+            (worker, replies)
+            for worker, (link, count) in enumerate(zip(self._links, self._tally.replies))  # noqa: B905
+            if count != link.read and link.connected and (replies := link.take(count))
+        ]
+
+    def _select(self, timeout: float | None, events: Events) -> None:
+        """Sleep until a doorbell rings or the template ends, and add what there is to `events`."""
+        status_bell = self._wiring.status_bell
+        for key, _ in self._selector.select(timeout):
+            if key.fd == status_bell.reader:
+                self._status_changed = True
+                status_bell.silence()
+            elif key.fd != self._wiring.reply_bell.reader:
+                self._on_template_exit()
+        self._tally.awaited[0] = 0
+        self._select_due = monotonic() + _EXIT_CHECK_SECONDS
+        # Read the exits first: then every reply that was sent before one is taken with it.
+        exits = self._look_at_status() if self._status_changed else []
+        events += self._take_replies()
+        events += exits
+
+    def _look_at_status(self) -> Events:
+        exits: Events = []
+        for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
+            ended, exit_code = read_exit_word(block.status[EXIT])
+            if ended == link.generation and not link.gone:
+                self._all_connected, link.gone = False, True
+                exits.append((worker, [Exited(_describe_exit(exit_code))]))
+            elif not (link.connected or link.gone) and block.status[STARTED] == link.generation:
+                self._connect(worker, link)
+        self._all_connected = all(link.backlog is None and not link.gone for link in self._links)
+        self._status_changed = False
+        return exits
+
+    def _connect(self, worker: int, link: Link) -> None:
+        try:
+            names = self._wiring.semaphore_names(worker, link.generation)
+            link.connect(names, self._tally.replies[worker])
+        except posix_ipc.ExistentialError:
+            return  # it has just died, and its exit will ring
+        self._wiring.unlink_semaphores(worker, link.generation)
+
+    def _on_template_exit(self) -> None:
+        """Its workers die with it, so report their exits in its place."""
+        assert self._template is not None
+        self._status_changed = True
+        for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
+            self._wiring.unlink_semaphores(worker, link.generation)
+            if read_exit_word(block.status[EXIT])[0] != link.generation:
+                block.status[EXIT] = exit_word(link.generation, _LOST_WITH_TEMPLATE)
+        template, self._template = self._template, None
+        self._selector.unregister(template.socket)
+        template.end(0.0)
+        template.close()
+
+
+def _worth_waking_for(events: Events, wanted: int) -> bool:
+    replies = [reply for _, own in events for reply in own]
+    return len(replies) >= wanted or any(type(reply) is not int for reply in replies)
+
+
+def _describe_exit(exit_code: int) -> str:
+    if exit_code == _LOST_WITH_TEMPLATE:
+        return "was lost with the process that starts the workers, which was killed or crashed"
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    try:
+        name = signal.Signals(-exit_code).name
+    except ValueError:
+        name = "an unknown signal"
+    return f"was killed by {name} (signal {-exit_code})"
