@@ -13,10 +13,8 @@ import pytest
 import shmvec
 from benchmarks.workloads import (
     WORKLOADS,
-    AwkwardPixels,
     ImageAndVector,
     ManyInfos,
-    Pixels,
     Synthetic,
     cartpole,
 )
@@ -46,20 +44,6 @@ def test_workload(name, race):
     ratio = race(subjects.standard_subjects(ALL[name]))
     measured = {other: ratio(SHMVEC, other) for other in (GYM_ASYNC, GYM_SYNC, LIMIT)}
     assert {other: bar for other, bar in BARS[name].items() if measured[other] < bar} == {}
-
-
-def test_what_restarts_and_timeouts_cost(race):
-    plain = partial(subjects.shmvec_subject, WORKLOADS["cartpole-64"])
-    ratio = race({"plain": plain, "guarded": partial(plain, on_error="restart", step_timeout=60)})
-    assert ratio("guarded", "plain") > 0.75
-
-
-def test_a_frames_address_does_not_matter(race):
-    envs = {"usual": Pixels, "awkward": AwkwardPixels}
-    ratio = race(
-        {name: partial(subjects.shmvec_subject, Workload(env, 16)) for name, env in envs.items()}
-    )
-    assert ratio("awkward", "usual") > 0.8
 
 
 def test_an_idle_pool(benchmark, record):

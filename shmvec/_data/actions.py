@@ -12,6 +12,7 @@ from typing import Any, Final
 import numpy as np
 
 from shmvec._data import pickling
+from shmvec._data.messages import ENCODING_SHIFT
 from shmvec._data.ring import ACTION_ITEM_BYTES, Ring
 from shmvec._data.trees import Array
 
@@ -41,7 +42,8 @@ class ActionRing:
         )
         self._shape = tree.leaves[0].shape if fixed and tree.is_leaf else None
         self._views: dict[int, Array] = {}
-        self._usual: tuple[Any, Any, Any, int] = (None, None, None, PICKLED)  # see `write_all`
+        # The dtype and shape of the last whole batch, its place, and its part of a command.
+        self.usual: tuple[Any, Any, Any, int] = (None, None, None, PICKLED)
         self._leaf_views = [
             ring.action_view(index, leaf.dtype)
             for index, leaf in enumerate(tree.leaves)
@@ -55,14 +57,14 @@ class ActionRing:
         return self._views.get(code)
 
     def write_all(self, actions: Any) -> int:
-        """`write` for every row, and quicker if the batch is like the last."""
-        dtype, shape, view, code = self._usual
-        if type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == shape:
-            view[...] = actions
-            return code
+        """`write` to every row, and note how in `usual`."""
         code = self.write(actions, ...)
         if code in _DTYPES:
-            self._usual = (actions.dtype, actions.shape, self.view(code), code)
+            view = self._views[code]
+            # A memoryview takes a vector faster, and refuses another spelling of its dtype.
+            by_memory = view.ndim == 1 and view.data.format == actions.data.format
+            place = view.data if by_memory else view
+            self.usual = (actions.dtype, actions.shape, place, code << ENCODING_SHIFT)
         return code
 
     def write(self, actions: Any, rows: Any) -> int:
@@ -84,6 +86,8 @@ class ActionRing:
         """Return the actions that `write` stored in `rows`."""
         view = self.view(code)
         if view is not None:
+            if view.ndim == 1 and type(rows) is list:
+                return map(view.__getitem__, rows)  # the items are copies
             return view[rows].copy()  # type: ignore[no-any-return]
         leaves = [view[rows].copy() for view in self._leaf_views]
         return map(self._tree.unflatten, zip(*leaves, strict=True))

@@ -129,4 +129,5 @@ class Exited(NamedTuple):
 
 
 Request: TypeAlias = Step | Reset | Call | Build | Attach | Revive
-Reply: TypeAlias = int | Done | Ended | Answer | Waiting | Exited
+Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
+Reply: TypeAlias = int | Message

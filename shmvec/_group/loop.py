@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any
@@ -79,7 +80,7 @@ class Loop:
             if (view := self._actions.view(encoding)) is not None:
                 self._own_actions[encoding] = view[self._rows]
         self._run(command, self._members, actions, None)
-        if self._writer.has_news or self._failures:
+        if self._writer.has_news:
             return self._done(command, None)
         return command | WHOLE_GROUP
 
@@ -109,7 +110,7 @@ class Loop:
         command, env_ids, arguments = request
         members, slot, writer = self._chosen(env_ids), command & SLOT_MASK, self._writer
         streams = self._streams and env_ids is not None
-        writer.forget_announcements()
+        writer.forget_announcements(members)
         if None in arguments:
             writer.repeat([m for m, own in zip(members, arguments, strict=True) if not own], slot)
         for member, pickled in zip(members, arguments, strict=True):
@@ -142,6 +143,8 @@ class Loop:
         # Written flat on purpose. Beside real env code the caches are cold, and a call that costs
         # 0.1 us in a bare loop costs about 1 us here.
         writer, mark, rewards, slot = self._writer, self._mark, self._rewards, command & SLOT_MASK
+        if last is not None:
+            publish, finished_at, request = self._publish, self._finished_at, command & ~LOW_BITS
         for member, action in zip(members, actions):  # noqa: B905 - checking costs an exception
             try:
                 if member.reset_due:
@@ -177,11 +180,22 @@ class Loop:
                 if vectors is None:
                     writer.observation(member, slot, obs)
                 if member.schema_id or info:
-                    writer.info(member, info)
+                    values = info.values() if type(info) is dict else None
+                    try:
+                        if values and (*info, *map(type, values)) == member.signature:
+                            member.pack_info(*values)
+                        else:
+                            writer.info(member, info)
+                    except struct.error:  # an int beyond 64 bits
+                        writer.info(member, info)
             except Exception as error:
                 self._fail(member, error, "reset" if mark[0] == member.reset_mark else "step")
             if last is not None and member is not last:
-                self._publish(self._single(command, member))
+                if writer.has_news:
+                    publish(self._single(command, member))
+                else:
+                    finished_at[member.row] = monotonic()
+                    publish(request | member.env_id)
         mark[0] = activity.IDLE
 
     def _reset_at_once(self, command: int, member: Member, step: Any) -> tuple[Any, Any]:
@@ -209,7 +223,7 @@ class Loop:
         return result[0], result[1]
 
     def _fail(self, member: Member, error: Exception, operation: str) -> None:
-        self._writer.extras.pop(member.env_id, None)
+        self._writer.drop_extras(member)
         self._failures.append(Failure(member.env_id, operation, error))
 
     def _chosen(self, env_ids: Sequence[int] | None) -> list[Member]:
@@ -217,13 +231,13 @@ class Loop:
 
     def _single(self, command: int, member: Member) -> Reply:
         self._finished_at[member.row] = monotonic()
-        if self._writer.has_news or self._failures:
+        if self._writer.has_news:
             return self._done(command, [member.env_id])
         return command & ~LOW_BITS | member.env_id
 
     def _done(self, command: int, env_ids: Sequence[int] | None) -> Reply:
         writer, copies = self._writer, None
-        if not (writer.has_news or self._failures) and env_ids is None:
+        if not writer.has_news and env_ids is None:
             return command | WHOLE_GROUP
         if not self._layout.shared:
             rows = [member.row for member in self._chosen(env_ids)]

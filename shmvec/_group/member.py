@@ -16,11 +16,13 @@ class Member:
         "env_id",
         "flagged",
         "obs",
+        "pack_info",
         "reset_due",
         "reset_mark",
         "reward_type",
         "row",
         "schema_id",
+        "signature",
         "slot",
         "step_mark",
         "targets",
@@ -46,6 +48,9 @@ class Member:
         self.flagged = True
         self.reward_type: type | None = None
         self.schema_id = -1
+        # The last info's keys and types, if it was all scalars, and how to write one like it.
+        self.signature: tuple[Any, ...] | None = None
+        self.pack_info: Any = None
 
 
 class LostEpisode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 import struct
 from collections import Counter
@@ -79,6 +80,11 @@ class RowWriter:
         news = self.extras, self._new_schemas
         self.extras, self._new_schemas, self.has_news = {}, [], not self._ring.layout.shared
         return news
+
+    def drop_extras(self, member: Member) -> None:
+        """The env has failed, and the next reply must say so instead."""
+        self.extras.pop(member.env_id, None)
+        self.has_news = True
 
     def observation(self, member: Member, slot: int, obs: Any) -> None:
         places = member.targets[slot]
@@ -196,10 +202,17 @@ class RowWriter:
         schema_id = 0 if packer is None else packer.id
         if schema_id != member.schema_id:
             self._schema_ids[member.row] = member.schema_id = schema_id
+            member.signature = None
+            if packer is not None and not packer.arrays:
+                member.signature = (*info, *map(type, info.values()))
+                offset = member.row * INFO_ROW_BYTES
+                member.pack_info = functools.partial(packer.pack_into, self._info_rows, offset)
 
-    def forget_announcements(self) -> None:
+    def forget_announcements(self, members: list[Member]) -> None:
         """Announce each schema anew, as an interrupted caller may have dropped a reply."""
         self._announced.clear()
+        for member in members:
+            member.forget_row()
 
     def dumps(self, member: Member, value: Any, what: str) -> bytes:
         doing, self._mark[0] = self._mark[0], activity.mark_of(activity.TRANSFER, member.env_id)

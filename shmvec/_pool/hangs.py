@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from time import monotonic
 
 from shmvec._group import activity
@@ -42,6 +43,12 @@ class HangWatch:
         self._looked_at = 0.0
         self._seconds: dict[tuple[int, int, int], float] = {}  # by worker, mark and progress
 
+    def note_progress(self, env_ids: Sequence[int]) -> None:
+        """These envs have answered, so the same mark would now be another step."""
+        for key in list(self._seconds):
+            if activity.read_mark(key[1])[1] in env_ids:
+                del self._seconds[key]
+
     def find(self) -> list[tuple[int, int]]:
         """Return each hung worker with its mark."""
         gap = monotonic() - self._looked_at
@@ -53,8 +60,8 @@ class HangWatch:
             mark = transport.activity(worker) if transport.busy(worker) else None
             if mark is None:
                 continue
-            operation, env_id = activity.read_mark(mark)
-            progress = self._ledger.request_for(env_id) if mark else transport.progress(worker)
+            operation = activity.read_mark(mark)[0]
+            progress = self._ledger.lock_step if mark else transport.progress(worker)
             key = (worker, mark, progress)
             known = self._seconds.get(key)
             seconds[key] = 0.0 if known is None else known + min(gap, self._longest_gap)

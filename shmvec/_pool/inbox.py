@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from time import monotonic
 
 from shmvec._data.failures import Failure
-from shmvec._data.messages import SLOT_MASK, Answer, Done, Ended, Exited, Waiting
+from shmvec._data.messages import SLOT_MASK, Answer, Done, Ended, Exited, Message, Waiting
 from shmvec._pool.hangs import HangWatch
 from shmvec._pool.history import History
 from shmvec._pool.info_columns import InfoColumns
@@ -38,25 +39,14 @@ class Inbox:
         ledger, recovery = self._ledger, self.recovery
         already = len(ledger.ready)
         faults: list[tuple[int, Failure | Exited]] = []
-        for worker, replies in events:
-            for reply in replies:
-                if type(reply) is int:
-                    ledger.accept_ticket(worker, reply)
-                    continue
-                match reply:
-                    case Done():
-                        faults += [(worker, each) for each in self._on_done(worker, reply)]
-                    case Answer(request, results):
-                        ledger.accept_answer(worker, request, results)
-                    case Ended(request, env_id, step):
-                        if ledger.request_for(env_id) == request:
-                            ledger.last_steps[env_id] = step
-                    case Exited():
-                        faults.append((worker, reply))
-                    case Waiting(share):
-                        self.waiting_share = share
+        in_order = len(events) == 1
+        for worker, tickets, messages in events:
+            for message in messages:
+                in_order = False
+                faults += [(worker, fault) for fault in self._on_message(worker, message)]
+            ledger.accept_tickets(worker, tickets)
         if len(ledger.ready) > already:
-            self._on_rows(already, in_order=len(events) == 1)
+            self._on_rows(already, in_order)
         # Only now: rebuilding an env needs its last row on record.
         for worker, fault in faults:
             if isinstance(fault, Exited):
@@ -66,6 +56,20 @@ class Inbox:
         if self.watch is not None and not ledger.deaths:
             for worker, mark in self.watch.find():
                 recovery.on_hang(worker, mark, self.watch.step_timeout)
+
+    def _on_message(self, worker: int, message: Message) -> Sequence[Failure | Exited]:
+        match message:
+            case Done():
+                return self._on_done(worker, message)
+            case Answer(request, results):
+                self._ledger.accept_answer(worker, request, results)
+            case Ended(request, env_id, step) if self._ledger.counts(request):
+                self._ledger.last_steps[env_id] = step
+            case Exited():
+                return [message]
+            case Waiting(share):
+                self.waiting_share = share
+        return ()
 
     def _on_done(self, worker: int, done: Done) -> list[Failure]:
         ledger, ring = self._ledger, self._history.ring
@@ -79,6 +83,8 @@ class Inbox:
             ring.copy_in(ledger.command & SLOT_MASK, env_ids, done.copies)
         ledger.extras.update(done.extras)
         failed = {failure.env_id for failure in done.failures}
+        if failed and self.watch is not None:
+            self.watch.note_progress(env_ids)
         ledger.ready += [each for each in env_ids if each not in failed] if failed else env_ids
         return done.failures
 
@@ -88,5 +94,7 @@ class Inbox:
         arrived = ledger.ready[already:]
         if not (in_order or ledger.lock_step) and ring.layout.shared:
             ledger.ready[already:] = sorted(arrived, key=ring.finished_at.data.__getitem__)
+        if self.watch is not None:
+            self.watch.note_progress(arrived)
         if self.recovery.restarts:
             self._history.record(ledger, arrived)

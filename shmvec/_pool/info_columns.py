@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,20 +14,16 @@ from shmvec._data.trees import Array
 
 _PYTHON_KINDS = (int, float, bool)
 
-
-class Block(NamedTuple):
-    """The rows that share a schema. Each column has a place for every row; the others are zero."""
-
-    mask: Array | None  # None if these are all the rows
-    keys: list[tuple[str, type]]  # with the type of their values
-    columns: list[Array]
+# The rows that share a schema: their mask, or None if they are all the rows; the keys, with their
+# values' types; and a column for each key, which is zero in the other rows.
+Block: TypeAlias = "tuple[Array | None, tuple[tuple[str, type], ...], list[Array]]"
 
 
 class _Plan:
     """How to read one schema."""
 
     def __init__(self, schema: InfoSchema, ring: Ring) -> None:
-        self.keys = [(field.key, field.kind) for field in schema.fields]
+        self.keys = tuple((field.key, field.kind) for field in schema.fields)
         self.dtype = np.dtype(
             [(f"f{at}", field.dtype, field.shape) for at, field in enumerate(schema.fields)]
         )
@@ -58,22 +55,17 @@ class InfoColumns:
     def read(self, index: Array | None) -> list[Block]:
         """Return copies of the given rows, or of all, in the order of each schema's first row."""
         schemas = self._ring.info_schemas if index is None else self._ring.info_schemas[index]
-        distinct = dict.fromkeys(schemas.tolist())
-        blocks = []
-        for schema in distinct:
-            if not schema:
-                continue
-            plan, mask = self.plans[schema], None
-            if len(distinct) > 1:
-                mask = schemas == schema
-                rows = plan.rows if index is None else plan.rows[index]
-                records = (rows * mask[:, None]).view(plan.dtype)[:, 0]
-                columns = [records[name].copy() for name in plan.names]
-            elif index is None:
-                columns = [column.copy() for column in plan.columns]
-            else:
-                columns = [column[index] for column in plan.columns]
-            blocks.append(Block(mask, plan.keys, columns))
+        listed = schemas.tolist()
+        if listed and listed[0] and listed.count(listed[0]) == len(listed):  # as they mostly do
+            plan = self.plans[listed[0]]
+            pick = np.ndarray.copy if index is None else operator.itemgetter(index)
+            return [(None, plan.keys, list(map(pick, plan.columns)))]
+        blocks: list[Block] = []
+        for schema in filter(None, dict.fromkeys(listed)):
+            plan, mask = self.plans[schema], schemas == schema
+            rows = plan.rows if index is None else plan.rows[index]
+            records = (rows * mask[:, None]).view(plan.dtype)[:, 0]
+            blocks.append((mask, plan.keys, [records[name].copy() for name in plan.names]))
         return blocks
 
 

@@ -13,9 +13,9 @@ from shmvec._errors import StepTimeoutError, WorkerDiedError
 class Ledger:
     """An env in flight is owed by its worker, or `ready`, or in `faults`.
 
-    Ledger rule: a request is entered before it is sent, and a reply counts only if it names the
-    request that is entered for its env. A row leaves by `remove` or `forget_rows`, once the caller
-    has it or is given an error that names its env.
+    Ledger rule: a request is entered before it is sent, and an env has one step or reset entered
+    at most. Ids only grow, and a reply counts only if it names a request that was not forgotten. A
+    row leaves by `remove` or `forget_rows`, once the caller has it or an error that names its env.
 
     A lock-step is one entry for all envs. Only one that has to be run again gets its own.
     """
@@ -23,12 +23,13 @@ class Ledger:
     def __init__(self, groups: list[range]) -> None:
         self.groups = groups
         self.everyone = range(groups[-1].stop)
+        self.ids = frozenset(self.everyone)
         self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
         self.command = 0  # of the latest step or reset
         self.lock_step = 0  # the id of the one in flight, if any
         self.answered: set[int] = set()  # the workers that are done with it
+        self.again: set[int] = set()  # the envs that are being run again within it
         self.sent: set[int] = set()  # the envs in flight, outside a lock-step
-        self.running: dict[int, int] = {}  # the request that each of them has yet to answer
         self.ready: list[int] = []  # oldest first
         self.faults: dict[int, Failure | StepTimeoutError | WorkerDiedError] = {}
         # What belongs to a row that is owed or ready.
@@ -44,6 +45,7 @@ class Ledger:
         self.never_reset = set(self.everyone)
         self.deaths: list[WorkerDiedError] = []  # for good: the pool can only be closed
         self._last_id = 0
+        self._oldest_id = 0  # that has not been forgotten
 
     def new_id(self) -> int:
         self._last_id += ID_STEP
@@ -55,13 +57,11 @@ class Ledger:
         self.command = command = self._last_id | how
         return command
 
-    def enter(self, env_ids: Sequence[int], how: int) -> int:
-        request = self.new_id()
-        self.running.update(dict.fromkeys(env_ids, request))
-        if not self.lock_step:
-            self.sent.update(env_ids)
-        self.command = request | how
-        return self.command
+    def enter(self, env_ids: Iterable[int], how: int) -> int:
+        (self.again if self.lock_step else self.sent).update(env_ids)
+        self._last_id += ID_STEP
+        self.command = command = self._last_id | how
+        return command
 
     def enter_resets(self, env_ids: Sequence[int], arguments: Sequence[bytes | None]) -> None:
         self.resets.update(zip(env_ids, arguments, strict=True))
@@ -74,36 +74,39 @@ class Ledger:
 
     def replies_owed(self) -> int:
         """Return how many replies would end all steps and resets, if each env has its own."""
-        workers = len(self.groups) - len(self.answered) if self.lock_step else 0
-        return workers + len(self.running)
+        if self.lock_step:
+            return len(self.groups) - len(self.answered) + len(self.again)
+        return len(self.sent) - len(self.ready) - len(self.faults)
 
-    def owed_by(self, worker: int) -> list[int]:
-        whole = self.lock_step and worker not in self.answered
-        return [env_id for env_id in self.groups[worker] if whole or env_id in self.running]
+    def owed(self, env_ids: Iterable[int]) -> list[int]:
+        """Return those of these envs whose workers have yet to answer for them."""
+        if self.lock_step:
+            answered, worker_of = self.answered, self.worker_of
+            return [
+                each for each in env_ids if each in self.again or worker_of[each] not in answered
+            ]
+        return sorted(self.sent.intersection(env_ids).difference(self.ready, self.faults))
 
-    def request_for(self, env_id: int) -> int:
-        """Return the id of the step or reset that this env may be at, or 0."""
-        return self.running.get(env_id, self.lock_step)
+    def counts(self, request: int) -> bool:
+        return request >= self._oldest_id
 
-    def accept_ticket(self, worker: int, ticket: int) -> None:
-        env_id = ticket & LOW_BITS
-        if self.running.get(env_id) == ticket - env_id:
-            del self.running[env_id]
-            self.ready.append(env_id)
-        elif env_id == WHOLE_GROUP:
-            self.ready += self.accept(worker, ticket - env_id, None)
+    def accept_tickets(self, worker: int, tickets: list[int]) -> None:
+        if not self.lock_step:
+            oldest = self._oldest_id
+            self.ready += [ticket & LOW_BITS for ticket in tickets if ticket >= oldest]
+            return
+        for ticket in tickets:
+            env_id = ticket & LOW_BITS
+            self.ready += self.accept(worker, ticket, None if env_id == WHOLE_GROUP else [env_id])
 
     def accept(self, worker: int, request: int, env_ids: Sequence[int] | None) -> Sequence[int]:
-        """Strike what a reply answers off what is owed. Return its envs, or none if it is stale."""
+        """Return the envs that a reply answers for, or none if it is stale."""
+        if not self.counts(request):
+            return ()
         if env_ids is None:
-            if request != self.lock_step:
-                return ()
             self.answered.add(worker)
             return self.groups[worker]
-        if self.running.get(env_ids[0]) != request:
-            return ()
-        for env_id in env_ids:
-            del self.running[env_id]
+        self.again.difference_update(env_ids)
         return env_ids
 
     def accept_answer(self, worker: int, request: int, results: Any) -> None:
@@ -114,9 +117,8 @@ class Ledger:
 
     def write_off(self, worker: int) -> list[int]:
         """Return what a lost worker owes, which it will now never answer."""
-        owed = self.owed_by(worker)
-        for env_id in owed:
-            self.running.pop(env_id, None)
+        owed = self.owed(self.groups[worker])
+        self.again.difference_update(owed)
         if self.lock_step:
             self.answered.add(worker)
         return owed
@@ -129,13 +131,13 @@ class Ledger:
         else:
             self.ready[:] = filter(self.sent.__contains__, self.ready)
         for belongings in (self.faults, self.resets, self.last_steps, self.extras):
-            if belongings:
-                _drop(belongings, env_ids)
+            for env_id in belongings and belongings.keys() & env_ids:
+                del belongings[env_id]
 
     def forget_rows(self) -> None:
         """Let go of every row, as at the end of a lock-step."""
-        self.lock_step = 0
-        self.answered, self.sent, self.running, self.ready = set(), set(), {}, []
+        self.lock_step, self._oldest_id = 0, self._last_id + ID_STEP
+        self.answered, self.again, self.sent, self.ready = set(), set(), set(), []
         self.faults, self.resets, self.last_steps, self.extras = {}, {}, {}, {}
 
     def forget_all(self) -> None:
@@ -144,8 +146,3 @@ class Ledger:
         self.unsettled.update(range(len(self.groups)))
         self.forget_rows()
         self.asked, self.question, self.answers = {}, 0, {}
-
-
-def _drop(belongings: dict[int, Any], env_ids: Iterable[int]) -> None:
-    for env_id in belongings.keys() & env_ids:
-        del belongings[env_id]

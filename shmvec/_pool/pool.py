@@ -17,10 +17,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, NoReturn, TypeVar, cast
 
+from numpy import ndarray
+
 from shmvec._data.actions import PICKLED, ActionRing
-from shmvec._data.messages import ENCODING_SHIFT, HOLD_RESET, SLOT_MASK, Attach, Reset, Step
+from shmvec._data.messages import (
+    ENCODING_SHIFT,
+    HOLD_RESET,
+    SLOT_MASK,
+    WHOLE_GROUP,
+    Attach,
+    Reset,
+    Step,
+)
 from shmvec._data.ring import HOME_SLOT, Layout, Ring, ring_bytes
-from shmvec._data.trees import Tree
+from shmvec._data.trees import Array, Tree
 from shmvec._errors import (
     BusyError,
     ClosedError,
@@ -44,29 +54,33 @@ _log = logging.getLogger("shmvec")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 _LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn of a death or hang
+
+_WHOLE = slice(None)
+_NEVER_USUAL: Any = (None,) * 4
 _CLOSED = "it was closed"
 _RESOURCES = ("_transport", "_inbox", "_history", "_actions", "_lender", "_reader")
 
 
 def _operation(method: _Method) -> _Method:
-    """Run a method of `Pool` in its own turn (see turns.py), on sound bookkeeping."""
+    """Run a method of `Pool` in its own turn (see turns.py), on sound bookkeeping.
+
+    It takes no keywords, as passing them on would cost a cheap step one percent.
+    """
 
     @functools.wraps(method)
-    def in_turn(self: Pool, *args: Any, **kwargs: Any) -> Any:
+    def in_turn(self: Pool, *args: Any) -> Any:
         turn, turn_token = self._turn, object()
         try:
             if turn.setdefault(0, turn_token) is not turn_token:
                 self._contend(turn_token)
+            self._repeatable = False
             if self._working or self._closed_because:
                 self._mend()
-            result = method(self, *args, **kwargs)
+            result = method(self, *args)
             self._working = False
             return result
         finally:
-            if turn.get(0) is turn_token:
-                if self._left_to_release:
-                    self._release(0.0)
-                del turn[0]
+            self._end_turn(turn_token)
 
     return cast(_Method, in_turn)
 
@@ -81,6 +95,7 @@ class Pool:
     def __init__(self, factories: Sequence[Callable[[], Any]], options: PoolOptions) -> None:
         self._turn: dict[int, object] = {}
         self._working = self._left_to_release = False
+        self._repeatable = False  # whether the last operation was a lock-step that left all well
         self._closed_because = ""
         self._look_due = 0.0
         self._hold_reset = 0
@@ -90,12 +105,12 @@ class Pool:
         self._lifetime = Lifetime(self, self._transport)
         self._build_seconds = monotonic() - began
         self._splitter = Splitter(self._ledger.worker_of, self._transport.in_process)
+        self._num_groups = len(self._ledger.groups)
         self.options = options
         self.num_envs = len(factories)
         self.num_workers = 0 if self._transport.in_process else len(self._transport.groups)
         self._may_warn = self.num_workers > 0 and options.max_concurrency is None
 
-    @_operation
     def attach(
         self,
         observation_space: Any,
@@ -105,8 +120,12 @@ class Pool:
         copy: bool = True,
         shared: bool = True,
         checked: bool = True,
+        detailed: bool = True,
     ) -> None:
-        """Size the ring. Unless `checked`, only a plain array that fits its space uses it."""
+        """Size the ring. Unless `checked`, only a plain array that fits its space uses it.
+
+        Unless `detailed`, rows lack `reward_types`, and those of a lock-step `first` too.
+        """
         transport, ledger, inbox = self._transport, self._ledger, self._inbox
         if not checked and not Tree(observation_space).is_leaf:
             observation_space = None
@@ -121,12 +140,14 @@ class Pool:
         ring = Ring(layout, transport.create_ring(ring_bytes(layout)) if layout.shared else None)
         self._actions = ActionRing(ring)
         self._lender = Lender(ring, copy, layout.shared and not transport.in_process)
-        self._reader = Reader(ring, self._lender, observation_space)
+        self._lends = slots > 1
+        self._reader = Reader(ring, self._lender, observation_space, detailed)
         self._history.ring, inbox.columns = ring, self._reader.columns
         for worker in range(len(transport.groups)):
             ledger.asked[worker] = request = Attach(ledger.new_id(), layout)
             transport.send(worker, request)
         self._wait(lambda: len(ledger.asked))
+        self._working = False
         inbox.recovery.restarts = self._restarts = layout.restarts
         if self.options.step_timeout is not None:
             timeout = self.options.step_timeout
@@ -134,9 +155,39 @@ class Pool:
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 
+    def step_all(self, actions: Any, check: Callable[[Any], Any] | None = None) -> Rows:
+        """Step every env. `actions` has a row for each, or `check` returns them in that form.
+
+        This is `_step_all` for the usual case, a step that is like the one just before. It is
+        written out because the caller shares a core with a worker, and so runs it on cold caches.
+        """
+        dtype, shape, view, how = self._actions.usual if self._repeatable else _NEVER_USUAL
+        turn, turn_token = self._turn, object()
+        if not (
+            type(actions) is ndarray
+            and actions.dtype is dtype
+            and actions.shape == shape
+            and turn.setdefault(0, turn_token) is turn_token
+            and self._repeatable
+        ):
+            turn_token = None  # should we hold the turn, it is now up for the taking
+            return self._step_all(actions if check is None else check(actions))
+        ledger, self._repeatable, self._working = self._ledger, False, True
+        view[_WHOLE] = actions
+        slot = self._lender.choose() if self._lends else HOME_SLOT
+        answered = self._transport.step_all(ledger.enter_lock_step(how | slot))
+        if answered < self._num_groups or self._restarts:
+            try:
+                return self._finish_lock_step(None, answered)  # type: ignore[return-value]
+            finally:
+                self._end_turn(turn_token)
+        rows = self._reader.read_all(slot, None)
+        ledger.lock_step, self._working, self._repeatable = 0, False, True
+        del turn[0]
+        return rows
+
     @_operation
-    def step_all(self, actions: Any) -> Rows:
-        """Step every env. `actions` has a row for each."""
+    def _step_all(self, actions: Any) -> Rows:
         self._post_step(actions)
         return self._finish_lock_step(None)  # type: ignore[return-value]
 
@@ -177,12 +228,12 @@ class Pool:
         if self._inbox.waiting_share:
             self._warn_of_waiting()
         encoding = self._actions.write_all(actions)
-        how = self._lender.choose() | encoding << ENCODING_SHIFT
+        how = encoding << ENCODING_SHIFT | (self._lender.choose() if self._lends else HOME_SLOT)
         if encoding != PICKLED:
             self._working = True
             self._transport.send_all(ledger.enter_lock_step(how))
             return
-        shares = self._splitter.steps(self._actions, actions, ledger.everyone, encoding)
+        shares = self._splitter.pickled_steps(self._actions, actions, ledger.everyone)
         self._working = True
         command = ledger.enter_lock_step(how)
         for worker, _, packed in shares:
@@ -200,15 +251,21 @@ class Pool:
         for worker, _, own in self._splitter.resets(ledger.everyone, pickled):
             self._transport.send(worker, Reset(command, None, own))
 
-    def _finish_lock_step(self, deadline: float | None) -> Rows | None:
+    def _finish_lock_step(self, deadline: float | None, answered: int | None = None) -> Rows | None:
+        """`answered` is what the barrier returned, if it has been tried."""
         ledger = self._ledger
         self._working = True
-        if not (ledger.answered or ledger.resets) and self._transport.barrier(ledger.command):
+        if answered is None and deadline is None and not (ledger.answered or ledger.resets):
+            answered = self._transport.barrier(ledger.command)
+        if answered == self._num_groups:
             if self._restarts:
                 self._history.record(ledger, ledger.everyone)
-            rows = self._reader.read_all(ledger.command & SLOT_MASK, ledger.extras)
-            ledger.lock_step = 0  # nothing else was entered
+            rows = self._reader.read_all(ledger.command & SLOT_MASK, None)
+            ledger.lock_step, self._working, self._repeatable = 0, False, True
             return rows
+        if answered:
+            ticket = ledger.lock_step | WHOLE_GROUP
+            self._inbox.absorb([(worker, [ticket], ()) for worker in range(answered)])
         if not self._wait(ledger.replies_owed, deadline):
             return None
         faults, extras = ledger.faults, ledger.extras
@@ -216,27 +273,34 @@ class Pool:
         if faults:
             self._raise(reports.faults(faults.values(), lost=ledger.everyone))
         try:
-            return self._reader.read_all(ledger.command & SLOT_MASK, extras)
+            rows = self._reader.read_all(ledger.command & SLOT_MASK, extras)
         except Exception as error:
             if not lost_envs(error):
                 raise
             self._raise(blame(error, lost_envs(error), lost=ledger.everyone))
+        self._working = False
+        self._repeatable = not (ledger.needs_reset or self._inbox.waiting_share)
+        return rows
 
     # First-k: envs are sent and received one by one, and rows are gathered from the home slot.
 
     @_operation
-    def send_steps(self, actions: Any, env_ids: list[int]) -> None:
-        """Start a step in each env. `actions` has a row for each id."""
-        ledger = self._ledger
-        self._prepare_send(env_ids)
+    def send_steps(self, actions: Any, env_ids: list[int], index: Array | None = None) -> None:
+        """Start a step in each env. `actions` has a row for each id, and `index` is the ids."""
+        ledger, chosen = self._ledger, self._prepare_send(env_ids)
         if ledger.needs_reset:
-            self._require_reset(ledger.needs_reset.intersection(env_ids))
-        encoding = self._actions.write(actions, env_ids)
-        shares = self._splitter.steps(self._actions, actions, env_ids, encoding)
-        self._working = True
-        command = ledger.enter(env_ids, HOME_SLOT | self._hold_reset | encoding << ENCODING_SHIFT)
-        for worker, ids, packed in shares:
-            self._transport.send(worker, Step(command, ids, packed))
+            self._require_reset(ledger.needs_reset & chosen)
+        encoding = self._actions.write(actions, env_ids if index is None else index)
+        how = HOME_SLOT | self._hold_reset | encoding << ENCODING_SHIFT
+        if encoding == PICKLED:
+            shares = self._splitter.pickled_steps(self._actions, actions, env_ids)
+            self._working = True
+            command = ledger.enter(chosen, how)
+            for worker, ids, packed in shares:
+                self._transport.send(worker, Step(command, ids, packed))
+        else:
+            self._working = True
+            self._transport.send_steps(ledger.enter(chosen, how), self._splitter.by_worker(env_ids))
 
     @_operation
     def send_resets(
@@ -285,7 +349,7 @@ class Pool:
         if len(ledger.ready) < count:
             self._wait(
                 lambda: 0 if ledger.faults else count - len(ledger.ready),
-                _deadline(timeout),
+                None if timeout is None else monotonic() + timeout,
                 eager=count == len(ledger.sent),
             )
         elif or_more or monotonic() > self._look_due:
@@ -302,7 +366,7 @@ class Pool:
         ledger = self._ledger
         if not ledger.sent.issuperset(env_ids):
             raise NotInFlightError(f"the results of {name_envs(env_ids)} were lost to an error")
-        self._wait(lambda: len(ledger.running.keys() & env_ids), eager=True)
+        self._wait(lambda: len(ledger.owed(env_ids)), eager=True)
         if not ledger.faults.keys().isdisjoint(env_ids):  # another's waits for whoever asks for it
             self._fail(env_ids)
         return self._deliver(env_ids, as_they_are, all_or_none=True)
@@ -317,15 +381,17 @@ class Pool:
         """Let what is in flight finish, and deliver none of it."""
         self._discard()
 
-    def _prepare_send(self, env_ids: list[int]) -> None:
-        ledger = self._ledger
-        check_env_ids(env_ids, self.num_envs)
+    def _prepare_send(self, env_ids: list[int]) -> set[int]:
+        ledger, chosen = self._ledger, set(env_ids)
+        if len(chosen) < len(env_ids) or not chosen <= ledger.ids:
+            check_env_ids(env_ids, self.num_envs)
         if ledger.lock_step or ledger.unsettled:
             self._discard()
-        if not ledger.sent.isdisjoint(env_ids):
-            raise still_in_flight(ledger.sent.intersection(env_ids))
+        if not ledger.sent.isdisjoint(chosen):
+            raise still_in_flight(ledger.sent & chosen)
         if self._inbox.waiting_share:
             self._warn_of_waiting()
+        return chosen
 
     def _enter_resets(
         self,
@@ -421,7 +487,7 @@ class Pool:
     # Waiting.
 
     @_operation
-    def catch_up(self, timeout: float | None, *, discarding: bool) -> bool:
+    def catch_up(self, timeout: float | None, discarding: bool) -> bool:
         """Wait until a call, or a lock-step that is `discarding`, can begin without waiting."""
         workers = range(len(self._ledger.groups))
         return self._wait(lambda: self._workers_behind(workers, discarding), _deadline(timeout))
@@ -501,6 +567,12 @@ class Pool:
                 "close() may be called meanwhile."
             )
 
+    def _end_turn(self, token: object) -> None:
+        if self._turn.get(0) is token:
+            if self._left_to_release:
+                self._release(0.0)
+            del self._turn[0]
+
     def _mend(self) -> None:
         if self._closed_because:
             raise ClosedError(f"this vector env cannot be used: {self._closed_because}")
@@ -527,6 +599,7 @@ class Pool:
         """
         grace = startup.CLOSE_GRACE_SECONDS if grace is None else grace
         first, self._closed_because = not self._closed_because, self._closed_because or _CLOSED
+        self._repeatable = False
         turn_token, patience = object(), monotonic() + startup.CLOSE_GRACE_SECONDS
         while (holder := turns.contend(self._turn, turn_token)) is not None:
             if not first:
@@ -542,9 +615,11 @@ class Pool:
 
     def disown(self) -> None:
         self._closed_because = "it belongs to the process that this one was forked from"
+        self._repeatable = False
         self._lifetime.disown()
 
     def _release(self, grace: float) -> None:
+        self._repeatable = False
         self._lifetime.close(grace)
         for name in _RESOURCES:
             vars(self).pop(name, None)

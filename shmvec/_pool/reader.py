@@ -26,14 +26,11 @@ class Rows:
     rewards: Array
     terminated: Array
     truncated: Array
-    first: bytes  # one for each row, like the next
+    first: Array
+    index: Array  # the ids again, outside a lock-step
     reward_types: bytes
     blocks: Sequence[info_columns.Block] = ()  # the infos that came through the ring
     extras: dict[str, dict[int, Any]] = {}  # noqa: RUF012 - by key, then by row; never changed
-
-    def firsts(self) -> Array:
-        """Return which rows only start an episode."""
-        return np.frombuffer(bytearray(self.first), np.bool_)
 
     def env_infos(self) -> list[Any]:
         """Return each env's info as it gave it. After a same-step reset that is the reset's."""
@@ -61,7 +58,8 @@ class Rows:
 class Reader:
     """Reading changes nothing, so rows can be read again without one that turned out bad."""
 
-    def __init__(self, ring: Ring, lender: Lender, observation_space: Any) -> None:
+    def __init__(self, ring: Ring, lender: Lender, observation_space: Any, detailed: bool) -> None:
+        self._detailed = detailed
         self.columns = info_columns.InfoColumns(ring)
         self._ring = ring
         self._lender = lender
@@ -72,37 +70,42 @@ class Reader:
             for index, (_, space) in enumerate(walk(observation_space))
             if tree.leaves[index].dtype is None
         ]
-        is_plain = tree.is_leaf and len(ring.observations) == 1
+        self._is_one_array = tree.is_leaf and not self._loose
+        is_plain = self._is_one_array and len(ring.observations) == 1
         self._plain_obs = ring.observations[HOME_SLOT][0] if is_plain else None  # always copied
 
-    def read_all(self, slot: int, extras: dict[int, Extras]) -> Rows:
+    def read_all(self, slot: int, extras: dict[int, Extras] | None) -> Rows:
         ring, rows = self._ring, Rows()
         rows.env_ids = self._everyone
         rows.rewards = ring.rewards.copy()
         rows.terminated = ring.terminated.copy()
         rows.truncated = ring.truncated.copy()
-        rows.first = ring.first.tobytes()
-        rows.reward_types = ring.reward_types.tobytes()
+        if self._detailed:
+            rows.first, rows.reward_types = ring.first.copy(), ring.reward_types.tobytes()
         if self.columns.plans:
             rows.blocks = self.columns.read(None)
         if self._plain_obs is not None and not extras:
             rows.obs = self._plain_obs.copy()
         else:
-            self._complete(rows, self._lender.hand_over(slot), extras)
+            self._complete(rows, self._lender.hand_over(slot), extras or {})
         return rows
 
     def read(self, env_ids: list[int], extras: dict[int, Extras]) -> Rows:
         """Return the rows of some envs, from the home slot."""
-        ring, rows, index = self._ring, Rows(), np.array(env_ids, np.intp)
-        rows.env_ids = env_ids
+        ring, rows, index = self._ring, Rows(), np.fromiter(env_ids, np.int64, len(env_ids))
+        rows.env_ids, rows.index = env_ids, index
         rows.rewards = ring.rewards[index]
         rows.terminated = ring.terminated[index]
         rows.truncated = ring.truncated[index]
-        rows.first = ring.first[index].tobytes()
-        rows.reward_types = ring.reward_types[index].tobytes()
+        rows.first = ring.first[index]
+        if self._detailed:
+            rows.reward_types = ring.reward_types[index].tobytes()
         if self.columns.plans:
             rows.blocks = self.columns.read(index)
         arrays = ring.observations[HOME_SLOT]
+        if self._is_one_array and not extras:
+            rows.obs = arrays[0].take(index, 0)
+            return rows
         leaves = [None if array is None else array.take(index, 0) for array in arrays]
         if extras:
             extras = {row: extras[each] for row, each in enumerate(env_ids) if each in extras}

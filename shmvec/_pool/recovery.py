@@ -65,7 +65,7 @@ class Recovery:
 
     def on_exit(self, worker: int, exited: Exited) -> None:
         ledger, mark = self._ledger, self._transport.activity(worker) or activity.IDLE
-        owed = ledger.owed_by(worker)
+        owed = ledger.owed(self._groups[worker])
         awaited = None
         if worker in ledger.asked:
             awaited = "call" if self._history.ring else "construction"
@@ -97,10 +97,10 @@ class Recovery:
             self._replace(worker)
 
     def _restarted(self, worker: int, mark: int, error: Any) -> bool:
-        if not (self.restarts and self._can_replay(self._ledger.owed_by(worker))):
+        if not (self.restarts and self._can_replay(self._ledger.owed(self._groups[worker]))):
             return False
         operation, env_id = activity.read_mark(mark)
-        in_episode = operation in (activity.STEP, activity.RESET) and env_id in self._ledger.running
+        in_episode = operation in (activity.STEP, activity.RESET) and self._ledger.owed([env_id])
         reported = [env_id] if self.reports_faults and in_episode else []
         if not (reported or self._history.allows_restart(worker, env_id if mark else None)):
             add_note(error, _GAVE_UP)

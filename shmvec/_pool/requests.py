@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from shmvec._data import messages, pickling
-from shmvec._data.actions import PICKLED, ActionRing
+from shmvec._data.actions import ActionRing
 from shmvec._data.failures import Failure
 from shmvec._errors import NotPicklableError, blame, from_signal_handler
 from shmvec._pool import reports
@@ -24,17 +25,18 @@ class Splitter:
         # In this process a value needs no class sent along, just as on the way back.
         self.dumps = functools.partial(pickling.dumps, to_caller=in_process)
 
-    def steps(
-        self, ring: ActionRing, actions: Any, env_ids: Sequence[int], encoding: int
-    ) -> Shares:
-        if encoding == PICKLED:
-            return [
-                (worker, [env_ids[at] for at in own], ring.pack(actions, own, self.dumps))
-                for worker, own in self.positions(env_ids).items()
-            ]
-        worker_of = self._worker_of.__getitem__
-        runs = itertools.groupby(sorted(env_ids, key=worker_of), worker_of)
-        return [(worker, list(run), None) for worker, run in runs]
+    def by_worker(self, env_ids: Sequence[int]) -> dict[int, list[int]]:
+        shares: defaultdict[int, list[int]] = defaultdict(list)
+        worker_of = self._worker_of
+        for env_id in env_ids:
+            shares[worker_of[env_id]].append(env_id)
+        return shares
+
+    def pickled_steps(self, ring: ActionRing, actions: Any, env_ids: Sequence[int]) -> Shares:
+        return [
+            (worker, [env_ids[at] for at in own], ring.pack(actions, own, self.dumps))
+            for worker, own in self.positions(env_ids).items()
+        ]
 
     def pickled_resets(self, arguments: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
         what = "an argument of reset"

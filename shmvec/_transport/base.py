@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import itertools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from shmvec._data.messages import Reply, Request, Step
+from shmvec._data.messages import Message, Request, Step
 
-Events: TypeAlias = "list[tuple[int, list[Reply]]]"  # a worker, and its replies in order
+# A worker, its tickets in order, and its other replies in order.
+Events: TypeAlias = "list[tuple[int, Sequence[int], Sequence[Message]]]"
 
 
 class Transport(abc.ABC):
@@ -36,12 +38,21 @@ class Transport(abc.ABC):
         for worker in range(len(self.groups)):
             self.send(worker, Step(command, None))
 
-    def barrier(self, command: int) -> bool:
-        """Wait briefly for a `send_all`. If each reply is a bare ticket for it, take them all.
+    def send_steps(self, command: int, shares: dict[int, list[int]]) -> None:
+        """Have each of these workers step some of its envs, with the actions in the ring."""
+        for worker, env_ids in shares.items():
+            self.send(worker, Step(command, env_ids))
 
-        Otherwise return False and take none, so that `poll` finds them.
+    def barrier(self, command: int) -> int:
+        """Wait briefly for a `send_all`, and take the workers' replies while each is a bare ticket.
+
+        Return how many workers, from the first, have so answered. `poll` finds the rest.
         """
-        return False
+        return 0
+
+    def step_all(self, command: int) -> int:
+        self.send_all(command)
+        return self.barrier(command)
 
     @abc.abstractmethod
     def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:

@@ -43,7 +43,8 @@ class LocalTransport(Transport):
     def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
         replies = self._replies.copy()
         self._replies.clear()
-        return [(0, replies)]
+        tickets = [reply for reply in replies if isinstance(reply, int)]
+        return [(0, tickets, [reply for reply in replies if not isinstance(reply, int)])]
 
     def busy(self, worker: int) -> bool:
         return bool(self._replies)

@@ -33,8 +33,8 @@ class Throttle(Transport):
 
     def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
         events = self._inner.poll(timeout, 1 if self._held else wanted, eager)
-        for worker, replies in events:
-            if replies and type(replies[-1]) is Exited:
+        for worker, _, messages in events:
+            if messages and type(messages[-1]) is Exited:
                 self._held.pop(worker, None)
         self._release()
         return events

@@ -88,15 +88,12 @@ class ActionSplitter:
 
     def __init__(self, space: Any) -> None:
         self._tree = Tree(space)
+        self._is_one_array = self._tree.is_leaf and self._tree.leaves[0].dtype is not None
         self._spaces = [leaf for _, leaf in walk(space)]
 
-    def plain_shape(self, count: int) -> tuple[int, ...] | None:
-        """Return the shape of an array that is a batch as it stands, if there is one."""
-        if self._tree.is_leaf and self._tree.leaves[0].dtype is not None:
-            return (count, *self._tree.leaves[0].shape)
-        return None
-
     def __call__(self, actions: Any, count: int) -> Any:
+        if type(actions) is np.ndarray and actions.shape[:1] == (count,) and self._is_one_array:
+            return actions
         if self._tree.is_leaf:
             return self._rows(0, actions, count)
         leaves = self._tree.flatten(actions, "actions")

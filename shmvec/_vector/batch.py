@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 HAS_INACTIVE_ROWS: Final = "has_inactive_rows"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Batch:
     """One row for each env that was ready, oldest first.
 
@@ -33,3 +33,19 @@ class Batch:
     truncated: NDArray[np.bool_]
     first: NDArray[np.bool_]
     infos: dict[str, Any]
+
+    def __init__(
+        self,
+        env_ids: NDArray[np.int64],
+        obs: Any,
+        rewards: NDArray[np.float64],
+        terminated: NDArray[np.bool_],
+        truncated: NDArray[np.bool_],
+        first: NDArray[np.bool_],
+        infos: dict[str, Any],
+    ) -> None:
+        # A frozen dataclass's own constructor is several times slower.
+        fields = self.__dict__
+        fields["env_ids"], fields["obs"], fields["rewards"] = env_ids, obs, rewards
+        fields["terminated"], fields["truncated"] = terminated, truncated
+        fields["first"], fields["infos"] = first, infos

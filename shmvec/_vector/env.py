@@ -116,11 +116,12 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             self.autoreset_mode.value,
             copy=bool(self.copy),
             shared=bool(self.shared_memory),
+            detailed=False,
         )
         # Only now: a batched Box is larger than its ring, and the ring's check is the clearer.
         self.observation_space = spaces.batched_observation_space(envs, self.observation_mode)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self._plain_shape = self._split.plain_shape(self.num_envs)
+        self._split_all = functools.partial(self._split, count=self.num_envs)
 
     @property
     def num_workers(self) -> int:
@@ -171,9 +172,10 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         """Step every env with its action."""
         if self._begun is not None:
             self._require_idle("step")
-        if type(actions) is not np.ndarray or actions.shape != self._plain_shape:
-            actions = self._split(actions, self.num_envs)
-        return _as_step(self._pool.step_all(actions))
+        rows = self._pool.step_all(actions, self._split_all)
+        if rows.blocks or rows.extras:
+            return _as_step(rows)
+        return rows.obs, rows.rewards, rows.terminated, rows.truncated, {}
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""
@@ -207,16 +209,21 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step in some idle envs, by default all, with one action for each id."""
-        self._require_idle("send")
-        ids = arguments.as_env_ids(env_ids, self.num_envs)
-        self._pool.send_steps(self._split(actions, len(ids)), ids)
+        if self._begun is not None:
+            self._require_idle("send")
+        if arguments.is_id_array(env_ids):
+            ids, index = env_ids.tolist(), env_ids
+        else:
+            ids, index = arguments.as_env_ids(env_ids, self.num_envs), None
+        self._pool.send_steps(self._split(actions, len(ids)), ids, index)
 
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """Return the first `k` envs to be ready, by default all that are in flight.
 
         With a `timeout`, return those that are ready by then, which may be none.
         """
-        self._require_idle("recv")
+        if self._begun is not None:
+            self._require_idle("recv")
         if type(k) is not int or k < 0:
             check_count("k", k, minimum=0)
         if timeout is not None:
@@ -304,7 +311,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _begin(self, name: str, begin: Callable[..., Any], *args: Any) -> None:
         """Begin now, or in the `*_wait` if earlier work may be stuck: only that has a timeout."""
-        if self._pool.catch_up(0.0, discarding=name != "call"):
+        if self._pool.catch_up(0.0, name != "call"):
             self._begun = _Begun(name, int, begin(*args))
         else:
             self._begun = _Begun(name, functools.partial(begin, *copying.deepcopy(args)))
@@ -317,7 +324,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             raise NotInFlightError(f"`{name}_wait` needs a call to `{name}_async` first", name)
         arguments.check_timeout(timeout)
         self._begun, started, result = None, time.monotonic(), None
-        if begun.handle is None and self._pool.catch_up(timeout, discarding=name != "call"):
+        if begun.handle is None and self._pool.catch_up(timeout, name != "call"):
             begun.handle = begun.begin()
         if begun.handle is not None:
             result = wait(begun.handle, timeout and max(timeout - time.monotonic() + started, 0.0))
@@ -339,11 +346,11 @@ def run_in_envs(
 
 
 def _as_step(rows: Rows) -> StepResult:
-    batched = infos.batched(rows, all_or_none=True) if rows.blocks or rows.extras else {}
+    batched = infos.batched(rows, all_or_none=True)
     return rows.obs, rows.rewards, rows.terminated, rows.truncated, batched
 
 
 def _as_batch(rows: Rows) -> Batch:
-    ids = np.array(rows.env_ids, np.int64)
-    flags = rows.terminated, rows.truncated, rows.firsts()
-    return Batch(ids, rows.obs, rows.rewards, *flags, infos.batched(rows))
+    batched = infos.batched(rows) if rows.blocks or rows.extras else {}
+    flags = rows.terminated, rows.truncated, rows.first
+    return Batch(rows.index, rows.obs, rows.rewards, *flags, batched)

@@ -238,7 +238,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
     def _result(self, rows: Rows) -> StepResult:
         ids = np.array(rows.env_ids, np.int32)
         info = _without_masks(infos.batched(rows))
-        self._elapsed[ids] = elapsed = (self._elapsed[ids] + 1) * ~rows.firsts()
+        self._elapsed[ids] = elapsed = (self._elapsed[ids] + 1) * ~rows.first
         # EnvPool's keys never come and go, so neither do ours once they have been seen.
         for key, column in info.items():
             if key not in self._info_forms and isinstance(column, np.ndarray):

@@ -142,7 +142,7 @@ def test_a_reset_does_not_take_the_blame_for_another_envs_step():
     with contextlib.closing(adapter.SubprocVectorEnv(counters(3, Faulty), wait_num=1)) as envs:
         envs.reset()
         envs._pool.send_steps([RAISE], [0])
-        envs._pool.catch_up(None, discarding=True)
+        envs._pool.catch_up(None, True)
         assert envs.reset(2)[0].tolist() == [[2, 2, 0, 0]]
         with pytest.raises(ZeroDivisionError):
             envs.step([1], [1])

@@ -196,11 +196,11 @@ class RayTransport(Transport):
             return
         link.pending.popleft()
         link.finished += 1
-        events.append((worker, pickle.loads(reply)))
+        events.append((worker, (), pickle.loads(reply)))
 
     def _lose(self, worker: int, how: str, hopeless: bool, events: Events) -> None:
         self._links[worker].gone = True
-        events.append((worker, [Exited(how, hopeless)]))
+        events.append((worker, (), [Exited(how, hopeless)]))
 
     def _not_placed(self, count: int) -> str:
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import selectors
 import signal
 from collections.abc import Callable, Sequence
@@ -51,7 +52,6 @@ class ShmTransport(Transport):
         self._fence: Any = None
         self._template: TemplateProcess | None = None
         self._selector: Any = None
-        self._spinner = Spinner()
         self._all_connected = False
         self._select_due = 0.0
         self._status_changed = False
@@ -64,14 +64,15 @@ class ShmTransport(Transport):
             self._selector = selectors.DefaultSelector()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._tally = Tally(control, len(self.groups))
+        self._spinner = Spinner(self._tally.finished_at)
         self._blocks = [Block(control, wire) for wire in wiring.wires]
-        self._links = [Link(block, 1) for block in self._blocks]
+        self._links = [Link(at, block, self._tally, 1) for at, block in enumerate(self._blocks)]
         for block in self._blocks:
             block.status[WANTED] = 1
         self._fence = posix_ipc.Semaphore(f"{wiring.name}f", posix_ipc.O_CREX)
         self._fence.unlink()
         for doorbell in (wiring.reply_bell, wiring.status_bell):
-            self._selector.register(doorbell.reader, selectors.EVENT_READ)
+            self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
         self._start_template()
 
     def create_ring(self, size: int) -> Any:
@@ -85,6 +86,13 @@ class ShmTransport(Transport):
         elif not link.gone:
             link.put(request)
 
+    def send_steps(self, command: int, shares: dict[int, list[int]]) -> None:
+        if not self._all_connected:
+            return super().send_steps(command, shares)
+        for worker, env_ids in shares.items():
+            self._links[worker].put_word(-command, array.array("I", env_ids).tobytes())
+        return None
+
     def send_all(self, command: int) -> None:
         if not self._all_connected:
             return super().send_all(command)
@@ -96,45 +104,45 @@ class ShmTransport(Transport):
                 outbox.trim()
         return None
 
-    def barrier(self, command: int) -> bool:
-        links, ticket, total = self._links, command | WHOLE_GROUP, 0
-        for link in links:
-            total += link.read + 1
-        if not (self._all_connected and self._spinner.wait(self._tally.replies, total)):
-            return False
+    def barrier(self, command: int) -> int:
+        answered, ticket = 0, command | WHOLE_GROUP
         try:
-            for link in links:
-                if link.acquired[0] == link.read:
-                    next(link.acquires)
-                if link.inbox.words[link.read % link.inbox.cells] != ticket:
-                    return False
+            for link in self._links if self._all_connected else ():
+                number, inbox = link.read, link.inbox
+                if link.counted[0] == number and not self._spinner.wait(link.counted, number + 1):
+                    break
+                if link.acquired[0] == number:
+                    next(link.tries)
+                if inbox.words[number % inbox.cells] != ticket:
+                    break
+                link.read = number + 1
+                answered += 1
         except posix_ipc.BusyError:
-            return False
-        for link in links:
-            link.read += 1
-        return True
+            pass  # counted, and not yet posted
+        return answered
 
     def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
         """This keeps the wake-up rule in `Server.publish`."""
-        tally = self._tally
-        awaited = sum([link.read for link in self._links]) + wanted
-        if eager and timeout != 0 and self._all_connected:
+        tally, awaited = self._tally, wanted
+        for link in self._links:
+            awaited += link.counted[0] if link.gone or not link.connected else link.read
+        if eager and (timeout is None or timeout > _EXIT_CHECK_SECONDS) and self._all_connected:
             self._spinner.wait(tally.replies, awaited)
-        if timeout == 0 or sum(tally.replies) >= awaited:
-            events = self._take_replies()
-            if events or timeout == 0:
-                if monotonic() > self._select_due or self._status_changed:
-                    self._select(0, events)
-                return events
-        self._wiring.reply_bell.silence()
         tally.awaited[0] = awaited
         self._fence.release()
         self._fence.acquire()
-        events = self._take_replies()
-        if not _worth_waking_for(events, wanted):
-            self._select(0 if self._status_changed else timeout, events)
+        if sum(tally.replies) < awaited and not self._status_changed:
+            self._select(timeout)
+        elif monotonic() > self._select_due:
+            self._select(0)
         tally.awaited[0] = 0
-        return events
+        # Read the exits first: then every reply that was sent before one is taken with it.
+        exits = self._look_at_status() if self._status_changed else []
+        events: Events = []
+        for link in self._links:
+            if link.counted[0] != link.read and link.connected:
+                events.append(link.take())
+        return events + exits
 
     def busy(self, worker: int) -> bool:
         link = self._links[worker]
@@ -154,7 +162,7 @@ class ShmTransport(Transport):
         block, old = self._blocks[worker], self._links[worker]
         old.gone = True
         old.disconnect()
-        self._links[worker] = Link(block, block.status[WANTED] + 1)
+        self._links[worker] = Link(worker, block, self._tally, block.status[WANTED] + 1)
         block.status[WANTED] += 1
         if self._template is None:
             self._start_template()
@@ -207,6 +215,7 @@ class ShmTransport(Transport):
                 each.close()
         # Mappings go when their last view does, so a batch that the caller keeps stays readable.
         self._links, self._blocks, self._tally, self._factories = [], [], None, ()
+        self._spinner = Spinner()
         self._wiring.close()
 
     def _start_template(self) -> None:
@@ -219,28 +228,15 @@ class ShmTransport(Transport):
                 self._forking = False
         self._selector.register(template.socket, selectors.EVENT_READ)
 
-    def _take_replies(self) -> Events:
-        return [
-            (worker, replies)
-            for worker, (link, count) in enumerate(zip(self._links, self._tally.replies))  # noqa: B905
-            if count != link.read and link.connected and (replies := link.take(count))
-        ]
-
-    def _select(self, timeout: float | None, events: Events) -> None:
-        """Sleep until a doorbell rings or the template ends, and add what there is to `events`."""
-        status_bell = self._wiring.status_bell
+    def _select(self, timeout: float | None) -> None:
+        """Sleep until a doorbell rings or the template ends."""
         for key, _ in self._selector.select(timeout):
-            if key.fd == status_bell.reader:
-                self._status_changed = True
-                status_bell.silence()
-            elif key.fd != self._wiring.reply_bell.reader:
+            if key.data is None:
                 self._on_template_exit()
-        self._tally.awaited[0] = 0
+                continue
+            self._status_changed |= key.data is self._wiring.status_bell
+            key.data.silence()
         self._select_due = monotonic() + _EXIT_CHECK_SECONDS
-        # Read the exits first: then every reply that was sent before one is taken with it.
-        exits = self._look_at_status() if self._status_changed else []
-        events += self._take_replies()
-        events += exits
 
     def _look_at_status(self) -> Events:
         exits: Events = []
@@ -248,7 +244,7 @@ class ShmTransport(Transport):
             ended, exit_code = read_exit_word(block.status[EXIT])
             if ended == link.generation and not link.gone:
                 self._all_connected, link.gone = False, True
-                exits.append((worker, [Exited(_describe_exit(exit_code))]))
+                exits.append((worker, (), [Exited(_describe_exit(exit_code))]))
             elif not (link.connected or link.gone) and block.status[STARTED] == link.generation:
                 self._connect(worker, link)
         self._all_connected = all(link.backlog is None and not link.gone for link in self._links)
@@ -258,7 +254,7 @@ class ShmTransport(Transport):
     def _connect(self, worker: int, link: Link) -> None:
         try:
             names = self._wiring.semaphore_names(worker, link.generation)
-            link.connect(names, self._tally.replies[worker])
+            link.connect(names)
         except posix_ipc.ExistentialError:
             return  # it has just died, and its exit will ring
         self._wiring.unlink_semaphores(worker, link.generation)
@@ -275,11 +271,6 @@ class ShmTransport(Transport):
         self._selector.unregister(template.socket)
         template.end(0.0)
         template.close()
-
-
-def _worth_waking_for(events: Events, wanted: int) -> bool:
-    replies = [reply for _, own in events for reply in own]
-    return len(replies) >= wanted or any(type(reply) is not int for reply in replies)
 
 
 def _describe_exit(exit_code: int) -> str:

@@ -29,13 +29,13 @@ def mailbox_bytes(cells: int) -> int:
     return _LINE + -(-cells // 8) * _LINE + cells * _BODY_BYTES
 
 
-def counted(operation: Callable[[], None], count: memoryview | list[int]) -> Iterator[Any]:
-    """Return an iterator whose `next` does a semaphore operation and adds one to `count[0]`.
+def counted(count: Any, *operations: Callable[[], None]) -> list[Iterator[Any]]:
+    """Return iterators whose `next` does a semaphore operation and adds one to `count[0]`.
 
     That is one C call. A signal handler runs only between bytecodes, so it cannot part the two.
     """
-    counting = map(count.__setitem__, itertools.repeat(0), itertools.count(count[0] + 1))  # type: ignore[call-overload]
-    return zip(iter(operation, 0), counting)  # noqa: B905
+    counting = map(count.__setitem__, itertools.repeat(0), itertools.count(count[0] + 1))
+    return [zip(iter(operation, 0), counting) for operation in operations]  # noqa: B905
 
 
 class Mailbox:

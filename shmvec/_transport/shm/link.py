@@ -13,32 +13,35 @@ from typing import Any
 
 import posix_ipc
 
-from shmvec._data.messages import Reply, Request, Step
+from shmvec._data.messages import Message, Request, Step
 from shmvec._transport.shm.channel import PICKLED, counted
-from shmvec._transport.shm.wiring import Block
+from shmvec._transport.shm.wiring import Block, Tally
 
 
 class Link:
     """Requests wait in `backlog` until the worker has started and the link is connected."""
 
-    def __init__(self, block: Block, generation: int) -> None:
+    def __init__(self, worker: int, block: Block, tally: Tally, generation: int) -> None:
+        self._worker = worker
+        self.counted = tally.replies[worker : worker + 1]
         self.generation = generation
         self.backlog: list[Request] | None = []
         self.connected = False
         self.gone = False
         self.sent, self.outbox, self.inbox = block.sent, block.requests, block.replies
-        self.acquired = [0]  # replies; in a list, so that `counted` can write it
-        self.read = 0
+        self.acquired, self.read = [0], 0  # how many replies; the list is for `counted`
         self.posts: Iterator[Any]
-        self.acquires: Iterator[Any]
+        self.tries: Iterator[Any]  # acquires that raise where they would wait
+        self._acquires: Iterator[Any]
         self._semaphores: list[Any] = []
 
-    def connect(self, names: list[str], replies_so_far: int) -> None:
+    def connect(self, names: list[str]) -> None:
         self._semaphores.extend(map(posix_ipc.Semaphore, names))
         requests, replies = self._semaphores[-2:]
-        self.acquired[0] = self.read = replies_so_far
-        self.posts = counted(requests.release, self.sent)
-        self.acquires = counted(functools.partial(replies.acquire, 0), self.acquired)
+        self.acquired[0] = self.read = self.counted[0]
+        (self.posts,) = counted(self.sent, requests.release)
+        attempt = functools.partial(replies.acquire, 0)
+        self._acquires, self.tries = counted(self.acquired, replies.acquire, attempt)
         self.connected = True
         for request in self.backlog or ():
             self.put(request)
@@ -46,36 +49,44 @@ class Link:
 
     def put(self, request: Request) -> None:
         """A step whose actions are in the ring is its command: negated, if ids go with it."""
-        outbox, number, body = self.outbox, self.sent[0], b""
         if type(request) is not Step or request.actions is not None:
-            word, body = PICKLED, pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+            self.put_word(PICKLED, pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
         elif request.env_ids is None:
-            word = request.command
+            self.put_word(request.command, b"")
         else:
-            word, body = -request.command, array.array("i", request.env_ids).tobytes()
+            self.put_word(-request.command, array.array("I", request.env_ids).tobytes())
+
+    def put_word(self, word: int, body: bytes) -> None:
+        outbox, number = self.outbox, self.sent[0]
         outbox.write_body(number, body)
         outbox.words[number % outbox.cells] = word
         next(self.posts)
         if outbox.holds_memory:
             outbox.trim()
 
-    def take(self, counted_replies: int) -> list[Reply]:
-        """Return the replies that have been posted, of those that the worker has counted."""
-        try:  # noqa: SIM105 - `suppress` would cost as much as the rest
-            deque(itertools.islice(self.acquires, counted_replies - self.acquired[0]), 0)
+    def take(self) -> tuple[int, list[int], list[Message]]:
+        """Return the worker, and the tickets and messages that it has posted."""
+        acquired, inbox, count = self.acquired, self.inbox, self.counted[0]
+        # Only the last can be counted and not yet posted, so only that needs the slower try.
+        if count > acquired[0] + 1:
+            deque(itertools.islice(self._acquires, count - acquired[0] - 1), 0)
+        try:
+            if count > acquired[0]:
+                next(self.tries)
         except posix_ipc.BusyError:
-            pass  # counted and not yet posted
-        inbox, first, count = self.inbox, self.read, self.acquired[0] - self.read
+            pass
+        first, count = self.read, acquired[0] - self.read
         start = first % inbox.cells
-        replies: list[Any] = inbox.words[start : start + count].tolist()
-        if len(replies) < count:
-            replies += inbox.words[: count - len(replies)].tolist()
-        if PICKLED in replies:
-            for at, word in enumerate(replies):
-                if word == PICKLED:
-                    replies[at] = pickle.loads(inbox.read_body(first + at))
+        words = inbox.words[start : start + count].tolist()
+        if len(words) < count:
+            words += inbox.words[: count - len(words)].tolist()
+        messages = []
+        if PICKLED in words:
+            numbers = [number for number, word in enumerate(words, first) if word == PICKLED]
+            messages = [pickle.loads(inbox.read_body(number)) for number in numbers]
+            words = [word for word in words if word != PICKLED]
         self.read += count
-        return replies
+        return self._worker, words, messages
 
     def nudge(self) -> None:
         """Wake the worker without a request."""

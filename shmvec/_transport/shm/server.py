@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import pickle
+from time import monotonic
 from typing import Any
 
 import posix_ipc
@@ -13,8 +14,11 @@ from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._transport.shm import system
 from shmvec._transport.shm.channel import PICKLED
+from shmvec._transport.shm.home_core import HomeCore
 from shmvec._transport.shm.spinner import Spinner
 from shmvec._transport.shm.wiring import Block, Tally, Wiring
+
+_HOME_CHECK_SECONDS = 0.002
 
 
 class Server:
@@ -26,8 +30,10 @@ class Server:
             posix_ipc.Semaphore(name, posix_ipc.O_CREX) for name in names
         )
         self._sleep = system.sleeper_on(names[0])
-        self._worker = worker
+        self._post, self._count = self._replies.release, tally.replies[worker : worker + 1]
+        self._awaited = tally.awaited
         self._block = block
+        self._worker = worker
         self._outbox = block.replies
         self._tally = tally
         self._ring = wiring.reply_bell.ring
@@ -39,6 +45,9 @@ class Server:
         block, closing, spinner = self._block, self._tally.closing, Spinner()
         sent, finished, words = block.sent, block.finished, block.requests.words
         cells, acquire, number = block.requests.cells, self._requests.acquire, self._first_number
+        look_at = 0.0
+        finished_at = self._tally.finished_at
+        home = HomeCore(self._worker, len(self._tally.replies))
         while not closing[0]:
             if sent[0] > number or spinner.wait(sent, number + 1):
                 acquire()  # it was posted before it was counted, so this does not wait
@@ -50,19 +59,24 @@ class Server:
             reply = group.handle(word if word > 0 else self._read(number, word))
             # Before the reply, so that a caller who waits for this is woken after it.
             finished[0] = number = number + 1
+            finished_at[0] = now = monotonic()
             self.publish(reply)
+            if now > look_at:
+                look_at = now + _HOME_CHECK_SECONDS
+                home.go_back()
 
     def publish(self, reply: Reply) -> None:
         """Send a reply, and wake the caller if it is the last one that the caller sleeps for.
 
         Wake-up rule. A worker adds to its count, posts, and then reads `awaited` and all counts.
-        The caller silences the doorbell, writes `awaited`, posts to a semaphore of its own, takes
-        all posted replies, and sleeps only if they are too few. A post synchronises memory, so
-        whichever of these parties posts last sees what all the others wrote. If that is the
-        caller, it finds the replies. If it is a worker, it rings, after the silence.
+        The caller writes `awaited`, posts to a semaphore of its own, reads all counts, and sleeps
+        only if they fall short. A post synchronises memory, so whichever of these parties posts
+        last sees what all the others wrote. If that is the caller, it does not sleep. If it is a
+        worker, it rings, and the doorbell stays readable until the caller has woken. A worker
+        clears `awaited` only just before it rings. For a failure it rings in any case.
         """
-        outbox, tally = self._outbox, self._tally
-        number, urgent = tally.replies[self._worker], False
+        outbox, count, urgent = self._outbox, self._count, False
+        number = count[0]
         if type(reply) is int:
             outbox.words[number % outbox.cells] = reply
             if outbox.holds_memory:
@@ -70,15 +84,16 @@ class Server:
         else:
             self._write(number, reply)
             urgent = type(reply) is Done and bool(reply.failures)
-        tally.replies[self._worker] = number + 1
-        self._replies.release()
-        awaited = tally.awaited[0]
-        if awaited and (urgent or sum(tally.replies) >= awaited):
+        count[0] = number + 1
+        self._post()
+        awaited = self._awaited[0]
+        if urgent or (awaited and sum(self._tally.replies) >= awaited):
+            self._awaited[0] = 0  # spares the others a ring
             self._ring()
 
     def _read(self, number: int, word: int) -> Request:
         if word != PICKLED:
-            env_ids = array.array("i")
+            env_ids = array.array("I")
             env_ids.frombytes(self._block.requests.read_body(number))
             return Step(-word, env_ids.tolist())
         self._block.mark[0] = self._transfer

@@ -2,39 +2,60 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from os import sched_yield
 from time import monotonic
 
-_SPIN_SECONDS = 0.001
+_SPIN_SECONDS = 0.001  # of our own time
+_OWN_LAP_SECONDS = 0.00005  # the rest of a longer yield was another process's time
 # A yield to a busy process costs that one's whole time slice, whereas a sleeper is let in as soon
-# as it is woken. One yield that takes this long shows such a process.
-_SLICE_SECONDS = 0.0012
-_MAX_REST = 2048
-_FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one bad spin
+# as it is woken. A yield that is long, and ends well after what we wait for, shows such a process.
+_SLICE_SECONDS, _LATE_SECONDS = 0.0012, 0.0003
+_MAX_CROWDED_REST, _MAX_MISSED_REST = 2048, 256
+_UNTIMED_WAITS = 0 if __import__("os").environ.get("NU") else 16
+_FORGIVEN_MISSES = 3  # in a row, as one slow step proves little
+_FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost slice
 
 
 class Spinner:
-    """When spins keep expiring or losing the core, it sits out twice as many waits each time."""
+    """When spins keep expiring or losing the core, it sits out twice as many waits each time.
 
-    def __init__(self) -> None:
-        self._rest = 0
+    `happened_at[0]` is the time of the awaited event, if that is known.
+    """
+
+    def __init__(self, happened_at: Sequence[float] = (0.0,)) -> None:
+        self._happened_at = happened_at
+        self._rest = self._untimed = 0
         self._penalty = 0.0
+        self._misses = 0
 
     def wait(self, counts: memoryview, total: int) -> bool:
         """Yield the core until shared counts add up to `total`. Return False to sleep instead."""
-        if self._rest:
+        if self._untimed:  # where the other party shares our core, one yield is the whole wait
+            self._untimed -= 1
+            sched_yield()
+            if sum(counts) >= total:
+                return True
+        elif self._rest:
             self._rest -= 1
             return sum(counts) >= total
-        now = monotonic()
-        deadline = now + _SPIN_SECONDS
-        while now < deadline:
+        spent, now = 0.0, monotonic()
+        while spent < _SPIN_SECONDS:
             sched_yield()
             before, now = now, monotonic()
-            if now - before > _SLICE_SECONDS:
-                break
+            lap = now - before
             if sum(counts) >= total:
-                self._penalty *= _FORGIVEN_BY
+                if lap > _SLICE_SECONDS and now - self._happened_at[0] > _LATE_SECONDS:
+                    self._penalty = min(2 * self._penalty + 0.25, _MAX_CROWDED_REST)
+                    self._rest, self._untimed = int(self._penalty), 0
+                else:
+                    self._penalty *= _FORGIVEN_BY
+                    self._misses = 0
+                    self._untimed = self._untimed or _UNTIMED_WAITS * (self._penalty < 0.1)
                 return True
-        self._penalty = min(2 * self._penalty + 0.25, _MAX_REST)
-        self._rest = int(self._penalty)
-        return sum(counts) >= total
+            spent += lap if lap < _OWN_LAP_SECONDS else _OWN_LAP_SECONDS
+        self._misses += 1
+        if self._misses > _FORGIVEN_MISSES:
+            self._rest = min(1 << min(self._misses - _FORGIVEN_MISSES, 30), _MAX_MISSED_REST)
+            self._untimed = 0
+        return False

@@ -186,8 +186,8 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         if named is not None and as_env_ids(named, self.env_num) == waiting:
             count, timeout = len(waiting), None  # how AsyncCollector drains them before a reset
         try:
-            rows = pool.recv(count, timeout, as_they_are, or_more=True)
-            return rows if len(rows.env_ids) else pool.recv(1, None, as_they_are, or_more=True)
+            rows = pool.recv(count, timeout, as_they_are, True)
+            return rows if len(rows.env_ids) else pool.recv(1, None, as_they_are, True)
         finally:
             stepping = set(waiting)
             with contextlib.suppress(ShmvecError):  # the error above says why it cannot tell
