@@ -34,7 +34,7 @@ class History:
         self.has_row = np.zeros(len(factories), np.bool_)
 
     def note_seed(self, env_id: int, seed: Any) -> None:
-        if isinstance(seed, int | np.integer) and seed >= 0:
+        if isinstance(seed, (int, np.integer)) and seed >= 0:
             self._seeds[env_id] = int(seed)
             self._rebuilds.pop(env_id, None)
 

@@ -71,8 +71,7 @@ class Reader:
             if tree.leaves[index].dtype is None
         ]
         self._is_one_array = tree.is_leaf and not self._loose
-        is_plain = self._is_one_array and len(ring.observations) == 1
-        self._plain_obs = ring.observations[HOME_SLOT][0] if is_plain else None  # always copied
+        self._home = ring.observations[HOME_SLOT][0] if self._is_one_array else ring.rewards
 
     def read_all(self, slot: int, extras: dict[int, Extras] | None) -> Rows:
         ring, rows = self._ring, Rows()
@@ -84,10 +83,12 @@ class Reader:
             rows.first, rows.reward_types = ring.first.copy(), ring.reward_types.tobytes()
         if self.columns.plans:
             rows.blocks = self.columns.read(None)
-        if self._plain_obs is not None and not extras:
-            rows.obs = self._plain_obs.copy()
-        else:
+        if extras or not self._is_one_array:
             self._complete(rows, self._lender.hand_over(slot), extras or {})
+        elif slot == HOME_SLOT:
+            rows.obs = self._home.copy()
+        else:
+            rows.obs = self._lender.lend_one(slot)
         return rows
 
     def read(self, env_ids: list[int], extras: dict[int, Extras]) -> Rows:
@@ -102,10 +103,10 @@ class Reader:
             rows.reward_types = ring.reward_types[index].tobytes()
         if self.columns.plans:
             rows.blocks = self.columns.read(index)
-        arrays = ring.observations[HOME_SLOT]
         if self._is_one_array and not extras:
-            rows.obs = arrays[0].take(index, 0)
+            rows.obs = self._home.take(index, 0)
             return rows
+        arrays = ring.observations[HOME_SLOT]
         leaves = [None if array is None else array.take(index, 0) for array in arrays]
         if extras:
             extras = {row: extras[each] for row, each in enumerate(env_ids) if each in extras}

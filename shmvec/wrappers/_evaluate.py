@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import numbers
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,6 +23,9 @@ from shmvec.wrappers._dataset import size_of
 from shmvec.wrappers._finite import FiniteEpisodes
 from shmvec.wrappers._normalize import Normalizer
 from shmvec.wrappers._pass import EpisodeResult
+
+_QUICK_POLICY_SECONDS = 0.0002
+_GATHER_SECONDS = 0.003
 
 
 def evaluate(
@@ -68,18 +73,23 @@ def _run(
 ) -> None:
     finite.send_reset(seed=seed)
     tree, split = Tree(finite.single_observation_space), ActionSplitter(finite.single_action_space)
-    finished = 0
+    finished, policy_seconds = 0, math.inf
     while in_flight := len(finite.in_flight):
-        # Half, so that the other half keeps the workers busy while the policy runs.
-        batch = finite.recv((in_flight + 1) // 2)
+        if policy_seconds > _QUICK_POLICY_SECONDS:
+            # Half, so that the other half keeps the workers busy while the policy runs.
+            batch = finite.recv((in_flight + 1) // 2)
+        elif not len((batch := finite.recv(None, _GATHER_SECONDS)).env_ids):
+            batch = finite.recv(1)
         obs, ids, ended = batch.obs, batch.env_ids, batch.terminated | batch.truncated
-        if ended.any():
-            finite.send_reset(ids[ended])
-            show(finished := finished + int(ended.sum()))
+        over = ids[ended]
+        if len(over):
+            show(finished := finished + len(over))
             rows = (~ended).nonzero()[0]
             obs, ids = _rows.take_obs(tree, obs, rows), ids[rows]
         if len(ids):
+            started = time.perf_counter()
             actions = policy(obs)
+            policy_seconds = time.perf_counter() - started
             try:
                 if type(actions) is not np.ndarray or actions.shape[:1] != ids.shape:
                     split(actions, len(ids))
@@ -87,6 +97,8 @@ def _run(
                 message = f"the policy must return one action for each of its {len(ids)} rows"
                 raise type(error)(f"{message}: {error}") from None
             finite.send(actions, ids)
+        if len(over):
+            finite.send_reset(over)
 
 
 class _Unlabelled(Wrapper):

@@ -101,7 +101,7 @@ class FiniteEpisodes(Wrapper):
         self._seed: int | None = None
         self._results: dict[Key, EpisodeResult] = {}
         self._resuming = False
-        self._in_flight: set[int] = set()
+        self._in_flight = np.zeros(0, np.bool_)  # by env, once a pass has begun
         self._held: dict[int, Batch] = {}  # same-step mode: last rows that wait for their reset
         self._shown: Any = None  # each env's latest observation
         # With failures recorded: envs that cannot step on, and those whose row is to say so.
@@ -120,7 +120,7 @@ class FiniteEpisodes(Wrapper):
 
     @property
     def in_flight(self) -> Array:
-        return np.array(sorted(self._in_flight), np.int64)
+        return self._in_flight.nonzero()[0]
 
     def state_dict(self) -> dict[str, Any]:
         """Return what it takes to resume this pass. Unfinished episodes will start again."""
@@ -129,7 +129,7 @@ class FiniteEpisodes(Wrapper):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `reset` or `send_reset` resume a pass over the same dataset."""
         self._seed, self._results = _state.load(state, self._identity())
-        self._resuming, self._pass, self._in_flight = True, None, set()
+        self._resuming, self._pass, self._in_flight[:] = True, None, False
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Start a pass. With a `reset_mask`, start the next samples of those envs instead."""
@@ -161,12 +161,16 @@ class FiniteEpisodes(Wrapper):
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Step these envs. One that has finished starts its next sample, or else stays idle."""
-        current, ids = self._current(), self._checked_ids(env_ids)
+        current = self._current()
+        if arguments.is_id_array(env_ids) and not self._broken:
+            # The usual case. The envs beneath refuse whatever else is wrong with these ids.
+            can_step = (current.running > self._in_flight).take(env_ids, mode="clip")
+            if np.count_nonzero(can_step) == len(env_ids):
+                self._step(actions, env_ids)
+                return
+        ids = self._checked_ids(env_ids)
         index = np.array(ids, np.intp)
         running = current.running[index]
-        if running.all() and not self._broken:
-            self._step(actions, index)
-            return
         checked = self._split(actions, len(ids))
         broken = running & np.isin(index, list(self._broken))
         rows = (running & ~broken).nonzero()[0]
@@ -176,15 +180,17 @@ class FiniteEpisodes(Wrapper):
 
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """Return the first `k` rows, or fewer once fewer envs have work."""
-        check_count("k", k, minimum=0)
-        arguments.check_timeout(timeout)
-        self._current()
-        wanted = len(self._in_flight) if k is None else min(k, len(self._in_flight))
+        if type(k) is not int or k < 0:
+            check_count("k", k, minimum=0)
+        if type(timeout) is not float or timeout < 0:
+            arguments.check_timeout(timeout)
+        wanted = int(np.count_nonzero(self._in_flight))
+        wanted = wanted if k is None else min(k, wanted)
         if self._mode is not AutoresetMode.SAME_STEP:
             batch, _ = self._receive(wanted, timeout)
         else:
             batch = self._receive_same_step(wanted, timeout)
-        self._in_flight.difference_update(batch.env_ids.tolist())
+        self._in_flight[batch.env_ids] = False
         return batch
 
     def _identity(self) -> _state.Identity:
@@ -211,7 +217,7 @@ class FiniteEpisodes(Wrapper):
         finish = functools.partial(_finish, results, self._on_result)
         self._pass = Pass(episodes, finish, self.num_envs, self._max_steps, self._records)
         self._results, self._resuming = results, False
-        self._in_flight, self._held, self._shown = set(), {}, None
+        self._in_flight, self._held, self._shown = np.zeros(self.num_envs, np.bool_), {}, None
         self._broken, self._unreported = set(), []
 
     def _drain(self) -> None:
@@ -244,13 +250,13 @@ class FiniteEpisodes(Wrapper):
         return ids
 
     def _require_idle(self, env_ids: Any) -> None:
-        if self._pass is not None and not self._in_flight.isdisjoint(env_ids):
-            raise still_in_flight(self._in_flight.intersection(env_ids))
+        if self._pass is not None and (busy := [each for each in env_ids if self._in_flight[each]]):
+            raise still_in_flight(busy)
 
     def _step(self, actions: Any, env_ids: Array) -> None:
         if len(env_ids):
             self.env.send(actions, env_ids)
-            self._in_flight.update(env_ids.tolist())
+            self._in_flight[env_ids] = True
 
     def _start(self, env_ids: list[int]) -> list[int]:
         """Reset those of these envs that have an episode or can get one, and return them."""
@@ -261,7 +267,8 @@ class FiniteEpisodes(Wrapper):
             kwargs = [current.episodes[env_id].kwargs for env_id in ids]
             self.env.send_reset(ids, None, arguments.Episodes(kwargs, self._records))
             current.start(ids)
-            self._in_flight.update(ids)
+            for env_id in ids:
+                self._in_flight[env_id] = True
             self._broken.difference_update(ids)
         return ids
 
@@ -278,7 +285,7 @@ class FiniteEpisodes(Wrapper):
         except BaseException as error:
             if batch is not None or not isinstance(error, ReentryError):
                 current.failure = error
-                self._in_flight.clear()
+                self._in_flight[:] = False
             raise
         return batch, ended
 
@@ -294,7 +301,9 @@ class FiniteEpisodes(Wrapper):
                 self._current().blame(error)
                 self._broken.update(lost_envs(error))
                 coming = {*self.env.in_flight.tolist(), *self._unreported}
-                self._report_lost(sorted((self._broken & self._in_flight) - coming))
+                self._report_lost(
+                    sorted(self._broken.intersection(self.in_flight.tolist()) - coming)
+                )
         if self._unreported or not parts:
             ids, self._unreported = self._unreported[:count], self._unreported[count:]
             no, obs = (
@@ -306,11 +315,11 @@ class FiniteEpisodes(Wrapper):
                 np.array(ids, np.int64), obs, np.zeros(len(ids)), no, ~no, no.copy(), infos
             )
             parts.append(lost)
-        return _rows.join(self._tree, parts)
+        return parts[0] if len(parts) == 1 else _rows.join(self._tree, parts)
 
     def _report_lost(self, env_ids: list[int]) -> None:
         self._unreported += env_ids
-        self._in_flight.update(env_ids)
+        self._in_flight[env_ids] = True
 
     def _receive_same_step(self, count: int, timeout: float | None) -> Batch:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -403,7 +412,7 @@ def _is_an_envs_fault(error: Exception) -> bool:
 
 
 def _label(infos: dict[str, Any], index: Array, repeat: Array) -> None:
-    everyone = np.ones(len(index), np.bool_)
+    everyone = index >= NO_SAMPLE
     for key, ours in zip(LABELS, (index, repeat, index != NO_SAMPLE), strict=True):
         if key in infos and not _agrees(infos, key, ours):
             raise BadValueError(

@@ -126,7 +126,7 @@ class ShmTransport(Transport):
         tally, awaited = self._tally, wanted
         for link in self._links:
             awaited += link.counted[0] if link.gone or not link.connected else link.read
-        if eager and (timeout is None or timeout > _EXIT_CHECK_SECONDS) and self._all_connected:
+        if eager and (timeout is None or timeout > 0.001) and self._all_connected:
             self._spinner.wait(tally.replies, awaited)
         tally.awaited[0] = awaited
         self._fence.release()

@@ -12,7 +12,7 @@ _OWN_LAP_SECONDS = 0.00005  # the rest of a longer yield was another process's t
 # as it is woken. A yield that is long, and ends well after what we wait for, shows such a process.
 _SLICE_SECONDS, _LATE_SECONDS = 0.0012, 0.0003
 _MAX_CROWDED_REST, _MAX_MISSED_REST = 2048, 256
-_UNTIMED_WAITS = 0 if __import__("os").environ.get("NU") else 16
+_UNTIMED_WAITS = 16
 _FORGIVEN_MISSES = 3  # in a row, as one slow step proves little
 _FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost slice
 
