@@ -7,8 +7,13 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from gymnasium.error import UnregisteredEnv
+
 from shmvec._data import pickling
 from shmvec._errors import BadValueError, NotPicklableError, blame, from_signal_handler
+
+suggest_fork = False  # true in a worker that was started clean only because a fork was unsafe
+_MISSING_SETUP = (LookupError, NameError, AttributeError, ImportError, OSError, UnregisteredEnv)
 
 
 class RemoteTraceback(Exception):  # noqa: N818
@@ -28,6 +33,7 @@ class Failure:
         self.crashed = not isinstance(error, BadValueError | NotPicklableError)
         self.env_intact = isinstance(error, NotPicklableError)
         self.remark: str | None = None
+        self.hint = _hint(operation, error)
         self.restarted = False
         self._error: Exception | None = error
         self._whole: bytes | None = None
@@ -60,8 +66,8 @@ class Failure:
             error = self._rebuild()
             error.__cause__ = RemoteTraceback(f"{where}:\n\n{self.traceback}")
         add_note(error, f"{where}.")
-        if self.remark is not None:
-            add_note(error, self.remark)
+        for note in filter(None, (self.remark, self.hint)):
+            add_note(error, note)
         return error
 
     def as_note(self) -> str:
@@ -108,6 +114,18 @@ def add_note(error: BaseException, note: str) -> None:
     cause = error.__cause__
     if not hasattr(BaseException, "add_note") and isinstance(cause, RemoteTraceback):
         cause.args = (f"{cause}\n{note}",)
+
+
+def _hint(operation: str, error: Exception) -> str | None:
+    if type(error).__name__ == "BdbQuit":
+        return "A worker has no terminal. To debug an env, pass num_workers=0."
+    missing = isinstance(error, _MISSING_SETUP) or "NoneType" in _safe_str(error)
+    if suggest_fork and missing and operation in ("construction", "reset", "step"):
+        return (
+            "This worker did not inherit what your process has set up, such as patched modules or "
+            'open files. If the env needs that, pass context="fork".'
+        )
+    return None
 
 
 def _safe_str(error: BaseException) -> str:

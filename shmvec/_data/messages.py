@@ -33,6 +33,7 @@ INFO: Final = "info"  # pickled
 OBS: Final = "observation"  # pickled leaves of no fixed shape, or a whole unchecked observation
 FINAL: Final = "final observation or info"  # observation, whether that is raw, and info or None
 REWARD: Final = "reward"  # pickled, if it is no plain number
+FLAGS: Final = "done flags"  # pickled, if an unchecked env has them for each agent
 Extras: TypeAlias = "dict[str, Any]"
 
 
@@ -64,7 +65,16 @@ class Call(NamedTuple):
 
 class Build(NamedTuple):
     id: int
-    factories: Sequence[bytes | None]  # None for one that the worker has inherited
+    factories: Sequence[bytes | None]  # None for one that the worker has already
+    entropy: tuple[int, ...] | None  # for the global generators, unless they are the caller's
+    may_regroup: bool  # whether to stop as soon as the envs need processes of their own
+
+
+class NeedsOwnProcess(NamedTuple):
+    """It may end the results of a `Build`."""
+
+    reason: str
+    changes_results: bool
 
 
 class Attach(NamedTuple):
@@ -77,6 +87,7 @@ class Revive(NamedTuple):
 
     id: int
     revivals: list[Revival]
+    entropy: tuple[int, ...] | None
 
 
 class Revival(NamedTuple):
@@ -87,6 +98,7 @@ class Revival(NamedTuple):
     last_obs: bytes | None  # the last observation that reached the pool
     last_step: bytes | None  # from an `Ended` whose row never came
     episode_over: bool
+    rebuilds: int
 
 
 class Done(NamedTuple):
@@ -112,7 +124,7 @@ class Answer(NamedTuple):
     """The reply to any request that writes no rows."""
 
     request: int
-    results: list[bytes | Failure]
+    results: list[Any]  # pickled, or a `Failure`
 
 
 class Waiting(NamedTuple):

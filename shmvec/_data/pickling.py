@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import sys
+import types
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from shmvec._data import script
 from shmvec._errors import NotPicklableError, from_signal_handler
 
 # Protocol 5 would keep a read-only array read-only, and results must be writable.
@@ -23,40 +27,97 @@ _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 _received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
+# In a worker: the classes and large objects that came with its pool's factories, by number.
+known_objects: list[Any] = []
+
+
+class Known(NamedTuple):
+    """The caller's record of what the workers of one pool have already."""
+
+    numbers: dict[int, int]  # by `id`; whoever makes this keeps those objects alive
+    script: script.Snapshot | None
+
+
 def _sent_class(token: int) -> type:
     return _sent_classes[token]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, to_caller: bool) -> None:
+def _known_object(number: int) -> Any:
+    return known_objects[number]
+
+
+def note_sent(cls: type) -> None:
+    """Let a class of the caller's come back by reference."""
+    _sent_classes[id(cls)] = cls
+
+
+class _ScriptGlobals:
+    def __reduce__(self) -> Any:
+        return script.shared_globals, ()
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, to_caller: bool, known: Known | None = None) -> None:
         super().__init__(file, _PROTOCOL)
         self.to_caller = to_caller
+        self.known = known
         self.classes: dict[int, type] = {}
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.CodeType:  # cloudpickle would drop the file's name
+            return marshal.loads, (marshal.dumps(obj),)
         if not isinstance(obj, type):
-            return super().reducer_override(obj)
+            return self._bound_to_script(obj, super().reducer_override(obj))
+        if self.known is not None and id(obj) in self.known.numbers:
+            return _known_object, (self.known.numbers[id(obj)],)
         if self.to_caller and obj in _received_classes:
             return _sent_class, (_received_classes[obj],)
         if self.to_caller and _sent_classes.get(id(obj)) is obj:
             return _sent_class, (id(obj),)  # the worker is a fork of the caller, or the caller
         reduced = super().reducer_override(obj)
         if reduced is not NotImplemented and not self.to_caller:
-            self.classes[id(obj)] = _sent_classes[id(obj)] = obj
+            self.classes[id(obj)] = obj
+            note_sent(obj)
         return reduced
 
+    def _bound_to_script(self, function: Any, reduced: Any) -> Any:
+        """See script.py. The reduction of a function is cloudpickle's since version 3.0."""
+        snapshot = self.known and self.known.script
+        if (
+            not snapshot
+            or type(function) is not types.FunctionType
+            or reduced is NotImplemented
+            or function.__globals__ is not script.own_globals()
+        ):
+            return reduced
+        make, (code, _, *rest), state, _, _, setter = reduced
+        if not snapshot.still_holds(state[1]["__globals__"]):
+            return reduced
+        arguments = (code, _ScriptGlobals(), *rest)
+        return make, arguments, (setter, state), None, None, script.set_function_state
 
-def dumps_by_value(value: Any, *, to_caller: bool = False) -> bytes:
+
+class _Unpickler(pickle.Unpickler):
+    resolve: Any
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self.resolve(reference)
+
+
+def dumps_by_value(value: Any, *, to_caller: bool = False, known: Known | None = None) -> bytes:
     """Pickle anything that cloudpickle can, such as a lambda or a class defined in a notebook."""
     file = io.BytesIO()
+    return dump_with(Pickler(file, to_caller, known), file, value)
+
+
+def dump_with(pickler: Pickler, file: io.BytesIO, value: Any) -> bytes:
     file.write(_WITH_CLASSES)
-    pickler = _Pickler(file, to_caller)
     pickler.dump(value)
     pickler.dump(dict(pickler.classes))
     return file.getvalue()
 
 
-def dumps(value: Any, what: str, *, to_caller: bool = False) -> bytes:
+def dumps(value: Any, what: str, *, to_caller: bool = False, known: Known | None = None) -> bytes:
     """Pickle `value` the fastest way that is right. `what` names it if it cannot be pickled."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         # Several times faster than numpy's own reduction for small arrays.
@@ -69,7 +130,7 @@ def dumps(value: Any, what: str, *, to_caller: bool = False) -> bytes:
         if from_signal_handler(error):
             raise
     try:
-        return dumps_by_value(value, to_caller=to_caller)
+        return dumps_by_value(value, to_caller=to_caller, known=known)
     except Exception as error:
         if from_signal_handler(error):
             raise
@@ -77,7 +138,7 @@ def dumps(value: Any, what: str, *, to_caller: bool = False) -> bytes:
         raise NotPicklableError(f"{what}{place} cannot be pickled: {error}") from error
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, persistent_load: Callable[[Any], Any] | None = None) -> Any:
     """Undo `dumps` or `dumps_by_value`."""
     tag = data[:1]
     if tag == _ARRAY:
@@ -87,7 +148,8 @@ def loads(data: bytes) -> Any:
         return pickle.loads(data)
     file = io.BytesIO(data)
     file.seek(1)
-    unpickler = pickle.Unpickler(file)
+    unpickler = _Unpickler(file)
+    unpickler.resolve = persistent_load
     value = unpickler.load()
     for token, cls in unpickler.load().items():
         _received_classes[cls] = token

@@ -121,7 +121,7 @@ def checked(value: Any, leaf: Leaf, what: str) -> Array:
     if array.dtype == dtype:
         return array
     kind = array.dtype.kind
-    all_real = kind == "O" and all(isinstance(item, numbers.Real) for item in array.flat)
+    all_real = kind == "O" and all(isinstance(item, numbers.Real | np.bool_) for item in array.flat)
     if kind not in "biuf" and not all_real:
         raise _refusal(leaf, what, f"is {reprlib.repr(value)}, which is not real numbers")
     try:

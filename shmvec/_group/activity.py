@@ -16,6 +16,10 @@ BUILD: Final = 4
 CLOSE: Final = 5
 TRANSFER: Final = 6  # our own pickling, which no env is to blame for
 
+# The bits of an env's state, from which the caller learns what a close has cut off.
+OPEN: Final = 1
+CUT_SHORT: Final = 2
+
 NAMES: Final = {
     STEP: "step",
     RESET: "reset",

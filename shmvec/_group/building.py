@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-from shmvec._data import pickling
 from shmvec._errors import NotPicklableError, ShmvecError
 from shmvec._group.registry import RegistrationError
 
@@ -33,9 +32,9 @@ def describe(env: Any) -> Description:
     return Description(*(getattr(env, name, None) for name in Description._fields))
 
 
-def load_factory(pickled: bytes) -> Any:
+def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
     try:
-        return pickling.loads(pickled)
+        return load(source)
     except Exception as error:
         raise FactoryNotPortableError(f"a worker cannot unpickle the factory: {error!r}") from error
 

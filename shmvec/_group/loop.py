@@ -161,6 +161,8 @@ class Loop:
                         rewards[member.row] = reward
                     else:
                         writer.reward(member, reward)
+                    if terminated is not False or truncated is not False:
+                        terminated, truncated = writer.flags(member, terminated, truncated)
                     if terminated or truncated:
                         row, (ends, cuts, firsts) = member.row, self._flags
                         ends[row], cuts[row], firsts[row] = terminated, truncated, False
@@ -201,7 +203,7 @@ class Loop:
     def _reset_at_once(self, command: int, member: Member, step: Any) -> tuple[Any, Any]:
         """Capture the end of an episode, and return the start of the next."""
         writer, (obs, *_, info) = self._writer, step
-        lost = member.driver is not member.env and "restarted" in (info or ())
+        lost = member.driver is not member.live and "restarted" in (info or ())
         plain = writer.check_final(member, command & SLOT_MASK, obs)
         try:
             writer.final(member, obs, plain, info)

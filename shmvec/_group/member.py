@@ -15,6 +15,7 @@ class Member:
         "env",
         "env_id",
         "flagged",
+        "live",
         "obs",
         "pack_info",
         "reset_due",
@@ -35,7 +36,8 @@ class Member:
         self.step_mark = activity.mark_of(activity.STEP, env_id)
         self.reset_mark = activity.mark_of(activity.RESET, env_id)
         self.env: Any = None
-        self.driver: Any = None  # what is stepped and reset: the env, or a stand-in for it
+        self.live: Any = None  # the env, or what runs it with its own global generators
+        self.driver: Any = None  # what is stepped and reset: that, or a `LostEpisode`
         self.obs: Any = None  # its last observation
         self.slot: int | None = None  # where that was written
         self.targets: list[Any] = []  # the env's place in each slot
@@ -71,8 +73,8 @@ class LostEpisode:
         self.last_step = None
         if kwargs.get("seed") is None and self._seed is not None:
             kwargs["seed"] = self._seed
-        result = self._member.env.reset(**kwargs)
-        self._member.driver = self._member.env
+        result = self._member.live.reset(**kwargs)
+        self._member.driver = self._member.live
         return result
 
 

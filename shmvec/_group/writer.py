@@ -20,6 +20,7 @@ from shmvec._errors import BadValueError
 from shmvec._group import activity
 from shmvec._group.member import Member
 
+_BOOLS = (bool, np.bool_)
 _REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
 
 
@@ -158,13 +159,28 @@ class RowWriter:
             member.reward_type = type(reward)
         else:
             member.reward_type, code = None, 0
-            if self._checked:
+            if self._checked and not _has_objectives(reward):
                 reward = _as_number(reward, member.env_id)
             else:
                 self._add(member, messages.REWARD, self.dumps(member, reward, "reward"))
                 reward = 0.0
         self._rewards[member.row] = reward
         self._reward_types[member.row] = code
+
+    def flags(self, member: Member, terminated: Any, truncated: Any) -> tuple[Any, Any]:
+        """Return two truth values. Flags for each agent pass only where nothing is checked."""
+        if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
+            return terminated, truncated
+        flags = (terminated, truncated)
+        if not any(isinstance(each, Mapping) or np.size(each) != 1 for each in flags):
+            return bool(np.ravel(terminated)[0]), bool(np.ravel(truncated)[0])
+        if self._checked:
+            raise BadValueError(
+                f"env {member.env_id}: terminated and truncated are {reprlib.repr(flags)}; "
+                "expected one bool each"
+            )
+        self._add(member, messages.FLAGS, self.dumps(member, flags, "done flags"))
+        return False, False
 
     def start_of_episode(self, member: Member) -> None:
         ring, row = self._ring, member.row
@@ -270,10 +286,18 @@ def _int_range(leaf: Leaf) -> range:
     return range(limits.min, limits.max + 1)
 
 
+def _has_objectives(reward: Any) -> bool:
+    """Return whether a reward is several real numbers, as a multi-objective env's is."""
+    try:
+        return np.size(reward) > 1 and np.asarray(reward).dtype.kind in "biuf"
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
 def _as_number(reward: Any, env_id: int) -> float:
     try:
         if hasattr(reward, "__float__") and not np.iscomplexobj(reward):
             return float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError, RuntimeError):
         pass
-    raise BadValueError(f"env {env_id}: reward is {reprlib.repr(reward)}; expected one real number")
+    raise BadValueError(f"env {env_id}: reward is {reprlib.repr(reward)}; expected real numbers")

@@ -20,12 +20,14 @@ _EVERY_ROW = slice(None)
 class History:
     """Seeds and attributes are always kept. Rows are kept only if `record` is called."""
 
-    def __init__(self, factories: Sequence[bytes | None]) -> None:
+    def __init__(self, factories: Sequence[bytes | None], entropy: tuple[int, ...] | None) -> None:
+        self.entropy = entropy
         self.ring: Ring | None = None
         self._factories = factories
         self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
         self._seeds: dict[int, int] = {}
-        self._rebuilds: Counter[int] = Counter()
+        self._rebuilds: Counter[int] = Counter()  # since the last seed
+        self._all_rebuilds: Counter[int] = Counter()
         self._faults: Counter[Hashable] = Counter()
         self._just_rebuilt: set[int] = set()
         self._leaves: list[Any] = []
@@ -90,6 +92,7 @@ class History:
 
     def revival(self, env_id: int, last_step: bytes | None) -> Revival:
         self._rebuilds[env_id] += 1
+        self._all_rebuilds[env_id] += 1
         if last_step is None:
             self._just_rebuilt.add(env_id)
         seed = None
@@ -104,6 +107,7 @@ class History:
             self._last_obs(env_id) if self.has_row[env_id] else None,
             last_step,
             bool(self._episode_over[env_id]),
+            self._all_rebuilds[env_id],
         )
 
     def _last_obs(self, env_id: int) -> bytes:

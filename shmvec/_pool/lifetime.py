@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
+import warnings
 import weakref
 from typing import Any
 
-from shmvec._pool.startup import CLOSE_GRACE_SECONDS
-from shmvec._transport.base import Transport
+from shmvec._errors import name_envs
+from shmvec._transport.base import Grace, Transport
 
 _pools: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -18,15 +19,26 @@ class Lifetime:
 
     def __init__(self, pool: Any, transport: Transport) -> None:
         self._transport: Transport | None = transport
-        self._finalizer = weakref.finalize(pool, self.close, CLOSE_GRACE_SECONDS)
+        self._finalizer = weakref.finalize(pool, self.close, Grace.of(None), False)
         self._finalizer.atexit = False  # a daemon thread may be inside the pool by then
         _pools.add(pool)
 
-    def close(self, grace: float) -> None:
-        if self._transport is not None:
-            self._transport.close(grace)
-            self._transport = None
-            self._finalizer.detach()
+    def close(self, grace: Grace, asked: bool) -> None:
+        """Work that is interrupted gets a warning only if the close was `asked` for."""
+        if self._transport is None:
+            return
+        interrupted, unclosed = self._transport.close(grace)
+        self._transport = None
+        self._finalizer.detach()
+        parts = [f"the work of {name_envs(interrupted)} was interrupted"] * bool(
+            interrupted and asked
+        )
+        parts += [f"{name_envs(unclosed)} did not finish closing"] * bool(unclosed)
+        if parts:
+            text = (
+                f"When the pool closed, {' and '.join(parts)}. close(timeout=...) gives more time."
+            )
+            warnings.warn(text, RuntimeWarning, stacklevel=5)
 
     def disown(self) -> None:
         if self._transport is not None:
@@ -38,7 +50,7 @@ class Lifetime:
 @atexit.register
 def _close_pools() -> None:
     for pool in list(_pools):
-        pool.close()
+        pool.close(asked=False)
 
 
 def _disown_pools() -> None:

@@ -53,6 +53,11 @@ def check_count(name: str, value: Any, *, minimum: int) -> None:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
 
 
+def check_timeout(timeout: Any) -> None:
+    if timeout is not None and not (is_number(timeout) and timeout >= 0):
+        raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+
+
 def check_num_envs(num_envs: Any, name: str = "num_envs") -> None:
     check_count(name, "None" if num_envs is None else num_envs, minimum=1)
     if num_envs > MAX_ENVS:

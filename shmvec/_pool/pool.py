@@ -46,9 +46,10 @@ from shmvec._pool import reports, startup, turns
 from shmvec._pool.hangs import HangWatch
 from shmvec._pool.lending import Lender, slot_count
 from shmvec._pool.lifetime import Lifetime
-from shmvec._pool.options import PoolOptions, check_env_ids
+from shmvec._pool.options import PoolOptions, check_env_ids, check_timeout
 from shmvec._pool.reader import Reader, Rows
 from shmvec._pool.requests import Call, Splitter
+from shmvec._transport.base import Grace
 
 _log = logging.getLogger("shmvec")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -58,7 +59,7 @@ _LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn o
 _WHOLE = slice(None)
 _NEVER_USUAL: Any = (None,) * 4
 _CLOSED = "it was closed"
-_RESOURCES = ("_transport", "_inbox", "_history", "_actions", "_lender", "_reader")
+_RESOURCES = ("_transport", "_inbox", "_history", "_actions", "_lender", "_reader", "_splitter")
 
 
 def _operation(method: _Method) -> _Method:
@@ -104,7 +105,9 @@ class Pool:
         self._transport, self._ledger, self._history, self._inbox, self.descriptions = started
         self._lifetime = Lifetime(self, self._transport)
         self._build_seconds = monotonic() - began
-        self._splitter = Splitter(self._ledger.worker_of, self._transport.in_process)
+        self._splitter = Splitter(
+            self._ledger.worker_of, self._transport.in_process, self._transport.known
+        )
         self._num_groups = len(self._ledger.groups)
         self.options = options
         self.num_envs = len(factories)
@@ -570,7 +573,7 @@ class Pool:
     def _end_turn(self, token: object) -> None:
         if self._turn.get(0) is token:
             if self._left_to_release:
-                self._release(0.0)
+                self._release(Grace.of(0.0), False)
             del self._turn[0]
 
     def _mend(self) -> None:
@@ -591,16 +594,17 @@ class Pool:
             self.close()
             raise
 
-    def close(self, grace: float | None = None) -> None:
+    def close(self, timeout: float | None = None, *, asked: bool = True) -> None:
         """End the workers. A call under way in another thread, or beneath this one, ends too.
 
         Only the holder of the turn may free what a call uses. If that cannot be us, we stop the
         workers and leave the rest to it.
         """
-        grace = startup.CLOSE_GRACE_SECONDS if grace is None else grace
+        check_timeout(timeout)
+        grace = Grace.of(timeout)
         first, self._closed_because = not self._closed_because, self._closed_because or _CLOSED
         self._repeatable = False
-        turn_token, patience = object(), monotonic() + startup.CLOSE_GRACE_SECONDS
+        turn_token, patience = object(), monotonic() + Grace.of(None).stuck
         while (holder := turns.contend(self._turn, turn_token)) is not None:
             if not first:
                 return
@@ -610,7 +614,7 @@ class Pool:
                 self._left_to_release = True
                 return
             time.sleep(0.001)
-        self._release(grace)
+        self._release(grace, asked)
         del self._turn[0]
 
     def disown(self) -> None:
@@ -618,13 +622,13 @@ class Pool:
         self._repeatable = False
         self._lifetime.disown()
 
-    def _release(self, grace: float) -> None:
+    def _release(self, grace: Grace, asked: bool) -> None:
         self._repeatable = False
-        self._lifetime.close(grace)
         for name in _RESOURCES:
             vars(self).pop(name, None)
         self.descriptions = []
         self._ledger.forget_rows()
+        self._lifetime.close(grace, asked)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -13,7 +13,7 @@ from shmvec._data import messages, pickling
 from shmvec._data.messages import Extras
 from shmvec._data.ring import HOME_SLOT, REWARD_TYPES, Ring
 from shmvec._data.trees import Array, walk
-from shmvec._errors import NotPicklableError, blame, from_signal_handler, name_envs
+from shmvec._errors import BadValueError, NotPicklableError, blame, from_signal_handler, name_envs
 from shmvec._pool import info_columns
 from shmvec._pool.lending import Lender
 
@@ -46,6 +46,8 @@ class Rows:
     def env_rewards(self) -> Array | list[Any]:
         """Return the rewards in the envs' own types, or `rewards` if they were all floats."""
         odd = self.extras.get(messages.REWARD, {})
+        if self.rewards.ndim > 1:
+            return self.rewards.astype(np.result_type(*map(np.asarray, odd.values() or [0.0])))
         if not odd and not self.reward_types.strip(b"\0"):
             return self.rewards
         pairs = zip(self.reward_types, self.rewards.tolist(), strict=True)
@@ -60,6 +62,7 @@ class Reader:
 
     def __init__(self, ring: Ring, lender: Lender, observation_space: Any, detailed: bool) -> None:
         self._detailed = detailed
+        self._reward_shape: tuple[int, ...] = ()
         self.columns = info_columns.InfoColumns(ring)
         self._ring = ring
         self._lender = lender
@@ -118,6 +121,8 @@ class Reader:
             rows.extras = self._opened(rows.env_ids, extras)
         pickled, places = rows.extras.get(messages.OBS, {}), range(len(rows.env_ids))
         if self._ring.layout.checked:
+            if self._reward_shape or messages.REWARD in rows.extras:
+                self._widen_rewards(rows)
             for position, (leaf, batch) in enumerate(self._loose):
                 leaves[leaf] = batch([pickled[row][position] for row in places])
             rows.obs = self._tree.unflatten(leaves)
@@ -125,6 +130,23 @@ class Reader:
             rows.obs = [pickled[row] if row in pickled else leaves[0][row, ...] for row in places]
         else:
             rows.obs = leaves[0]
+
+    def _widen_rewards(self, rows: Rows) -> None:
+        """Give every row a reward for each objective. A row that took no step has a plain 0."""
+        given = rows.extras.get(messages.REWARD, {})
+        shape = self._reward_shape or np.shape(next(iter(given.values())))
+        wide = np.zeros((len(rows.env_ids), *shape))
+        bad = [
+            env_id
+            for row, env_id in enumerate(rows.env_ids)
+            if (np.shape(given[row]) != shape if row in given else rows.rewards[row] != 0)
+        ]
+        if bad:
+            message = f"{name_envs(bad)}: reward does not have the shape {shape} of the others"
+            raise blame(BadValueError(message), bad)
+        for row, reward in given.items():
+            wide[row] = reward
+        rows.rewards, self._reward_shape, self._is_one_array = wide, shape, False
 
     def _opened(
         self, env_ids: Sequence[int], extras: dict[int, Extras]

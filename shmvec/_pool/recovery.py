@@ -135,7 +135,7 @@ class Recovery:
         ledger = self._ledger
         self._being_rebuilt.add(worker)
         revivals = [self._history.revival(each, ledger.last_steps.get(each)) for each in env_ids]
-        self._transport.send(worker, Revive(ledger.new_id(), revivals))
+        self._transport.send(worker, Revive(ledger.new_id(), revivals, self._history.entropy))
         self._being_rebuilt.discard(worker)
 
     def _replay(self, worker: int, env_ids: list[int]) -> None:

@@ -20,10 +20,12 @@ Shares: TypeAlias = "list[tuple[int, list[int], Any]]"
 
 
 class Splitter:
-    def __init__(self, worker_of: list[int], in_process: bool) -> None:
+    def __init__(
+        self, worker_of: list[int], in_process: bool, known: pickling.Known | None
+    ) -> None:
         self._worker_of = worker_of
         # In this process a value needs no class sent along, just as on the way back.
-        self.dumps = functools.partial(pickling.dumps, to_caller=in_process)
+        self.dumps = functools.partial(pickling.dumps, to_caller=in_process, known=known)
 
     def by_worker(self, env_ids: Sequence[int]) -> dict[int, list[int]]:
         shares: defaultdict[int, list[int]] = defaultdict(list)

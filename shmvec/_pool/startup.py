@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, combine
-from shmvec._data.messages import Build
-from shmvec._errors import from_signal_handler
+from shmvec._data.messages import Build, NeedsOwnProcess
+from shmvec._errors import from_signal_handler, lost_envs
 from shmvec._group.building import Description, FactoryNotPortableError
+from shmvec._group.generators import callers_entropy
+from shmvec._group.sharing import global_simulator
 from shmvec._pool.history import History
 from shmvec._pool.inbox import Inbox
 from shmvec._pool.ledger import Ledger
 from shmvec._pool.options import PoolOptions, check_num_envs
-from shmvec._transport.base import Transport, split_evenly
+from shmvec._transport.base import Grace, Transport, split_evenly
 from shmvec._transport.local import LocalTransport
 from shmvec._transport.machine import usable_cores
 from shmvec._transport.ray_options import RayBackend
 from shmvec._transport.throttle import Throttle
 
-CLOSE_GRACE_SECONDS: Final = 2.5
+_log = logging.getLogger("shmvec")
 
 Factory = Callable[[], Any]
 
@@ -44,40 +47,93 @@ def start(factories: Sequence[Factory], options: PoolOptions) -> Started:
             raise TypeError(
                 f"env_fns[{env_id}] must be a function that returns an env: {factory!r}"
             )
+    if options.backend != "shm" or options.num_workers == 0 or options.context is not None:
+        return _start_grouped(factories, options, options.context)
+    from shmvec._transport.shm import forking  # cannot be imported on Windows
+
+    reason = forking.reason_to_start_clean()
+    if reason is None:
+        _log.info("Forking the workers from this process, which is safe now.")
+        return _start_grouped(factories, options, "fork")
+    _log.info("Starting the workers in a clean interpreter, because %s.", reason)
     try:
-        return _start(factories, options)
+        return _start_grouped(factories, options, "forkserver")
     except FactoryNotPortableError as error:
-        if options.backend != "shm" or options.context is not None:
+        _warn_of_fork(str(error))
+        return _start_grouped(factories, options, "fork")
+    except Exception as error:
+        if not lost_envs(error) or from_signal_handler(error):
             raise
-        warnings.warn(
-            f"shmvec is forking its workers from this process, because {error}. Forking is unsafe "
-            "once threads run; pass context='fork' to choose it without this warning.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-    return _start(factories, dataclasses.replace(options, context="fork"))
-
-
-def _start(factories: Sequence[Factory], options: PoolOptions) -> Started:
-    transport = _new_transport(factories, options)
+        failure = error
     try:
-        pickled = [None] * len(factories) if transport.inherits_factories else _pickle(factories)
+        started = _start_grouped(factories, options, "fork")
+    except Exception as error:
+        raise (error if from_signal_handler(error) else failure) from failure.__cause__
+    try:
+        _warn_of_fork(f"a factory failed in a clean worker and works in a fork ({failure!r})")
+    except BaseException:
+        started.transport.close(Grace.of(None))
+        raise
+    return started
+
+
+def _warn_of_fork(reason: str) -> None:
+    warnings.warn(
+        f"shmvec is forking its workers from this process, because {reason}. Forking is unsafe "
+        "once threads run; pass context='fork' to choose it without this warning.",
+        RuntimeWarning,
+        stacklevel=5,
+    )
+
+
+class _NeedsOwnProcessError(Exception):
+    pass
+
+
+def _start_grouped(
+    factories: Sequence[Factory], options: PoolOptions, context: str | None
+) -> Started:
+    """Start with the default groups, and again with an env in each if the envs need that."""
+    may_regroup = options.num_workers is None and options.backend == "shm"
+    try:
+        if may_regroup and (need := global_simulator()):
+            raise _NeedsOwnProcessError(need.reason)
+        return _start(factories, options, context, may_regroup)
+    except _NeedsOwnProcessError as error:
+        _log.info("Giving each env a process of its own, because %s.", error)
+    return _start(
+        factories, dataclasses.replace(options, num_workers=len(factories)), context, False
+    )
+
+
+def _start(
+    factories: Sequence[Factory], options: PoolOptions, context: str | None, may_regroup: bool
+) -> Started:
+    transport = _new_transport(factories, options, context)
+    try:
+        inherits = transport.inherits_factories
+        pickled = [None] * len(factories) if inherits else _pickle(factories, transport.known)
         transport.start()
         if options.max_concurrency and options.max_concurrency < len(transport.groups):
             transport = Throttle(transport, options.max_concurrency)
-        ledger, history = Ledger(transport.groups), History(pickled)
+        entropy = None if transport.in_process else callers_entropy()
+        ledger, history = Ledger(transport.groups), History(pickled, entropy)
         inbox = Inbox(transport, ledger, history)
         ledger.question = ledger.new_id()
         for worker, group in enumerate(transport.groups):
-            ledger.asked[worker] = Build(ledger.question, pickled[group.start : group.stop])
+            own = pickled[group.start : group.stop]
+            ledger.asked[worker] = Build(ledger.question, own, entropy, may_regroup)
             transport.send(worker, ledger.asked[worker])
-        return Started(transport, ledger, history, inbox, _await_descriptions(ledger, inbox))
+        descriptions = _await_descriptions(ledger, inbox, may_regroup)
+        return Started(transport, ledger, history, inbox, descriptions)
     except BaseException:
-        transport.close(CLOSE_GRACE_SECONDS)
+        transport.close(Grace.of(None))
         raise
 
 
-def _new_transport(factories: Sequence[Factory], options: PoolOptions) -> Transport:
+def _new_transport(
+    factories: Sequence[Factory], options: PoolOptions, context: str | None
+) -> Transport:
     if options.num_workers == 0:
         return LocalTransport(factories)
     if options.backend != "shm":
@@ -87,17 +143,18 @@ def _new_transport(factories: Sequence[Factory], options: PoolOptions) -> Transp
         return RayTransport(len(factories), options.num_workers, settings, options.step_timeout)
     from shmvec._transport.shm.caller import ShmTransport  # cannot be imported on Windows
 
+    assert context is not None
     wanted = options.num_workers or min(usable_cores(), options.max_concurrency or len(factories))
     groups = split_evenly(len(factories), min(wanted, len(factories)))
-    return ShmTransport(groups, options.context or "forkserver", factories)
+    return ShmTransport(groups, context, factories, chosen=options.context is not None)
 
 
-def _pickle(factories: Sequence[Factory]) -> Sequence[bytes | None]:
+def _pickle(factories: Sequence[Factory], known: Any) -> Sequence[bytes | None]:
     by_identity: dict[int, bytes] = {}
     for env_id, factory in enumerate(factories):
         if id(factory) not in by_identity:
             try:
-                by_identity[id(factory)] = pickling.dumps_by_value(factory)
+                by_identity[id(factory)] = pickling.dumps_by_value(factory, known=known)
             except Exception as error:
                 if from_signal_handler(error):
                     raise
@@ -106,14 +163,25 @@ def _pickle(factories: Sequence[Factory]) -> Sequence[bytes | None]:
     return [by_identity[id(factory)] for factory in factories]
 
 
-def _await_descriptions(ledger: Ledger, inbox: Inbox) -> list[Description]:
+def _await_descriptions(ledger: Ledger, inbox: Inbox, may_regroup: bool) -> list[Description]:
     answers: dict[int, Any] = ledger.answers
     while ledger.asked:
         inbox.absorb(inbox.poll(None, 1, False))
+        for own in answers.values() if may_regroup else ():
+            if isinstance(own[-1], NeedsOwnProcess):
+                raise _NeedsOwnProcessError(own[-1].reason)
         if failures := [own[-1] for own in answers.values() if isinstance(own[-1], Failure)]:
             raise combine(failures)
         if ledger.deaths:
             raise ledger.deaths[0]
+    needs = [own.pop() for own in answers.values() if isinstance(own[-1], NeedsOwnProcess)]
+    for need in [need for need in needs if need.changes_results][:1]:
+        warnings.warn(
+            f"Several envs share each worker, but {need.reason}. That can change their results. "
+            f"Pass num_workers={len(ledger.everyone)} to give each env a process of its own.",
+            RuntimeWarning,
+            stacklevel=7,
+        )
     pickled = [data for _, own in sorted(answers.items()) for data in own]
     ledger.question, ledger.answers = 0, {}
     distinct = {data: pickling.loads(data) for data in set(pickled)}

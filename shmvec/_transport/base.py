@@ -5,12 +5,31 @@ from __future__ import annotations
 import abc
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from shmvec._data.messages import Message, Request, Step
+from shmvec._data.pickling import Known
 
 # A worker, its tickets in order, and its other replies in order.
 Events: TypeAlias = "list[tuple[int, Sequence[int], Sequence[Message]]]"
+
+
+class Grace(NamedTuple):
+    """Seconds that a close allows."""
+
+    stuck: float  # until whatever a worker is doing is interrupted
+    closing: float  # for each env that is inside its own `close`, however long that makes it
+
+    @classmethod
+    def of(cls, timeout: float | None) -> Grace:
+        return cls(2.5, 60.0) if timeout is None else cls(timeout, 0.0)
+
+
+class CutOff(NamedTuple):
+    """The envs whose work a close interrupted, and those that did not finish closing."""
+
+    interrupted: Sequence[int] = ()
+    unclosed: Sequence[int] = ()
 
 
 class Transport(abc.ABC):
@@ -19,6 +38,7 @@ class Transport(abc.ABC):
     shares_memory = False
     in_process = False
     inherits_factories = False
+    known: Known | None = None
 
     def __init__(self, groups: list[range]) -> None:
         self.groups = groups
@@ -84,12 +104,12 @@ class Transport(abc.ABC):
     def wake(self) -> None:  # noqa: B027
         """From another thread or a signal handler, make a `poll` return soon."""
 
-    def stop(self, grace: float) -> None:  # noqa: B027
+    def stop(self, grace: Grace) -> None:  # noqa: B027
         """Do as much of `close` as is safe in a signal handler, above any other method."""
 
     @abc.abstractmethod
-    def close(self, grace: float) -> None:
-        """Give the envs `grace` seconds to close, then end the workers. It is safe to repeat."""
+    def close(self, grace: Grace) -> CutOff:
+        """Give the envs time to close, then end the workers. It is safe to repeat."""
 
     def disown(self) -> None:  # noqa: B027
         """Let go in a forked child of the caller, and leave the workers alone."""

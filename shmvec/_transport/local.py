@@ -11,7 +11,7 @@ import numpy as np
 from shmvec._data.messages import Reply, Request
 from shmvec._group import activity
 from shmvec._group.group import Group
-from shmvec._transport.base import Events, Transport
+from shmvec._transport.base import CutOff, Events, Grace, Transport
 
 
 class LocalTransport(Transport):
@@ -60,5 +60,6 @@ class LocalTransport(Transport):
         self._group.recover()
         return []
 
-    def close(self, grace: float) -> None:
+    def close(self, grace: Grace) -> CutOff:
         self._group.close()
+        return CutOff()

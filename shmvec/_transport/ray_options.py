@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,14 @@ class RayBackend:
         for name, amount in {**amounts, "schedule_timeout": self.schedule_timeout}.items():
             if not (is_number(amount) and amount >= 0):
                 raise ValueError(f"{name} must be a number of at least 0, not {amount!r}")
+            if name != "schedule_timeout" and not math.isfinite(amount):
+                raise ValueError(f"{name} must be finite, not {amount!r}")
+        # Ray takes only Python's own numbers.
+        for name in ("num_cpus", "num_gpus", "schedule_timeout"):
+            object.__setattr__(self, name, float(getattr(self, name)))
+        if self.resources is not None:
+            plain = {name: float(amount) for name, amount in self.resources.items()}
+            object.__setattr__(self, "resources", plain)
         if isinstance(self.placement, str) and self.placement not in ("spread", "pack"):
             raise ValueError(
                 "placement must be 'spread', 'pack' or a Ray scheduling strategy, "

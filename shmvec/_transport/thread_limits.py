@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import os
 import sys
 
@@ -28,8 +26,11 @@ def limit_loaded_libraries() -> None:
     """Apply the limits in a fork of the caller, whose libraries have read the variables already."""
     limits = thread_limits()
     os.environ.update(limits)
-    if len(limits) > len(_SPECIFIC):
+    if _GENERAL in limits:
+        import threadpoolctl
+
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(1)
-        with contextlib.suppress(ImportError):
-            importlib.import_module("threadpoolctl").threadpool_limits(1)
+        for library in threadpoolctl.ThreadpoolController().lib_controllers:
+            if f"{library.internal_api.upper()}_NUM_THREADS" in {*limits, "OPENMP_NUM_THREADS"}:
+                library.set_num_threads(1)

@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any
 
 from shmvec._data.messages import Exited, Request, Reset, Revive, Step
-from shmvec._transport.base import Events, Transport
+from shmvec._transport.base import CutOff, Events, Grace, Transport
 
 
 class Throttle(Transport):
@@ -16,6 +16,7 @@ class Throttle(Transport):
         super().__init__(inner.groups)
         self.shares_memory = inner.shares_memory
         self.inherits_factories = inner.inherits_factories
+        self.known = inner.known
         self._inner = inner
         self._limit = limit
         self._held: dict[int, deque[Request]] = {}  # in the order in which they began to wait
@@ -68,11 +69,11 @@ class Throttle(Transport):
     def wake(self) -> None:
         self._inner.wake()
 
-    def stop(self, grace: float) -> None:
+    def stop(self, grace: Grace) -> None:
         self._inner.stop(grace)
 
-    def close(self, grace: float) -> None:
-        self._inner.close(grace)
+    def close(self, grace: Grace) -> CutOff:
+        return self._inner.close(grace)
 
     def disown(self) -> None:
         self._inner.disown()

@@ -15,7 +15,6 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._data.actions import LeafBatches
 from shmvec._data.trees import Array, Tree, name_path, walk
-from shmvec._errors import is_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +75,6 @@ def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
     if not mask.any():
         raise ValueError(f"{name} must select at least one env, but it is all False")
     return mask, {key: value for key, value in options.items() if key != "reset_mask"}
-
-
-def check_timeout(timeout: Any) -> None:
-    if timeout is not None and not (is_number(timeout) and timeout >= 0):
-        raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
 
 
 class ActionSplitter:

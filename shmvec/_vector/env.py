@@ -7,19 +7,20 @@ import dataclasses
 import functools
 import multiprocessing
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import Env
 from gymnasium.spaces import Space
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, async_vector_env
 from gymnasium.vector.utils import batch_space
 
 from shmvec._data.trees import Array
 from shmvec._errors import BusyError, ClosedError, NotInFlightError
 from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, check_count, listed
+from shmvec._pool.options import PoolOptions, check_count, check_timeout, listed
 from shmvec._pool.pool import Pool
 from shmvec._pool.reader import Rows
 from shmvec._transport.ray_options import RayBackend
@@ -27,6 +28,8 @@ from shmvec._vector import arguments, infos, spaces
 from shmvec._vector.batch import Batch
 
 StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
+# Only so that `isinstance` holds. Every method of it is replaced.
+_GymnasiumClass: Any = async_vector_env.AsyncVectorEnv
 _Self = TypeVar("_Self")
 
 
@@ -40,7 +43,7 @@ class _Begun:
     timed_out: bool = False  # then it may be waited for again, or be dropped by another call
 
 
-class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
+class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     """Runs envs in parallel. A drop-in for `gymnasium.vector.AsyncVectorEnv`.
 
     Args:
@@ -48,7 +51,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         shared_memory: If false, observations travel as messages, which is slower.
         copy: If false, the observations of `step` and `reset` are views. They outlive the next
             `step` or `reset`, and are overwritten by the one after that.
-        context: "forkserver" (the default), "spawn" or "fork".
+        context: "fork", "forkserver" or "spawn". By default a fork where that is safe.
         daemon: Accepted and unused. Workers always end with their pool, and may have children.
         worker: Must be None.
         observation_mode: "same", "different", or a (batched, single) pair of spaces.
@@ -100,6 +103,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self.observation_mode = observation_mode
         self.max_concurrency = max_concurrency
         self._begun: _Begun | None = None
+        self._own_halves = _overridden_halves(type(self))
         with self._pool.closed_on_error():
             self._attach()
 
@@ -150,6 +154,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `options["reset_mask"]`. Work in flight is discarded."""
+        if "reset" in self._own_halves:
+            self.reset_async(seed=seed, options=options)
+            return self.reset_wait()
         self._require_idle("reset")
         rows = self._pool.reset_all(self._reset_arguments(seed, options))
         return rows.obs, infos.batched(rows, all_or_none=True)
@@ -170,7 +177,10 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> StepResult:
         """Step every env with its action."""
-        if self._begun is not None:
+        if self._begun is not None or self._own_halves:
+            if "step" in self._own_halves:
+                self.step_async(actions)
+                return self.step_wait()
             self._require_idle("step")
         rows = self._pool.step_all(actions, self._split_all)
         if rows.blocks or rows.extras:
@@ -227,11 +237,14 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         if type(k) is not int or k < 0:
             check_count("k", k, minimum=0)
         if timeout is not None:
-            arguments.check_timeout(timeout)
+            check_timeout(timeout)
         return self._pool.recv(k, timeout, _as_batch)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, found through its wrappers, or read an attribute."""
+        if "call" in self._own_halves:
+            self.call_async(name, *args, **kwargs)
+            return self.call_wait()
         self._require_idle("call")
         return tuple(self._pool.call(*self._method_call(name, args, kwargs)))
 
@@ -267,13 +280,19 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Give the envs `timeout` seconds to close, or none with `terminate`, then end them."""
-        arguments.check_timeout(timeout)
-        self._begun = None
+        check_timeout(timeout)
+        begun, self._begun = self._begun, None
         self._pool.close(0.0 if terminate else timeout)
+        if begun is not None and not begun.timed_out:
+            message = f"closed while a call to `{begun.name}_async` was pending; its result is lost"
+            warnings.warn(message, stacklevel=4)
 
-    def close(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
-        """Close the envs and end the workers, in under 5 s by default. It is safe to repeat."""
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Close the envs and end the workers. It is safe to repeat.
+
+        By default each env has 60 s for its own `close`, and one that is stuck in other work has
+        2.5 s. A `timeout` is for all of it, and `terminate` allows no time.
+        """
         if hasattr(self, "_pool"):
             super().close(timeout=timeout, terminate=terminate)
 
@@ -322,7 +341,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         begun = self._begun
         if begun is None or begun.name != name:
             raise NotInFlightError(f"`{name}_wait` needs a call to `{name}_async` first", name)
-        arguments.check_timeout(timeout)
+        check_timeout(timeout)
         self._begun, started, result = None, time.monotonic(), None
         if begun.handle is None and self._pool.catch_up(timeout, name != "call"):
             begun.handle = begun.begin()
@@ -332,6 +351,16 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             begun.timed_out, self._begun = True, begun
             raise multiprocessing.TimeoutError(f"`{name}_wait` timed out after {timeout} s")
         return result
+
+
+def _overridden_halves(cls: type) -> set[str]:
+    """Return the methods whose `*_async` or `*_wait` a subclass replaces, and expects called."""
+    return {
+        name
+        for name in ("reset", "step", "call")
+        for half in (f"{name}_async", f"{name}_wait")
+        if getattr(cls, half) is not getattr(AsyncVectorEnv, half)
+    }
 
 
 def run_in_envs(

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import enum
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, _find_spec
+from gymnasium.envs.registration import EnvSpec, _find_spec, load_env_creator
 
 from shmvec._pool.options import check_num_envs
 from shmvec._vector.env import AsyncVectorEnv
@@ -19,7 +23,7 @@ Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 def make_vec(
     id: str | EnvSpec,
     num_envs: int = 1,
-    num_workers: int | None = None,
+    num_workers: int | str | None = None,
     vector_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Wrapper] | None = None,
     **env_kwargs: Any,
@@ -29,10 +33,12 @@ def make_vec(
     Args:
         id: An id that `gymnasium.make` accepts, or an `EnvSpec`.
         num_envs: How many copies to run.
-        num_workers: As for `AsyncVectorEnv`.
+        num_workers: As for `AsyncVectorEnv`. Gymnasium has `vectorization_mode` in this place,
+            so that may stand here too.
         vector_kwargs: More arguments for `AsyncVectorEnv`.
         wrappers: Applied to each env, in order.
-        **env_kwargs: Passed to `gymnasium.make`.
+        **env_kwargs: Passed to `gymnasium.make`. An argument of `AsyncVectorEnv` goes to that
+            instead, unless the env takes one of the same name.
     """
     spec = copy.deepcopy(find_spec(id))
     # The spec of a vector env holds these among its kwargs, so that it can be made again.
@@ -41,20 +47,53 @@ def make_vec(
     wrappers = list(spec.kwargs.pop("wrappers", wrappers) or ())
     spec.kwargs.pop("vectorization_mode", None)
     mode = env_kwargs.pop("vectorization_mode", None)
-    if getattr(mode, "value", mode) not in (None, "async"):
+    if isinstance(num_workers, str | enum.Enum):
+        mode, num_workers = num_workers, None
+    mode = getattr(mode, "value", mode) or "async"
+    if mode != "async":
         raise ValueError(
             f"shmvec has no vectorization_mode={mode!r}. For envs in this process, pass "
             "num_workers=0."
         )
     check_num_envs(num_envs)
+    vector_kwargs |= _take_ours(spec, env_kwargs)
     workers: dict[str, Any] = {} if num_workers is None else {"num_workers": num_workers}
-    factory = functools.partial(make_env, copy.deepcopy(spec), wrappers, env_kwargs)
+    # As arguments of `make`, since some of a spec's kwargs, such as the time limit, are its own.
+    kwargs, bare = spec.kwargs | env_kwargs, dataclasses.replace(spec, kwargs={})
+    factory = functools.partial(make_env, bare, wrappers, kwargs)
     envs = AsyncVectorEnv([factory] * num_envs, **(vector_kwargs | workers))
     settings = {"num_envs": num_envs, "vector_kwargs": vector_kwargs, "wrappers": wrappers}
     spec.kwargs |= env_kwargs | {name: value for name, value in settings.items() if value}
-    spec.kwargs["vectorization_mode"] = "async"
+    spec.kwargs["vectorization_mode"] = mode
     envs.spec = spec
     return envs
+
+
+def _take_ours(spec: EnvSpec, env_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the arguments that are the vector env's and cannot be the env's."""
+    names = env_kwargs.keys() & inspect.signature(AsyncVectorEnv).parameters.keys()
+    names -= spec.kwargs.keys()
+    if not names or spec.entry_point is None:
+        return {}
+    creator = spec.entry_point if callable(spec.entry_point) else load_env_creator(spec.entry_point)
+    chain: list[Any] = [creator]
+    if isinstance(creator, type):
+        chain = [vars(cls)["__init__"] for cls in creator.__mro__[:-1] if "__init__" in vars(cls)]
+    takes_any = False
+    for function in chain:
+        parameters = inspect.signature(function).parameters
+        names -= parameters.keys()
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if not takes_any:
+            break
+    if names and takes_any:
+        warnings.warn(
+            f"{spec.id} takes any keyword, so it was given {', '.join(sorted(names))}. If that is "
+            "meant for the vector env, put it in vector_kwargs.",
+            stacklevel=3,
+        )
+        return {}
+    return {name: env_kwargs.pop(name) for name in names}
 
 
 def find_spec(id: str | EnvSpec) -> EnvSpec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 from collections import deque
 from typing import Any, Final
 
@@ -51,15 +52,32 @@ def is_atari(task_id: str) -> bool:
         return False
     with needing_extra("atari", "ale_py"):
         import ale_py  # noqa: F401 - it registers the games
-    return f"ALE/{task_id}" in gymnasium.registry
+    return _ale_id(task_id) is not None
+
+
+def task_ids() -> list[str]:
+    if importlib.util.find_spec("ale_py") is None:
+        return []
+    import ale_py  # noqa: F401
+
+    names = [each[4:] for each in gymnasium.registry if each.startswith("ALE/")]
+    return [name.replace("3D", "3d") for name in names]
+
+
+def _ale_id(task_id: str) -> str | None:
+    """The two spell a few names with other capitals."""
+    wanted = f"ALE/{task_id}".lower()
+    return next((each for each in gymnasium.registry if each.lower() == wanted), None)
 
 
 class AtariTask(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, task_id: str, options: AtariOptions) -> None:
         with needing_extra("atari", "cv2"):
             import cv2  # noqa: F401 - the preprocessing needs it
+        import ale_py
+
         game = gymnasium.make(
-            f"ale_py:ALE/{task_id}",
+            _ale_id(task_id) or task_id,
             frameskip=1,
             obs_type="grayscale" if options.gray_scale else "rgb",
             full_action_space=options.full_action_space,
@@ -69,20 +87,23 @@ class AtariTask(gymnasium.Wrapper[Any, Any, Any, Any]):
             max_num_frames_per_episode=None,
             render_mode=options.render_mode,
         )
+        core: Any = game.unwrapped
+        meanings = core.get_action_meanings()
+        self._has_noop = meanings[0] == "NOOP"  # Gymnasium's no-ops need it to be an action
+        self._noop, self._fire = ale_py.Action.NOOP, ale_py.Action.FIRE
         super().__init__(
             gymnasium.wrappers.AtariPreprocessing(
                 game,
-                noop_max=options.noop_max,
+                noop_max=options.noop_max * self._has_noop,
                 frame_skip=options.frame_skip,
                 screen_size=(options.img_width, options.img_height),
                 grayscale_obs=options.gray_scale,
                 grayscale_newaxis=True,
             )
         )
-        core: Any = game.unwrapped
         self._ale = core.ale
         self._options = options
-        self._fires = options.use_fire_reset and core.get_action_meanings()[_FIRE] == "FIRE"
+        self._fires = options.use_fire_reset and meanings[_FIRE : _FIRE + 1] == ["FIRE"]
         self._frames: deque[Any] = deque(maxlen=options.stack_num)
         self._elapsed = 0
         self._only_lost_a_life = False
@@ -94,10 +115,14 @@ class AtariTask(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         goes_on = self._only_lost_a_life and seed is None and options != NEW_GAME
         self._only_lost_a_life = False
-        if not goes_on:
-            frame, self._elapsed, self._unreported = self.env.reset(seed=seed)[0], 0, 0.0
-        if goes_on or self._fires:
-            frame, reward, *_ = self.env.step(_FIRE if self._fires else 0)
+        if goes_on and self._play_on():
+            self._frames.append(self._screen())
+            return np.concatenate(self._frames), self._info(0.0, False)
+        frame, self._elapsed, self._unreported = self.env.reset(seed=seed)[0], 0, 0.0
+        if not self._has_noop and self._play_on():
+            frame = self._screen().transpose(1, 2, 0)
+        if self._fires:
+            frame, reward, *_ = self.env.step(_FIRE)
             self._unreported += float(reward)
         self._frames.extend([frame.transpose(2, 0, 1)] * self._options.stack_num)
         return np.concatenate(self._frames), self._info(0.0, False)
@@ -115,6 +140,24 @@ class AtariTask(gymnasium.Wrapper[Any, Any, Any, Any]):
         shown = float(np.sign(reward)) if options.reward_clip else reward
         info = self._info(reward, game_over)
         return np.concatenate(self._frames), shown, game_over or lost_a_life, truncated, info
+
+    def _play_on(self) -> bool:
+        """Play some frames of no-ops and one of FIRE, and return whether the game is still on."""
+        limit = self._options.noop_max
+        noops = int(self.np_random.integers(1, limit + 1)) - self._fires if limit else 0
+        for action in [self._noop] * noops + [self._fire] * self._fires:
+            self._unreported += self._ale.act(action)
+        return not self._ale.game_over()
+
+    def _screen(self) -> Any:
+        import cv2
+
+        options = self._options
+        screen = self._ale.getScreenGrayscale() if options.gray_scale else self._ale.getScreenRGB()
+        size = (options.img_width, options.img_height)
+        return np.atleast_3d(cv2.resize(screen, size, interpolation=cv2.INTER_AREA)).transpose(
+            2, 0, 1
+        )
 
     def _info(self, reward: float, game_over: bool) -> dict[str, Any]:
         return {

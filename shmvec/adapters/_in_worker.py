@@ -65,6 +65,8 @@ def render_if_able(env: Any, kwargs: dict[str, Any]) -> Any:
 
 # DI-engine
 
+PLAYERS = "the info of each player"  # a key under which a list of infos travels
+
 
 class FromDing:
     """Gives one of DI-engine's envs the calling conventions of Gymnasium's."""
@@ -83,7 +85,10 @@ class FromDing:
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         timestep = self.env.step(action)
-        return timestep.obs, timestep.reward, bool(timestep.done), False, timestep.info
+        info = (
+            {PLAYERS: timestep.info} if isinstance(timestep.info, list | tuple) else timestep.info
+        )
+        return timestep.obs, timestep.reward, bool(timestep.done), False, info
 
     def close(self) -> None:
         self.env.close()

@@ -71,7 +71,9 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         workers, backend, on_error, timeout = (config[name] for name in _POOL_KEYWORDS)
         timeout = timeout and max(timeout, config.get("reset_timeout") or 0)
         self._options = PoolOptions(workers, backend, on_error, timeout, config["context"])
+        self._episode_num = config["episode_num"]
         self._seeds: dict[int, int | None] = {}
+        self._action_seed: int | None = None  # for `action_space`, once it is first read
         self._dynamic_seed: bool | None = None
         self._env_replay_path: list[str] | None = None
         self._reference: Any = None
@@ -94,7 +96,10 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
 
     @property
     def action_space(self) -> Any:
-        return self.env_ref.action_space
+        space, seed, self._action_seed = self.env_ref.action_space, self._action_seed, None
+        if seed is not None and hasattr(space, "seed"):
+            space.seed(int(seed))
+        return space
 
     @property
     def reward_space(self) -> Any:
@@ -134,8 +139,11 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         if not isinstance(seed, numbers.Integral | Mapping | list | tuple):
             raise TypeError(f"seed must be an integer, a list or a dict, not {seed!r}")
         ids = range(self._env_num)
-        self._seeds |= seed if isinstance(seed, Mapping) else dict(enumerate(seeds_for(seed, ids)))
+        seeds = seed if isinstance(seed, Mapping) else dict(enumerate(seeds_for(seed, ids)))
+        self._seeds |= seeds
         self._dynamic_seed = dynamic_seed
+        if 0 in seeds:
+            self._action_seed = seeds[0]
 
     def launch(self, reset_param: Mapping[int, Any] | None = None) -> None:
         if not self._closed:
@@ -205,10 +213,10 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     def random_action(self) -> dict[int, Any]:
         return {env_id: self.action_space.sample() for env_id in self.ready_obs_id}
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         if not self._closed:
+            self._pool.close(timeout)
             self._closed = True
-            self._pool.close()
             self._ready_obs.clear()
             self._finished.clear()
 
@@ -242,6 +250,11 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         columns = (rows.obs, rows.env_rewards(), rows.terminated.tolist(), rows.truncated.tolist())
         for env_id, info, *row in zip(rows.env_ids, rows.env_infos(), *columns, strict=True):
             obs, reward, terminated, truncated = row
+            players = info.pop(_in_worker.PLAYERS, None)
+            if any(each.get("abnormal") for each in players or [info]):
+                # The env's own word. It awaits no action until the caller resets it.
+                timesteps[env_id] = BaseEnvTimestep(obs, reward, terminated, players or info)
+                continue
             obs, done, lost = (
                 self._as_observation(obs),
                 terminated or truncated,
@@ -253,7 +266,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             if self._task is not None or lost:
                 reward = np.array([reward], np.float32)
             info["env_id"] = env_id
-            timesteps[env_id] = BaseEnvTimestep(obs, reward, done, info)
+            timesteps[env_id] = BaseEnvTimestep(obs, reward, done, players or info)
             if not done:
                 self._ready_obs[env_id] = obs
                 continue
@@ -261,7 +274,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             if lost:
                 info["abnormal"] = True  # collectors then drop the episode
             self._episodes[env_id] += not lost
-            if self._episodes[env_id] >= self._cfg["episode_num"] and not lost:
+            if self._episodes[env_id] >= self._episode_num and not lost:
                 self._finished.add(env_id)
             elif self._cfg["auto_reset"]:
                 again.append(env_id)

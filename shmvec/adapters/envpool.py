@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -19,10 +20,10 @@ from shmvec._pool.reader import Rows
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, spaces
 from shmvec._vector.env import StepResult
-from shmvec.adapters import _tasks
+from shmvec.adapters import _atari, _tasks
 from shmvec.wrappers._rows import take_actions
 
-__all__ = ["make", "make_gymnasium"]
+__all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
 
 # EnvPool's options that have no counterpart here, with the one value that asks for nothing.
 _FIXED_OPTIONS = {
@@ -82,7 +83,20 @@ def make_gymnasium(
     )
 
 
-class _EnvPool(VectorEnv[Any, Any, Any]):
+make_gym = make_gymnasium
+
+
+def list_all_envs() -> list[str]:
+    """Return Gymnasium's ids, and EnvPool's Atari ids if ale-py is installed."""
+    return [*_atari.task_ids(), *gymnasium.registry]
+
+
+class _Config(types.SimpleNamespace):
+    def _asdict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: ignore[misc]
     """As in EnvPool, all four space attributes are those of a single env."""
 
     is_vector_env = True
@@ -94,7 +108,11 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
         self._task = task
         self._everyone = list(range(self.num_envs))
         # Envs that have not been reset yet, and the seed for when they are.
-        self._unstarted = dict(enumerate(arguments.seeds_for(config["seed"], self._everyone)))
+        seeds = arguments.seeds_for(config["seed"], self._everyone)
+        # EnvPool takes negative seeds, as unsigned.
+        self._unstarted = {
+            at: seed % 2**32 if seed and seed < 0 else seed for at, seed in enumerate(seeds)
+        }
         self._submitted: list[int] = []
         self._elapsed = np.zeros(self.num_envs, np.int32)
         self._info_forms: dict[str, tuple[tuple[int, ...], Any]] = {}
@@ -111,7 +129,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
         self._split = arguments.ActionSplitter(self.action_space)
         self.spec: Any = types.SimpleNamespace(
             id=getattr(task.factory, "__name__", "task"),
-            config=types.SimpleNamespace(**self.config),
+            config=_Config(**self.config),
             observation_space=self.observation_space,
             action_space=self.action_space,
             reward_threshold=self.config.get("reward_threshold"),
@@ -143,8 +161,13 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
         """Reset some envs, by default all, and return their rows; in async mode, one batch."""
         if seed is not None:
             self.seed(seed)
-        if options:
-            raise ValueError("EnvPool's reset takes no options")
+        if options and (options.keys() != {"reset_mask"} or env_id is not None):
+            raise ValueError(
+                "EnvPool's reset takes no options but a reset_mask, in place of env_id"
+            )
+        if options and options["reset_mask"] is not None:
+            as_array = {"reset_mask": np.asarray(options["reset_mask"], np.bool_)}
+            env_id = np.flatnonzero(arguments.split_reset_mask(as_array, self.num_envs)[0])  # type: ignore[arg-type]
         if env_id is None:
             self.async_reset()
         else:
@@ -176,15 +199,17 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
         self._send(actions, ids)
         return self.recv()
 
-    def render(self) -> Any:
-        """Return every env's frame."""
-        each_env: list[Any] = [("render", (), {})] * self.num_envs
-        frames = self._pool.call(accessors.call_or_get, self._everyone, each_env, "render")
+    def render(self, env_ids: Any = None) -> Any:
+        """Return the frames of some envs, by default of env 0."""
+        ids = arguments.as_env_ids(0 if env_ids is None else env_ids, self.num_envs)
+        check_env_ids(list(set(ids)), self.num_envs)
+        each_env: list[Any] = [("render", (), {})] * len(ids)
+        frames = self._pool.call(accessors.call_or_get, ids, each_env, "render")
         return np.stack(frames) if self.render_mode == "rgb_array" else None
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, timeout: float | None = None, **kwargs: Any) -> None:
         if hasattr(self, "_pool"):
-            self._pool.close()
+            self._pool.close(timeout)
 
     def __enter__(self) -> _EnvPool:
         return self
@@ -228,7 +253,7 @@ class _EnvPool(VectorEnv[Any, Any, Any]):
             self._submitted = earlier + env_ids
 
     def _send_resets(self, env_ids: list[int]) -> None:
-        kwargs = [self._task.reset_arguments(self._unstarted.get(each)) for each in env_ids]
+        kwargs = [{"seed": self._unstarted.get(each)} for each in env_ids]
         self._pool.send_resets(env_ids, kwargs)
         for env_id in env_ids:
             self._unstarted.pop(env_id, None)

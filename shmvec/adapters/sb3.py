@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from shmvec._errors import BusyError, NotInFlightError, needing_extra
 from shmvec._group import accessors
@@ -47,6 +48,7 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
             first = self._pool.descriptions[0]
             self._pool.attach(first.observation_space, first.action_space, "SameStep")
             self._split = ActionSplitter(first.action_space)
+            self._listed = ActionSplitter(spaces.Discrete(1))  # any space of one leaf
             super().__init__(len(factories), first.observation_space, first.action_space)
         if "render_fps" in (first.metadata or {}):  # VecVideoRecorder looks for it here
             self.metadata["render_fps"] = first.metadata["render_fps"]
@@ -66,7 +68,7 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
     def step_async(self, actions: Any) -> None:
         if self.waiting:
             raise BusyError("cannot begin a step while another awaits its `step_wait`", "step")
-        self._request = self._pool.begin_step_all(self._split(actions, self.num_envs))
+        self._request = self._pool.begin_step_all(self._one_for_each(actions))
         self.waiting = True
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
@@ -88,8 +90,8 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
             rewards = rows.rewards
         return rows.obs, rewards, rows.terminated | rows.truncated, infos
 
-    def close(self) -> None:
-        self._pool.close()
+    def close(self, timeout: float | None = None) -> None:
+        self._pool.close(timeout)
         self.closed = True
 
     def get_images(self) -> Sequence[Any]:
@@ -117,6 +119,12 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
     def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
         names = (wrapper_class.__module__, wrapper_class.__name__)
         return self._call(_in_worker.is_wrapped, indices, "env_is_wrapped", *names)
+
+    def _one_for_each(self, actions: Any) -> Any:
+        """SB3 gives one action for each env, whatever the space. A dict of batches works too."""
+        if isinstance(actions, Mapping):
+            return self._split(actions, self.num_envs)
+        return self._listed(actions, self.num_envs)
 
     def _call(
         self, function: Any, indices: _Indices, method: str, *args: Any, setting: str | None = None

@@ -24,7 +24,7 @@ from shmvec._errors import (
     still_in_flight,
     was_restarted,
 )
-from shmvec._pool.options import check_count, check_env_ids
+from shmvec._pool.options import check_count, check_env_ids, check_timeout
 from shmvec._vector import arguments
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import StepResult
@@ -183,7 +183,7 @@ class FiniteEpisodes(Wrapper):
         if type(k) is not int or k < 0:
             check_count("k", k, minimum=0)
         if type(timeout) is not float or timeout < 0:
-            arguments.check_timeout(timeout)
+            check_timeout(timeout)
         wanted = int(np.count_nonzero(self._in_flight))
         wanted = wanted if k is None else min(k, wanted)
         if self._mode is not AutoresetMode.SAME_STEP:

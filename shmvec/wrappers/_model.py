@@ -19,7 +19,7 @@ from shmvec._errors import (
     lost_envs,
     still_in_flight,
 )
-from shmvec._pool.options import check_count, check_env_ids
+from shmvec._pool.options import check_count, check_env_ids, check_timeout
 from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
@@ -176,7 +176,7 @@ class ModelRollout(Wrapper):
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """Return the `k` oldest rows."""
         check_count("k", k, minimum=0)
-        arguments.check_timeout(timeout)
+        check_timeout(timeout)
         if self._errors:
             raise self._errors.pop(0)
         waiting = sum(len(batch.env_ids) for batch in self._queue)

@@ -16,11 +16,12 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
+from shmvec._data import pickling, script
 from shmvec._data.messages import Exited, Request, Reset, Step
 from shmvec._errors import ClosedError, ResourceError
 from shmvec._group import activity
 from shmvec._group.registry import export_registrations
-from shmvec._transport.base import Events, Transport, split_evenly
+from shmvec._transport.base import CutOff, Events, Grace, Transport, split_evenly
 from shmvec._transport.ray import cluster
 from shmvec._transport.ray.actor import GroupActor
 from shmvec._transport.ray.cluster import ray  # type: ignore[attr-defined]
@@ -67,10 +68,11 @@ class RayTransport(Transport):
         self._session = cluster.Session(settings.address)
         workers = workers or cluster.default_workers(settings)
         super().__init__(split_evenly(num_envs, min(workers, num_envs)))
+        self.known = pickling.Known({}, script.Snapshot())
         self._settings = settings
         self._step_timeout = step_timeout
         self._links: list[_Link] = []
-        self._registrations = pickle.dumps(export_registrations())
+        self._registrations = pickle.dumps(export_registrations(self.known))
         _open.add(self)
         # Ray shuts down at exit too. Registered after its hook, ours runs before it.
         atexit.unregister(_close_all)
@@ -84,7 +86,7 @@ class RayTransport(Transport):
         for worker in range(count):
             self._links.append(self._new_link(worker, None))
         hellos = [link.placing for link in self._links]
-        late = ray.wait(hellos, num_returns=count, timeout=settings.schedule_timeout)[1]
+        late = ray.wait(hellos, num_returns=count, timeout=min(settings.schedule_timeout, 1e6))[1]
         if late:
             raise ResourceError(f"Ray's actors {self._not_placed(len(late))}")
 
@@ -148,13 +150,10 @@ class RayTransport(Transport):
     def recover(self) -> list[int]:
         return [worker for worker, link in enumerate(self._links) if link.gone]
 
-    def close(self, grace: float) -> None:
+    def close(self, grace: Grace) -> CutOff:
+        unclosed: list[int] = []
         if self._links and self._session.alive:
-            started = [link for link in self._links if not link.gone]
-            closing = {link.actor.close.remote(): link for link in started}
-            stuck = _wait_for_all(list(closing), max(grace, 0.5))
-            if self._step_timeout is not None:
-                _wait_for_all([closing[each].actor.close_now.remote() for each in stuck], 0.5)
+            unclosed = self._close_envs(grace)
             for link in self._links:
                 ray.kill(link.actor)
             deadline = monotonic() + _GONE_SECONDS
@@ -164,9 +163,30 @@ class RayTransport(Transport):
                         ray.get(link.actor.hello.remote(), timeout=max(deadline - monotonic(), 0))
         self._links = []
         self._session.release()
+        return CutOff(unclosed=unclosed)
 
     def disown(self) -> None:
         _open.discard(self)
+
+    def _close_envs(self, grace: Grace) -> list[int]:
+        """Return the envs of the actors that did not finish."""
+        links = {worker: link for worker, link in enumerate(self._links) if not link.gone}
+        closing = {link.actor.close.remote(): worker for worker, link in links.items()}
+        late = _wait_for_all(list(closing), max(grace.stuck, 0.5))
+        # An actor that has answered all else is inside an env's own `close`.
+        stuck = [
+            each
+            for each in late
+            if (link := links[closing[each]]).placing is not None
+            or _wait_for_all([result for result, _ in link.pending], 0)
+        ]
+        at_it = [each for each in late if each not in stuck]
+        if self._step_timeout is not None:
+            now = {links[closing[each]].actor.close_now.remote(): closing[each] for each in stuck}
+            closing |= now
+            stuck = _wait_for_all(list(now), 0.5)
+        late = stuck + _wait_for_all(at_it, grace.closing * len(self.groups[0]))
+        return [env_id for each in late for env_id in self.groups[closing[each]]]
 
     def _new_link(self, worker: int, suspect: str | None) -> _Link:
         settings = self._settings
@@ -176,7 +196,7 @@ class RayTransport(Transport):
             num_gpus=settings.num_gpus,
             memory=cluster.token_memory(settings),
             resources=dict(settings.resources or {}),
-            runtime_env=dict(settings.runtime_env or {}),
+            runtime_env=cluster.runtime_env(settings),
             scheduling_strategy=strategy,
         )
         return _Link(actor.remote(self.groups[worker], sys.path, self._registrations), node)
@@ -211,9 +231,11 @@ class RayTransport(Transport):
 
 def _wait_for_all(results: list[Any], seconds: float) -> list[Any]:
     """Return those that are still not ready after `seconds`."""
-    return ray.wait(results, num_returns=len(results), timeout=seconds)[1] if results else []
+    return (
+        ray.wait(results, num_returns=len(results), timeout=min(seconds, 1e6))[1] if results else []
+    )
 
 
 def _close_all() -> None:
     for transport in list(_open):
-        transport.close(_GONE_SECONDS)
+        transport.close(Grace.of(None))

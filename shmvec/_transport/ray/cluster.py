@@ -22,6 +22,7 @@ with needing_extra("ray", "ray"):
 
 # A Ray that shmvec starts reports nothing, and the second switch keeps it on loopback.
 _PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_KEEPS_GPUS_VISIBLE = (2, 61)  # the first release that we have seen do so
 
 
 class Session:
@@ -84,6 +85,16 @@ def reserved(settings: RayBackend) -> dict[str, float]:
     """Return what one actor reserves, by Ray's names."""
     amounts = {"CPU": settings.num_cpus, "GPU": settings.num_gpus, **(settings.resources or {})}
     return {name: amount for name, amount in amounts.items() if amount}
+
+
+def runtime_env(settings: RayBackend) -> dict[str, Any]:
+    """Older Rays hide the GPUs from an actor that reserves none, unless told not to."""
+    chosen = dict(settings.runtime_env or {})
+    release = tuple(int(part) for part in ray.__version__.split(".")[:2])
+    if not settings.num_gpus and release < _KEEPS_GPUS_VISIBLE:
+        keep = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        chosen["env_vars"] = keep | dict(chosen.get("env_vars") or {})
+    return chosen
 
 
 def token_memory(settings: RayBackend) -> int | None:

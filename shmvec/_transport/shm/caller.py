@@ -12,12 +12,16 @@ from typing import Any
 import posix_ipc
 
 from shmvec._data.messages import WHOLE_GROUP, Exited, Request
-from shmvec._transport.base import Events, Transport
+from shmvec._group import activity
+from shmvec._transport.base import CutOff, Events, Grace, Transport
 from shmvec._transport.shm import system
+from shmvec._transport.shm.bundle import Bundle
 from shmvec._transport.shm.launcher import TemplateProcess
 from shmvec._transport.shm.link import Link
+from shmvec._transport.shm.relay import Relay
 from shmvec._transport.shm.spinner import Spinner
-from shmvec._transport.shm.template import LOOK
+from shmvec._transport.shm.surroundings import Surroundings, modules_to_import
+from shmvec._transport.shm.template import AT_ONCE, LOOK, Setup
 from shmvec._transport.shm.wiring import (
     EXIT,
     STARTED,
@@ -38,13 +42,21 @@ class ShmTransport(Transport):
 
     shares_memory = True
 
+    inherits_factories = True
+
     def __init__(
-        self, groups: list[range], context: str, factories: Sequence[Callable[[], Any]]
+        self,
+        groups: list[range],
+        context: str,
+        factories: Sequence[Callable[[], Any]],
+        chosen: bool,
     ) -> None:
+        """The `context` was `chosen` by the user, or else by us."""
         super().__init__(groups)
-        self.inherits_factories = context == "fork"
-        self._context = context
-        self._factories = factories if self.inherits_factories else ()
+        self._context, self._chosen = context, chosen
+        self._factories = factories
+        self._setup: Any = None
+        self._relay: Relay | None = None
         self._wiring = Wiring(system.Features.detect())
         self._links: list[Link] = []
         self._blocks: list[Block] = []
@@ -73,6 +85,7 @@ class ShmTransport(Transport):
         self._fence.unlink()
         for doorbell in (wiring.reply_bell, wiring.status_bell):
             self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
+        self._setup = self._new_setup()
         self._start_template()
 
     def create_ring(self, size: int) -> Any:
@@ -178,24 +191,44 @@ class ShmTransport(Transport):
     def wake(self) -> None:
         self._wiring.status_bell.ring()
 
-    def stop(self, grace: float) -> None:
-        template = self._template
+    def stop(self, grace: Grace) -> None:
+        template, blocks = self._template, self._blocks
         if template is not None:
             self._tally.closing[0] = 1
-            for block, link in zip(self._blocks, self._links, strict=True):
+            for block, link in zip(blocks, self._links, strict=True):
                 link.nudge()
                 if not link.connected:  # it has no envs yet, so it needs no grace
                     block.status[WANTED] = 0
-            template.end(grace)
+            template.end(grace, lambda: [mark for block in blocks for mark in block.closing()])
 
-    def close(self, grace: float) -> None:
-        self.stop(grace)
+    def close(self, grace: Grace) -> CutOff:
+        cut_off = CutOff()
         if self._template is not None:
+            status = zip(self._blocks, self._links, strict=True)
+            alive = [
+                worker
+                for worker, (block, link) in enumerate(status)
+                if link.connected and read_exit_word(block.status[EXIT])[0] != link.generation
+            ]
+            self.stop(grace)
             self._template.close()
             self._template = None
             for worker, link in enumerate(self._links):
                 self._wiring.unlink_semaphores(worker, link.generation)
+            states = {
+                env_id: state
+                for worker in alive
+                for env_id, state in zip(self.groups[worker], self._blocks[worker].states)  # noqa: B905
+                if state
+            }
+            cut_off = CutOff(
+                [env_id for env_id in states if states[env_id] & activity.CUT_SHORT],
+                [env_id for env_id in states if states[env_id] & activity.OPEN],
+            )
+        if self._relay is not None:
+            self._relay.close()
         self._release()
+        return cut_off
 
     def disown(self) -> None:
         if self._forking:  # this child is our own template, which needs the wiring
@@ -203,6 +236,8 @@ class ShmTransport(Transport):
             self._wiring = Wiring(self._wiring.features)
         elif self._template is not None:
             self._template.disown()
+        if self._relay is not None:
+            self._relay.close(in_fork=True)
         self._template = None
         self._release()
 
@@ -215,15 +250,29 @@ class ShmTransport(Transport):
                 each.close()
         # Mappings go when their last view does, so a batch that the caller keeps stays readable.
         self._links, self._blocks, self._tally, self._factories = [], [], None, ()
-        self._spinner = Spinner()
+        self._spinner, self._setup, self._relay, self.known = Spinner(), None, None, None
         self._wiring.close()
+
+    def _new_setup(self) -> Setup:
+        wiring, forks = self._wiring, self._context == "fork"
+        handled = [each for each in signal.valid_signals() if callable(signal.getsignal(each))]
+        bundle = Bundle(self._factories, forks, wiring.arrays, copies=not (forks and self._chosen))
+        self.known, modules, surroundings = bundle.known, modules_to_import(bundle), None
+        if not forks:
+            surroundings = Surroundings.of_caller(modules, bundle.known, not self._chosen)
+            if surroundings.routes.need_a_relay:
+                with system.standard_streams_taken():
+                    self._relay = Relay()
+                wiring.relay = self._relay.far_end.fileno()
+        spawn = self._context == "spawn"
+        return Setup(wiring, -1, [], spawn, bundle, modules, [*map(int, handled)], surroundings)
 
     def _start_template(self) -> None:
         with system.standard_streams_taken():
             self._template = template = TemplateProcess()
-            self._forking = self.inherits_factories
+            self._forking = self._context == "fork"
             try:
-                template.start(self._wiring, self._context, self._factories)
+                template.start(self._setup)
             finally:
                 self._forking = False
         self._selector.register(template.socket, selectors.EVENT_READ)
@@ -269,7 +318,7 @@ class ShmTransport(Transport):
                 block.status[EXIT] = exit_word(link.generation, _LOST_WITH_TEMPLATE)
         template, self._template = self._template, None
         self._selector.unregister(template.socket)
-        template.end(0.0)
+        template.end(AT_ONCE)
         template.close()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import selectors
@@ -11,13 +12,14 @@ import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 from typing import Any, NoReturn
 
-from shmvec._group.registry import export_registrations
+from shmvec._transport.base import Grace
 from shmvec._transport.shm import system, template
-from shmvec._transport.shm.wiring import Wiring
 from shmvec._transport.thread_limits import limit_loaded_libraries, thread_limits
 
 _REAP_MARGIN_SECONDS = 0.6
@@ -32,35 +34,41 @@ class TemplateProcess:
         self._popen: subprocess.Popen[bytes] | None = None
         self._pid: int | None = None
 
-    def start(self, wiring: Wiring, context: str, factories: Sequence[Callable[[], Any]]) -> None:
-        registrations = {} if context == "fork" else export_registrations()
-        setup = template.Setup(
-            wiring, self._far_end.fileno(), _command(), context == "spawn", sys.argv, registrations
-        )
+    def start(self, setup: template.Setup) -> None:
+        setup = dataclasses.replace(setup, orders=self._far_end.fileno(), command=_command())
         # The child inherits the mask, which covers it until it has left our process group.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            if context == "fork":
-                self._fork(setup, factories)
+            if setup.surroundings is None:
+                self._fork(setup)
             else:
                 self._execute(setup)
         finally:
             self._far_end.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def order(self, value: float) -> None:
+    def order(self, grace: Grace) -> None:
         with contextlib.suppress(OSError):  # it has ended, which the socket will show
-            self.socket.send(template.ORDER.pack(value), getattr(socket, "MSG_NOSIGNAL", 0))
+            self.socket.send(template.ORDER.pack(*grace), getattr(socket, "MSG_NOSIGNAL", 0))
 
-    def end(self, grace: float) -> None:
-        """Have the template end its workers and itself, and kill it if it does not."""
+    def end(self, grace: Grace, closing: Callable[[], Any] = list) -> None:
+        """Have the template end its workers and itself, and kill it if it does not.
+
+        It gets longer for as long as `closing` shows envs inside their own `close`.
+        """
         if self._pid is not None:
             self.order(grace)
-            limit = grace + template.NUDGE_SECONDS + template.TERMINATE_SECONDS
+            margin = 2 * template.NUDGE_SECONDS + template.TERMINATE_SECONDS + _REAP_MARGIN_SECONDS
+            deadline, seen = monotonic() + grace.stuck + margin, []
             with selectors.PollSelector() as selector:
                 selector.register(self.socket, selectors.EVENT_READ)
-                if not selector.select(min(limit + _REAP_MARGIN_SECONDS, 1e6)):
-                    os.kill(self._pid, signal.SIGKILL)
+                while not selector.select(0.1):
+                    if grace.closing and (marks := closing()) != seen:
+                        deadline, seen = monotonic() + margin + grace.closing * bool(marks), marks
+                        deadline += grace.stuck
+                    if monotonic() > deadline:
+                        os.kill(self._pid, signal.SIGKILL)
+                        break
             if self._popen is not None:
                 self._popen.wait()
             else:
@@ -80,32 +88,34 @@ class TemplateProcess:
         self.socket.close()
 
     def _execute(self, setup: template.Setup) -> None:
-        with open(system.new_file(setup.wiring.features), "wb") as file:
+        with open(system.new_file(setup.wiring.features), "w+b") as file:
             pickle.dump(setup, file)
             file.flush()
             self._popen = subprocess.Popen(
                 [*setup.command, str(file.fileno())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[file.fileno(), setup.orders, *setup.wiring.descriptors],
+                pass_fds=[file.fileno(), setup.orders, *setup.wiring.passed_on()],
                 env=os.environ | thread_limits(),
             )
             self._pid = self._popen.pid
 
-    def _fork(self, setup: template.Setup, factories: Sequence[Callable[[], Any]]) -> None:
+    def _fork(self, setup: template.Setup) -> None:
         system.flush_streams()
-        pid = os.fork()
+        with warnings.catch_warnings():  # it counts native threads too, which are idle pools
+            warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+            pid = os.fork()
         if pid == 0:
             self.socket.close()
-            _run_forked(setup, factories)
+            _run_forked(setup)
         self._pid = pid
 
 
-def _run_forked(setup: template.Setup, factories: Sequence[Callable[[], Any]]) -> NoReturn:
+def _run_forked(setup: template.Setup) -> NoReturn:
     try:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         limit_loaded_libraries()
-        template.run_template(setup, factories, -1)
+        template.run_template(setup, -1)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -48,12 +48,12 @@ class Server:
         look_at = 0.0
         finished_at = self._tally.finished_at
         home = HomeCore(self._worker, len(self._tally.replies))
-        while not closing[0]:
+        while True:
             if sent[0] > number or spinner.wait(sent, number + 1):
                 acquire()  # it was posted before it was counted, so this does not wait
             else:
                 self._sleep()
-            if closing[0]:
+            if closing[0] and sent[0] <= number:
                 return
             word = words[number % cells]
             reply = group.handle(word if word > 0 else self._read(number, word))

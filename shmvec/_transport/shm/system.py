@@ -20,6 +20,8 @@ from shmvec._errors import ResourceError
 from shmvec._transport.machine import memory_ceiling
 
 _ONE = (1).to_bytes(8, sys.byteorder)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 _SEMAPHORE_FOLDER = "/dev/shm"
 
 
@@ -37,7 +39,7 @@ class Features(NamedTuple):
         if os.environ.get("SHMVEC_PORTABLE") == "1":
             return cls(False, False, False, False)
         return cls(
-            hasattr(os, "memfd_create"),
+            hasattr(_LIBC, "memfd_create"),
             hasattr(os, "eventfd"),
             sys.platform == "linux" and os.path.isdir("/proc/self/fd"),
             hasattr(os, "posix_fallocate"),
@@ -49,10 +51,18 @@ def unique_name() -> str:
     return f"/shmvec{secrets.token_hex(5)}"
 
 
+def _memfd() -> int:
+    """Through libc, as conda's and uv's builds of Python lack `os.memfd_create`."""
+    descriptor = int(_LIBC.memfd_create(b"shmvec", _MFD_CLOEXEC))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def new_segment(features: Features) -> int:
     """Return the descriptor of an empty shared-memory segment with no name."""
     if features.memfd:
-        return os.memfd_create("shmvec")
+        return _memfd()
     segment = posix_ipc.SharedMemory(unique_name(), posix_ipc.O_CREX)
     segment.unlink()
     return int(segment.fd)
@@ -61,7 +71,7 @@ def new_segment(features: Features) -> int:
 def new_file(features: Features) -> int:
     """Return the descriptor of an empty file with no name, which can grow."""
     if features.memfd:
-        return os.memfd_create("shmvec")
+        return _memfd()
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -146,12 +156,11 @@ def sleeper_on(name: str) -> Callable[[], None]:
 
     posix_ipc's own wait replaces any such exception but KeyboardInterrupt with one of its own.
     """
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.sem_open.restype = ctypes.c_void_p
-    semaphore = ctypes.c_void_p(libc.sem_open(name.encode(), 0))
+    _LIBC.sem_open.restype = ctypes.c_void_p
+    semaphore = ctypes.c_void_p(_LIBC.sem_open(name.encode(), 0))
 
     def sleep() -> None:
-        while libc.sem_wait(semaphore):
+        while _LIBC.sem_wait(semaphore):
             if (number := ctypes.get_errno()) != errno.EINTR:
                 raise OSError(number, os.strerror(number))
 

@@ -1,6 +1,6 @@
-"""The template process: it imports numpy and Gymnasium once, forks the workers and outlives them.
+"""The template process: it imports the envs' packages once, forks the workers and outlives them.
 
-It runs no env code, so it can always act. It reports each exit, ends what a worker's envs left
+It builds no env, so it can always act. It reports each exit, ends what a worker's envs left
 running, and ends everything when the caller closes the pool or dies.
 """
 
@@ -18,24 +18,32 @@ import selectors
 import signal
 import struct
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Iterator
 from typing import Any, Final
 
-from shmvec._group.registry import Registrations, install_registrations
+from shmvec._data import script
+from shmvec._transport.base import Grace
+from shmvec._transport.shm import forking
+from shmvec._transport.shm.bundle import Bundle
+from shmvec._transport.shm.surroundings import Surroundings, import_modules
 from shmvec._transport.shm.wiring import (
     EXIT,
     WANTED,
     Block,
+    Tally,
     Wiring,
     exit_word,
     read_exit_word,
 )
 from shmvec._transport.shm.worker import run_worker
 
-# One order from the caller: the seconds of grace before closing, or LOOK to read the WANTED words.
-ORDER: Final = struct.Struct("d")
-LOOK: Final = -1.0
+# One order from the caller: a `Grace` with which to close, or LOOK to read the WANTED words.
+ORDER: Final = struct.Struct("dd")
+LOOK: Final = Grace(-1.0, 0.0)
+AT_ONCE: Final = Grace(0.0, 0.0)
 # After the grace: seconds for the envs to close when nudged, then for SIGTERM to work.
 NUDGE_SECONDS: Final = 0.8
 TERMINATE_SECONDS: Final = 0.4
@@ -51,38 +59,83 @@ class Setup:
     orders: int  # a socket to the caller; each side sees the other's end as end-of-file
     command: list[str]  # starts a clean interpreter at `main`
     spawn: bool  # whether each worker is a clean interpreter too
-    argv: list[str]
-    registrations: Registrations
+    factories: Bundle
+    modules: list[str]  # to import once
+    handled_signals: list[int]  # by the caller, which so decides what they mean for the pool
+    surroundings: Surroundings | None  # for a clean start
 
 
 def main(descriptor: int, *worker: int) -> None:
     """Enter a clean interpreter: as the template, or as a worker if its numbers are given."""
-    setup: Setup = pickle.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
-    sys.argv[:] = setup.argv
-    install_registrations(setup.registrations)
-    for inherited in (descriptor, *setup.wiring.descriptors):
+    with open(descriptor, "rb", closefd=False) as file, mmap.mmap(file.fileno(), 0) as content:
+        setup: Setup = pickle.loads(content)
+    assert setup.surroundings is not None
+    for inherited in (descriptor, *setup.wiring.passed_on()):
         os.set_inheritable(inherited, False)
+    setup.surroundings.install_before_imports()
     if worker:
         index, generation, template_pid, lifeline = worker
         os.set_inheritable(lifeline, False)
+        _shield_from(setup.handled_signals)
         _set_worker_signals()
-        run_worker(setup.wiring, index, generation, template_pid, lifeline, ())
+        _prepare_factories(setup)
+        run_worker(setup.wiring, index, generation, template_pid, lifeline, setup.factories)
     else:
-        run_template(setup, (), descriptor)
+        run_template(setup, descriptor)
         os._exit(0)
 
 
-def run_template(setup: Setup, factories: Sequence[Callable[[], Any]], setup_file: int) -> None:
+def run_template(setup: Setup, setup_file: int) -> None:
     # A group of its own keeps the terminal's Ctrl-C, which is meant for the caller, away from it.
     os.setpgid(0, 0)
+    _shield_from(setup.handled_signals)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that came during the launch
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # printing from a background group is fine
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading the terminal fails, and stops nobody
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     multiprocessing.current_process().daemon = False  # envs may start processes
+    for name in [name for name in os.environ if name.startswith(("OMPI_", "PMI_"))]:
+        del os.environ[name]  # or an env that uses MPI would pose as the caller's rank
+    if not setup.spawn:
+        with _ending_with(setup.wiring.caller_pid):
+            _prepare_factories(setup)
+        # The imports may have started something that a fork would break.
+        setup.spawn = setup_file >= 0 and sys.platform == "linux" and bool(forking.hazard(False))
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning, "multiprocessing")
     gc.freeze()  # a collection would touch, and so copy, the pages that workers share
-    _Template(setup, factories, setup_file).run()
+    _Template(setup, setup_file).run()
+
+
+def _prepare_factories(setup: Setup) -> None:
+    script.adopt_own_globals()
+    import_modules(setup.modules)
+    if setup.surroundings is not None:
+        setup.surroundings.install_after_imports(setup.wiring.relay)
+    setup.factories.open()
+
+
+@contextlib.contextmanager
+def _ending_with(caller_pid: int) -> Iterator[None]:
+    """Notice the caller's death meanwhile."""
+
+    def watch() -> None:
+        while not done.wait(_CALLER_CHECK_SECONDS):
+            if os.getppid() != caller_pid:
+                os.killpg(0, signal.SIGKILL)
+
+    done, watcher = threading.Event(), threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _shield_from(signals: list[int]) -> None:
+    """A scheduler may signal the whole job. SIG_IGN would pass to the envs' own children."""
+    for number in signals:
+        signal.signal(number, lambda *_: None)
 
 
 def _set_worker_signals() -> None:
@@ -97,9 +150,10 @@ class _Child:
     generation: int
     nudge_at: float = math.inf
     signals: list[tuple[float, int]] = dataclasses.field(default_factory=list)  # when, and which
+    closing: Any = None  # the marks of the envs that were last seen closing
 
-    def stop(self, grace: float) -> None:
-        nudge = time.monotonic() + grace
+    def stop(self, seconds: float) -> None:
+        nudge = time.monotonic() + seconds
         if nudge < self.nudge_at:
             self.nudge_at = nudge
             self.signals = [
@@ -108,15 +162,23 @@ class _Child:
                 (nudge + NUDGE_SECONDS + TERMINATE_SECONDS, signal.SIGKILL),
             ]
 
+    def allow_for(self, closing: list[int], grace: Grace) -> None:
+        """Start the clock again as each env begins to close, and once the last is done."""
+        if closing != (self.closing or []):
+            self.closing, self.nudge_at = closing, math.inf
+            self.stop(grace.closing if closing else NUDGE_SECONDS)
+
 
 class _Template:
-    def __init__(self, setup: Setup, factories: Sequence[Callable[[], Any]], file: int) -> None:
+    def __init__(self, setup: Setup, file: int) -> None:
         self._setup = setup
         self._wiring = wiring = setup.wiring
-        self._factories = factories
         self._setup_file = file
         control = mmap.mmap(wiring.control, wiring.control_bytes)
-        self._status = [Block(control, wire).status for wire in wiring.wires]
+        self._tally = Tally(control, len(wiring.wires))
+        self._blocks = [Block(control, wire) for wire in wiring.wires]
+        self._status = [block.status for block in self._blocks]
+        self._grace = AT_ONCE
         # Generations that ended under an earlier template are not started again.
         self._started = [read_exit_word(status[EXIT])[0] for status in self._status]
         self._children: dict[int, _Child] = {}
@@ -148,18 +210,18 @@ class _Template:
                 continue
             if not data:
                 self._selector.unregister(key.fd)
-                self._close(0.0)
-            for (grace,) in ORDER.iter_unpack(data):
+                self._close(AT_ONCE)
+            for grace in map(Grace._make, ORDER.iter_unpack(data)):
                 if grace != LOOK:
                     self._close(grace)
         # A process that the caller forked from C may still hold its end of the socket.
         if os.getppid() != self._wiring.caller_pid:
-            self._close(0.0)
+            self._close(AT_ONCE)
 
-    def _close(self, grace: float) -> None:
-        self._closing = True
+    def _close(self, grace: Grace) -> None:
+        self._closing, self._grace, self._tally.closing[0] = True, grace, 1
         for child in self._children.values():
-            child.stop(grace)
+            child.stop(grace.stuck)
 
     def _reap(self) -> None:
         for worker, child in list(self._children.items()):
@@ -204,7 +266,9 @@ class _Template:
     def _send_signals(self) -> float:
         """Send the signals that are due, and return how long there is nothing to do."""
         now, timeout = time.monotonic(), _CALLER_CHECK_SECONDS
-        for child in self._children.values():
+        for worker, child in self._children.items():
+            if self._grace.closing:
+                child.allow_for(self._blocks[worker].closing(), self._grace)
             if child.signals and child.signals[0][0] <= now:
                 os.kill(child.process.pid, child.signals.pop(0)[1])  # unreaped, so still ours
             if child.signals:
@@ -218,8 +282,8 @@ class _Template:
             os.close(descriptor)
         lifeline = self._lifeline[0]
         if self._setup.spawn:
-            for descriptor in (self._setup_file, lifeline, *self._wiring.descriptors):
+            for descriptor in (self._setup_file, lifeline, *self._wiring.passed_on()):
                 os.set_inheritable(descriptor, True)
             numbers = map(str, (self._setup_file, worker, generation, template_pid, lifeline))
             os.execv(self._setup.command[0], [*self._setup.command, *numbers])
-        run_worker(self._wiring, worker, generation, template_pid, lifeline, self._factories)
+        run_worker(self._wiring, worker, generation, template_pid, lifeline, self._setup.factories)

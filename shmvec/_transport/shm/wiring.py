@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple
 
 import posix_ipc
 
+from shmvec._group import activity
 from shmvec._transport.shm import system
 from shmvec._transport.shm.channel import Mailbox, mailbox_bytes
 from shmvec._transport.shm.system import Doorbell, Features
@@ -62,7 +63,12 @@ class Block:
         self.finished = memory[2 * _LINE :][:8].cast("q")  # by the worker: requests
         self.mark = memory[2 * _LINE + 8 :][:8].cast("q")
         self.requests = Mailbox(memory[3 * _LINE :], cells, wire.request_spill)
+        self.states = memory[3 * _LINE + 2 * mailbox_bytes(cells) :][: len(wire.env_ids)]
         self.replies = Mailbox(memory[3 * _LINE + mailbox_bytes(cells) :], cells, wire.reply_spill)
+
+    def closing(self) -> list[int]:
+        """Return the marks that show an env inside its own `close`."""
+        return [mark for mark in self.mark if activity.read_mark(mark)[0] == activity.CLOSE]
 
 
 @dataclasses.dataclass
@@ -77,6 +83,8 @@ class Wiring:
     control: int = -1
     control_bytes: int = 0
     ring: int = -1  # empty until the workers have reported their spaces
+    arrays: int = -1  # see bundle.py
+    relay: int = -1  # see relay.py
     reply_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009
     status_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009 - a worker has started or ended
 
@@ -84,10 +92,11 @@ class Wiring:
         # Two files for each worker, and two descriptors in the template, which inherits our limit.
         # Where semaphores are not in /dev/shm, as on macOS, each takes one too.
         per_worker = 4 if self.features.eventfd else 6
-        system.check_descriptor_room(per_worker * len(groups) + 24)
+        system.check_descriptor_room(per_worker * len(groups) + 28)
         system.check_semaphore_room(2 * len(groups) + 1)
         self.control = self._own(system.new_segment(self.features))
         self.ring = self._own(system.new_segment(self.features))
+        self.arrays = self._own(system.new_file(self.features))
         self.reply_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
         self.status_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
         self.control_bytes = 2 * _LINE + len(groups) // 8 * _LINE
@@ -95,10 +104,14 @@ class Wiring:
             spills = [self._own(system.new_file(self.features)) for _ in range(2)]
             self.wires.append(Wire(env_ids, self.control_bytes, *spills))
             self.control_bytes += 3 * _LINE + 2 * mailbox_bytes(_cells(env_ids))
+            self.control_bytes += len(env_ids) + -len(env_ids) % _LINE
+
+    def passed_on(self) -> set[int]:
+        return self.descriptors | {self.relay} - {-1}
 
     def descriptors_of(self, worker: int) -> set[int]:
         wire = self.wires[worker]
-        shared = {self.control, self.ring, *self.reply_bell, *self.status_bell}
+        shared = {self.control, self.ring, self.arrays, *self.reply_bell, *self.status_bell}
         return shared | {wire.request_spill, wire.reply_spill}
 
     def close(self, keep: frozenset[int] | set[int] = frozenset()) -> None:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import io
 import mmap
 import os
-import random
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from shmvec._errors import ShmvecError
 from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._transport.shm import system
 from shmvec._transport.shm.server import Server
-from shmvec._transport.shm.wiring import STARTED, Block, Tally, Wiring
+from shmvec._transport.shm.surroundings import check_late_modules
+from shmvec._transport.shm.wiring import STARTED, WANTED, Block, Tally, Wiring
 
 _ORPHAN_CHECK_SECONDS = 0.25
 
@@ -31,18 +31,20 @@ def run_worker(
     generation: int,
     template_pid: int,
     lifeline: int,
-    factories: Sequence[Callable[[], Any]],
+    factories: Any,
 ) -> None:
     """Serve requests until told to close."""
     _follow_template(wiring, template_pid, lifeline)
-    _reseed_globals()
+    _prepare_for_people()
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable(sys.__stderr__ or 2)
     wiring.close(keep=wiring.descriptors_of(worker))
     control = mmap.mmap(wiring.control, wiring.control_bytes)
     block = Block(control, wiring.wires[worker])
     block.mark[0] = activity.IDLE
-    server = Server(wiring, worker, generation, block, Tally(control, len(wiring.wires)))
+    block.states[:] = bytes(len(block.states))
+    tally = Tally(control, len(wiring.wires))
+    server = Server(wiring, worker, generation, block, tally)
     group = Group(
         wiring.wires[worker].env_ids,
         block.mark,
@@ -50,9 +52,11 @@ def run_worker(
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
         factories=factories,
+        states=block.states,
+        after_build=check_late_modules,
     )
     pid = os.getpid()
-    _close_when_nudged(group)
+    _close_when_nudged(group, lambda: tally.closing[0] or block.status[WANTED] != generation)
     block.status[STARTED] = generation
     wiring.status_bell.ring()
     try:
@@ -82,21 +86,27 @@ def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
     threading.Thread(target=watch, name="shmvec-orphan-check", daemon=True).start()
 
 
-def _close_when_nudged(group: Group) -> None:
-    """SIGUSR2 closes the envs from inside whatever one of them is stuck in."""
+def _close_when_nudged(group: Group, is_ending: Callable[[], Any]) -> None:
+    """The template's SIGUSR2 closes the envs from inside whatever one of them is stuck in."""
 
-    def close_and_exit(*_: Any) -> None:
-        group.close()
-        system.flush_streams()
-        os._exit(0)
+    def on_signal(*_: Any) -> None:
+        if os.getpid() == pid and is_ending():
+            group.close()
+            system.flush_streams()
+            os._exit(0)
 
     pid = os.getpid()
-    signal.signal(signal.SIGUSR2, lambda *_: close_and_exit() if os.getpid() == pid else None)
+    signal.signal(signal.SIGUSR2, on_signal)
 
 
-def _reseed_globals() -> None:
-    """Forked workers would otherwise all draw the same "random" numbers."""
-    random.seed()
-    np.random.seed()
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
+def _prepare_for_people() -> None:
+    """Show prints at once, and say why a debugger cannot work here."""
+    for stream in (sys.stdout, sys.stderr):
+        if type(stream) is io.TextIOWrapper and not stream.closed:
+            stream.reconfigure(line_buffering=True)
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise ShmvecError("breakpoint() needs a terminal, and a worker has none: use num_workers=0")
+
+    if "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = refuse

@@ -11,6 +11,7 @@ import numpy as np
 from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
+from shmvec._data import messages
 from shmvec._data.trees import Array
 from shmvec._errors import NotInFlightError, ShmvecError
 from shmvec._pool.options import PoolOptions, check_env_ids
@@ -154,9 +155,9 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             raise RuntimeError(f"cannot render while envs {self.waiting_id} are stepping")
         return self._call(_in_worker.render_if_able, None, "render", kwargs)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self._assert_is_not_closed()
-        self._pool.close()
+        self._pool.close(timeout)
         self.is_closed = True
         for worker in self.workers:
             worker.close()
@@ -203,7 +204,13 @@ def _step_result(rows: Rows) -> Step:
     for env_id, info in zip(rows.env_ids, infos, strict=True):
         info["env_id"] = env_id
     rewards = stacked(rows.env_rewards())
-    return stacked(rows.obs), rewards, rows.terminated, rows.truncated, objects(infos)
+    terminated, truncated = rows.terminated, rows.truncated
+    if own := rows.extras.get(messages.FLAGS):
+        pairs = [
+            own.get(row, pair) for row, pair in enumerate(zip(terminated, truncated, strict=True))
+        ]
+        terminated, truncated = map(stacked, zip(*pairs, strict=True))
+    return stacked(rows.obs), rewards, terminated, truncated, objects(infos)
 
 
 class ShmemVectorEnv(SubprocVectorEnv):

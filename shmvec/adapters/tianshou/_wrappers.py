@@ -39,6 +39,9 @@ class VectorEnvWrapper(tianshou_env.VectorEnvWrapper):  # type: ignore[misc]
     waiting_id = _passed_on("waiting_id")
     workers = _passed_on("workers")
 
+    def close(self, timeout: float | None = None) -> None:
+        self.venv.close(**({} if timeout is None else {"timeout": timeout}))
+
 
 class VectorEnvNormObs(VectorEnvWrapper):
     """Normalises observations by their running statistics.
@@ -61,6 +64,8 @@ class VectorEnvNormObs(VectorEnvWrapper):
         found = super().__getattribute__(key)
         if key != "observation_space":
             return found
+        if not isinstance(found, list):  # as in EnvPool
+            return _normalized_space(found, _clip(self.obs_rms), True)
         return [_normalized_space(space, _clip(self.obs_rms), True) for space in found]
 
     def get_obs_rms(self) -> Any:
@@ -77,14 +82,16 @@ class VectorEnvNormObs(VectorEnvWrapper):
 
     def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Array, Array]:
         obs, infos = self.venv.reset(env_id, **kwargs)
-        return self._normalized(obs, infos, as_env_ids(env_id, len(self))), infos
+        ids = infos["env_id"] if isinstance(infos, dict) else as_env_ids(env_id, len(self))
+        return self._normalized(obs, infos, ids), infos
 
     def step(self, action: Any, id: Any = None) -> Step:
         obs, rewards, terminated, truncated, infos = self.venv.step(action, id)
-        obs = self._normalized(obs, infos, [info["env_id"] for info in infos])
+        ids = infos["env_id"] if isinstance(infos, dict) else [info["env_id"] for info in infos]
+        obs = self._normalized(obs, infos, ids)
         return obs, rewards, terminated, truncated, infos
 
-    def _normalized(self, obs: Array, infos: Array, env_ids: list[int]) -> Array:
+    def _normalized(self, obs: Array, infos: Any, env_ids: Any) -> Any:
         rms = self.obs_rms
         if not rms:
             return obs
@@ -92,9 +99,7 @@ class VectorEnvNormObs(VectorEnvWrapper):
         for path, rows in leaves.items():
             require_finite(rows, env_ids, "observation", path)
         if self.update_obs_rms:
-            real = [
-                not info.get("restarted") and (not self._padded or info["active"]) for info in infos
-            ]
+            real = self._real_rows(infos, len(env_ids))
             _update(rms, {path: rows[real] for path, rows in leaves.items()})
         bound = _clip(rms)
         for path, rows in leaves.items():
@@ -103,8 +108,19 @@ class VectorEnvNormObs(VectorEnvWrapper):
         if () in leaves:
             return leaves[()]
         for path, rows in leaves.items():
+            if isinstance(obs, dict):
+                obs = replaced(obs, path, rows)
+                continue
             obs = objects([replaced(each, path, row) for each, row in zip(obs, rows, strict=True)])
         return obs
+
+    def _real_rows(self, infos: Any, size: int) -> Any:
+        """Infos are one dict for each row, or in EnvPool's layout one dict of arrays."""
+        if isinstance(infos, dict):
+            return ~np.asarray(infos.get("restarted", np.zeros(size)), np.bool_)
+        return [
+            not info.get("restarted") and (not self._padded or info["active"]) for info in infos
+        ]
 
 
 def _clip(rms: Any) -> float:
@@ -119,7 +135,9 @@ def _at(values: Any, path: Path) -> Any:
     return values[path] if isinstance(values, dict) else values
 
 
-def _leaves(obs: Array) -> dict[Path, Array]:
+def _leaves(obs: Any) -> dict[Path, Array]:
+    if isinstance(obs, dict):  # a dict of batches, which one row can stand for
+        return {path: leaf[0] for path, leaf in _float_leaves([obs], ()).items()}
     if obs.dtype.kind in "biuf":
         return {(): obs}
     leaves = _float_leaves(list(obs), ()) if isinstance(obs[0], dict) else {}

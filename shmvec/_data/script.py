@@ -1,0 +1,70 @@
+"""The globals of the user's script, of which a worker has one set for all that it is sent.
+
+A function of the script joins that set, and adds the names that are missing from it. If the caller
+has changed one of its globals since the pool began, it brings a set of its own instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+from typing import Any
+
+import numpy as np
+
+_SMALL = 10_000  # bytes
+_in_this_worker: dict[str, Any] = {"__name__": "__main__"}
+
+
+def own_globals() -> dict[str, Any]:
+    """Return the globals of the script that this process runs."""
+    return vars(sys.modules["__main__"])
+
+
+def adopt_own_globals() -> None:
+    """In a worker: let `__main__` hold the caller's script."""
+    global _in_this_worker
+    _in_this_worker = own_globals()
+
+
+def shared_globals() -> dict[str, Any]:
+    return _in_this_worker
+
+
+def set_function_state(function: Any, packed: tuple[Any, Any]) -> None:
+    """Unpickle a function's state as cloudpickle does, but keep the globals that are there."""
+    setter, (attributes, slots) = packed
+    wanted = slots["__globals__"].items()
+    slots["__globals__"] = {name: each for name, each in wanted if name not in function.__globals__}
+    setter(function, (attributes, slots))
+
+
+class Snapshot:
+    """The caller's globals when a pool began."""
+
+    def __init__(self) -> None:
+        self._then = {name: _fingerprint(value) for name, value in list(own_globals().items())}
+
+    def still_holds(self, values: dict[str, Any]) -> bool:
+        then = self._then
+        return all(name not in then or then[name] == _fingerprint(values[name]) for name in values)
+
+
+def _fingerprint(value: Any) -> Any:
+    if isinstance(value, list | dict | set | np.ndarray) and sys.getsizeof(value) < _SMALL:
+        with contextlib.suppress(TypeError):
+            items = value.values() if isinstance(value, dict) else value
+            if isinstance(value, np.ndarray):
+                return value.tobytes() if value.nbytes < _SMALL else id(value)
+            return pickle.dumps([each if is_plain(each) else id(each) for each in items])
+    return (value,) if is_plain(value) else id(value)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Return whether a value is a small constant of the kind that settings are made of."""
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset, dict):
+        items = [*value, *value.values()] if kind is dict and len(value) < 100 else value
+        return depth < 3 and len(value) < 100 and all(is_plain(each, depth + 1) for each in items)
+    return kind in (int, float, bool, type(None)) or (kind is str and len(value) < _SMALL)
