@@ -151,7 +151,7 @@ def test_the_callers_serial_time(benchmark, record):
         with shmvec.AsyncVectorEnv([Synthetic] * size, num_workers=workers) as envs:
             envs.reset()
             family = psutil.Process().children(recursive=True)
-            dones, actions = envs._pool._backend.lane._dones, np.zeros(size, int)
+            transport, actions = envs._pool._transport, np.zeros(size, int)
             for _ in range(200):
                 for each in family:
                     each.suspend()
@@ -160,7 +160,7 @@ def test_the_callers_serial_time(benchmark, record):
                 spent = time.thread_time() - started
                 for each in family:
                     each.resume()
-                while not all(done.value for done in dones):
+                while any(map(transport.busy, range(workers))):
                     os.sched_yield()
                 started = time.thread_time()
                 envs.step_wait()

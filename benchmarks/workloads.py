@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import mmap
 import time
 from typing import Any
 
@@ -38,16 +37,6 @@ class Synthetic(gymnasium.Env[Any, Any]):
 
 class Pixels(Synthetic):
     observation_space = spaces.Box(0, 255, (256, 256, 3), np.uint8)
-
-
-class AwkwardPixels(Pixels):
-    """Its frame starts 16 bytes short of a page, which is the worst case for some `memcpy`s."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        memory = mmap.mmap(-1, self.obs.nbytes + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        self.obs, frame = np.ndarray(self.obs.shape, np.uint8, memory, mmap.PAGESIZE - 16), self.obs
-        self.obs[...] = frame
 
 
 class Straggler(Synthetic):

@@ -2,12 +2,15 @@
 
 from shmvec import wrappers
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
+from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
+from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.wrappers._evaluate import evaluate
 from shmvec.wrappers._pass import EpisodeResult
+from shmvec.wrappers._transitions import Transitions
 
 __version__ = "0.1.0"
 
@@ -16,8 +19,11 @@ __all__ = [
     "Batch",
     "EpisodeResult",
     "RayBackend",
+    "ShardedVectorEnv",
     "ShmvecError",
+    "Stats",
     "StepTimeoutError",
+    "Transitions",
     "WorkerDiedError",
     "evaluate",
     "make_vec",

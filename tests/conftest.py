@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +29,17 @@ ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that an orphan
 
 def pytest_collection_finish():
     gc.freeze()  # keeps the collection after each test quick
+
+
+@pytest.fixture
+def another_thread():
+    """As a tracker or a notebook runs one, which makes a fork unsafe."""
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
+import dataclasses
+import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,10 +19,21 @@ from rich.table import Table
 
 import shmvec
 from shmvec._bench import target, tune
-from shmvec._bench.measure import ROUNDS, measure
-from shmvec._bench.subjects import LIMIT, SHMVEC, Workload, standard_subjects
+from shmvec._bench.measure import ROUNDS, cores_in_use, measure
+from shmvec._bench.subjects import (
+    FIRST_K,
+    LIMIT,
+    SHMVEC,
+    Workload,
+    shmvec_subject,
+    standard_subjects,
+    verdict,
+)
 from shmvec._pool.options import PoolOptions
 from shmvec._transport.machine import usable_cores
+
+_BUSY_SHARE = 0.25  # of our cores, taken by others
+_BUSY_SPREAD = 0.4
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,9 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         PoolOptions()  # says so if this platform cannot run shmvec
         with contextlib.redirect_stdout(sys.stderr):  # the user's module may print
-            found = target.resolve(args.env)
+            found = target.resolve(args.env, dict(args.env_kwargs))
         workload = Workload(found.factory, args.num_envs, args.num_workers)
+        taken = cores_in_use()
         report = _tune(workload, found) if args.tune else _compare(workload)
+        spare = (os.cpu_count() or 1) - usable_cores()
+        crowded = max(taken, cores_in_use()) > spare + _BUSY_SHARE * usable_cores()
+        report["too_busy"] = crowded or report.get("spread", 0) > _BUSY_SPREAD
+        with contextlib.redirect_stdout(sys.stderr):
+            report["verdict"] = verdict(workload)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -39,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.json:
         print(json.dumps(report, indent=2))
     else:
+        if report["too_busy"]:
+            print("The machine was too busy to trust these figures. Measure again when it is idle.")
         (_print_tuning if args.tune else _print_comparison)(report)
     return 0
 
@@ -54,9 +77,28 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--num-workers", type=_at_least(0), metavar="W", help="default: one for each usable core"
     )
-    bench.add_argument("--tune", action="store_true", help="find the best worker count and k")
+    bench.add_argument(
+        "--env-kwargs",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=_keyword,
+        metavar="NAME=VALUE",
+        help="for the env; a value is a Python literal, or else text",
+    )
+    bench.add_argument("--tune", action="store_true", help="find the best workers, threads and k")
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
     return parser
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, {"true": True, "false": False}.get(value, value)
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:
@@ -82,6 +124,11 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
 
 def _compare(workload: Workload) -> dict[str, Any]:
     subjects = standard_subjects(workload)
+    halves = dataclasses.replace(workload, k=max(workload.num_envs // 2, 1))
+    subjects = {
+        SHMVEC: subjects[SHMVEC],
+        FIRST_K: functools.partial(shmvec_subject, halves),
+    } | subjects
     with _progress(len(subjects) * (ROUNDS + 1)) as advance:
         result = measure(subjects, on_turn=advance, essential=SHMVEC)
     workers = usable_cores() if workload.num_workers is None else workload.num_workers
@@ -95,6 +142,8 @@ def _compare(workload: Workload) -> dict[str, Any]:
             }
             for name in result.rates
         },
+        "k": halves.k,
+        "spread": result.spread(LIMIT if LIMIT in result.rates else SHMVEC),
         "errors": result.errors,
     }
 
@@ -102,7 +151,8 @@ def _compare(workload: Workload) -> dict[str, Any]:
 def _tune(workload: Workload, found: target.Target) -> dict[str, Any]:
     with _progress(tune.turns(workload)) as advance:
         best, default, ratios = tune.tune(workload, advance)
-    code = f"envs = {found.opening.format(workload.num_envs)}, num_workers={best.num_workers})"
+    opening = found.opening.replace("NUM_ENVS", str(workload.num_envs), 1)
+    code = f"envs = {opening}, num_workers={best.num_workers}{', threaded=True' * best.threaded})"
     if best.k:
         code += f"  # step with envs.recv({best.k}) and envs.send(actions, batch.env_ids)"
     ranked = sorted(ratios.items(), key=lambda item: -item[1])
@@ -136,6 +186,7 @@ def _print_comparison(report: dict[str, Any]) -> None:
     print("The limit is the same envs in bare loops on every core, with no communication.")
     for name, error in report["errors"].items():
         print(f"{name} could not run: {error}")
+    print(f"First-k takes {report['k']} envs at a time.\n\n{report['verdict']}")
 
 
 def _print_tuning(report: dict[str, Any]) -> None:
@@ -143,6 +194,11 @@ def _print_tuning(report: dict[str, Any]) -> None:
     table = _table(title, "workers", "k", "speed over the default")
     for row in report["settings"]:
         k = str(row["k"] or "lock-step")
-        table.add_row(str(row["num_workers"]), k, f"{row['ratio_to_default']:.2f}x")
+        table.add_row(
+            str(row["num_workers"]) + " with threads" * row["threaded"],
+            k,
+            f"{row['ratio_to_default']:.2f}x",
+        )
     Console().print(table)
+    print(f"\nWith the default: {report['verdict']}")
     print(f"\nUse:\n    {report['code']}")

@@ -40,9 +40,28 @@ class Measurement:
     def rate(self, name: str) -> float:
         return statistics.median(self.rates[name])
 
+    def spread(self, name: str) -> float:
+        """Return the distance between the quartiles of a rate, as a share of it."""
+        low, middle, high = statistics.quantiles(self.rates[name])
+        return (high - low) / middle
+
     def ratio(self, name: str, other: str) -> float:
         pairs = zip(self.rates[name], self.rates[other], strict=True)
         return statistics.median(mine / theirs for mine, theirs in pairs)
+
+
+def cores_in_use(seconds: float = 0.25) -> float:
+    """Sleep, and return how many cores other programs and other guests took meanwhile."""
+
+    def busy_ticks() -> int:
+        with contextlib.suppress(OSError), open("/proc/stat") as file:
+            user, nice, system, _, _, *rest = map(int, file.readline().split()[1:9])
+            return user + nice + system + sum(rest)
+        return 0
+
+    before = busy_ticks()
+    time.sleep(seconds)
+    return (busy_ticks() - before) / os.sysconf("SC_CLK_TCK") / seconds
 
 
 def timed(step: Callable[[], int]) -> Run:

@@ -8,6 +8,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -23,6 +24,7 @@ from shmvec._transport.thread_limits import limit_loaded_libraries
 from shmvec._vector.env import AsyncVectorEnv
 
 SHMVEC: Final = "shmvec"
+FIRST_K: Final = "shmvec, first-k"
 GYM_ASYNC: Final = "gymnasium.AsyncVectorEnv"
 GYM_SYNC: Final = "gymnasium.SyncVectorEnv"
 LIMIT: Final = "limit"
@@ -36,6 +38,7 @@ class Workload:
     num_envs: int
     num_workers: int | None = None
     k: int | None = None  # for subjects that have a first-k mode
+    threaded: bool = False
 
     @property
     def factories(self) -> list[Callable[[], Any]]:
@@ -93,8 +96,20 @@ def first_k(envs: Any, k: int) -> Iterator[Run]:
 
 
 def shmvec_subject(workload: Workload, **options: Any) -> Iterator[Run]:
-    envs = AsyncVectorEnv(workload.factories, num_workers=workload.num_workers, **options)
+    options = {"num_workers": workload.num_workers, "threaded": workload.threaded} | options
+    envs = AsyncVectorEnv(workload.factories, **options)
     return lock_step(envs) if workload.k is None else first_k(envs, workload.k)
+
+
+def verdict(workload: Workload) -> str:
+    """Return what `stats` says of a second of lock-step."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the verdict says it all
+        envs = AsyncVectorEnv(workload.factories, num_workers=workload.num_workers)
+        with contextlib.contextmanager(lock_step)(envs) as run:
+            envs.stats(reset=True)
+            run(1.0)
+            return envs.stats().verdict
 
 
 def gym_async(workload: Workload) -> Iterator[Run]:

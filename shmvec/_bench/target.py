@@ -9,16 +9,19 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gymnasium.error import UnregisteredEnv
+
 from shmvec._vector.make import find_spec, make_env
 
 
 class Target(NamedTuple):
     factory: Callable[[], Any]
-    opening: str  # of the call that makes a vector env of it, with {} for the env count
+    opening: str  # of the call that makes a vector env of it, with NUM_ENVS for the env count
 
 
-def resolve(name: str) -> Target:
+def resolve(name: str, kwargs: dict[str, Any]) -> Target:
     """Take an id, `module:id` or `module:factory`. Modules may lie in the working folder."""
+    listed = "".join(f", {key}={value!r}" for key, value in kwargs.items())
     module_name, _, attribute = name.rpartition(":")
     if module_name:
         if os.getcwd() not in sys.path:
@@ -28,6 +31,16 @@ def resolve(name: str) -> Target:
             factory = getattr(module, attribute)
             if not callable(factory):
                 raise TypeError(f"{attribute} is not a function that returns an env")
-            return Target(factory, f"shmvec.AsyncVectorEnv([{module_name}.{attribute}] * {{}}")
-    factory = functools.partial(make_env, find_spec(name), (), {})
-    return Target(factory, f'shmvec.make_vec("{name}", num_envs={{}}')
+            written = f"{module_name}.{attribute}"
+            written = f"lambda: {written}({listed[2:]})" if kwargs else written
+            opening = f"shmvec.AsyncVectorEnv([{written}] * NUM_ENVS"
+            return Target(functools.partial(factory, **kwargs), opening)
+    try:
+        spec = find_spec(name)
+    except UnregisteredEnv as error:
+        if module_name:
+            raise
+        hint = f"If a package registers it, name that too, as in package:{name}"
+        raise type(error)(f"{error} {hint}") from None
+    factory = functools.partial(make_env, spec, (), kwargs)
+    return Target(factory, f'shmvec.make_vec("{name}", num_envs=NUM_ENVS{listed}')

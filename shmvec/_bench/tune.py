@@ -1,4 +1,4 @@
-"""Find the worker count and the k that step an env fastest."""
+"""Find the worker count, the k and the threading that step an env fastest."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ _FIRST_K_MARGIN = 1.15
 class Setting(NamedTuple):
     num_workers: int
     k: int | None
+    threaded: bool = False
 
     def __str__(self) -> str:
-        return f"num_workers={self.num_workers}, " + (f"k={self.k}" if self.k else "lock-step")
+        workers = f"num_workers={self.num_workers}, " + "threaded, " * self.threaded
+        return workers + (f"k={self.k}" if self.k else "lock-step")
 
 
 class Tuning(NamedTuple):
@@ -73,7 +75,9 @@ def _heats(workload: Workload) -> list[list[Setting]]:
     if workload.num_workers is not None:
         counts = {workload.num_workers}
     ks = sorted({size // 2, size // 4} - {0}, reverse=True)
-    return [
+    heats = [
         [Setting(count, k) for k in (None, *(ks if count > 1 else ()))]
         for count in sorted({min(count, size) for count in counts})
     ]
+    count = min(cores if workload.num_workers is None else workload.num_workers, size)
+    return heats + [[Setting(count, k, True) for k in (None, *ks[:1])]] * (count < size)

@@ -109,7 +109,7 @@ class Done(NamedTuple):
     extras: dict[int, Extras]
     failures: list[Failure]  # these rows are void
     schemas: list[InfoSchema]  # those that the group has not announced yet
-    copies: list[bytes] | None  # the rows themselves, where the ring is not shared
+    copies: list[tuple[list[int], list[bytes]]]  # ids and their rows, if the ring is not shared
 
 
 class Ended(NamedTuple):
@@ -125,10 +125,11 @@ class Answer(NamedTuple):
 
     request: int
     results: list[Any]  # pickled, or a `Failure`
+    pid: int
 
 
 class Waiting(NamedTuple):
-    """Sent once, by a group whose envs spend this share of their time waiting in turn."""
+    """Sent once, by a group whose envs spend this share of their time waiting."""
 
     share: float
 
@@ -138,6 +139,17 @@ class Exited(NamedTuple):
 
     how: str
     hopeless: bool = False  # whether a replacement would fare no better
+
+
+class Grace(NamedTuple):
+    """Seconds that a close allows."""
+
+    stuck: float  # until whatever a worker is doing is interrupted
+    closing: float  # for each env that is inside its own `close`, however long that makes it
+
+    @classmethod
+    def of(cls, timeout: float | None) -> Grace:
+        return cls(2.5, 60.0) if timeout is None else cls(timeout, 0.0)
 
 
 Request: TypeAlias = Step | Reset | Call | Build | Attach | Revive

@@ -21,6 +21,9 @@ INFO_ROW_BYTES: Final = 1024
 ACTION_ITEM_BYTES: Final = 8  # room for any usual dtype, as actions are never cast
 LEND_BYTES: Final = 64 * 1024  # a smaller batch is copied in about a microsecond
 _CACHE_LINE = 64
+# Where an env's meter has the count, the total seconds and the longest of its steps, or resets.
+STEPS: Final = 0
+RESETS: Final = 3
 
 # Rewards of these types are stored as float64, with their index here in `reward_types`.
 REWARD_TYPES: Final = (float, int, np.float64, np.float32, np.int64, np.int32, np.float16, bool)
@@ -54,6 +57,7 @@ class Ring:
         self.truncated = self.view("truncated")
         self.first = self.view("first")
         self.finished_at = self.view("finished_at")
+        self.meters = self.view("meters")
         self.info_schemas = self.view("info_schemas")
         self.info_rows = self.view("info_rows")
         # [slot][leaf]; None stands for a leaf with no fixed shape.
@@ -79,14 +83,22 @@ class Ring:
 
     def copy_out(self, slot: int, rows: Any, info_bytes: int) -> list[bytes]:
         """Return copies of some rows, for `copy_in` on another ring."""
-        return [array[rows].tobytes() for array in self._results(slot, info_bytes)]
+        copies = [
+            array[rows].tobytes() for array in (*self._results(slot, info_bytes), self.meters)
+        ]
+        self.meters[rows] = 0  # the other ring adds them up
+        return copies
 
     def copy_in(self, slot: int, rows: Sequence[int], copies: list[bytes]) -> None:
         """Write the rows that `copy_out` returned."""
         index = np.array(rows)
         arrays = self._results(slot, len(copies[0]) // len(rows))
-        for array, data in zip(arrays, copies, strict=True):
+        for array, data in zip(arrays, copies[:-1], strict=True):
             array[index] = np.ndarray((len(rows), *array.shape[1:]), array.dtype, data)
+        old, new = self.meters[index], np.frombuffer(copies[-1]).reshape(len(rows), -1)
+        total = old + new
+        total[:, 2::3] = np.maximum(old, new)[:, 2::3]
+        self.meters[index] = total
 
     def _results(self, slot: int, info_bytes: int) -> list[Array]:
         return [
@@ -123,6 +135,7 @@ def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], 
         "truncated": ((), np.bool_),
         "first": ((), np.bool_),
         "finished_at": ((), np.float64),
+        "meters": ((_CACHE_LINE // 8,), np.float64),
         "info_schemas": ((), np.int64),
         "info_rows": ((INFO_ROW_BYTES,), np.uint8),
     }

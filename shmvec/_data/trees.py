@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import reprlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,6 +38,11 @@ def walk(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from walk(child, (*path, index))
     else:
         yield path, space
+
+
+def is_tensor(value: Any) -> bool:
+    """Return whether a value is one of torch's, without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def name_path(root: str, path: Path) -> str:

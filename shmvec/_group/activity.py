@@ -30,8 +30,8 @@ NAMES: Final = {
 }
 
 
-def new_mark() -> memoryview:
-    return memoryview(bytearray(8)).cast("q")
+def new_marks(count: int) -> memoryview:
+    return memoryview(bytearray(8 * count)).cast("q")
 
 
 def mark_of(operation: int, env_id: int) -> int:

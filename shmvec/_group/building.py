@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from gymnasium.vector import VectorEnv
 
 from shmvec._errors import NotPicklableError, ShmvecError
 from shmvec._group.registry import RegistrationError
@@ -26,10 +28,19 @@ class Description(NamedTuple):
     action_space: Any
     metadata: Any
     render_mode: Any
+    kind: str  # "vector", "game" or "single"
 
 
 def describe(env: Any) -> Description:
-    return Description(*(getattr(env, name, None) for name in Description._fields))
+    kind = (
+        "game"
+        if hasattr(type(env), "state") and callable(getattr(env, "action_space", None))
+        else "single"
+    )
+    fields = {name: getattr(env, name, None) for name in Description._fields[:-1]}
+    if kind == "game":  # its spaces are methods
+        fields |= {"observation_space": None, "action_space": None}
+    return Description(**fields, kind="vector" if isinstance(env, VectorEnv) else kind)
 
 
 def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
@@ -39,23 +50,26 @@ def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
         raise FactoryNotPortableError(f"a worker cannot unpickle the factory: {error!r}") from error
 
 
-def build(make: Callable[[], Any], taken: Container[int]) -> Any:
-    """Return a new env whose core is not `taken`, by its id, by another of the group's envs."""
+def build(make: Callable[[], Any], cores: dict[int, Any]) -> Any:
+    """Return a new env whose core is none of the group's `cores`, and add it to those."""
     try:
         env = make()
     except RegistrationError as error:
         raise FactoryNotPortableError(str(error)) from error
     if not (hasattr(env, "step") and hasattr(env, "reset")):
         raise TypeError(f"a factory must return an env, but one returned {env!r}")
-    if id(core_of(env)) not in taken:
+    claim = [core_of(env)]  # of this call alone, as other threads may be building too
+    if cores.setdefault(id(claim[0]), claim) is claim:
         return env
     try:
-        return copy.deepcopy(env)
+        env = copy.deepcopy(env)
     except Exception as error:
         raise ShmvecError(
             f"several factories return the same env object, and it cannot be copied ({error}). "
             "Make each factory build a new env."
         ) from error
+    cores[id(core_of(env))] = [core_of(env)]
+    return env
 
 
 def core_of(env: Any) -> Any:

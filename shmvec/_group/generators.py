@@ -34,6 +34,21 @@ def callers_entropy() -> tuple[int, ...]:
     return tuple(int.from_bytes(digest, "little") for digest in digests)
 
 
+def seed_all(entropy: tuple[int, ...], env_id: int, rebuilds: int) -> None:
+    random.seed(_seed(entropy[0], env_id, rebuilds))
+    np.random.seed(_seed(entropy[1], env_id, rebuilds))
+    _seed_torch(entropy[2], env_id, rebuilds)
+
+
+def _seed_torch(entropy: int, env_id: int, rebuilds: int) -> None:
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(_seed(entropy, env_id, rebuilds))
+
+
+def positions() -> Any:
+    return random.getstate(), _numpy_position(_numpy_state())
+
+
 def _numpy_state() -> Any:
     return np.random.get_state(legacy=False)
 
@@ -89,10 +104,8 @@ class Generators:
         self._torch_entropy = entropy[2]
 
     def before_build(self, env_id: int, rebuilds: int) -> None:
-        if "torch" in sys.modules and env_id == next(iter(self._members)):
-            sys.modules["torch"].default_generator.manual_seed(
-                _seed(self._torch_entropy, env_id, rebuilds)
-            )
+        if env_id == next(iter(self._members)):
+            _seed_torch(self._torch_entropy, env_id, rebuilds)
         self._builds[env_id] = rebuilds
         for generator in self._all:
             generator.put_away()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, add_note
@@ -13,6 +15,7 @@ from shmvec._data.messages import (
     Attach,
     Build,
     Call,
+    Grace,
     Reply,
     Request,
     Reset,
@@ -23,6 +26,7 @@ from shmvec._data.messages import (
 )
 from shmvec._errors import NotPicklableError, ShmvecError
 from shmvec._group import activity, building
+from shmvec._group.awaiting import Awaited, EventLoop
 from shmvec._group.generators import Generators
 from shmvec._group.loop import Loop
 from shmvec._group.member import LostEpisode, Member, Unbuilt
@@ -32,40 +36,35 @@ from shmvec._group.wait_probe import WaitProbe
 _log = logging.getLogger("shmvec")
 
 
+class Host(NamedTuple):
+    """What a group needs from the process that it is in."""
+
+    publish: Callable[[Reply], None]  # takes every reply but a request's last
+    states: memoryview  # a byte for each env; see activity.py
+    streams: bool = False  # whether `publish` delivers at once
+    map_ring: Callable[[], Any] = lambda: None  # returns the buffer of a shared ring
+    factories: Any = ()  # of the whole pool, where they are here already
+    after_build: Callable[[], None] = lambda: None
+    # For groups of one env on threads: what they share, and each one's own loop.
+    cores: dict[int, Any] | None = None
+    packers: dict[Any, Any] | None = None
+    event_loop: EventLoop | None = None
+
+
 class Group:
-    """The envs of one worker.
+    """The envs of one worker, which take turns."""
 
-    `publish` takes every reply but a request's last, which `handle` returns. It `streams` if it
-    delivers them at once. `map_ring` returns the buffer of a shared ring. `factories` are those of
-    the whole pool, for a worker that has them already. `states` has a byte for each env.
-    """
-
-    def __init__(
-        self,
-        env_ids: range,
-        mark: memoryview,
-        publish: Callable[[Reply], None],
-        *,
-        streams: bool = False,
-        map_ring: Callable[[], Any] = lambda: None,
-        factories: Any = (),
-        states: Any = None,
-        after_build: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, env_ids: range, mark: memoryview, host: Host) -> None:
         self._members = {env_id: Member(env_id) for env_id in env_ids}
-        self._cores: dict[int, Any] = {}  # of the envs that are built, by `id`
+        self._cores = {} if host.cores is None else host.cores  # of the built envs, by `id`
+        self._packers = {} if host.packers is None else host.packers
         self._mark = mark
-        self._publish = publish
-        self._streams = streams
-        self._map_ring = map_ring
-        self._factories = factories
-        self._states = bytearray(len(env_ids)) if states is None else states
+        self._host = host
         self._first_id = env_ids[0]
-        self._after_build = after_build
         self._generators: Generators | None = None
         self._loop: Loop
         self._probe = WaitProbe()
-        self._until_probe = 0 if len(env_ids) > 1 else -1  # counts down; negative is never
+        self._until_probe = 0  # counts down
 
     def handle(self, request: int | Request) -> Reply:
         """Run one request, or a bare command, and return its last reply."""
@@ -79,7 +78,7 @@ class Group:
         if probed:
             self._until_probe, waiting = self._probe.stop()
             if waiting is not None:
-                self._publish(Waiting(waiting))
+                self._host.publish(Waiting(waiting))
             if self._until_probe and self._generators is not None:
                 self._generators.look()
         return reply
@@ -88,8 +87,11 @@ class Group:
         """Forget a request that was interrupted halfway, as only an in-process one can be."""
         self._loop.forget()
 
-    def close(self) -> None:
-        """Close each env once. This may interrupt a stuck env, or another `close`."""
+    def close(self, grace: Grace | None = None) -> None:
+        """Close each env once. This may interrupt a stuck env, or another `close`.
+
+        It takes as long as they do: only a signal can bound it, so `grace` is for threads.
+        """
         operation, busy = activity.read_mark(self._mark[0])
         stuck = self._members.get(busy) if operation else None
         for member in self._members.values():
@@ -98,7 +100,7 @@ class Group:
         if stuck is not None:
             self._close(stuck, operation)  # under its old mark, as it gets no more patience
             if operation in (activity.STEP, activity.RESET, activity.CALL):
-                self._states[busy - self._first_id] |= activity.CUT_SHORT
+                self._host.states[busy - self._first_id] |= activity.CUT_SHORT
         self._mark[0] = activity.IDLE
 
     def _handle_rare(self, request: Any) -> Reply:
@@ -111,17 +113,25 @@ class Group:
             case Build():
                 self._seed_with(request.entropy)
                 results = self._build(request)
-                self._after_build()
+                self._host.after_build()
             case Attach(_, layout):
                 members = list(self._members.values())
-                buffer = self._map_ring() if layout.shared else None
-                self._loop = Loop(members, layout, buffer, self._mark, self._publish, self._streams)
+                buffer = self._host.map_ring() if layout.shared else None
+                self._loop = Loop(
+                    members,
+                    layout,
+                    buffer,
+                    self._mark,
+                    self._host.publish,
+                    self._host.streams,
+                    self._packers,
+                )
             case Revive():
                 self._seed_with(request.entropy)
                 for revival in request.revivals:
                     self._revive(revival)
         self._mark[0] = activity.IDLE
-        return Answer(request.id, results)
+        return Answer(request.id, results, os.getpid())
 
     def _seed_with(self, entropy: Any) -> None:
         if self._generators is None and entropy is not None:
@@ -158,19 +168,27 @@ class Group:
     def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
         self._mark[0] = activity.mark_of(activity.BUILD, env_id)
         if pickled is None:
-            return building.load_factory(self._factories.__getitem__, env_id)
+            return building.load_factory(self._host.factories.__getitem__, env_id)
         return building.load_factory(pickling.loads, pickled)
 
     def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:
         self._mark[0] = activity.mark_of(activity.BUILD, member.env_id)
-        generators = self._generators
+        generators, loop = self._generators, self._host.event_loop
         if generators is not None:
             generators.before_build(member.env_id, rebuilds)
-        member.env = building.build(make, self._cores)
-        member.live = member.driver = generators.driver_for(member) if generators else member.env
-        self._states[member.env_id - self._first_id] = activity.OPEN
-        core = building.core_of(member.env)
-        self._cores[id(core)] = core
+        if loop is not None:
+            make = functools.partial(loop.build, make)
+        member.env = member.live = building.build(make, self._cores)
+        if generators is not None:
+            member.live = generators.driver_for(member)
+        elif loop is not None:
+            member.live = Awaited(member.env, loop)
+        member.driver = member.live
+        self._host.states[member.env_id - self._first_id] = activity.OPEN
+
+    def _awaited(self, value: Any) -> Any:
+        loop = self._host.event_loop
+        return value if loop is None else loop.result_of(value)
 
     def _revive(self, revival: Revival) -> None:
         member = self._members[revival.env_id]
@@ -199,7 +217,9 @@ class Group:
                 if self._generators is not None:
                     self._generators.hand_to(env_id)
                 function = pickling.loads(call.function)
-                result = function(self._members[env_id].env, *pickling.loads(pickled))
+                result = self._awaited(
+                    function(self._members[env_id].env, *pickling.loads(pickled))
+                )
                 what = f"the result of {call.label}"
                 results.append(pickling.dumps(result, what, to_caller=True))
             except Exception as error:
@@ -215,8 +235,8 @@ class Group:
         if hasattr(env, "close") and not isinstance(env, Unbuilt):
             self._mark[0] = activity.mark_of(operation, member.env_id)
             try:
-                env.close()
+                self._awaited(env.close())
             except Exception:
                 _log.warning("env %d raised while closing", member.env_id, exc_info=True)
         if not isinstance(env, Unbuilt):
-            self._states[member.env_id - self._first_id] = 0
+            self._host.states[member.env_id - self._first_id] = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
@@ -45,6 +46,7 @@ class Loop:
         mark: memoryview,
         publish: Callable[[Reply], None],
         streams: bool,
+        packers: dict[Any, Any],
     ) -> None:
         self._members = members
         self._by_id = {member.env_id: member for member in members}
@@ -54,7 +56,7 @@ class Loop:
         self._ring = ring = Ring(layout, buffer) if layout.shared else Ring(own_layout)
         self._actions = ActionRing(ring)
         self._own_actions: dict[int, Any] = {}  # the group's rows, by encoding
-        self._writer = RowWriter(ring, mark)
+        self._writer = RowWriter(ring, mark, packers)
         self._failures: list[Failure] = []
         self._mark = mark
         self._publish = publish
@@ -145,17 +147,18 @@ class Loop:
         writer, mark, rewards, slot = self._writer, self._mark, self._rewards, command & SLOT_MASK
         if last is not None:
             publish, finished_at, request = self._publish, self._finished_at, command & ~LOW_BITS
+        then = monotonic()
         for member, action in zip(members, actions):  # noqa: B905 - checking costs an exception
             try:
                 if member.reset_due:
-                    mark[0] = member.reset_mark
+                    mark[0], meter = member.reset_mark, member.reset_meter
                     obs, info = member.driver.reset()
                     row, (ends, cuts, firsts) = member.row, self._flags
                     rewards[row] = 0.0
                     member.reset_due = ends[row] = cuts[row] = False
                     member.flagged = firsts[row] = True
                 else:
-                    mark[0] = member.step_mark
+                    mark[0], meter = member.step_mark, member.step_meter
                     obs, reward, terminated, truncated, info = member.driver.step(action)
                     if type(reward) is member.reward_type:
                         rewards[member.row] = reward
@@ -169,7 +172,11 @@ class Loop:
                         member.flagged, member.reset_due = True, self._next_step
                         if self._same_step and not command & HOLD_RESET:
                             step = (obs, reward, terminated, truncated, info)
-                            obs, info = self._reset_at_once(command, member, step)
+                            then -= member.reset_meter[1]  # the reset's time is not the step's
+                            try:
+                                obs, info = self._reset_at_once(command, member, step)
+                            finally:
+                                then += member.reset_meter[1]
                     elif member.flagged:
                         row, (ends, cuts, firsts) = member.row, self._flags
                         member.flagged = ends[row] = cuts[row] = firsts[row] = False
@@ -192,11 +199,17 @@ class Loop:
                         writer.info(member, info)
             except Exception as error:
                 self._fail(member, error, "reset" if mark[0] == member.reset_mark else "step")
+            now = monotonic()
+            spent, then = now - then, now
+            meter[0] += 1.0
+            meter[1] += spent
+            if spent > meter[2]:
+                meter[2] = spent
             if last is not None and member is not last:
                 if writer.has_news:
                     publish(self._single(command, member))
                 else:
-                    finished_at[member.row] = monotonic()
+                    finished_at[member.row] = now
                     publish(request | member.env_id)
         mark[0] = activity.IDLE
 
@@ -216,7 +229,13 @@ class Loop:
 
     def _reset_env(self, member: Member, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         self._mark[0] = member.reset_mark
+        meter, started = member.reset_meter, monotonic()
         result = member.driver.reset(**kwargs)
+        spent = monotonic() - started
+        meter[0], meter[1], meter[2] = meter[0] + 1, meter[1] + spent, max(meter[2], spent)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("an env whose methods are `async def` needs threaded=True")
         if result is None and not self._layout.checked:  # an env whose data has run out
             result = (None, {})
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
@@ -238,11 +257,12 @@ class Loop:
         return command & ~LOW_BITS | member.env_id
 
     def _done(self, command: int, env_ids: Sequence[int] | None) -> Reply:
-        writer, copies = self._writer, None
+        writer, copies = self._writer, []
         if not writer.has_news and env_ids is None:
             return command | WHOLE_GROUP
         if not self._layout.shared:
-            rows = [member.row for member in self._chosen(env_ids)]
-            copies = self._ring.copy_out(HOME_SLOT, rows, writer.info_bytes)
+            members = self._chosen(env_ids)
+            rows = self._ring.copy_out(HOME_SLOT, [each.row for each in members], writer.info_bytes)
+            copies.append(([member.env_id for member in members], rows))
         (extras, schemas), failures, self._failures = writer.take_news(), self._failures, []
         return Done(command & ~LOW_BITS, env_ids, extras, failures, schemas, copies)

@@ -20,12 +20,14 @@ class Member:
         "pack_info",
         "reset_due",
         "reset_mark",
+        "reset_meter",
         "reward_type",
         "row",
         "schema_id",
         "signature",
         "slot",
         "step_mark",
+        "step_meter",
         "targets",
         "vectors",
     )
@@ -42,6 +44,8 @@ class Member:
         self.slot: int | None = None  # where that was written
         self.targets: list[Any] = []  # the env's place in each slot
         self.vectors: list[Any] | None = None  # the same as memoryviews, while a 1-D copy does
+        self.step_meter: Any = None
+        self.reset_meter: Any = None
         self.reset_due = False
         self.forget_row()  # it may hold a dead worker's values
 
@@ -67,6 +71,7 @@ class LostEpisode:
         self.last_step = last_step
 
     def step(self, action: Any) -> Any:
+        self._member.step_meter[0] -= 1  # this is none of the env's
         return self.last_step or (self._member.obs, 0.0, False, True, {"restarted": True})
 
     def reset(self, **kwargs: Any) -> Any:

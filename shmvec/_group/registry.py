@@ -40,7 +40,7 @@ def _self_contained(spec: EnvSpec) -> EnvSpec:
     """A worker cannot import the script, so an entry point in it travels as an object."""
     if not (isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:")):
         return spec
-    spec, name = copy.copy(spec), spec.entry_point.partition(":")[2]
+    spec, name = copy.copy(spec), str(spec.entry_point).partition(":")[2]
     spec.entry_point = script.own_globals()[name]
     return spec
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 
 _EVIDENCE = 4  # requests that waited, within one window
@@ -44,4 +45,6 @@ class WaitProbe:
 def _clocks() -> tuple[float, float, int]:
     import resource  # not at the top: Windows lacks it, and must get as far as our own message
 
-    return time.monotonic(), time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    cpu = time.process_time() if threading.active_count() == 1 else time.thread_time()
+    return time.monotonic(), cpu, usage.ru_nvcsw

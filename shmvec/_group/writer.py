@@ -14,7 +14,7 @@ import numpy as np
 from shmvec._data import messages, pickling
 from shmvec._data.info_schema import MAX_SCHEMAS, InfoSchema, schema_of
 from shmvec._data.messages import Extras
-from shmvec._data.ring import HOME_SLOT, INFO_ROW_BYTES, REWARD_TYPES, Ring
+from shmvec._data.ring import HOME_SLOT, INFO_ROW_BYTES, RESETS, REWARD_TYPES, STEPS, Ring
 from shmvec._data.trees import Leaf, checked
 from shmvec._errors import BadValueError
 from shmvec._group import activity
@@ -39,7 +39,7 @@ class _Packer:
 class RowWriter:
     """Writes one group's rows. While `has_news`, the next reply must carry more than a ticket."""
 
-    def __init__(self, ring: Ring, mark: memoryview) -> None:
+    def __init__(self, ring: Ring, mark: memoryview, packers: dict[Any, Any]) -> None:
         self.has_news = not ring.layout.shared
         self.extras: dict[int, Extras] = {}
         self.info_bytes = 0  # the widest info row so far
@@ -52,7 +52,7 @@ class RowWriter:
         self._ring = ring
         self._tree = ring.layout.observations
         self._checked = ring.layout.checked
-        self._packers: dict[tuple[Any, ...], _Packer | None] = {}
+        self._packers: dict[tuple[Any, ...], _Packer | None] = packers
         self._announced: set[int] = set()
         self._members: list[Member] = []
         self._last_loose: dict[int, bytes] = {}  # each env's leaves of no fixed shape
@@ -68,6 +68,8 @@ class RowWriter:
         """Give an env its row. A private ring's single slot serves for all `slots`."""
         self._members.append(member)
         member.row = row
+        meter = self._ring.meters[row].data
+        member.step_meter, member.reset_meter = meter[STEPS:RESETS], meter[RESETS : 2 * RESETS]
         member.targets = []
         for slot in range(slots):
             arrays = self._ring.observations[min(slot, self._ring.layout.slots - 1)]

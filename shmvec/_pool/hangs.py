@@ -45,28 +45,32 @@ class HangWatch:
 
     def note_progress(self, env_ids: Sequence[int]) -> None:
         """These envs have answered, so the same mark would now be another step."""
+        answered = set(env_ids) if self._seconds else ()
         for key in list(self._seconds):
-            if activity.read_mark(key[1])[1] in env_ids:
+            if activity.read_mark(key[1])[1] in answered:
                 del self._seconds[key]
 
-    def find(self) -> list[tuple[int, int]]:
-        """Return each hung worker with its mark."""
+    def find(self) -> list[tuple[int, list[int]]]:
+        """Return each hung worker, with the marks of its envs that are to blame."""
         gap = monotonic() - self._looked_at
         if gap < self.interval:
             return []
         self._looked_at += gap
-        transport, seconds, hung = self._transport, {}, []
+        transport, hung = self._transport, []
+        seconds: dict[tuple[int, int, int], float] = {}
         for worker in range(len(transport.groups)):
-            mark = transport.activity(worker) if transport.busy(worker) else None
-            if mark is None:
+            marks = transport.activity(worker) if transport.busy(worker) else None
+            if marks is None:
                 continue
-            operation = activity.read_mark(mark)[0]
-            progress = self._ledger.lock_step if mark else transport.progress(worker)
-            key = (worker, mark, progress)
-            known = self._seconds.get(key)
-            seconds[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
-            if seconds[key] > self._limits[operation]:
-                hung.append((worker, mark))
-                del seconds[key]
+            progress = self._ledger.lock_step if marks else transport.progress(worker)
+            own, left = {}, {}
+            for mark in marks or [activity.IDLE]:
+                known = self._seconds.get(key := (worker, mark, progress))
+                own[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
+                left[mark] = self._limits[activity.read_mark(mark)[0]] - own[key]
+            if min(left.values()) < 0:  # threads that hung together are seen a look apart at most
+                hung.append((worker, [mark for mark in marks if left[mark] < 1.5 * self.interval]))
+            else:
+                seconds |= own
         self._seconds = seconds
         return hung

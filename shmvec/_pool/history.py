@@ -27,7 +27,7 @@ class History:
         self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
         self._seeds: dict[int, int] = {}
         self._rebuilds: Counter[int] = Counter()  # since the last seed
-        self._all_rebuilds: Counter[int] = Counter()
+        self.restarts: Counter[int] = Counter()
         self._faults: Counter[Hashable] = Counter()
         self._just_rebuilt: set[int] = set()
         self._leaves: list[Any] = []
@@ -92,7 +92,7 @@ class History:
 
     def revival(self, env_id: int, last_step: bytes | None) -> Revival:
         self._rebuilds[env_id] += 1
-        self._all_rebuilds[env_id] += 1
+        self.restarts[env_id] += 1
         if last_step is None:
             self._just_rebuilt.add(env_id)
         seed = None
@@ -107,7 +107,7 @@ class History:
             self._last_obs(env_id) if self.has_row[env_id] else None,
             last_step,
             bool(self._episode_over[env_id]),
-            self._all_rebuilds[env_id],
+            self.restarts[env_id],
         )
 
     def _last_obs(self, env_id: int) -> bytes:

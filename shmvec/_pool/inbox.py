@@ -23,7 +23,9 @@ class Inbox:
     def __init__(self, transport: Transport, ledger: Ledger, history: History) -> None:
         self.recovery = Recovery(transport, ledger, history)
         self.watch: HangWatch | None = None
-        self.waiting_share: float | None = None
+        self.waiting_share: float | None = None  # of the envs' steps, once it is large
+        self.has_news_of_waiting = False
+        self.pids = [0] * len(transport.groups)
         self._transport = transport
         self._ledger = ledger
         self._history = history
@@ -54,14 +56,15 @@ class Inbox:
             else:
                 recovery.on_failure(worker, fault)
         if self.watch is not None and not ledger.deaths:
-            for worker, mark in self.watch.find():
-                recovery.on_hang(worker, mark, self.watch.step_timeout)
+            for worker, marks in self.watch.find():
+                recovery.on_hang(worker, marks, self.watch.step_timeout)
 
     def _on_message(self, worker: int, message: Message) -> Sequence[Failure | Exited]:
         match message:
             case Done():
                 return self._on_done(worker, message)
-            case Answer(request, results):
+            case Answer(request, results, pid):
+                self.pids[worker] = pid
                 self._ledger.accept_answer(worker, request, results)
             case Ended(request, env_id, step) if self._ledger.counts(request):
                 self._ledger.last_steps[env_id] = step
@@ -69,6 +72,7 @@ class Inbox:
                 return [message]
             case Waiting(share):
                 self.waiting_share = share
+                self.has_news_of_waiting |= len(self._ledger.groups[worker]) > 1
         return ()
 
     def _on_done(self, worker: int, done: Done) -> list[Failure]:
@@ -79,8 +83,8 @@ class Inbox:
         env_ids = ledger.accept(worker, done.request, done.env_ids)
         if not env_ids:
             return []
-        if done.copies is not None:
-            ring.copy_in(ledger.command & SLOT_MASK, env_ids, done.copies)
+        for ids, copies in done.copies:
+            ring.copy_in(ledger.command & SLOT_MASK, ids, copies)
         ledger.extras.update(done.extras)
         failed = {failure.env_id for failure in done.failures}
         if failed and self.watch is not None:

@@ -40,15 +40,15 @@ class InfoColumns:
         self._announced: dict[int, dict[int, None]] = {}  # each worker's schemas, oldest first
 
     def learn(self, worker: int, schemas: list[InfoSchema]) -> None:
-        """A worker uses `MAX_SCHEMAS` at most, so any older ones were its predecessor's."""
+        """A worker uses about `MAX_SCHEMAS` at most, so far older ones were its predecessor's."""
         own = self._announced.setdefault(worker, {})
         for schema in schemas:
             own.pop(schema.id, None)
             own[schema.id] = None
             if schema.id not in self.plans:
                 self.plans[schema.id] = _Plan(schema, self._ring)
-        if len(own) > 2 * MAX_SCHEMAS:
-            self._announced[worker] = dict.fromkeys(list(own)[-MAX_SCHEMAS:])
+        if len(own) > 3 * MAX_SCHEMAS:
+            self._announced[worker] = dict.fromkeys(list(own)[-2 * MAX_SCHEMAS :])
             in_use = set(self._ring.info_schemas.tolist()).union(*self._announced.values())
             self.plans = {key: plan for key, plan in self.plans.items() if key in in_use}
 

@@ -90,7 +90,7 @@ class Ledger:
     def counts(self, request: int) -> bool:
         return request >= self._oldest_id
 
-    def accept_tickets(self, worker: int, tickets: list[int]) -> None:
+    def accept_tickets(self, worker: int, tickets: Sequence[int]) -> None:
         if not self.lock_step:
             oldest = self._oldest_id
             self.ready += [ticket & LOW_BITS for ticket in tickets if ticket >= oldest]

@@ -8,8 +8,9 @@ import warnings
 import weakref
 from typing import Any
 
+from shmvec._data.messages import Grace
 from shmvec._errors import name_envs
-from shmvec._transport.base import Grace, Transport
+from shmvec._transport.base import Transport
 
 _pools: weakref.WeakSet[Any] = weakref.WeakSet()
 

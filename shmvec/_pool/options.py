@@ -25,6 +25,7 @@ class PoolOptions:
     step_timeout: float | None = None
     context: str | None = None
     max_concurrency: int | None = None
+    threaded: bool = False
 
     def __post_init__(self) -> None:
         if sys.platform == "win32":
@@ -37,6 +38,8 @@ class PoolOptions:
             raise ValueError(f"on_error must be 'raise' or 'restart', not {self.on_error!r}")
         if self.context not in _CONTEXTS:
             raise ValueError(f"context must be one of {_CONTEXTS}, not {self.context!r}")
+        if self.threaded not in (True, False):
+            raise ValueError(f"threaded must be True or False, not {self.threaded!r}")
         timeout = self.step_timeout
         if timeout is not None and not (is_number(timeout) and timeout > 0):
             raise ValueError(f"step_timeout must be a positive number of seconds, not {timeout!r}")

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, NoReturn, TypeVar, cast
 
+import numpy as np
 from numpy import ndarray
 
 from shmvec._data.actions import PICKLED, ActionRing
@@ -26,6 +27,7 @@ from shmvec._data.messages import (
     SLOT_MASK,
     WHOLE_GROUP,
     Attach,
+    Grace,
     Reset,
     Step,
 )
@@ -49,7 +51,7 @@ from shmvec._pool.lifetime import Lifetime
 from shmvec._pool.options import PoolOptions, check_env_ids, check_timeout
 from shmvec._pool.reader import Reader, Rows
 from shmvec._pool.requests import Call, Splitter
-from shmvec._transport.base import Grace
+from shmvec._pool.stats import Facts, Stats, Timekeeper, summarise
 
 _log = logging.getLogger("shmvec")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -100,6 +102,7 @@ class Pool:
         self._closed_because = ""
         self._look_due = 0.0
         self._hold_reset = 0
+        self._counted_before: tuple[Any, Any] = (0, 0)  # meters and restarts; see `stats`
         began = monotonic()
         started = startup.start(factories, options)
         self._transport, self._ledger, self._history, self._inbox, self.descriptions = started
@@ -112,7 +115,8 @@ class Pool:
         self.options = options
         self.num_envs = len(factories)
         self.num_workers = 0 if self._transport.in_process else len(self._transport.groups)
-        self._may_warn = self.num_workers > 0 and options.max_concurrency is None
+        self._may_warn = self.num_workers > 0 and not (options.max_concurrency or options.threaded)
+        self._clock = Timekeeper(self.num_workers)
 
     def attach(
         self,
@@ -151,6 +155,7 @@ class Pool:
             transport.send(worker, request)
         self._wait(lambda: len(ledger.asked))
         self._working = False
+        self._clock.restart()
         inbox.recovery.restarts = self._restarts = layout.restarts
         if self.options.step_timeout is not None:
             timeout = self.options.step_timeout
@@ -178,7 +183,11 @@ class Pool:
         ledger, self._repeatable, self._working = self._ledger, False, True
         view[_WHOLE] = actions
         slot = self._lender.choose() if self._lends else HOME_SLOT
+        clock, began = self._clock, monotonic()
         answered = self._transport.step_all(ledger.enter_lock_step(how | slot))
+        clock.waited += monotonic() - began
+        if began > clock.due:
+            clock.review()
         if answered < self._num_groups or self._restarts:
             try:
                 return self._finish_lock_step(None, answered)  # type: ignore[return-value]
@@ -228,7 +237,7 @@ class Pool:
             self._require_all_idle()
             self._discard()
             self._require_reset(ledger.needs_reset)
-        if self._inbox.waiting_share:
+        if self._inbox.has_news_of_waiting:
             self._warn_of_waiting()
         encoding = self._actions.write_all(actions)
         how = encoding << ENCODING_SHIFT | (self._lender.choose() if self._lends else HOME_SLOT)
@@ -259,7 +268,9 @@ class Pool:
         ledger = self._ledger
         self._working = True
         if answered is None and deadline is None and not (ledger.answered or ledger.resets):
+            began = monotonic()
             answered = self._transport.barrier(ledger.command)
+            self._note_wait(began)
         if answered == self._num_groups:
             if self._restarts:
                 self._history.record(ledger, ledger.everyone)
@@ -282,7 +293,7 @@ class Pool:
                 raise
             self._raise(blame(error, lost_envs(error), lost=ledger.everyone))
         self._working = False
-        self._repeatable = not (ledger.needs_reset or self._inbox.waiting_share)
+        self._repeatable = not (ledger.needs_reset or self._inbox.has_news_of_waiting)
         return rows
 
     # First-k: envs are sent and received one by one, and rows are gathered from the home slot.
@@ -392,7 +403,7 @@ class Pool:
             self._discard()
         if not ledger.sent.isdisjoint(chosen):
             raise still_in_flight(ledger.sent & chosen)
-        if self._inbox.waiting_share:
+        if self._inbox.has_news_of_waiting:
             self._warn_of_waiting()
         return chosen
 
@@ -487,6 +498,35 @@ class Pool:
         for env_id, seed in enumerate(seeds):
             self._history.note_seed(env_id, seed)
 
+    @_operation
+    def stats(self, reset: bool, noun: str = "env") -> Stats:
+        """This reads what the workers have written, and waits for none of them."""
+        history, inbox = self._history, self._inbox
+        assert history.ring is not None
+        restarts = np.zeros(self.num_envs, np.int64)
+        restarts[list(history.restarts)] = list(history.restarts.values())
+        meters, before = history.ring.meters.copy(), self._counted_before
+        if reset:
+            self._counted_before = meters.copy(), restarts.copy()
+            history.ring.meters[:, 2::3] = self._counted_before[0][:, 2::3] = 0  # the longest
+        seconds, waited, crowded = self._clock.elapsed()
+        facts = Facts(
+            meters=meters - before[0],
+            restarts=restarts - before[1],
+            worker_of=np.array(self._ledger.worker_of),
+            pids=np.array(inbox.pids),
+            seconds=seconds,
+            waited=waited,
+            crowded=crowded,
+            envs_wait=inbox.waiting_share,
+            threaded=self.options.threaded,
+            in_process=self._transport.in_process,
+            noun=noun,
+        )
+        if reset:
+            self._clock.restart()
+        return summarise(facts)
+
     # Waiting.
 
     @_operation
@@ -525,7 +565,9 @@ class Pool:
         inbox, ledger, expired = self._inbox, self._ledger, False
         while (count := missing()) > 0 and not expired:
             self._working = True
+            began = monotonic()
             events = inbox.poll(deadline, count, eager)
+            self._note_wait(began)
             if self._closed_because:
                 self._mend()
             inbox.absorb(events)
@@ -534,9 +576,14 @@ class Pool:
             expired = deadline is not None and monotonic() >= deadline
         return count <= 0
 
+    def _note_wait(self, began: float) -> None:
+        self._clock.waited += monotonic() - began
+        if began > self._clock.due:
+            self._clock.review()
+
     def _warn_of_waiting(self) -> None:
         """Before an operation changes anything, as a warning may be made an error."""
-        share, self._inbox.waiting_share = self._inbox.waiting_share, None
+        share, self._inbox.has_news_of_waiting = self._inbox.waiting_share, False
         if share and self._may_warn:
             self._may_warn = False
             text = reports.waiting(share, self.num_envs, self.num_workers)

@@ -64,21 +64,21 @@ class Recovery:
         return None
 
     def on_exit(self, worker: int, exited: Exited) -> None:
-        ledger, mark = self._ledger, self._transport.activity(worker) or activity.IDLE
+        ledger, marks = self._ledger, self._transport.activity(worker) or []
         owed = ledger.owed(self._groups[worker])
         awaited = None
         if worker in ledger.asked:
             awaited = "call" if self._history.ring else "construction"
         elif owed:
             awaited = "step" if ledger.resets.keys().isdisjoint(owed) else "reset"
-        error = reports.death(worker, self._groups[worker], exited.how, mark, awaited)
-        if exited.hopeless or not self._restarted(worker, mark, error):
+        error = reports.death(worker, self._groups[worker], exited.how, marks, awaited)
+        if exited.hopeless or not self._restarted(worker, marks, error):
             ledger.deaths.append(error)
 
-    def on_hang(self, worker: int, mark: int, step_timeout: float) -> None:
+    def on_hang(self, worker: int, marks: list[int], step_timeout: float) -> None:
         ledger = self._ledger
-        error = reports.hang(worker, self._groups[worker], mark, step_timeout)
-        if self._restarted(worker, mark, error):
+        error = reports.hang(worker, self._groups[worker], marks, step_timeout)
+        if self._restarted(worker, marks, error):
             return
         ledger.needs_reset.update(self._groups[worker])
         owed = ledger.write_off(worker)
@@ -96,13 +96,14 @@ class Recovery:
         for worker in sorted(self._being_rebuilt):
             self._replace(worker)
 
-    def _restarted(self, worker: int, mark: int, error: Any) -> bool:
+    def _restarted(self, worker: int, marks: list[int], error: Any) -> bool:
         if not (self.restarts and self._can_replay(self._ledger.owed(self._groups[worker]))):
             return False
-        operation, env_id = activity.read_mark(mark)
-        in_episode = operation in (activity.STEP, activity.RESET) and self._ledger.owed([env_id])
-        reported = [env_id] if self.reports_faults and in_episode else []
-        if not (reported or self._history.allows_restart(worker, env_id if mark else None)):
+        at_work = {env_id: operation for operation, env_id in map(activity.read_mark, marks)}
+        in_episodes = [each for each in at_work if at_work[each] in (activity.STEP, activity.RESET)]
+        reported = self._ledger.owed(in_episodes) if self.reports_faults else []
+        culprit = next(iter(at_work)) if len(at_work) == 1 else None
+        if not (reported or self._history.allows_restart(worker, culprit)):
             add_note(error, _GAVE_UP)
             return False
         _log.warning("Restarting worker %d: %s", worker, error)

@@ -21,10 +21,21 @@ from shmvec._group.building import ONE_PER_PROCESS_HINT
 _MEMORY_HINT = "SIGKILL often means that memory ran out: check `dmesg` and the job's limit."
 
 
-def death(worker: int, group: range, how: str, mark: int, awaited: str | None) -> WorkerDiedError:
-    operation, env_id = activity.read_mark(mark)
-    if mark:
-        when = f"during the {activity.NAMES[operation]} of env {env_id}"
+def _doing(marks: list[int]) -> str:
+    """Return text such as "step of env 3"."""
+    by_operation: dict[int, list[int]] = {}
+    for operation, env_id in map(activity.read_mark, marks):
+        by_operation.setdefault(operation, []).append(env_id)
+    parts = [f"{activity.NAMES[each]} of {name_envs(ids)}" for each, ids in by_operation.items()]
+    return " and the ".join(parts)
+
+
+def death(
+    worker: int, group: range, how: str, marks: list[int], awaited: str | None
+) -> WorkerDiedError:
+    operation, env_id = activity.read_mark(marks[0] if marks else activity.IDLE)
+    if marks:
+        when = f"during the {_doing(marks)}"
     else:
         when = "while idle" if awaited is None else f"while idle or with a {awaited} pending"
     message = f"Worker {worker}, with {name_envs(group)}, {how} {when}."
@@ -43,14 +54,13 @@ def deaths(errors: Sequence[WorkerDiedError]) -> WorkerDiedError:
     return error
 
 
-def hang(worker: int, group: range, mark: int, step_timeout: float) -> StepTimeoutError:
-    operation, env_id = activity.read_mark(mark)
-    what = f"The {activity.NAMES[operation]} of env {env_id}" if mark else "A worker"
+def hang(worker: int, group: range, marks: list[int], step_timeout: float) -> StepTimeoutError:
+    what = f"The {_doing(marks)}" if marks else "A worker"
     error = StepTimeoutError(
         f"{what} gave no answer within step_timeout={step_timeout:g} s. "
         f"Worker {worker}, with {name_envs(group)}, is being replaced."
     )
-    return blame(error, [env_id] if mark else group, lost=group)
+    return blame(error, [activity.read_mark(mark)[1] for mark in marks] or group, lost=group)
 
 
 def faults(found: Iterable[Any], lost: Iterable[int]) -> Exception:
@@ -74,6 +84,6 @@ def faults(found: Iterable[Any], lost: Iterable[int]) -> Exception:
 def waiting(share: float, num_envs: int, num_workers: int) -> str:
     return (
         f"These envs spend {share:.0%} of a step waiting instead of computing, and with "
-        f"{num_workers} workers they wait in turn. Pass num_workers={num_envs} to let them all "
-        "wait at once."
+        f"{num_workers} workers they wait in turn. Pass threaded=True, or num_workers={num_envs}, "
+        "to let them all wait at once."
     )

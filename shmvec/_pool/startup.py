@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, combine
-from shmvec._data.messages import Build, NeedsOwnProcess
+from shmvec._data.messages import Build, Grace, NeedsOwnProcess
 from shmvec._errors import from_signal_handler, lost_envs
 from shmvec._group.building import Description, FactoryNotPortableError
 from shmvec._group.generators import callers_entropy
@@ -19,8 +19,8 @@ from shmvec._pool.history import History
 from shmvec._pool.inbox import Inbox
 from shmvec._pool.ledger import Ledger
 from shmvec._pool.options import PoolOptions, check_num_envs
-from shmvec._transport.base import Grace, Transport, split_evenly
-from shmvec._transport.local import LocalTransport
+from shmvec._transport.base import Threads, Transport, split_evenly
+from shmvec._transport.local import LocalThreadsTransport, LocalTransport
 from shmvec._transport.machine import usable_cores
 from shmvec._transport.ray_options import RayBackend
 from shmvec._transport.throttle import Throttle
@@ -94,7 +94,7 @@ def _start_grouped(
     factories: Sequence[Factory], options: PoolOptions, context: str | None
 ) -> Started:
     """Start with the default groups, and again with an env in each if the envs need that."""
-    may_regroup = options.num_workers is None and options.backend == "shm"
+    may_regroup = options.num_workers is None and options.backend == "shm" and not options.threaded
     try:
         if may_regroup and (need := global_simulator()):
             raise _NeedsOwnProcessError(need.reason)
@@ -135,18 +135,23 @@ def _new_transport(
     factories: Sequence[Factory], options: PoolOptions, context: str | None
 ) -> Transport:
     if options.num_workers == 0:
+        if options.threaded:
+            return LocalThreadsTransport(factories, options.max_concurrency)
         return LocalTransport(factories)
+    threads = Threads(options.max_concurrency) if options.threaded else None
     if options.backend != "shm":
         from shmvec._transport.ray.caller import RayTransport
 
         settings = options.backend if isinstance(options.backend, RayBackend) else RayBackend()
-        return RayTransport(len(factories), options.num_workers, settings, options.step_timeout)
+        return RayTransport(
+            len(factories), options.num_workers, settings, options.step_timeout, threads
+        )
     from shmvec._transport.shm.caller import ShmTransport  # cannot be imported on Windows
 
     assert context is not None
     wanted = options.num_workers or min(usable_cores(), options.max_concurrency or len(factories))
     groups = split_evenly(len(factories), min(wanted, len(factories)))
-    return ShmTransport(groups, context, factories, chosen=options.context is not None)
+    return ShmTransport(groups, context, factories, options.context is not None, threads)
 
 
 def _pickle(factories: Sequence[Factory], known: Any) -> Sequence[bytes | None]:
@@ -170,7 +175,7 @@ def _await_descriptions(ledger: Ledger, inbox: Inbox, may_regroup: bool) -> list
         for own in answers.values() if may_regroup else ():
             if isinstance(own[-1], NeedsOwnProcess):
                 raise _NeedsOwnProcessError(own[-1].reason)
-        if failures := [own[-1] for own in answers.values() if isinstance(own[-1], Failure)]:
+        if failures := [x for own in answers.values() for x in own if isinstance(x, Failure)]:
             raise combine(failures)
         if ledger.deaths:
             raise ledger.deaths[0]

@@ -7,22 +7,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from shmvec._data.messages import Message, Request, Step
+from shmvec._data.messages import Grace, Message, Reply, Request, Step
 from shmvec._data.pickling import Known
 
 # A worker, its tickets in order, and its other replies in order.
 Events: TypeAlias = "list[tuple[int, Sequence[int], Sequence[Message]]]"
-
-
-class Grace(NamedTuple):
-    """Seconds that a close allows."""
-
-    stuck: float  # until whatever a worker is doing is interrupted
-    closing: float  # for each env that is inside its own `close`, however long that makes it
-
-    @classmethod
-    def of(cls, timeout: float | None) -> Grace:
-        return cls(2.5, 60.0) if timeout is None else cls(timeout, 0.0)
 
 
 class CutOff(NamedTuple):
@@ -30,6 +19,17 @@ class CutOff(NamedTuple):
 
     interrupted: Sequence[int] = ()
     unclosed: Sequence[int] = ()
+
+
+class Threads(NamedTuple):
+    """Asks for a thread for each env."""
+
+    max_concurrency: int | None
+
+    def permits(self, worker: int, num_workers: int) -> int | None:
+        """Return how many of a worker's envs may run at once. `Throttle` does the rest."""
+        limit = self.max_concurrency
+        return limit and max(len(split_evenly(limit, num_workers)[worker]), 1)
 
 
 class Transport(abc.ABC):
@@ -86,8 +86,8 @@ class Transport(abc.ABC):
         """Return whether the worker has a request to finish. No interrupt makes this wrong."""
 
     @abc.abstractmethod
-    def activity(self, worker: int) -> int | None:
-        """Return the worker's mark, or None if it cannot be expected to be at work."""
+    def activity(self, worker: int) -> list[int] | None:
+        """Return the marks that are not idle, or None if the worker need not be at work."""
 
     def progress(self, worker: int) -> int:
         """Return a number that changes whenever the worker finishes a request."""
@@ -113,6 +113,11 @@ class Transport(abc.ABC):
 
     def disown(self) -> None:  # noqa: B027
         """Let go in a forked child of the caller, and leave the workers alone."""
+
+
+def sorted_replies(worker: int, replies: list[Reply]) -> tuple[int, list[int], list[Message]]:
+    tickets = [reply for reply in replies if isinstance(reply, int)]
+    return worker, tickets, [reply for reply in replies if not isinstance(reply, int)]
 
 
 def split_evenly(num_envs: int, num_workers: int) -> list[range]:

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import queue
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from shmvec._data.messages import Reply, Request
+from shmvec._data.messages import Grace, Reply, Request
 from shmvec._group import activity
-from shmvec._group.group import Group
-from shmvec._transport.base import CutOff, Events, Grace, Transport
+from shmvec._group.group import Group, Host
+from shmvec._group.threads import ThreadedGroup
+from shmvec._transport.base import CutOff, Events, Transport, sorted_replies
 
 
-class LocalTransport(Transport):
-    """Runs each request as it is sent."""
-
+class _InProcess(Transport):
     shares_memory = True
     in_process = True
     inherits_factories = True
 
     def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
         super().__init__([range(len(factories))])
-        self._replies: list[Reply] = []
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._memory: list[Any] = []
-        self._group = Group(
-            self.groups[0],
-            activity.new_mark(),
-            self._replies.append,
+        self._host = Host(
+            self._replies.put,
+            memoryview(bytearray(len(factories))),
             map_ring=functools.partial(self._memory.__getitem__, 0),
             factories=factories,
         )
@@ -37,24 +39,31 @@ class LocalTransport(Transport):
         self._memory.append(np.zeros(size, np.uint8).data)
         return self._memory[0]
 
-    def send(self, worker: int, request: Request) -> None:
-        self._replies.append(self._group.handle(request))
-
-    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
-        replies = self._replies.copy()
-        self._replies.clear()
-        tickets = [reply for reply in replies if isinstance(reply, int)]
-        return [(0, tickets, [reply for reply in replies if not isinstance(reply, int)])]
-
-    def busy(self, worker: int) -> bool:
-        return bool(self._replies)
-
     def activity(self, worker: int) -> None:
         return None
 
     def replace(self, worker: int) -> None:
         """The caller's own process stays, and each of its envs is rebuilt in place."""
-        self._replies.clear()
+
+    def _taken(self) -> list[Any]:
+        return [self._replies.get() for _ in range(self._replies.qsize())]
+
+
+class LocalTransport(_InProcess):
+    """Runs each request as it is sent."""
+
+    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
+        super().__init__(factories)
+        self._group = Group(self.groups[0], activity.new_marks(1), self._host)
+
+    def send(self, worker: int, request: Request) -> None:
+        self._replies.put(self._group.handle(request))
+
+    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+        return [sorted_replies(0, self._taken())]
+
+    def busy(self, worker: int) -> bool:
+        return not self._replies.empty()
 
     def recover(self) -> list[int]:
         self._group.recover()
@@ -63,3 +72,61 @@ class LocalTransport(Transport):
     def close(self, grace: Grace) -> CutOff:
         self._group.close()
         return CutOff()
+
+
+class LocalThreadsTransport(_InProcess):
+    """A thread of ours deals each request out, so that no interrupt can leave it half dealt."""
+
+    def __init__(self, factories: Sequence[Callable[[], Any]], permits: int | None) -> None:
+        super().__init__(factories)
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._unfinished: deque[None] = deque()
+        marks = activity.new_marks(len(factories) + 1)
+        self._group = ThreadedGroup(
+            self.groups[0], marks, self._host, self._finish, self._replies.put, permits
+        )
+        self._dealer = threading.Thread(target=self._deal, name="shmvec-dealer", daemon=True)
+
+    def start(self) -> None:
+        self._dealer.start()
+
+    def send(self, worker: int, request: Request) -> None:
+        # One C call, which no interrupt can split.
+        next(zip(map(self._unfinished.append, [None]), map(self._requests.put, [request])))  # noqa: B905
+
+    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+        replies = []
+        with contextlib.suppress(queue.Empty):
+            replies.append(self._replies.get(timeout=timeout))
+        replies += self._taken()
+        for reply in replies:
+            if isinstance(reply, BaseException):
+                raise reply
+        return [sorted_replies(0, [reply for reply in replies if reply is not None])]
+
+    def busy(self, worker: int) -> bool:
+        return bool(self._unfinished)
+
+    def recover(self) -> list[int]:
+        return []
+
+    def wake(self) -> None:
+        self._replies.put(None)
+
+    def close(self, grace: Grace) -> CutOff:
+        if self._dealer.is_alive():
+            self._requests.put(None)
+            self._dealer.join()
+        self._group.close(grace)
+        return CutOff(unclosed=[at for at, state in enumerate(self._host.states) if state])
+
+    def _deal(self) -> None:
+        try:
+            while (request := self._requests.get()) is not None:
+                self._group.handle(request)
+        except Exception as error:  # such as a lack of threads
+            self._replies.put(error)
+
+    def _finish(self, reply: Reply) -> None:
+        self._unfinished.pop()
+        self._replies.put(reply)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from shmvec._data.messages import Exited, Request, Reset, Revive, Step
-from shmvec._transport.base import CutOff, Events, Grace, Transport
+from shmvec._data.messages import Exited, Grace, Request, Reset, Revive, Step
+from shmvec._transport.base import CutOff, Events, Transport
 
 
 class Throttle(Transport):
@@ -43,7 +43,7 @@ class Throttle(Transport):
     def busy(self, worker: int) -> bool:
         return worker in self._held or self._inner.busy(worker)
 
-    def activity(self, worker: int) -> int | None:
+    def activity(self, worker: int) -> list[int] | None:
         waits = worker in self._held and not self._inner.busy(worker)
         return None if waits else self._inner.activity(worker)
 

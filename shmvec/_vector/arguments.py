@@ -61,6 +61,15 @@ def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
     return [int(each) if isinstance(each, np.integer) else each for each in seed]
 
 
+def value_for_each(values: Any, count: int) -> Sequence[Any]:
+    """A list or tuple holds one value for each env, and anything else is everyone's."""
+    if not isinstance(values, list | tuple):
+        return [values] * count
+    if len(values) != count:
+        raise ValueError(f"set_attr got a list of {len(values)} values for {count} envs")
+    return values
+
+
 def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
     """Return `reset_mask`, if any, and the other options. The caller's dict is left as it is."""
     if not isinstance(options, Mapping) or "reset_mask" not in options:
@@ -83,6 +92,7 @@ class ActionSplitter:
     def __init__(self, space: Any) -> None:
         self._tree = Tree(space)
         self._is_one_array = self._tree.is_leaf and self._tree.leaves[0].dtype is not None
+        self.fixed = [leaf.dtype is not None for leaf in self._tree.leaves]
         self._spaces = [leaf for _, leaf in walk(space)]
 
     def __call__(self, actions: Any, count: int) -> Any:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 # A key of a vector env's metadata: if true, `infos["active"]` is false for rows that are padding.
 HAS_INACTIVE_ROWS: Final = "has_inactive_rows"
+# Another: if true, `infos["first"]` says which rows start an episode, as flags alone cannot.
+HAS_FIRST_ROWS: Final = "has_first_rows"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)

@@ -20,9 +20,10 @@ from gymnasium.vector.utils import batch_space
 from shmvec._data.trees import Array
 from shmvec._errors import BusyError, ClosedError, NotInFlightError
 from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, check_count, check_timeout, listed
+from shmvec._pool.options import PoolOptions, check_count, check_env_ids, check_timeout, listed
 from shmvec._pool.pool import Pool
 from shmvec._pool.reader import Rows
+from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, spaces
 from shmvec._vector.batch import Batch
@@ -62,6 +63,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         backend: "shm", "ray" or a `RayBackend`.
         on_error: "raise", or "restart" to rebuild an env that crashed and go on.
         step_timeout: Seconds after which one env's step or reset counts as hung.
+        threaded: Give each env a thread of its own inside its worker, for envs that mostly wait.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         backend: str | RayBackend = "shm",
         on_error: str = "raise",
         step_timeout: float | None = None,
+        threaded: bool = False,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -90,7 +93,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         env_fns = listed(env_fns)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         options = PoolOptions(
-            num_workers, backend, on_error, step_timeout, context, max_concurrency
+            num_workers, backend, on_error, step_timeout, context, max_concurrency, threaded
         )
         self._pool = Pool(env_fns, options)  # the first attribute, as it says why copying fails
         self.env_fns = env_fns
@@ -109,6 +112,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
 
     def _attach(self) -> None:
         envs = self._pool.descriptions
+        spaces.require_single_envs(envs)
         self.metadata = {**(envs[0].metadata or {}), "autoreset_mode": self.autoreset_mode}
         self.render_mode = envs[0].render_mode
         self.single_action_space = spaces.action_space_of(envs)
@@ -138,12 +142,12 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         return np.array(sorted(self._pool.in_flight()), np.int64)
 
     @property
-    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+    def np_random_seed(self) -> tuple[int, ...]:
         """The seed of each env."""
         return self.get_attr("np_random_seed")
 
-    @property  # type: ignore[misc]
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+    @property
+    def np_random(self) -> tuple[np.random.Generator, ...]:
         """A copy of each env's generator."""
         return self.get_attr("np_random")
 
@@ -158,8 +162,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
             self.reset_async(seed=seed, options=options)
             return self.reset_wait()
         self._require_idle("reset")
-        rows = self._pool.reset_all(self._reset_arguments(seed, options))
-        return rows.obs, infos.batched(rows, all_or_none=True)
+        return self._as_reset(self._pool.reset_all(self._reset_arguments(seed, options)))
 
     def reset_async(
         self,
@@ -172,8 +175,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Finish a `reset_async`, or raise `multiprocessing.TimeoutError`."""
-        rows = self._finish("reset", self._pool.wait_all, timeout)
-        return rows.obs, infos.batched(rows, all_or_none=True)
+        return self._as_reset(self._finish("reset", self._pool.wait_all, timeout))
 
     def step(self, actions: Any) -> StepResult:
         """Step every env with its action."""
@@ -184,18 +186,18 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
             self._require_idle("step")
         rows = self._pool.step_all(actions, self._split_all)
         if rows.blocks or rows.extras:
-            return _as_step(rows)
+            return self._as_step(rows)
         return rows.obs, rows.rewards, rows.terminated, rows.truncated, {}
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""
         self._require_idle("step_async")
         self._pool.require_all_idle()
-        self._begin("step", self._pool.begin_step_all, self._split(actions, self.num_envs))
+        self._begin("step", self._pool.begin_step_all, self._split_all(actions))
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Finish a `step_async`, or raise `multiprocessing.TimeoutError`."""
-        return _as_step(self._finish("step", self._pool.wait_all, timeout))
+        return self._as_step(self._finish("step", self._pool.wait_all, timeout))
 
     def send_reset(
         self,
@@ -245,8 +247,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         if "call" in self._own_halves:
             self.call_async(name, *args, **kwargs)
             return self.call_wait()
-        self._require_idle("call")
-        return tuple(self._pool.call(*self._method_call(name, args, kwargs)))
+        return self.call_on(None, name, *args, **kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Begin a `call`."""
@@ -255,25 +256,32 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish a `call_async`, or raise `multiprocessing.TimeoutError`."""
-        return tuple(self._finish("call", self._pool.wait_call, timeout))
+        return self._called(self._finish("call", self._pool.wait_call, timeout))
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Read an attribute of each env. As in Gymnasium, a callable one is called."""
-        return self.call(name)
+    def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`call` for some envs, with the results in their order. It waits for no other worker."""
+        self._require_idle("call")
+        return self._called(
+            self._pool.call(*self._method_call(name, args, kwargs, self._ids(env_ids)))
+        )
 
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of each env. A list or tuple holds one value for each env."""
+    def get_attr(self, name: str, env_ids: Any = None) -> tuple[Any, ...]:
+        """Read an attribute of some envs, by default all. As in Gymnasium, a callable is called."""
+        return self.call(name) if env_ids is None else self.call_on(env_ids, name)
+
+    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
+        """Set an attribute of some envs, by default all. A list or tuple has a value for each."""
         self._require_idle("set_attr")
-        if not isinstance(values, list | tuple):
-            each_env = [(name, values)] * self.num_envs
-        elif len(values) == self.num_envs:
-            each_env = [(name, value) for value in values]
-        else:
-            raise ValueError(
-                f"set_attr got a list of {len(values)} values for {self.num_envs} envs"
-            )
-        ids, label = range(self.num_envs), f"set_attr({name!r})"
-        self._pool.call(accessors.set_through_wrappers, ids, each_env, label, name)
+        ids = self._ids(env_ids)
+        check_env_ids(ids, self.num_envs)
+        one = not isinstance(values, list | tuple)  # then it is pickled only once
+        pairs = [(name, value) for value in arguments.value_for_each(values, len(ids))]
+        each_env = pairs[:1] * len(ids) if one else pairs
+        self._pool.call(accessors.set_through_wrappers, ids, each_env, f"set_attr({name!r})", name)
+
+    def stats(self, reset: bool = False) -> Stats:
+        """Return where the time has gone since construction, or since the last `reset`."""
+        return self._pool.stats(reset)
 
     def render(self) -> tuple[Any, ...]:
         """Return each env's frame."""
@@ -310,12 +318,28 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
             for env_id, each in enumerate(seeds)
         ]
 
-    def _method_call(self, name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    def _ids(self, env_ids: Any) -> list[int]:
+        ids = arguments.as_env_ids(env_ids, self.num_envs)
+        check_env_ids(list(set(ids)), self.num_envs)
+        return ids
+
+    def _method_call(self, name: str, args: Any, kwargs: Any, ids: Any = None) -> tuple[Any, ...]:
         """Return the arguments of `Pool.call`."""
         if name in ("reset", "step", "close"):
             raise ValueError(f"`call` cannot run {name!r}: use the vector env's own {name}()")
-        ids, each_env = range(self.num_envs), [(name, args, kwargs)] * self.num_envs
+        ids = range(self.num_envs) if ids is None else ids
+        each_env = [(name, args, kwargs)] * len(ids)
         return accessors.call_or_get, ids, each_env, f"call({name!r})"
+
+    def _called(self, results: list[Any]) -> tuple[Any, ...]:
+        return tuple(results)
+
+    def _as_reset(self, rows: Rows) -> tuple[Any, dict[str, Any]]:
+        return rows.obs, infos.batched(rows, all_or_none=True)
+
+    def _as_step(self, rows: Rows) -> StepResult:
+        batched = infos.batched(rows, all_or_none=True)
+        return rows.obs, rows.rewards, rows.terminated, rows.truncated, batched
 
     def _require_idle(self, method: str) -> None:
         if self.closed:
@@ -372,11 +396,6 @@ def run_in_envs(
 ) -> list[Any]:
     """Return `function(env, *arguments)` of each env, from inside its worker."""
     return envs._pool.call(function, env_ids, each_env, label)
-
-
-def _as_step(rows: Rows) -> StepResult:
-    batched = infos.batched(rows, all_or_none=True)
-    return rows.obs, rows.rewards, rows.terminated, rows.truncated, batched
 
 
 def _as_batch(rows: Rows) -> Batch:

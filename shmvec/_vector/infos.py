@@ -168,6 +168,49 @@ def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
     return all(old == new or (old != old and new != new) for old, new in pairs)
 
 
+def concatenate(parts: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, Any]:
+    """Join batched infos of these sizes. A key that a part lacks is zero there, and masked out."""
+    joined: dict[str, Any] = {}
+    for key in dict.fromkeys(key for part in parts for key in part):
+        columns = [part.get(key) for part in parts]
+        present = [key in part for part in parts]
+        if all(isinstance(each, dict) for each in itertools.compress(columns, present)):
+            joined[key] = concatenate([each or {} for each in columns], sizes)
+        else:
+            joined[key] = _joined_columns(columns, present, sizes)
+        unmasked = not any(
+            f"_{key}" in part or str(key).removeprefix("_") in part.keys() - {key} for part in parts
+        )
+        if unmasked and not all(present):
+            joined[f"_{key}"] = np.repeat(present, sizes)
+    return joined
+
+
+def _joined_columns(columns: list[Any], present: list[bool], sizes: Sequence[int]) -> Array:
+    starts = [0, *itertools.accumulate(sizes)]
+    given = {at: _as_column(column, sizes[at]) for at, column in enumerate(columns) if present[at]}
+    forms = {(column.dtype, column.shape[1:]) for column in given.values()}
+    if len(forms) > 1:  # rare, so row by row, by the rule that keeps every value
+        items = [(starts[at] + row, x) for at in given for row, x in enumerate(given[at])]
+        return _lossless(starts[-1], items)
+    dtype, shape = forms.pop()
+    joined = (np.empty if dtype.hasobject else np.zeros)((starts[-1], *shape), dtype)
+    for at, column in given.items():
+        joined[starts[at] : starts[at + 1]] = column
+    return joined
+
+
+def _as_column(value: Any, size: int) -> Array:
+    """What does not have a row for each env is the whole part's, and so each row's."""
+    if isinstance(value, np.ndarray) and value.shape[:1] == (size,):
+        return value
+    if isinstance(value, dict):
+        value = [row_of(value, row) for row in range(size)]
+    rows = value if isinstance(value, list | tuple) and len(value) == size else [value] * size
+    column = _column(size, list(enumerate(rows)))
+    return column if isinstance(column, np.ndarray) else _filled(_OBJECTS, size, [*enumerate(rows)])
+
+
 def row_of(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
     """Return one env's info from a batch."""
     info = {}

@@ -22,6 +22,16 @@ def check_observation_mode(mode: Any) -> None:
         )
 
 
+def require_single_envs(envs: Sequence[Description]) -> None:
+    for env_id, env in enumerate(envs):
+        if env.kind != "single":
+            what, cure = {
+                "vector": ("a vector env", "shmvec.ShardedVectorEnv"),
+                "game": ("a PettingZoo game", "shmvec.adapters.pettingzoo.ParallelVectorEnv"),
+            }[env.kind]
+            raise TypeError(f"env_fns[{env_id}] returned {what}. For those, use {cure}.")
+
+
 def action_space_of(envs: Sequence[Description]) -> Space[Any]:
     """Return the action space that all the envs must share."""
     spaces = _spaces(envs, "action_space")

@@ -15,6 +15,7 @@ from shmvec._errors import NotInFlightError, needing_extra
 from shmvec._pool.options import PoolOptions, check_count, check_num_envs
 from shmvec._pool.pool import Pool, as_they_are
 from shmvec._pool.reader import Rows
+from shmvec._pool.stats import Stats
 from shmvec._vector.arguments import as_env_ids, seeds_for
 from shmvec.adapters import _atari, _in_worker, _tasks
 
@@ -24,14 +25,15 @@ with needing_extra("ding", "ding"):
 
 __all__ = ["PoolEnvManager"]
 
-_POOL_KEYWORDS = ("num_workers", "backend", "on_error", "step_timeout")
+_POOL_KEYWORDS = ("num_workers", "backend", "on_error", "step_timeout", "threaded")
 
 
 class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     """DI-engine's env manager, for a list of its `BaseEnv` factories or for `cfg.env_id`.
 
     With `batch_size` (or `wait_num`) below the env count, `step` returns the first that many to be
-    ready. `num_workers`, `backend`, `on_error` and `step_timeout` may be keywords or in `cfg`.
+    ready. `num_workers`, `backend`, `on_error`, `step_timeout` and `threaded` may be keywords or in
+    `cfg`.
     """
 
     config: ClassVar[dict[str, Any]] = {
@@ -44,6 +46,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         "backend": "shm",
         "on_error": "raise",
         "step_timeout": None,
+        "threaded": False,
     }
 
     def __init__(
@@ -68,9 +71,11 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         self._env_num = size = len(self._env_fn)
         self._batch_size = min(config["batch_size"] or config.get("wait_num") or size, size)
         check_count("batch_size", self._batch_size, minimum=1)
-        workers, backend, on_error, timeout = (config[name] for name in _POOL_KEYWORDS)
+        workers, backend, on_error, timeout, threaded = (config[name] for name in _POOL_KEYWORDS)
         timeout = timeout and max(timeout, config.get("reset_timeout") or 0)
-        self._options = PoolOptions(workers, backend, on_error, timeout, config["context"])
+        self._options = PoolOptions(
+            workers, backend, on_error, timeout, config["context"], None, threaded
+        )
         self._episode_num = config["episode_num"]
         self._seeds: dict[int, int | None] = {}
         self._action_seed: int | None = None  # for `action_space`, once it is first read
@@ -209,6 +214,11 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
 
     def reward_shaping(self, env_id: int, transitions: list[Any]) -> Any:
         return self._call_method(env_id, "reward_shaping", transitions)
+
+    def stats(self, reset: bool = False) -> Stats:
+        """See `shmvec.AsyncVectorEnv.stats`."""
+        self._check_closed()
+        return self._pool.stats(reset)
 
     def random_action(self) -> dict[int, Any]:
         return {env_id: self.action_space.sample() for env_id in self.ready_obs_id}

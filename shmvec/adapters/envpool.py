@@ -17,6 +17,7 @@ from shmvec._group import accessors
 from shmvec._pool.options import PoolOptions, check_count, check_env_ids, check_num_envs
 from shmvec._pool.pool import Pool
 from shmvec._pool.reader import Rows
+from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, spaces
 from shmvec._vector.env import StepResult
@@ -53,6 +54,7 @@ def make_gymnasium(
     backend: str | RayBackend = "shm",
     on_error: str = "raise",
     step_timeout: float | None = None,
+    threaded: bool = False,
     **options: Any,
 ) -> _EnvPool:
     """Make a pool with EnvPool's API.
@@ -63,7 +65,7 @@ def make_gymnasium(
         batch_size: Rows for each `recv`. 0 means all the envs, in lock-step.
         num_threads: Another name for `num_workers`. 0 means the default.
         seed: Env i starts with `seed + i`, or with `seed[i]`.
-        num_workers, backend, on_error, step_timeout: As for `shmvec.AsyncVectorEnv`.
+        num_workers, backend, on_error, step_timeout, threaded: As for `shmvec.AsyncVectorEnv`.
         **options: `max_episode_steps`, EnvPool's Atari options, or the env's own arguments.
     """
     check_num_envs(num_envs)
@@ -79,7 +81,7 @@ def make_gymnasium(
     return _EnvPool(
         _tasks.resolve(task_id, options),
         config | {"num_threads": num_threads, "seed": seed},
-        PoolOptions(workers, backend, on_error, step_timeout),
+        PoolOptions(workers, backend, on_error, step_timeout, threaded=threaded),
     )
 
 
@@ -190,7 +192,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
             raise NotInFlightError("recv() needs a send() or async_reset() first")
         return self._result(self._pool.recv_envs(ids))
 
-    def step(self, action: Any, env_id: Any = None) -> StepResult:
+    def step(self, action: Any, env_id: Any = None) -> StepResult:  # type: ignore[override]
         """`send`, then `recv`."""
         actions, ids = self._checked(action, env_id)
         if ids == self._everyone and not (self.is_async or self._unstarted or self._submitted):
@@ -207,6 +209,10 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         frames = self._pool.call(accessors.call_or_get, ids, each_env, "render")
         return np.stack(frames) if self.render_mode == "rgb_array" else None
 
+    def stats(self, reset: bool = False) -> Stats:
+        """See `shmvec.AsyncVectorEnv.stats`."""
+        return self._pool.stats(reset)
+
     def close_extras(self, timeout: float | None = None, **kwargs: Any) -> None:
         if hasattr(self, "_pool"):
             self._pool.close(timeout)
@@ -214,7 +220,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
     def __enter__(self) -> _EnvPool:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:  # type: ignore[override]
         self.close()
 
     def _checked(self, action: Any, env_id: Any) -> tuple[Any, list[int]]:
@@ -253,7 +259,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
             self._submitted = earlier + env_ids
 
     def _send_resets(self, env_ids: list[int]) -> None:
-        kwargs = [{"seed": self._unstarted.get(each)} for each in env_ids]
+        kwargs = [self._task.reset_arguments(self._unstarted.get(each)) for each in env_ids]
         self._pool.send_resets(env_ids, kwargs)
         for env_id in env_ids:
             self._unstarted.pop(env_id, None)

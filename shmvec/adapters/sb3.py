@@ -14,6 +14,7 @@ from shmvec._errors import BusyError, NotInFlightError, needing_extra
 from shmvec._group import accessors
 from shmvec._pool.options import PoolOptions, check_env_ids
 from shmvec._pool.pool import Pool
+from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.arguments import ActionSplitter, as_env_ids
 from shmvec.adapters import _in_worker
@@ -21,7 +22,9 @@ from shmvec.adapters import _in_worker
 with needing_extra("sb3", "stable_baselines3"):
     from stable_baselines3.common.vec_env import VecEnv
 
-__all__ = ["SubprocVecEnv"]
+    from shmvec.adapters._as_vec_env import as_vec_env
+
+__all__ = ["SubprocVecEnv", "as_vec_env"]
 
 _Indices = None | int | Iterable[int]
 
@@ -38,10 +41,13 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
         backend: str | RayBackend = "shm",
         on_error: str = "raise",
         step_timeout: float | None = None,
+        threaded: bool = False,
     ) -> None:
         self.waiting = False
         self.closed = False
-        options = PoolOptions(num_workers, backend, on_error, step_timeout, start_method)
+        options = PoolOptions(
+            num_workers, backend, on_error, step_timeout, start_method, None, threaded
+        )
         factories = [functools.partial(_in_worker.as_gymnasium, each) for each in env_fns]
         self._pool = Pool(factories, options)
         with self._pool.closed_on_error():
@@ -93,6 +99,10 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
     def close(self, timeout: float | None = None) -> None:
         self._pool.close(timeout)
         self.closed = True
+
+    def stats(self, reset: bool = False) -> Stats:
+        """See `shmvec.AsyncVectorEnv.stats`."""
+        return self._pool.stats(reset)
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":

@@ -12,8 +12,9 @@ from shmvec._data.trees import Array, Tree
 from shmvec._errors import from_signal_handler, lose, lost_envs, still_in_flight
 from shmvec._pool.options import check_count
 from shmvec._vector import arguments
-from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
+from shmvec._vector.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
+from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.wrappers import _rows
 
 _Self = TypeVar("_Self")
@@ -32,7 +33,26 @@ def first_k_obstacle(envs: Any) -> str | None:
     for layer in layers(envs):
         if not isinstance(layer, Wrapper | AsyncVectorEnv):
             return f"{type(layer).__module__}.{type(layer).__name__}"
+        if isinstance(layer, BatchWrapper) and (name := _only_for_lock_step(type(layer))):
+            return f"{type(layer).__name__}, whose own `{name}` it would bypass"
     return None
+
+
+def _only_for_lock_step(cls: type) -> str | None:
+    """Return a lock-step method that a class replaces while it leaves first-k as it is."""
+    for name, twins in (("step", ("send", "recv")), ("reset", ("send_reset", "send", "recv"))):
+        own = [getattr(cls, each) is not getattr(BatchWrapper, each) for each in (name, *twins)]
+        if own[0] and not any(own[1:]):
+            return name
+    return None
+
+
+def require_single_rows(envs: Any, name: str) -> None:
+    if isinstance(envs.unwrapped, ShardedVectorEnv):
+        raise TypeError(
+            f"{name} must reset single envs, but a {type(envs.unwrapped).__name__} resets and "
+            "steps several rows together. Use shmvec.AsyncVectorEnv."
+        )
 
 
 class Wrapper(_Base):  # type: ignore[misc]
@@ -66,13 +86,21 @@ class Wrapper(_Base):  # type: ignore[misc]
         """See `AsyncVectorEnv.call`."""
         return self.unwrapped.call(name, *args, **kwargs)
 
-    def get_attr(self, name: str) -> Any:
-        """See `AsyncVectorEnv.get_attr`."""
-        return self.unwrapped.get_attr(name)
+    def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """See `AsyncVectorEnv.call_on`."""
+        return self.unwrapped.call_on(env_ids, name, *args, **kwargs)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def get_attr(self, name: str, env_ids: Any = None) -> Any:
+        """See `AsyncVectorEnv.get_attr`."""
+        return self.unwrapped.get_attr(name, *(() if env_ids is None else (env_ids,)))
+
+    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
         """See `AsyncVectorEnv.set_attr`."""
-        self.unwrapped.set_attr(name, values)
+        self.unwrapped.set_attr(name, values, *(() if env_ids is None else (env_ids,)))
+
+    def stats(self, reset: bool = False) -> Any:
+        """See `AsyncVectorEnv.stats`."""
+        return self.unwrapped.stats(reset)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -106,6 +134,7 @@ class BatchWrapper(Wrapper):
         self._resets_on_step = self._mode is AutoresetMode.NEXT_STEP or (
             self._mode is AutoresetMode.DISABLED and any(map(_starts_episodes, layers(envs)))
         )
+        self._told_of_firsts = bool(envs.metadata.get(HAS_FIRST_ROWS))
         self._inner_tree = Tree(envs.single_observation_space)
         self._kept: Batch | None = None  # received, and held back by another row's error
         self._repeats: Array | None = None  # during a masked reset, the rows that it leaves alone
@@ -160,7 +189,8 @@ class BatchWrapper(Wrapper):
         actions = self.process_actions(actions, self._everyone)
         try:
             obs, rewards, terminated, truncated, infos = self.env.step(actions)
-            batch = Batch(self._everyone, obs, rewards, terminated, truncated, self._first, infos)
+            first = infos["first"] if self._told_of_firsts else self._first
+            batch = Batch(self._everyone, obs, rewards, terminated, truncated, first, infos)
             if self._resets_on_step:
                 self._first = self._resets_due(batch)
             batch = self._processed(batch)

@@ -29,7 +29,7 @@ from shmvec._vector import arguments
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers import _rows, _state
-from shmvec.wrappers._base import Wrapper, is_interrupt, layers
+from shmvec.wrappers._base import Wrapper, is_interrupt, layers, require_single_rows
 from shmvec.wrappers._dataset import Shard
 from shmvec.wrappers._episode_statistics import RecordEpisodeStatistics
 from shmvec.wrappers._pass import NO_SAMPLE, Episode, EpisodeResult, Key, Pass
@@ -77,6 +77,7 @@ class FiniteEpisodes(Wrapper):
                 f"FiniteEpisodes must reset and step single envs, which {self._obstacle} cannot. "
                 "Put it on a shmvec.AsyncVectorEnv, with only shmvec wrappers between."
             )
+        require_single_rows(envs, "FiniteEpisodes")
         if any(isinstance(layer, FiniteEpisodes) for layer in layers(envs)):
             raise ValueError("these envs already follow a dataset, through another FiniteEpisodes")
         for name, function in (("to_reset", to_reset), ("on_result", on_result)):

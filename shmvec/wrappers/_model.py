@@ -24,11 +24,17 @@ from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers import _rows
-from shmvec.wrappers._base import Wrapper, is_interrupt, layers
+from shmvec.wrappers._base import BatchWrapper, Wrapper, is_interrupt, layers, require_single_rows
 from shmvec.wrappers._dynamics import Dynamics, add_non_finite, column
 from shmvec.wrappers._real_envs import RealEnvs
 
-_NEED_REAL_STEPS = ("FiniteEpisodes", "ModelRollout", "NormalizeReward", "RecordEpisodeStatistics")
+_NEED_REAL_STEPS = (
+    "FiniteEpisodes",
+    "ModelRollout",
+    "NormalizeReward",
+    "RecordEpisodeStatistics",
+    "RecordTransitions",
+)
 
 
 class ModelRollout(Wrapper):
@@ -62,9 +68,18 @@ class ModelRollout(Wrapper):
         clip: bool | float | tuple[Any, Any] | None = None,
     ) -> None:
         super().__init__(envs)
+        require_single_rows(envs, "ModelRollout")
         beneath = [type(layer).__name__ for layer in layers(envs)]
         for name in set(beneath).intersection(_NEED_REAL_STEPS):
             raise ValueError(f"{name} would never see a step under a ModelRollout: put it on top")
+        for layer in layers(envs):
+            if type(layer).__module__.partition(".")[0] != "shmvec" and isinstance(
+                layer, BatchWrapper
+            ):
+                name = type(layer).__name__
+                raise ValueError(
+                    f"{name} would never see a step under a ModelRollout: put it on top"
+                )
         check_count("horizon", horizon, minimum=1)
         for name, function in (("reward_fn", reward_fn), ("termination_fn", termination_fn)):
             if function is not None and not callable(function):

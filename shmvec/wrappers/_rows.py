@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
 from shmvec._data.actions import LeafBatches
-from shmvec._data.trees import Array, Tree, walk
+from shmvec._data.trees import Array, Tree, is_tensor, walk
 from shmvec._vector import infos as info_batch
 from shmvec._vector.batch import Batch
 
@@ -25,21 +25,33 @@ def as_numpy(values: Any) -> Array:
 
 
 def _on_cpu(values: Any) -> Any:
-    return values.detach().cpu() if _is_tensor(values) else values
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return values.detach().cpu() if is_tensor(values) else values
 
 
 def take_leaf(leaf: Any, rows: Array) -> Any:
     return tuple(leaf[at] for at in rows.tolist()) if isinstance(leaf, tuple | list) else leaf[rows]
 
 
+def copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return leaf.copy()
+    return leaf.detach().clone() if is_tensor(leaf) else copy.deepcopy(leaf)
+
+
+def stack_like(like: Any, items: Sequence[Any]) -> Any:
+    """Return copies of single values as a batch of the kind of `like`."""
+    if isinstance(like, tuple | list):
+        return copy.deepcopy(tuple(items))
+    if is_tensor(like):
+        torch = sys.modules["torch"]
+        return torch.stack([torch.as_tensor(item).to(like) for item in items])
+    return np.array(items, like.dtype)
+
+
 def join_leaves(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], tuple | list):
         return tuple(itertools.chain(*parts))
-    for like in filter(_is_tensor, parts):
+    for like in filter(is_tensor, parts):
         torch = sys.modules["torch"]
         return torch.cat([torch.as_tensor(part).to(like) for part in parts])
     return np.concatenate(parts)
@@ -95,7 +107,7 @@ def spread(value: Any, rows: Array, size: int) -> Any:
     if isinstance(value, dict):
         return {key: spread(each, rows, size) for key, each in value.items()}
     shape = (size, *value.shape[1:])
-    if _is_tensor(value):
+    if is_tensor(value):
         wide = value.new_zeros(shape)
     else:  # empty objects are None
         wide = (np.empty if value.dtype == object else np.zeros)(shape, value.dtype)

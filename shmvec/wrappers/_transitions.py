@@ -1,2 +1,224 @@
+"""`RecordTransitions`: (s, a, r, s') with no book-keeping."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from shmvec._data.actions import LeafBatches
+from shmvec._data.trees import Array, Tree, is_tensor
+from shmvec._vector import arguments
+from shmvec._vector.batch import Batch
+from shmvec._vector.env import StepResult
+from shmvec.wrappers import _rows
+from shmvec.wrappers._base import BatchWrapper
+
+_NOWHERE = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Transitions:
-    pass
+    """One row for each real step, in the order of completion.
+
+    Attributes:
+        next_obs: The final observation where the episode ended, in every autoreset mode.
+        extras: What was sent along with each action.
+    """
+
+    env_ids: Array
+    obs: Any
+    actions: Any
+    rewards: Array
+    next_obs: Any
+    terminated: Array
+    truncated: Array
+    extras: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.env_ids)
+
+
+class _Log:
+    """Batches of rows, each a list of leaves. A row's place is its number among all of them."""
+
+    def __init__(self) -> None:
+        self.batches: list[list[Any]] = []
+        self.size = 0
+
+    def add(self, leaves: list[Any], count: int) -> Array:
+        self.batches.append(leaves)
+        self.size += count
+        return np.arange(self.size - count, self.size)
+
+    def take(self, kept: Array, *wanted: Array) -> list[list[Any]]:
+        """Return the leaves at the `wanted` places. Keep only the `kept`, and renumber them."""
+        leaves = [_rows.join_leaves(parts) for parts in zip(*self.batches, strict=True)]
+        live = kept != _NOWHERE
+        found = [[_rows.take_leaf(leaf, at) for leaf in leaves] for at in (kept[live], *wanted)]
+        self.batches, self.size = [], 0
+        if live.any():
+            kept[live] = self.add(found[0], int(live.sum()))
+        return found[1:]
+
+
+class RecordTransitions(BatchWrapper):
+    """Records each real step: never a reset row, padding, or the row that ends a lost episode.
+
+    Put it on top of other wrappers, as it records what passes here. It works in first-k, and in
+    lock-step over any Gymnasium vector env. What it has recorded stays in memory until `take`.
+    """
+
+    def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
+        self._steps: list[tuple[Array, ...]] = []
+        self._observations, self._sends = _Log(), _Log()
+        self._extra_paths: list[tuple[Any, ...]] = []
+        self._before_sending: Any = None  # what a `step` is about to send
+        super().__init__(envs)
+        self._action_tree = Tree(envs.single_action_space)
+        self._split = arguments.ActionSplitter(envs.single_action_space)
+
+    def step(self, actions: Any, extras: Mapping[str, Any] | None = None) -> StepResult:
+        """As usual. `extras` holds a row for each action, and comes back with its transition."""
+        self._before_sending = self._copied(actions, extras, self.num_envs)
+        return super().step(actions)
+
+    def send(
+        self, actions: Any, env_ids: Any = None, extras: Mapping[str, Any] | None = None
+    ) -> None:
+        """As usual. `extras` holds a row for each action, and comes back with its transition."""
+        ids = np.array(arguments.as_env_ids(env_ids, self.num_envs), np.int64)
+        copied = self._copied(actions, extras, len(ids))
+        super().send(actions, ids)
+        self._note_sent(ids, *copied)
+
+    def take(self) -> Transitions:
+        """Return the transitions that were completed since the last `take`."""
+        if not self._steps:
+            return self._none()
+        columns = [_rows.join_leaves(column) for column in zip(*self._steps, strict=True)]
+        ids, rewards, terminated, truncated, before, after, sent = columns
+        obs, next_obs = self._observations.take(self._shown_at, before, after)
+        (leaves,) = self._sends.take(self._sent_at, sent)
+        self._steps, count = [], len(self._action_tree.leaves)
+        extras = _nested(self._extra_paths, leaves[count:])
+        actions, nest = self._action_tree.unflatten(leaves[:count]), self._inner_tree.unflatten
+        return Transitions(
+            ids, nest(obs), actions, rewards, nest(next_obs), terminated, truncated, extras
+        )
+
+    def process_batch(self, batch: Batch) -> Batch:
+        ids, infos = batch.env_ids, batch.infos
+        if self._before_sending is not None and ids is self._everyone:
+            self._note_sent(ids, *self._before_sending)
+        self._before_sending = None
+        leaves = self._inner_tree.flatten(batch.obs, "observation")
+        shown = after = self._observations.add(list(map(_rows.copy_leaf, leaves)), len(ids))
+        if "final_obs" in infos:
+            ended = infos["_final_obs"].nonzero()[0]
+            finals = [self._inner_tree.flatten(infos["final_obs"][at], "final_obs") for at in ended]
+            after = shown.copy()
+            stacked = [_rows.stack_like(*each) for each in zip(leaves, zip(*finals))]  # noqa: B905
+            after[ended] = self._observations.add(stacked, len(ended)) if len(ended) else 0
+        before, sent = self._shown_at[ids], self._sent_at[ids]
+        rows = (self._stepped_rows(batch) & (before != _NOWHERE) & (sent != _NOWHERE)).nonzero()[0]
+        if len(rows):
+            columns = (ids, batch.rewards, batch.terminated, batch.truncated, before, after, sent)
+            self._steps.append(tuple(column[rows] for column in columns))
+        self._shown_at[ids], self._sent_at[ids] = shown, _NOWHERE
+        if not self._steps and len(self._observations.batches) > 64:  # only resets and padding
+            self._observations.take(self._shown_at)
+        return batch
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._before_sending = None
+        return super().reset(seed=seed, options=options)
+
+    def _resize(self, size: int) -> None:
+        # Where each env's latest observation is, and the action that it is at.
+        self._shown_at, self._sent_at = np.full(size, _NOWHERE), np.full(size, _NOWHERE)
+
+    def _lose(self, env_ids: Array) -> None:
+        self._shown_at[env_ids] = self._sent_at[env_ids] = _NOWHERE
+
+    def _copied(self, actions: Any, extras: Any, count: int) -> tuple[list[Any], list[Any]]:
+        """Check and copy what is about to be sent. Return its leaves and the extras' paths."""
+        if extras is not None and not isinstance(extras, Mapping):
+            raise TypeError(f"extras must be a dict with a row for each action, not {extras!r}")
+        if is_tensor(actions) and len(actions) == count:
+            leaves = [_rows.copy_leaf(actions)]
+        else:
+            split = self._split(actions, count)
+            parts = split.leaves if type(split) is LeafBatches else [split]
+            pairs = zip(parts, self._split.fixed, strict=True)
+            leaves = [np.array(x) if fixed else tuple(copy.deepcopy(x)) for x, fixed in pairs]
+        found = dict(_walk(extras or {}, ()))
+        if found.keys() == set(self._extra_paths):
+            found = {path: found[path] for path in self._extra_paths}
+        elif count and (self._steps or (self._sent_at != _NOWHERE).any()):
+            raise ValueError(
+                f"extras has the keys {_names(found)}, but steps that have not been taken yet were "
+                f"sent with {_names(self._extra_paths)}"
+            )
+        for path, values in found.items():
+            if _row_count(values) != count:
+                raise ValueError(
+                    f"extras{_names([path])} must have a row for each of {count} actions"
+                )
+            leaves.append(_as_rows(values))
+        return leaves, list(found)
+
+    def _note_sent(self, env_ids: Array, leaves: list[Any], paths: list[Any]) -> None:
+        if len(env_ids):
+            if paths != self._extra_paths or not (self._steps or (self._sent_at != _NOWHERE).any()):
+                self._sends, self._extra_paths = _Log(), paths
+            self._sent_at[env_ids] = self._sends.add(leaves, len(env_ids))
+
+    def _none(self) -> Transitions:
+        obs = _rows.blank_obs(self.env.single_observation_space, 0)
+        actions, no = _rows.blank_obs(self.env.single_action_space, 0), np.zeros(0, np.bool_)
+        known = (
+            self._sends.batches[0][len(self._action_tree.leaves) :] if self._sends.size else None
+        )
+        leaves = [np.zeros(0)] * len(self._extra_paths) if known is None else [x[:0] for x in known]
+        extras = _nested(self._extra_paths, leaves)
+        return Transitions(np.arange(0), obs, actions, np.zeros(0), obs, no, no, extras)
+
+
+def _walk(extras: Mapping[Any, Any], path: tuple[Any, ...]) -> Any:
+    for key, value in extras.items():
+        if isinstance(value, Mapping):
+            yield from _walk(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _nested(paths: Sequence[tuple[Any, ...]], leaves: Sequence[Any]) -> dict[str, Any]:
+    root: dict[Any, Any] = {}
+    for path, leaf in zip(paths, leaves, strict=True):
+        branch = root
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[path[-1]] = leaf
+    return root
+
+
+def _names(paths: Any) -> list[str]:
+    return [".".join(map(str, path)) for path in paths]
+
+
+def _row_count(values: Any) -> int | None:
+    is_scalar = isinstance(values, str) or getattr(values, "ndim", None) == 0
+    return len(values) if hasattr(values, "__len__") and not is_scalar else None
+
+
+def _as_rows(values: Any) -> Any:
+    if hasattr(values, "shape"):
+        return _rows.copy_leaf(values)
+    if all(isinstance(each, int | float | np.number | np.bool_) for each in values):
+        return np.array(values)
+    return np.fromiter(copy.deepcopy(list(values)), object, len(values))

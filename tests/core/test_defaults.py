@@ -70,7 +70,7 @@ def test_four_copies_of_one_lambda_are_four_envs(options):
         assert envs.step([0] * 4)[0][:, 1:3].tolist() == [[1, 1]] * 4
 
 
-@pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.parametrize("context", [None, "forkserver"])
 def test_global_random_state_differs_between_workers(context):
     np.random.seed(0)
     random.seed(0)
@@ -82,7 +82,7 @@ def test_global_random_state_differs_between_workers(context):
 MARK = "as imported"
 
 
-@pytest.mark.parametrize("context", [None, "spawn", "fork"])
+@pytest.mark.parametrize("context", [None, "forkserver", "spawn", "fork"])
 def test_context_is_honoured_and_surroundings_are_passed_on(context, monkeypatch, tmp_path):
     (tmp_path / "local_module.py").write_text("VALUE = 5")
     monkeypatch.syspath_prepend(tmp_path)
@@ -95,13 +95,13 @@ def test_context_is_honoured_and_surroundings_are_passed_on(context, monkeypatch
         return mark, value, os.getcwd(), os.environ["A_SETTING"]
 
     with shmvec.AsyncVectorEnv(counters(2), context=context, num_workers=2) as envs:
-        mark = "changed" if context == "fork" else "as imported"
+        mark = "changed" if context in ("fork", None) else "as imported"
         assert set(envs.call("run", look)) == {(mark, 5, str(tmp_path), "set")}
         commands = {tuple(psutil.Process(pid).cmdline()) for pid in envs.call("pid")}
         assert len(commands) == (2 if context == "spawn" else 1)
 
 
-def test_factories_that_cannot_travel_fall_back_to_fork(monkeypatch):
+def test_factories_that_cannot_travel_fall_back_to_fork(monkeypatch, another_thread):
     lock = threading.Lock()
     module = types.ModuleType("only_in_this_process")
     module.Env = type("Env", (Counter,), {"__module__": module.__name__})
@@ -150,7 +150,7 @@ def test_a_worker_imports_only_what_its_envs_need(tmp_path):
     from tests.envs import Counter
     gymnasium.register("Heavy-v0", heavy.Env)
     unwanted = {"heavy", "rich", "torch", "ray", "stable_baselines3", "tianshou", "ding"}
-    envs = shmvec.AsyncVectorEnv([Counter])
+    envs = shmvec.AsyncVectorEnv([Counter], context="forkserver")
     print(unwanted & set(sys.modules), envs.call("run", lambda _: unwanted & set(sys.modules)))
     """
     assert scripts.output_of(code) == "{'heavy'} (set(),)"
@@ -239,15 +239,19 @@ def test_bench_tunes_a_factory_and_prints_a_line_that_works(tmp_path):
     (tmp_path / "mine.py").write_text(code + "        return super().step(NAP)")
     result = scripts.python("-m", "shmvec", "bench", "mine:Waits", "--num-envs", 3, "--tune")
     line = result.stdout.splitlines()[-1].strip()
-    assert scripts.output_of(f"import mine, shmvec; {line}\nprint(envs.num_workers)") == "3"
+    workers = scripts.output_of(f"import mine, shmvec; {line}\nprint(envs.num_workers)")
+    assert workers == "3" or "threaded=True" in line
+    assert "mostly wait" in result.stdout
 
 
 @pytest.mark.slow
 def test_bench_command():
-    result = scripts.python("-m", "shmvec", "bench", "CartPole-v1", "--num-envs", 4, "--json")
+    result = scripts.python(
+        "-m", "shmvec", "bench", "Pendulum-v1", "--num-envs", 4, "--json", "--env-kwargs", "g=9.8"
+    )
     report = json.loads(result.stdout)
     assert (result.stderr, report["errors"], report["num_envs"]) == ("", {}, 4)
-    assert len(report["results"]) == 4
+    assert len(report["results"]) == 5 and report["verdict"] and report["too_busy"] in (True, False)
     assert all(row["steps_per_second"] > 0 for row in report["results"].values())
 
 
@@ -256,6 +260,7 @@ def test_bench_refuses_in_one_line(name):
     result = scripts.python("-m", "shmvec", "bench", name)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert name in result.stderr
+    assert ("package:Nothing-v0" in result.stderr) == (name == "Nothing-v0")
 
 
 def test_windows_gets_one_clear_message():

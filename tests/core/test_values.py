@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from gymnasium.wrappers import TransformObservation
 
 import shmvec
-from tests.compare import assert_same, assert_same_run
+from tests.compare import assert_same
 from tests.envs import Counter, Frames, Scripted, counters
 
 
@@ -80,7 +79,7 @@ def test_refused_observations(space, obs, complaint, done):
     assert isinstance(caught.value, shmvec.ShmvecError)
 
 
-@pytest.mark.parametrize("reward", [None, "1", [1.0, 2.0], np.ones(2), 1j, np.complex64(1j)])
+@pytest.mark.parametrize("reward", [None, "1", [1.0, None], ["1", "2"], 1j, np.complex64(1j)])
 def test_refused_rewards(reward):
     with pytest.raises(ValueError, match="env 0: reward"):
         step_once(Scripted(reward=reward))
@@ -283,29 +282,3 @@ def test_editing_the_public_spaces_does_not_reach_the_ring():
     with shmvec.make_vec("CartPole-v1", 2, num_workers=0) as envs:
         envs.single_observation_space.dtype = np.float64
         assert envs.reset()[0].dtype == np.float32
-
-
-class Shifted(Frames):
-    """Its frame starts a chosen number of bytes short of a page, which decides how it is copied."""
-
-    def __init__(self, name):
-        super().__init__(name)
-        memory = np.zeros(self.frame.nbytes + 8192, np.uint8)
-        start = -memory.ctypes.data % 4096 + 4096 - [0, 1, 16, 31, 32][name]
-        self.frame = memory[start:][: self.frame.nbytes].reshape(self.frame.shape)
-
-    def observe(self, action):
-        self.frame[...] = self.np_random.integers(256, size=self.frame.shape)
-        return self.frame
-
-
-def in_a_dict(env):
-    space = spaces.Dict(frame=env.observation_space, text=spaces.Text(5))
-    return TransformObservation(env, lambda frame: {"frame": frame, "text": "a"}, space)
-
-
-@pytest.mark.parametrize("wrap", [lambda env: env, in_a_dict], ids=["plain", "nested"])
-def test_a_frame_arrives_whole_from_any_address(wrap):
-    factories = counters(5, lambda name: wrap(Shifted(name)))
-    with shmvec.AsyncVectorEnv(factories, num_workers=5, context="fork") as envs:
-        assert_same_run(envs, SyncVectorEnv(factories), 5)

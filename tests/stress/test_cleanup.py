@@ -28,7 +28,10 @@ def test_close_is_bounded_and_closes_every_healthy_env(tmp_path):
     envs.reset()
     envs.step_async([0, 0, HANG, 0, 0, STUBBORN])
     started = time.monotonic()
-    envs.close()
+    with pytest.warns() as caught:
+        envs.close()
+    said = " ".join(str(each.message) for each in caught)
+    assert "env 2 was interrupted and envs 4, 5 did not finish" in said and "pending" in said
     assert time.monotonic() - started < 5
     # Env 4 shares its process with one that no signal but SIGKILL can reach.
     assert closed(tmp_path) == dict.fromkeys("0123", "x")
@@ -44,7 +47,8 @@ def test_an_env_that_hangs_or_raises_in_close_spares_its_neighbours(tmp_path):
             super().close()
 
     factories = counters(3, BadClose, closed_folder=tmp_path)
-    shmvec.AsyncVectorEnv(factories, num_workers=1, context="fork").close(timeout=0.2)
+    with pytest.warns(RuntimeWarning, match="env 1 did not finish closing"):
+        shmvec.AsyncVectorEnv(factories, num_workers=1, context="fork").close(timeout=0.2)
     assert closed(tmp_path) == {"2": "x"}
 
 
@@ -153,7 +157,7 @@ def test_no_name_lasts_while_a_pool_runs(platform):
         assert set(os.listdir("/dev/shm")) == names
 
 
-@pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.parametrize("context", ["forkserver", "fork"])
 def test_a_pool_outlives_the_thread_that_made_it(context):
     made = []
     thread = threading.Thread(
@@ -179,7 +183,7 @@ def use_a_pool(context, results):
         results.send(envs.call("run", start_children))
 
 
-@pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.parametrize("context", ["forkserver", "fork"])
 def test_a_daemon_may_have_a_pool_whose_envs_have_children(context):
     ours, theirs = multiprocessing.Pipe()
     daemon = multiprocessing.get_context("fork").Process(
@@ -195,7 +199,9 @@ def test_a_daemon_may_have_a_pool_whose_envs_have_children(context):
 
 
 def test_several_pools_coexist_and_close_in_any_order():
-    pools = [shmvec.AsyncVectorEnv(counters(3), context=each) for each in (None, "fork", "fork")]
+    pools = [
+        shmvec.AsyncVectorEnv(counters(3), context=each) for each in ("forkserver", "fork", None)
+    ]
     while pools:
         for envs in pools:
             envs.reset()
@@ -215,7 +221,9 @@ def test_200_cycles_leave_everything_flat():
 
     kept = []
     for cycle in range(200):
-        with shmvec.AsyncVectorEnv([Scripted] * 2, context="fork" if cycle % 50 else None) as envs:
+        with shmvec.AsyncVectorEnv(
+            [Scripted] * 2, context="fork" if cycle % 50 else "forkserver"
+        ) as envs:
             envs.reset()
         kept.append(envs)
         if cycle == 10:

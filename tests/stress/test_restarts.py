@@ -158,8 +158,9 @@ def worker_pid():
     return worker.pid
 
 
-def test_the_template_is_replaced_too():
-    with pool(context=None) as envs:
+@pytest.mark.parametrize("context", [None, "fork", "forkserver", "spawn"])
+def test_the_template_is_replaced_too(context):
+    with pool(context=context) as envs:
         envs.reset()
         pids = envs.call("pid")
         psutil.Process(pids[0]).parent().kill()

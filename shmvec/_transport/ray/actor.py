@@ -1,39 +1,82 @@
-"""The actor: one group of envs, behind pickled messages."""
+"""The actor: one group of envs, behind pickled messages.
+
+Ray passes bytes through untouched, and its own pickling is several times slower.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import pickle
+import queue
 import sys
+from typing import Any
 
-from shmvec._data.messages import Reply
+from shmvec._data.messages import Grace, Reply
 from shmvec._group import activity
-from shmvec._group.group import Group
+from shmvec._group.group import Group, Host
 from shmvec._group.registry import install_registrations
+from shmvec._group.threads import ThreadedGroup
+
+_COLLECT_SECONDS = 1.0
 
 
 class GroupActor:
-    def __init__(self, env_ids: range, path: list[str], registrations: bytes) -> None:
+    def __init__(
+        self,
+        env_ids: range,
+        path: list[str],
+        registrations: bytes,
+        threaded: bool,
+        permits: int | None,
+    ) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
         install_registrations(pickle.loads(registrations))
-        self._env_ids = env_ids
-        self._mark = activity.new_mark()
-        self._replies: list[Reply] = []
-        self._group = Group(env_ids, self._mark, self._replies.append)
+        self._transfer = activity.mark_of(activity.TRANSFER, env_ids[0])
+        self._marks = marks = activity.new_marks(1 + len(env_ids) * threaded)
+        self._replies: queue.SimpleQueue[tuple[Reply, bool]] = queue.SimpleQueue()  # and if last
+        host = Host(self._publish, memoryview(bytearray(len(env_ids))))
+        self._states = host.states
+        self._group: Any = (
+            ThreadedGroup(env_ids, marks, host, self._finish, lambda _: os._exit(1), permits)
+            if threaded
+            else Group(env_ids, marks, host)
+        )
 
     def hello(self) -> None:
         """Answers once the actor has been placed and started."""
 
     def handle(self, request: bytes) -> bytes:
-        # Ray passes bytes through untouched, and its own pickling is several times slower.
-        self._mark[0] = activity.mark_of(activity.TRANSFER, self._env_ids[0])
-        last = self._group.handle(pickle.loads(request))
-        self._mark[0] = activity.mark_of(activity.TRANSFER, self._env_ids[0])
-        replies = pickle.dumps([*self._replies, last], pickle.HIGHEST_PROTOCOL)
-        self._replies.clear()
-        return replies
+        """Run a request, and return its replies."""
+        self._finish(self.begin(request))
+        self._marks[0] = self._transfer
+        return self.collect()
 
-    def activity(self) -> int:
-        return self._mark[0]
+    def begin(self, request: bytes) -> Any:
+        self._marks[0] = self._transfer
+        return self._group.handle(pickle.loads(request))
 
-    def close(self) -> None:
-        self._group.close()
+    def collect(self) -> bytes:
+        """Wait a while for replies. Return them, and how many requests they finish."""
+        found = []
+        with contextlib.suppress(queue.Empty):
+            found.append(self._replies.get(timeout=_COLLECT_SECONDS))
+        found += [self._replies.get() for _ in range(self._replies.qsize())]
+        content = [reply for reply, _ in found], sum(last for _, last in found)
+        return pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
+
+    def activity(self) -> list[int]:
+        return list(filter(None, self._marks.tolist()))
+
+    def close(self, grace: Grace) -> list[int]:
+        """Return the positions of the envs that did not close."""
+        if len(self._marks) == 1 and self._marks[0] == self._transfer:
+            self._marks[0] = activity.IDLE
+        self._group.close(grace)
+        return [at for at, state in enumerate(self._states) if state & activity.OPEN]
+
+    def _publish(self, reply: Reply) -> None:
+        self._replies.put((reply, False))
+
+    def _finish(self, reply: Reply) -> None:
+        self._replies.put((reply, True))

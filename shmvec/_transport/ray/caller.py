@@ -17,11 +17,10 @@ from time import monotonic
 from typing import Any
 
 from shmvec._data import pickling, script
-from shmvec._data.messages import Exited, Request, Reset, Step
+from shmvec._data.messages import Exited, Grace, Request, Reset, Step
 from shmvec._errors import ClosedError, ResourceError
-from shmvec._group import activity
 from shmvec._group.registry import export_registrations
-from shmvec._transport.base import CutOff, Events, Grace, Transport, split_evenly
+from shmvec._transport.base import CutOff, Events, Threads, Transport, split_evenly
 from shmvec._transport.ray import cluster
 from shmvec._transport.ray.actor import GroupActor
 from shmvec._transport.ray.cluster import ray  # type: ignore[attr-defined]
@@ -39,13 +38,14 @@ def _actor_class(watched: bool) -> Any:
     if not watched:
         return ray.remote(GroupActor)
     # A second thread answers while an env is stuck. It also moves the envs off the main thread,
-    # so it is there only for `step_timeout`.
+    # so it is there only for `step_timeout` and for threads.
     beside = ray.method(concurrency_group="watch")
     methods = {
         "activity": beside(lambda self: GroupActor.activity(self)),
-        "close_now": beside(lambda self: GroupActor.close(self)),
+        "close_now": beside(lambda self, grace: GroupActor.close(self, grace)),
+        "collect_beside": beside(lambda self: GroupActor.collect(self)),
     }
-    return ray.remote(concurrency_groups={"watch": 1})(type("GroupActor", (GroupActor,), methods))
+    return ray.remote(concurrency_groups={"watch": 3})(type("GroupActor", (GroupActor,), methods))
 
 
 class _Link:
@@ -55,21 +55,26 @@ class _Link:
         self.placing: Any = actor.hello.remote()  # None once it has answered
         self.since = monotonic()  # of the start, or of the oldest outstanding request
         self.pending: deque[tuple[Any, bool]] = deque()  # each result, and whether it runs envs
-        self.finished = 0
+        self.sent = self.finished = 0
         self.status: tuple[Any, float] | None = None  # a question for its mark, and since when
-        self.mark: int | None = None
+        self.mark: list[int] | None = None
         self.gone = False
 
 
 class RayTransport(Transport):
     def __init__(
-        self, num_envs: int, workers: int | None, settings: RayBackend, step_timeout: float | None
+        self,
+        num_envs: int,
+        workers: int | None,
+        settings: RayBackend,
+        step_timeout: float | None,
+        threads: Threads | None,
     ) -> None:
         self._session = cluster.Session(settings.address)
         workers = workers or cluster.default_workers(settings)
         super().__init__(split_evenly(num_envs, min(workers, num_envs)))
         self.known = pickling.Known({}, script.Snapshot())
-        self._settings = settings
+        self._settings, self._threads = settings, threads
         self._step_timeout = step_timeout
         self._links: list[_Link] = []
         self._registrations = pickle.dumps(export_registrations(self.known))
@@ -97,9 +102,17 @@ class RayTransport(Transport):
         if not ray.is_initialized():
             raise ClosedError("this vector env cannot be used: Ray was shut down")
         if not link.pending and link.placing is None:
-            link.since = monotonic()
-        result = link.actor.handle.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-        link.pending.append((result, isinstance(request, Step | Reset)))
+            link.since, link.status, link.mark = monotonic(), None, None
+        pickled = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+        if self._threads is None:
+            result = link.actor.handle.remote(pickled)
+            link.pending.append((result, isinstance(request, Step | Reset)))
+            return
+        # Threads answer in any order. One `collect` is pending while a request is unfinished.
+        link.sent += 1
+        link.actor.begin.remote(pickled)
+        if not link.pending:
+            link.pending.append((link.actor.collect_beside.remote(), True))
 
     def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
         events: Events = []
@@ -123,10 +136,12 @@ class RayTransport(Transport):
     def busy(self, worker: int) -> bool:
         return bool(self._links[worker].pending) and not self._links[worker].gone
 
-    def activity(self, worker: int) -> int | None:
+    def activity(self, worker: int) -> list[int] | None:
         """Ask the actor only once a request is taking a while, and never wait for its answer."""
         link, now, limit = self._links[worker], monotonic(), self._step_timeout
-        if limit is None or link.gone or link.placing is not None or now - link.since < limit / 8:
+        if limit is None or link.gone or link.placing is not None:
+            return None
+        if self._threads is None and now - link.since < limit / 8:
             return None
         if link.status is not None and ray.wait([link.status[0]], timeout=0)[0]:
             answer, link.status = link.status[0], None
@@ -135,7 +150,7 @@ class RayTransport(Transport):
         if link.status is None:
             link.status = (link.actor.activity.remote(), now)
         elif now - link.status[1] > _STATUS_SECONDS and link.pending[0][1]:
-            return activity.IDLE  # an env holds the GIL, or the node is frozen
+            return []  # an env holds the GIL, or the node is frozen
         return link.mark
 
     def progress(self, worker: int) -> int:
@@ -148,7 +163,8 @@ class RayTransport(Transport):
         self._links[worker] = self._new_link(worker, suspect)
 
     def recover(self) -> list[int]:
-        return [worker for worker, link in enumerate(self._links) if link.gone]
+        # With threads, the counts of requests may be torn.
+        return [worker for worker, link in enumerate(self._links) if link.gone or self._threads]
 
     def close(self, grace: Grace) -> CutOff:
         unclosed: list[int] = []
@@ -171,27 +187,35 @@ class RayTransport(Transport):
     def _close_envs(self, grace: Grace) -> list[int]:
         """Return the envs of the actors that did not finish."""
         links = {worker: link for worker, link in enumerate(self._links) if not link.gone}
-        closing = {link.actor.close.remote(): worker for worker, link in links.items()}
+        closing = {link.actor.close.remote(grace): worker for worker, link in links.items()}
         late = _wait_for_all(list(closing), max(grace.stuck, 0.5))
         # An actor that has answered all else is inside an env's own `close`.
         stuck = [
             each
             for each in late
             if (link := links[closing[each]]).placing is not None
-            or _wait_for_all([result for result, _ in link.pending], 0)
+            or (not self._threads and _wait_for_all([result for result, _ in link.pending], 0))
         ]
         at_it = [each for each in late if each not in stuck]
         if self._step_timeout is not None:
-            now = {links[closing[each]].actor.close_now.remote(): closing[each] for each in stuck}
+            now = {
+                links[closing[each]].actor.close_now.remote(grace): closing[each] for each in stuck
+            }
             closing |= now
             stuck = _wait_for_all(list(now), 0.5)
-        late = stuck + _wait_for_all(at_it, grace.closing * len(self.groups[0]))
-        return [env_id for each in late for env_id in self.groups[closing[each]]]
+        late = stuck + _wait_for_all(at_it, 0.5 + grace.closing * len(self.groups[0]))
+        unclosed = {env_id for each in late for env_id in self.groups[closing[each]]}
+        for each in (
+            ray.wait(list(closing), num_returns=len(closing), timeout=0)[0] if closing else ()
+        ):
+            with contextlib.suppress(ray.exceptions.RayError):
+                unclosed.update(self.groups[closing[each]][at] for at in ray.get(each))
+        return sorted(unclosed)
 
     def _new_link(self, worker: int, suspect: str | None) -> _Link:
         settings = self._settings
         strategy, node = cluster.placement(settings, (link.node for link in self._links), suspect)
-        actor = _actor_class(self._step_timeout is not None).options(
+        actor = _actor_class(bool(self._step_timeout or self._threads)).options(
             num_cpus=settings.num_cpus,
             num_gpus=settings.num_gpus,
             memory=cluster.token_memory(settings),
@@ -199,7 +223,9 @@ class RayTransport(Transport):
             runtime_env=cluster.runtime_env(settings),
             scheduling_strategy=strategy,
         )
-        return _Link(actor.remote(self.groups[worker], sys.path, self._registrations), node)
+        permits = self._threads and self._threads.permits(worker, len(self.groups))
+        setup = (self.groups[worker], sys.path, self._registrations, bool(self._threads), permits)
+        return _Link(actor.remote(*setup), node)
 
     def _take(self, worker: int, result: Any, events: Events) -> None:
         link = self._links[worker]
@@ -210,13 +236,17 @@ class RayTransport(Transport):
             reason = " ".join(str(error).split())
             self._lose(worker, f"lost its Ray actor ({reason})", hopeless, events)
             return
-        link.since, link.status, link.mark = monotonic(), None, None
+        if self._threads is None:
+            link.since, link.status, link.mark = monotonic(), None, None
         if link.placing is not None:
             link.placing = None
             return
         link.pending.popleft()
-        link.finished += 1
-        events.append((worker, (), pickle.loads(reply)))
+        replies, finished = pickle.loads(reply)
+        link.finished += finished
+        if link.finished < link.sent:
+            link.pending.append((link.actor.collect_beside.remote(), True))
+        events.append((worker, (), replies))
 
     def _lose(self, worker: int, how: str, hopeless: bool, events: Events) -> None:
         self._links[worker].gone = True

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from shmvec._data import pickling, script
+from shmvec._data.trees import is_tensor
 from shmvec._errors import from_signal_handler
 from shmvec._group.building import FactoryNotPortableError
 
@@ -151,7 +152,7 @@ class Bundle:
             named = [function.__globals__.get(name) for name in code.co_names]
             for value in (*code.co_names, *code.co_consts, *named):
                 if getattr(value, "__globals__", None) is function.__globals__:
-                    value = value.__code__  # type: ignore[union-attr]
+                    value = value.__code__
                 if type(value) is str:
                     self.words.add(value)
                 elif type(value) is types.CodeType and value not in seen:
@@ -232,7 +233,7 @@ def _tie_to_this_process(obj: Any) -> str | None:
     module = type(obj).__module__
     if module == "multiprocessing.connection":
         return "a pipe"
-    if isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_tensor(obj):
         return "a shared tensor" if obj.device.type == "cpu" and obj.is_shared() else None
     if isinstance(obj, np.ndarray):
         while isinstance(obj, np.ndarray | memoryview):

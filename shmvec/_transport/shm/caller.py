@@ -11,9 +11,9 @@ from typing import Any
 
 import posix_ipc
 
-from shmvec._data.messages import WHOLE_GROUP, Exited, Request
+from shmvec._data.messages import WHOLE_GROUP, Exited, Grace, Request
 from shmvec._group import activity
-from shmvec._transport.base import CutOff, Events, Grace, Transport
+from shmvec._transport.base import CutOff, Events, Threads, Transport
 from shmvec._transport.shm import system
 from shmvec._transport.shm.bundle import Bundle
 from shmvec._transport.shm.launcher import TemplateProcess
@@ -50,11 +50,12 @@ class ShmTransport(Transport):
         context: str,
         factories: Sequence[Callable[[], Any]],
         chosen: bool,
+        threads: Threads | None,
     ) -> None:
         """The `context` was `chosen` by the user, or else by us."""
         super().__init__(groups)
         self._context, self._chosen = context, chosen
-        self._factories = factories
+        self._factories, self._threads = factories, threads
         self._setup: Any = None
         self._relay: Relay | None = None
         self._wiring = Wiring(system.Features.detect())
@@ -72,7 +73,7 @@ class ShmTransport(Transport):
     def start(self) -> None:
         wiring = self._wiring
         with system.standard_streams_taken():
-            wiring.open(self.groups)
+            wiring.open(self.groups, self._threads is not None)
             self._selector = selectors.DefaultSelector()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._tally = Tally(control, len(self.groups))
@@ -163,9 +164,10 @@ class ShmTransport(Transport):
             return not link.gone
         return self._blocks[worker].finished[0] != link.sent[0]
 
-    def activity(self, worker: int) -> int | None:
-        # Until a worker has started, the mark is its predecessor's.
-        return self._blocks[worker].mark[0] if self._links[worker].connected else None
+    def activity(self, worker: int) -> list[int] | None:
+        if not self._links[worker].connected:
+            return None  # it is still starting, and the marks are its predecessor's
+        return list(filter(None, self._blocks[worker].marks.tolist()))
 
     def progress(self, worker: int) -> int:
         return self._blocks[worker].finished[0]
@@ -265,7 +267,17 @@ class ShmTransport(Transport):
                     self._relay = Relay()
                 wiring.relay = self._relay.far_end.fileno()
         spawn = self._context == "spawn"
-        return Setup(wiring, -1, [], spawn, bundle, modules, [*map(int, handled)], surroundings)
+        return Setup(
+            wiring,
+            -1,
+            [],
+            spawn,
+            bundle,
+            self._threads,
+            modules,
+            [*map(int, handled)],
+            surroundings,
+        )
 
     def _start_template(self) -> None:
         with system.standard_streams_taken():

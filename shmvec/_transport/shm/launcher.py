@@ -18,7 +18,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NoReturn
 
-from shmvec._transport.base import Grace
+from shmvec._data.messages import Grace
 from shmvec._transport.shm import system, template
 from shmvec._transport.thread_limits import limit_loaded_libraries, thread_limits
 
@@ -59,7 +59,8 @@ class TemplateProcess:
         if self._pid is not None:
             self.order(grace)
             margin = 2 * template.NUDGE_SECONDS + template.TERMINATE_SECONDS + _REAP_MARGIN_SECONDS
-            deadline, seen = monotonic() + grace.stuck + margin, []
+            deadline = monotonic() + grace.stuck + margin
+            seen: list[int] = []
             with selectors.PollSelector() as selector:
                 selector.register(self.socket, selectors.EVENT_READ)
                 while not selector.select(0.1):

@@ -12,6 +12,7 @@ import posix_ipc
 from shmvec._data.messages import Done, Reply, Request, Step
 from shmvec._group import activity
 from shmvec._group.group import Group
+from shmvec._group.threads import ThreadedGroup
 from shmvec._transport.shm import system
 from shmvec._transport.shm.channel import PICKLED
 from shmvec._transport.shm.home_core import HomeCore
@@ -38,9 +39,11 @@ class Server:
         self._tally = tally
         self._ring = wiring.reply_bell.ring
         self._transfer = activity.mark_of(activity.TRANSFER, wiring.wires[worker].env_ids[0])
+        # Threads send replies under a lock, and have marks of their own.
+        self._writing = block.marks if len(block.marks) == 1 else activity.new_marks(1)
         block.finished[0] = self._first_number = block.sent[0]
 
-    def serve(self, group: Group) -> None:
+    def serve(self, group: Group | ThreadedGroup) -> None:
         """Answer requests until the pool closes."""
         block, closing, spinner = self._block, self._tally.closing, Spinner()
         sent, finished, words = block.sent, block.finished, block.requests.words
@@ -57,6 +60,9 @@ class Server:
                 return
             word = words[number % cells]
             reply = group.handle(word if word > 0 else self._read(number, word))
+            if reply is None:  # its threads will call `finish`
+                number += 1
+                continue
             # Before the reply, so that a caller who waits for this is woken after it.
             finished[0] = number = number + 1
             finished_at[0] = now = monotonic()
@@ -64,6 +70,11 @@ class Server:
             if now > look_at:
                 look_at = now + _HOME_CHECK_SECONDS
                 home.go_back()
+
+    def finish(self, reply: Reply) -> None:
+        self._block.finished[0] += 1
+        self._tally.finished_at[0] = monotonic()
+        self.publish(reply)
 
     def publish(self, reply: Reply) -> None:
         """Send a reply, and wake the caller if it is the last one that the caller sleeps for.
@@ -96,11 +107,11 @@ class Server:
             env_ids = array.array("I")
             env_ids.frombytes(self._block.requests.read_body(number))
             return Step(-word, env_ids.tolist())
-        self._block.mark[0] = self._transfer
+        self._block.marks[0] = self._transfer
         return pickle.loads(self._block.requests.read_body(number))  # type: ignore[no-any-return]
 
     def _write(self, number: int, reply: Any) -> None:
-        outbox, mark = self._outbox, self._block.mark
+        outbox, mark = self._outbox, self._writing
         doing, mark[0] = mark[0], self._transfer
         data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
         outbox.write_body(number, data)

@@ -73,6 +73,7 @@ class Surroundings:
         filters = [
             (action, message, (category.__module__, category.__name__), *rest)
             for action, message, category, *rest in warnings.filters
+            if isinstance(category, type)
         ]
         watched = {
             name: module

@@ -25,8 +25,9 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from shmvec._data import script
-from shmvec._transport.base import Grace
-from shmvec._transport.shm import forking
+from shmvec._data.messages import Grace
+from shmvec._transport.base import Threads
+from shmvec._transport.shm import forking, system
 from shmvec._transport.shm.bundle import Bundle
 from shmvec._transport.shm.surroundings import Surroundings, import_modules
 from shmvec._transport.shm.wiring import (
@@ -60,6 +61,7 @@ class Setup:
     command: list[str]  # starts a clean interpreter at `main`
     spawn: bool  # whether each worker is a clean interpreter too
     factories: Bundle
+    threads: Threads | None
     modules: list[str]  # to import once
     handled_signals: list[int]  # by the caller, which so decides what they mean for the pool
     surroundings: Surroundings | None  # for a clean start
@@ -79,7 +81,9 @@ def main(descriptor: int, *worker: int) -> None:
         _shield_from(setup.handled_signals)
         _set_worker_signals()
         _prepare_factories(setup)
-        run_worker(setup.wiring, index, generation, template_pid, lifeline, setup.factories)
+        run_worker(
+            setup.wiring, index, generation, template_pid, lifeline, setup.factories, setup.threads
+        )
     else:
         run_template(setup, descriptor)
         os._exit(0)
@@ -93,6 +97,7 @@ def run_template(setup: Setup, setup_file: int) -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # printing from a background group is fine
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading the terminal fails, and stops nobody
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    system.name_process("shmvec-template")
     multiprocessing.current_process().daemon = False  # envs may start processes
     for name in [name for name in os.environ if name.startswith(("OMPI_", "PMI_"))]:
         del os.environ[name]  # or an env that uses MPI would pose as the caller's rank
@@ -162,11 +167,11 @@ class _Child:
                 (nudge + NUDGE_SECONDS + TERMINATE_SECONDS, signal.SIGKILL),
             ]
 
-    def allow_for(self, closing: list[int], grace: Grace) -> None:
+    def allow_for(self, closing: list[int], grace: Grace, stuck_at: float) -> None:
         """Start the clock again as each env begins to close, and once the last is done."""
         if closing != (self.closing or []):
             self.closing, self.nudge_at = closing, math.inf
-            self.stop(grace.closing if closing else NUDGE_SECONDS)
+            self.stop(grace.closing if closing else max(stuck_at - time.monotonic(), NUDGE_SECONDS))
 
 
 class _Template:
@@ -178,7 +183,7 @@ class _Template:
         self._tally = Tally(control, len(wiring.wires))
         self._blocks = [Block(control, wire) for wire in wiring.wires]
         self._status = [block.status for block in self._blocks]
-        self._grace = AT_ONCE
+        self._grace, self._stuck_at = AT_ONCE, 0.0
         # Generations that ended under an earlier template are not started again.
         self._started = [read_exit_word(status[EXIT])[0] for status in self._status]
         self._children: dict[int, _Child] = {}
@@ -220,6 +225,7 @@ class _Template:
 
     def _close(self, grace: Grace) -> None:
         self._closing, self._grace, self._tally.closing[0] = True, grace, 1
+        self._stuck_at = time.monotonic() + grace.stuck
         for child in self._children.values():
             child.stop(grace.stuck)
 
@@ -268,7 +274,7 @@ class _Template:
         now, timeout = time.monotonic(), _CALLER_CHECK_SECONDS
         for worker, child in self._children.items():
             if self._grace.closing:
-                child.allow_for(self._blocks[worker].closing(), self._grace)
+                child.allow_for(self._blocks[worker].closing(), self._grace, self._stuck_at)
             if child.signals and child.signals[0][0] <= now:
                 os.kill(child.process.pid, child.signals.pop(0)[1])  # unreaped, so still ours
             if child.signals:
@@ -286,4 +292,12 @@ class _Template:
                 os.set_inheritable(descriptor, True)
             numbers = map(str, (self._setup_file, worker, generation, template_pid, lifeline))
             os.execv(self._setup.command[0], [*self._setup.command, *numbers])
-        run_worker(self._wiring, worker, generation, template_pid, lifeline, self._setup.factories)
+        run_worker(
+            self._wiring,
+            worker,
+            generation,
+            template_pid,
+            lifeline,
+            self._setup.factories,
+            self._setup.threads,
+        )

@@ -50,6 +50,7 @@ class Wire(NamedTuple):
     offset: int
     request_spill: int
     reply_spill: int
+    marks: int  # how many; see `ThreadedGroup`
 
 
 class Block:
@@ -61,14 +62,15 @@ class Block:
         self.status = memory[:_LINE].cast("q")
         self.sent = memory[_LINE:][:8].cast("q")  # by the caller: requests
         self.finished = memory[2 * _LINE :][:8].cast("q")  # by the worker: requests
-        self.mark = memory[2 * _LINE + 8 :][:8].cast("q")
         self.requests = Mailbox(memory[3 * _LINE :], cells, wire.request_spill)
-        self.states = memory[3 * _LINE + 2 * mailbox_bytes(cells) :][: len(wire.env_ids)]
+        rest = memory[3 * _LINE + 2 * mailbox_bytes(cells) :]
+        self.marks = rest[: 8 * wire.marks].cast("q")
+        self.states = rest[8 * wire.marks :][: len(wire.env_ids)]
         self.replies = Mailbox(memory[3 * _LINE + mailbox_bytes(cells) :], cells, wire.reply_spill)
 
     def closing(self) -> list[int]:
         """Return the marks that show an env inside its own `close`."""
-        return [mark for mark in self.mark if activity.read_mark(mark)[0] == activity.CLOSE]
+        return [mark for mark in self.marks if activity.read_mark(mark)[0] == activity.CLOSE]
 
 
 @dataclasses.dataclass
@@ -88,7 +90,7 @@ class Wiring:
     reply_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009
     status_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009 - a worker has started or ended
 
-    def open(self, groups: list[range]) -> None:
+    def open(self, groups: list[range], threaded: bool) -> None:
         # Two files for each worker, and two descriptors in the template, which inherits our limit.
         # Where semaphores are not in /dev/shm, as on macOS, each takes one too.
         per_worker = 4 if self.features.eventfd else 6
@@ -102,9 +104,10 @@ class Wiring:
         self.control_bytes = 2 * _LINE + len(groups) // 8 * _LINE
         for env_ids in groups:
             spills = [self._own(system.new_file(self.features)) for _ in range(2)]
-            self.wires.append(Wire(env_ids, self.control_bytes, *spills))
+            marks = 1 + len(env_ids) * threaded
+            self.wires.append(Wire(env_ids, self.control_bytes, spills[0], spills[1], marks))
             self.control_bytes += 3 * _LINE + 2 * mailbox_bytes(_cells(env_ids))
-            self.control_bytes += len(env_ids) + -len(env_ids) % _LINE
+            self.control_bytes += ((8 * marks + len(env_ids)) // _LINE + 1) * _LINE
 
     def passed_on(self) -> set[int]:
         return self.descriptors | {self.relay} - {-1}

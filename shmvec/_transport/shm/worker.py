@@ -5,24 +5,31 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import io
+import math
 import mmap
 import os
 import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
+from shmvec._data.messages import Grace
 from shmvec._errors import ShmvecError
 from shmvec._group import activity
-from shmvec._group.group import Group
+from shmvec._group.group import Group, Host
+from shmvec._group.threads import ThreadedGroup
+from shmvec._transport.base import Threads
 from shmvec._transport.shm import system
 from shmvec._transport.shm.server import Server
 from shmvec._transport.shm.surroundings import check_late_modules
 from shmvec._transport.shm.wiring import STARTED, WANTED, Block, Tally, Wiring
 
 _ORPHAN_CHECK_SECONDS = 0.25
+# How long to wait for threads. The template keeps the real clock.
+_UNTIL_NUDGED, _WHEN_NUDGED = Grace(math.inf, 0.0), Grace(0.3, 0.4)
 
 
 def run_worker(
@@ -32,6 +39,7 @@ def run_worker(
     template_pid: int,
     lifeline: int,
     factories: Any,
+    threads: Threads | None,
 ) -> None:
     """Serve requests until told to close."""
     _follow_template(wiring, template_pid, lifeline)
@@ -41,21 +49,27 @@ def run_worker(
     wiring.close(keep=wiring.descriptors_of(worker))
     control = mmap.mmap(wiring.control, wiring.control_bytes)
     block = Block(control, wiring.wires[worker])
-    block.mark[0] = activity.IDLE
+    block.marks[:] = activity.new_marks(len(block.marks))
+    system.name_process(f"shmvec-w{worker}")
     block.states[:] = bytes(len(block.states))
     tally = Tally(control, len(wiring.wires))
     server = Server(wiring, worker, generation, block, tally)
-    group = Group(
-        wiring.wires[worker].env_ids,
-        block.mark,
+    host = Host(
         server.publish,
+        block.states,
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
         factories=factories,
-        states=block.states,
         after_build=check_late_modules,
     )
-    pid = os.getpid()
+    env_ids, pid = wiring.wires[worker].env_ids, os.getpid()
+    group: Group | ThreadedGroup
+    if threads is None:
+        group = Group(env_ids, block.marks, host)
+    else:
+        system.allow_all_descriptors()  # each env may hold a connection and an event loop
+        permits = threads.permits(worker, len(wiring.wires))
+        group = ThreadedGroup(env_ids, block.marks, host, server.finish, _exit_now, permits)
     _close_when_nudged(group, lambda: tally.closing[0] or block.status[WANTED] != generation)
     block.status[STARTED] = generation
     wiring.status_bell.ring()
@@ -63,11 +77,20 @@ def run_worker(
         server.serve(group)
     except BaseException:
         if os.getpid() == pid:  # and not a child that an env has forked
-            mark = block.mark[0]
-            group.close()
-            block.mark[0] = mark  # the caller's error names what the worker was doing
+            marks = block.marks.tobytes()
+            group.close(_WHEN_NUDGED)
+            block.marks.cast("B")[:] = marks  # the caller's error names what the worker was doing
         raise
-    group.close()
+    group.close(_UNTIL_NUDGED)
+
+
+def _exit_now(error: BaseException) -> None:
+    """End the worker from one of its threads, as `sys.exit` would from the main one."""
+    code = getattr(error, "code", 1)
+    if not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    system.flush_streams()
+    os._exit(code if isinstance(code, int) else int(code is not None))
 
 
 def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
@@ -86,12 +109,12 @@ def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
     threading.Thread(target=watch, name="shmvec-orphan-check", daemon=True).start()
 
 
-def _close_when_nudged(group: Group, is_ending: Callable[[], Any]) -> None:
+def _close_when_nudged(group: Group | ThreadedGroup, is_ending: Callable[[], Any]) -> None:
     """The template's SIGUSR2 closes the envs from inside whatever one of them is stuck in."""
 
     def on_signal(*_: Any) -> None:
         if os.getpid() == pid and is_ending():
-            group.close()
+            group.close(_WHEN_NUDGED)
             system.flush_streams()
             os._exit(0)
 

@@ -17,6 +17,7 @@ from shmvec._errors import NotInFlightError, ShmvecError
 from shmvec._pool.options import PoolOptions, check_env_ids
 from shmvec._pool.pool import Pool, as_they_are
 from shmvec._pool.reader import Rows
+from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.arguments import as_env_ids, seeds_for
 from shmvec.adapters import _in_worker
@@ -86,13 +87,19 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         backend: str | RayBackend = "shm",
         on_error: str = "raise",
         step_timeout: float | None = None,
+        threaded: bool = False,
     ) -> None:
         size = len(env_fns)
-        if num_workers is None and (timeout is not None or (wait_num or size) != size):
+        if (
+            num_workers is None
+            and not threaded
+            and (timeout is not None or (wait_num or size) != size)
+        ):
             num_workers = size
         method = context.get_start_method() if hasattr(context, "get_start_method") else context
         self._pool = pool = Pool(
-            env_fns, PoolOptions(num_workers, backend, on_error, step_timeout, method)
+            env_fns,
+            PoolOptions(num_workers, backend, on_error, step_timeout, method, None, threaded),
         )
         with pool.closed_on_error():
             first = pool.descriptions[0]
@@ -161,6 +168,10 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self.is_closed = True
         for worker in self.workers:
             worker.close()
+
+    def stats(self, reset: bool = False) -> Stats:
+        """See `shmvec.AsyncVectorEnv.stats`."""
+        return self._pool.stats(reset)
 
     def _idle_ids(self, env_ids: Any, *, repeats: bool = False) -> list[int]:
         self._assert_is_not_closed()

@@ -34,6 +34,7 @@ class VectorEnvWrapper(tianshou_env.VectorEnvWrapper):  # type: ignore[misc]
     env_num = _passed_on("env_num")
     is_closed = _passed_on("is_closed")
     ready_id = _passed_on("ready_id")
+    stats = _passed_on("stats")
     timeout = _passed_on("timeout")
     wait_num = _passed_on("wait_num")
     waiting_id = _passed_on("waiting_id")

@@ -1,0 +1,218 @@
+"""Where a pool's time goes, and what to do about it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import threading
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from shmvec._data import ring
+from shmvec._data.trees import Array
+from shmvec._transport.machine import usable_cores
+
+_log = logging.getLogger("shmvec")
+_REVIEW_SECONDS = 0.5
+_SHOWN_WORKERS = 16
+_SPINNING = (
+    "Your own process's threads keep the workers' cores busy while it waits for the envs, as "
+    "torch's and OpenMP's do by spinning. Set OMP_WAIT_POLICY=PASSIVE before Python starts, or "
+    "call torch.set_num_threads(1)."
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Stats:
+    """A pool's counts and times. Printed, it is a table and a verdict.
+
+    Attributes:
+        steps, restarts: For each env, how many.
+        step_seconds, reset_seconds: For each env, the mean, or 0 if it had none.
+        slowest_seconds: For each env, its longest step or reset.
+        worker_of: For each env, its worker's index.
+        pids: For each worker, its process.
+        busy: For each worker, the share of the time that it ran envs.
+        waiting: The share of the time that the caller waited for envs.
+        verdict: What limits the speed, and what to change.
+    """
+
+    steps: Array
+    restarts: Array
+    step_seconds: Array
+    reset_seconds: Array
+    slowest_seconds: Array
+    worker_of: Array
+    pids: Array
+    busy: Array
+    waiting: float
+    verdict: str
+
+    def __repr__(self) -> str:
+        rows = [("worker", "pid", "envs", "busy", "steps", "step", "reset", "slowest", "restarts")]
+        shown = sorted(np.argsort(-self.busy, kind="stable")[:_SHOWN_WORKERS].tolist())
+        for worker in shown:
+            own = np.flatnonzero(self.worker_of == worker)
+            times = (self.step_seconds[own].mean(), self.reset_seconds[own].mean())
+            rows.append(
+                (
+                    *(str(worker), str(self.pids[worker]), f"{own[0]}-{own[-1]}"),
+                    *(f"{self.busy[worker]:.0%}", f"{self.steps[own].sum():,}"),
+                    *map(_duration, times),
+                    f"{_duration(self.slowest_seconds[own].max())}",
+                    str(self.restarts[own].sum()),
+                )  # type: ignore[arg-type]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        if len(shown) < len(self.busy):
+            lines.append(f"and {len(self.busy) - len(shown)} workers that were less busy")
+        return "\n".join(
+            [*lines, f"You waited for envs {self.waiting:.0%} of the time.", self.verdict]
+        )
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds * 1e6:.0f} us"
+
+
+class _Moment(NamedTuple):
+    wall: float
+    waited: float
+    others: float  # the CPU time of this process's other threads
+    thread: int
+
+
+class Timekeeper:
+    """The caller's side. The pool adds to `waited`, and calls `review` once that is `due`."""
+
+    def __init__(self, num_workers: int) -> None:
+        self.waited = 0.0
+        self.due = 0.0
+        self._num_workers = num_workers
+        self._cores = usable_cores()
+        self._start = self._reviewed = self._now()
+        self._crowded_reviews = 0
+        self._warned = False
+
+    def restart(self) -> None:
+        self._start = self._now()
+
+    def elapsed(self) -> tuple[float, float, bool]:
+        """Return the seconds since the start, those spent waiting, and whether threads spun."""
+        now, start = self._now(), self._start
+        return now.wall - start.wall, now.waited - start.waited, self._crowded(start, now)
+
+    def review(self) -> None:
+        then, now = self._reviewed, self._now()
+        self._reviewed, self.due = now, now.wall + _REVIEW_SECONDS
+        self._crowded_reviews = self._crowded_reviews + 1 if self._crowded(then, now) else 0
+        if self._crowded_reviews == 2 and not self._warned:
+            self._warned = True
+            _log.warning(_SPINNING)
+
+    def _crowded(self, then: _Moment, now: _Moment) -> bool:
+        """While the caller computes, its threads may fairly use every other core."""
+        wall, waited = now.wall - then.wall, now.waited - then.waited
+        if then.thread != now.thread or wall < 0.1 or waited < 0.2 * wall:
+            return False
+        if 2 * self._num_workers < self._cores or not self._num_workers:
+            return False
+        if os.environ.get("OMP_WAIT_POLICY", "").upper() == "PASSIVE":
+            return False
+        return now.others - then.others - (wall - waited) * (self._cores - 1) > 0.2 * waited
+
+    def _now(self) -> _Moment:
+        others = time.process_time() - time.thread_time()
+        return _Moment(time.monotonic(), self.waited, others, threading.get_ident())
+
+
+class Facts(NamedTuple):
+    """What a `Stats` is made from."""
+
+    meters: Array
+    restarts: Array
+    worker_of: Array
+    pids: Array
+    seconds: float
+    waited: float
+    crowded: bool
+    envs_wait: float | None  # the share of their steps
+    threaded: bool
+    in_process: bool
+    noun: str  # what one of the pool's envs is to the user
+
+
+def summarise(facts: Facts) -> Stats:
+    meters, workers = facts.meters, len(facts.pids)
+    steps, resets = meters[:, ring.STEPS], meters[:, ring.RESETS]
+    spent = meters[:, ring.STEPS + 1] + meters[:, ring.RESETS + 1]
+    busy = np.minimum(np.bincount(facts.worker_of, spent, workers) / facts.seconds, 1.0)
+    by_itself = facts.in_process and not facts.threaded
+    stats = Stats(
+        steps.astype(np.int64),
+        facts.restarts,
+        meters[:, ring.STEPS + 1] / np.maximum(steps, 1),
+        meters[:, ring.RESETS + 1] / np.maximum(resets, 1),
+        np.maximum(meters[:, ring.STEPS + 2], meters[:, ring.RESETS + 2]),
+        *(facts.worker_of, facts.pids, busy),
+        float(busy[0]) if by_itself else min(facts.waited / facts.seconds, 1.0),
+        "",
+    )
+    return dataclasses.replace(stats, verdict=_verdict(stats, facts, spent))
+
+
+def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
+    size, noun = len(spent), facts.noun
+    if not stats.steps.any():
+        return "No env has stepped yet."
+    if facts.crowded:
+        return _SPINNING
+    if stats.waiting < 0.35 and stats.busy.max() < 0.8:
+        return (
+            "The trainer is the bottleneck: the envs are mostly idle, and more workers will not "
+            "help. Raise num_envs for larger batches, or overlap the two with send and recv(k)."
+        )
+    resetting = facts.meters[:, ring.RESETS + 1].sum() / spent.sum()
+    if resetting > 0.5 and facts.meters[:, ring.RESETS].sum() > 1.5 * size:
+        return (
+            f"Resets dominate: they take {resetting:.0%} of the envs' time. Make them cheaper, or "
+            "use send and recv(k) with a larger num_workers, so that no env waits for one."
+        )
+    means = stats.step_seconds
+    slowest = int(means.argmax())
+    others = np.delete(means, slowest)
+    if size > 1 and means[slowest] > 3 * others.max() and means[slowest] > 2e-4:
+        return (
+            f"{noun.capitalize()} {slowest} is a straggler: its step takes {_duration(means[slowest])}"
+            f", and the others' {_duration(float(np.median(others)))}. Use send and recv(k), with "
+            f"num_workers={size} or threaded=True so that it holds up no neighbour."
+        )
+    share_workers = size > len(stats.busy) and not facts.threaded
+    loads = np.bincount(facts.worker_of, spent)
+    if share_workers and loads.max() > 1.6 * loads.min() and stats.busy.max() > 0.5:
+        return (
+            f"The workers are unevenly loaded: worker {loads.argmax()} is busy "
+            f"{stats.busy.max():.0%} of the time, and worker {loads.argmin()} {stats.busy.min():.0%}"
+            ". Mix slow and quick envs in env_fns, or change num_workers, or use send and recv(k)."
+        )
+    if facts.envs_wait is not None:
+        cure = f"Pass threaded=True, or num_workers={size}, to let them all wait at once."
+        return f"The envs mostly wait, for {facts.envs_wait:.0%} of a step. " + (
+            cure if share_workers else "They do so at once already, so raise num_envs."
+        )
+    if stats.busy.mean() < 0.5:
+        return (
+            "The workers are often idle, as the steps are too short or too uneven to fill them. "
+            "Raise num_envs, or use send and recv(k)."
+        )
+    more = f"Raise num_workers to {min(usable_cores(), size)}."
+    return "The envs' own computing is the limit. " + (
+        more if len(stats.busy) < min(usable_cores(), size) else "Only more cores would help."
+    )

@@ -1,0 +1,158 @@
+"""Inside a worker: show a vector env to the pool as one env.
+
+Its observation is a tuple: each leaf's batch, then the rewards, terminated, truncated and first.
+All are padded to the size of the largest shard, so that they fit the ring. Its batched infos travel
+as one value. The shard does its own autoresets, so this env ends only when it is lost to a fault.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from shmvec._data.trees import Leaf, Tree, checked
+from shmvec._errors import BadValueError
+from shmvec._vector.batch import HAS_FIRST_ROWS
+
+INFOS: Final = "infos"
+_SCALARS = [Leaf((), (), np.dtype(kind)) for kind in (np.float64, np.bool_, np.bool_)]
+
+
+class ShardFacts(NamedTuple):
+    """In the place of the env's metadata."""
+
+    size: int
+    metadata: dict[str, Any]
+
+
+class Shard:
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self.envs = envs = factory()
+        if not isinstance(envs, VectorEnv):
+            raise TypeError(
+                f"a shard's factory must return a Gymnasium VectorEnv, not {envs!r}. For single "
+                "envs, use shmvec.AsyncVectorEnv."
+            )
+        self.size = self.width = int(envs.num_envs)
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+        self.metadata = ShardFacts(self.size, dict(envs.metadata))
+        self.render_mode = envs.render_mode
+        self._trees = Tree(self.observation_space), Tree(self.action_space)
+        mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._resets_on_step = mode is AutoresetMode.NEXT_STEP
+        self._due = self._none = np.zeros(self.size, np.bool_)
+        self._obs: list[Any] | None = None
+
+    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> Any:
+        partial = mask is not None and not mask.all() and self._obs is not None
+        kept = copy.deepcopy(self._obs) if partial else None
+        if partial:
+            options = {**(options or {}), "reset_mask": mask}
+
+        def finish(result: Any) -> Any:
+            fresh = mask if partial else ~self._none
+            self._due = self._due & ~fresh
+            packed = self._packed(result[0], (np.zeros(self.size), self._none, self._none), fresh)
+            for old, new in zip(kept or (), self._obs or (), strict=False):
+                if isinstance(old, np.ndarray) and old[~mask].tobytes() != new[~mask].tobytes():
+                    raise BadValueError(
+                        f"{type(self.envs.unwrapped).__name__} ignores options['reset_mask'], and "
+                        "has reset other rows too. Reset its shards whole."
+                    )
+            return packed, _boxed(result[1])
+
+        return _then(self.envs.reset(seed=seed, options=options), finish)
+
+    def step(self, action: Any) -> Any:
+        actions = self._trees[1].unflatten([leaf[: self.size] for leaf in action])
+        return _then(self.envs.step(actions), self._stepped)
+
+    def close(self) -> Any:
+        return self.envs.close()
+
+    def _stepped(self, result: Any) -> Any:
+        obs, *scalars, infos = result
+        first = infos["first"] if self.metadata.metadata.get(HAS_FIRST_ROWS) else self._due
+        packed = self._packed(obs, scalars, first)
+        if self._resets_on_step:
+            self._due = (packed[-3] | packed[-2])[: self.size]
+        return packed, 0.0, False, False, _boxed(infos)
+
+    def _packed(self, obs: Any, scalars: Any, first: Any) -> tuple[Any, ...]:
+        tree = self._trees[0]
+        leaves = tree.flatten(obs, "observation")
+        self._obs = [
+            self._checked(*pair, "observation") for pair in zip(leaves, tree.leaves, strict=True)
+        ]
+        names = ("rewards", "terminated", "truncated")
+        parts = [*self._obs, *map(self._checked, scalars, _SCALARS, names), first]
+        return tuple(parts if self.size == self.width else [padded(x, self.width) for x in parts])
+
+    def _checked(self, value: Any, leaf: Leaf, what: str) -> Any:
+        if leaf.dtype is not None:
+            return checked(
+                value, leaf._replace(shape=(self.size, *leaf.shape)), f"a shard's {what}"
+            )
+        if len(value) != self.size:
+            raise BadValueError(f"a shard of {self.size} rows gave {len(value)} of its {what}")
+        return tuple(value)
+
+
+def padded(leaf: Any, width: int) -> Any:
+    if not isinstance(leaf, np.ndarray):
+        return (*leaf, *[None] * (width - len(leaf)))
+    wide = np.zeros((width, *leaf.shape[1:]), leaf.dtype)
+    wide[: len(leaf)] = leaf
+    return wide
+
+
+def _boxed(infos: dict[str, Any]) -> dict[str, Any]:
+    return {INFOS: [infos]} if infos else {}
+
+
+def _then(result: Any, finish: Callable[[Any], Any]) -> Any:
+    """Return `finish(result)`, or a coroutine for it if the shard's method is `async def`."""
+    if not inspect.isawaitable(result):
+        return finish(result)
+
+    async def later() -> Any:
+        return finish(await result)
+
+    return later()
+
+
+def set_width(shard: Shard, width: int) -> None:
+    shard.width = width
+
+
+def call_for_rows(shard: Shard, name: str, args: Any, kwargs: Any) -> list[Any]:
+    """Ask the shard's own envs if it can. Otherwise each row gets the shard's one answer."""
+    core = shard.envs.unwrapped
+    if hasattr(core, "call"):
+        return list(core.call(name, *args, **kwargs))
+    found = getattr(shard.envs if hasattr(shard.envs, name) else core, name)
+    return [found(*args, **kwargs) if callable(found) else found] * shard.size
+
+
+def set_for_rows(shard: Shard, name: str, values: list[Any]) -> None:
+    core = shard.envs.unwrapped
+    if hasattr(core, "set_attr"):
+        core.set_attr(name, values)
+    else:
+        setattr(core, name, one_value(name, values))
+
+
+def one_value(name: str, values: list[Any]) -> Any:
+    if not all(each is values[0] or np.array_equal(each, values[0]) for each in values):
+        raise ValueError(f"rows that share one {name!r} cannot be given different values")
+    return values[0]
+
+
+def call_shard(shard: Shard, name: str) -> Any:
+    return getattr(shard.envs, name)()

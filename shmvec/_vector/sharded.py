@@ -1,0 +1,365 @@
+"""`ShardedVectorEnv`: several vector envs as one. To the pool, each is one env; see in_shard.py."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from shmvec._data.actions import LeafBatches
+from shmvec._data.failures import add_note
+from shmvec._data.trees import Array, Leaf, Tree
+from shmvec._errors import NotInFlightError, blame, lost_envs, name_envs
+from shmvec._pool.options import check_count, check_env_ids, check_timeout, listed
+from shmvec._pool.reader import Rows
+from shmvec._pool.stats import Stats
+from shmvec._transport.ray_options import RayBackend
+from shmvec._vector import arguments, in_shard, infos, spaces
+from shmvec._vector.batch import Batch
+from shmvec._vector.env import AsyncVectorEnv, StepResult
+
+_PER_ROW = ("steps", "restarts", "step_seconds", "reset_seconds", "slowest_seconds", "worker_of")
+
+
+class ShardedVectorEnv(AsyncVectorEnv):
+    """Runs Gymnasium vector envs in parallel, and joins their rows.
+
+    Ids are those of rows. First-k stepping and calls that change anything work in whole shards.
+    An integer seed gives a shard `seed + its first row`.
+
+    Args:
+        vector_env_fns: One function for each shard, which builds a vector env. Shards may differ
+            in size, but not in their spaces or autoreset mode.
+        Others: As for `AsyncVectorEnv`, with a shard in the place of an env.
+    """
+
+    _noun = "shard"
+
+    def __init__(
+        self,
+        vector_env_fns: Iterable[Callable[[], VectorEnv[Any, Any, Any]]],
+        *,
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        max_concurrency: int | None = None,
+        num_workers: int | None = None,
+        backend: str | RayBackend = "shm",
+        on_error: str = "raise",
+        step_timeout: float | None = None,
+        threaded: bool = False,
+    ) -> None:
+        factories = listed(vector_env_fns)
+        shards: list[Any] = [
+            functools.partial(in_shard.Shard, x) if callable(x) else x for x in factories
+        ]
+        super().__init__(
+            shards,
+            *(shared_memory, copy, context),
+            max_concurrency=max_concurrency,
+            num_workers=num_workers,
+            backend=backend,
+            on_error=on_error,
+            step_timeout=step_timeout,
+            threaded=threaded,
+        )
+        self.env_fns = factories
+
+    def _attach(self) -> None:
+        shards, pool = self._pool.descriptions, self._pool
+        self._sizes = sizes = np.array([shard.metadata.size for shard in shards])
+        self._starts = np.concatenate([[0], sizes.cumsum()])
+        self._shard_of = np.repeat(np.arange(len(sizes)), sizes)
+        self._width, self.num_envs = int(sizes.max()), int(sizes.sum())
+        self._all_shards = range(len(sizes))
+        self.autoreset_mode = _common_mode([shard.metadata.metadata for shard in shards])
+        self.metadata = {**shards[0].metadata.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = shards[0].render_mode
+        self.single_action_space = spaces.action_space_of(shards)
+        self.single_observation_space = spaces.observation_space_of(shards, "same")
+        self._tree = Tree(self.single_observation_space)
+        self._split = arguments.ActionSplitter(self.single_action_space)
+        self._split_all = functools.partial(_by_shard, self._split, sizes.tolist(), self._width)
+        widths = [(self._width,)] * len(sizes)
+        pool.call(in_shard.set_width, self._all_shards, widths, "construction", "the width")
+        scalars = [Leaf((), (), np.dtype(kind)) for kind in (float, bool, bool, bool)]
+        pool.attach(
+            _blocks([*self._tree.leaves, *scalars], self._width),
+            _blocks(Tree(self.single_action_space).leaves, self._width),
+            self.autoreset_mode.value,
+            copy=bool(self.copy),
+            shared=bool(self.shared_memory),
+            detailed=False,
+        )
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    @property
+    def in_flight(self) -> Array:
+        return self._rows_of(sorted(self._pool.in_flight()))
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        with self._naming_rows():
+            return super().reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> StepResult:
+        with self._naming_rows():
+            if "step" in self._own_halves:
+                return super().step(actions)
+            self._require_idle("step")
+            return self._as_step(self._pool.step_all(self._split_all(actions)))
+
+    def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
+        """See `AsyncVectorEnv.send_reset`. The ids must be those of whole shards."""
+        self._require_idle("send_reset")
+        if isinstance(options, Mapping) and "reset_mask" in options:
+            raise ValueError("send_reset chooses its envs by env_ids, not by a reset_mask")
+        shards, order = self._whole_shards(env_ids)
+        seeds = self._seeds(seed, shards, order)
+        with self._naming_rows():
+            self._pool.send_resets(shards, [{"seed": each, "options": options} for each in seeds])
+
+    def send(self, actions: Any, env_ids: Any = None) -> None:
+        """See `AsyncVectorEnv.send`. The ids must be those of whole shards."""
+        self._require_idle("send")
+        shards, order = self._whole_shards(env_ids)
+        blocks = _by_shard(self._split, self._sizes[shards].tolist(), self._width, actions, order)
+        with self._naming_rows():
+            self._pool.send_steps(blocks, shards)
+
+    def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
+        """Return whole shards, oldest first: as many as it takes to be sure of `k` rows."""
+        self._require_idle("recv")
+        check_count("k", k, minimum=0)
+        check_timeout(timeout)
+        with self._naming_rows():
+            count = k
+            if k and (coming := sorted(self._sizes[list(self._pool.in_flight())].tolist())):
+                totals = list(itertools.accumulate(coming))
+                if k > totals[-1]:
+                    raise NotInFlightError(
+                        f"cannot wait for {k} rows: only {totals[-1]} are in flight"
+                    )
+                count = 1 + sum(total < k for total in totals)
+            return self._pool.recv(count, timeout, self._as_batch)
+
+    def get_attr(self, name: str, env_ids: Any = None) -> tuple[Any, ...]:
+        """Read an attribute of each row's env. A shard with no envs of its own answers for all."""
+        self._require_idle("get_attr")
+        ids = self._ids(env_ids)
+        shards = list(dict.fromkeys(self._shard_of[ids].tolist()))
+        with self._naming_rows():
+            found = self._called(self._pool.call(*self._method_call(name, (), {}, shards)))
+        by_row = dict(zip(self._rows_of(shards).tolist(), found, strict=True))
+        return tuple(by_row[row] for row in ids)
+
+    def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """See `AsyncVectorEnv.call_on`. The ids must be those of whole shards."""
+        self._require_idle("call_on")
+        shards, order = self._whole_shards(env_ids)
+        with self._naming_rows():
+            found = self._called(self._pool.call(*self._method_call(name, args, kwargs, shards)))
+        return found if order is None else tuple(found[at] for at in np.argsort(order))
+
+    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
+        """See `AsyncVectorEnv.set_attr`. The ids must be those of whole shards."""
+        self._require_idle("set_attr")
+        shards, order = self._whole_shards(env_ids)
+        values = arguments.value_for_each(values, int(self._sizes[shards].sum()))
+        rows = iter(values if order is None else [values[at] for at in order])
+        each = [(name, list(itertools.islice(rows, self._sizes[shard]))) for shard in shards]
+        with self._naming_rows():
+            self._pool.call(in_shard.set_for_rows, shards, each, f"set_attr({name!r})", name)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return the frames of all shards."""
+        return tuple(frame for frames in self._ask_shards("render") for frame in frames or ())
+
+    def stats(self, reset: bool = False) -> Stats:
+        """Each row has the figures of its shard."""
+        stats = self._pool.stats(reset, self._noun)
+        wide = {name: getattr(stats, name)[self._shard_of] for name in _PER_ROW}
+        return dataclasses.replace(stats, **wide)
+
+    def _ask_shards(self, name: str) -> list[Any]:
+        self._require_idle(name)
+        with self._naming_rows():
+            each = [(name,)] * len(self._sizes)
+            return self._pool.call(in_shard.call_shard, self._all_shards, each, name)
+
+    def _finish(self, name: str, wait: Callable[[Any, Any], Any], timeout: float | None) -> Any:
+        with self._naming_rows():
+            return super()._finish(name, wait, timeout)
+
+    def _method_call(self, name: str, args: Any, kwargs: Any, ids: Any = None) -> tuple[Any, ...]:
+        ids = self._all_shards if ids is None else ids
+        return in_shard.call_for_rows, *super()._method_call(name, args, kwargs, ids)[1:]
+
+    def _called(self, results: list[Any]) -> tuple[Any, ...]:
+        return tuple(itertools.chain(*results))
+
+    def _reset_arguments(self, seed: Any, options: Any) -> list[dict[str, Any] | None]:
+        seeds = self._seeds(seed, self._all_shards, None)
+        mask, options = arguments.split_reset_mask(options, self.num_envs)
+        if mask is None:
+            return [{"seed": each, "options": options} for each in seeds]
+        return [
+            {"seed": each, "options": options, "mask": own} if own.any() else None
+            for each, own in zip(seeds, np.split(mask, self._starts[1:-1]), strict=True)
+        ]
+
+    def _seeds(self, seed: Any, shards: Sequence[int], order: Array | None) -> list[Any]:
+        if seed is None or isinstance(seed, numbers.Integral):
+            return arguments.seeds_for(seed, self._starts[list(shards)].tolist())
+        listed_seeds = arguments.seeds_for(seed, self._rows_of(shards).tolist())
+        rows = iter(listed_seeds if order is None else [listed_seeds[at] for at in order])
+        return [list(itertools.islice(rows, self._sizes[shard])) for shard in shards]
+
+    def _whole_shards(self, env_ids: Any) -> tuple[list[int], Array | None]:
+        """Return the shards, and if the ids are not in their rows' order, the order that is."""
+        if env_ids is None:
+            return list(self._all_shards), None
+        if not arguments.is_id_array(env_ids):
+            env_ids = np.array(arguments.as_env_ids(env_ids, self.num_envs), np.int64)
+        owners = self._shard_of.take(env_ids, mode="clip")
+        runs = owners[np.flatnonzero(np.diff(owners, prepend=-1))]
+        shards = list(dict.fromkeys(runs.tolist()))
+        rows = self._rows_of(shards)
+        if np.array_equal(rows, env_ids):
+            return shards, None
+        check_env_ids(env_ids.tolist(), self.num_envs)
+        if len(rows) != len(env_ids):
+            missing = np.setdiff1d(rows, env_ids)
+            raise ValueError(
+                f"these ids split {self._noun} {self._shard_of[missing[0]]}, which can only be "
+                f"taken whole: they lack {name_envs(missing.tolist())}"
+            )
+        by_id = np.argsort(env_ids)
+        return shards, by_id[np.searchsorted(env_ids, rows, sorter=by_id)]
+
+    def _rows_of(self, shards: Iterable[int]) -> Array:
+        ranges = [np.arange(self._starts[each], self._starts[each + 1]) for each in shards]
+        return np.concatenate([np.arange(0), *ranges])
+
+    @contextlib.contextmanager
+    def _naming_rows(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if "env_ids" in vars(error) and "_names_rows" not in vars(error):
+                shards, lost = vars(error)["env_ids"], self._rows_of(lost_envs(error)).tolist()
+                blame(error, self._rows_of(shards).tolist(), lost)
+                add_note(error, f'Above, "env" means {self._noun}. `env_ids` holds its rows.')
+                vars(error)["_names_rows"] = True
+            raise
+
+    def _as_reset(self, rows: Rows) -> tuple[Any, dict[str, Any]]:
+        obs, *_, batched = self._joined(rows)
+        return obs, batched
+
+    def _as_step(self, rows: Rows) -> StepResult:
+        obs, rewards, terminated, truncated, _, batched = self._joined(rows)
+        return obs, rewards, terminated, truncated, batched
+
+    def _as_batch(self, rows: Rows) -> Batch:
+        return Batch(self._rows_of(rows.env_ids), *self._joined(rows))
+
+    def _joined(self, rows: Rows) -> tuple[Any, Array, Array, Array, Array, dict[str, Any]]:
+        sizes = self._sizes[list(rows.env_ids)].tolist()
+        *leaves, rewards, terminated, truncated, first = (_unpadded(x, sizes) for x in rows.obs)
+        own = rows.env_infos() if rows.blocks or rows.extras else [{}] * len(sizes)
+        parts = [info.get(in_shard.INFOS, [{}])[0] for info in own]
+        start = 0
+        for at, size in enumerate(sizes):
+            if own[at].get("restarted"):
+                lost = slice(start, start + size)
+                rewards[lost], terminated[lost], truncated[lost], first[lost] = (
+                    0,
+                    False,
+                    True,
+                    False,
+                )
+                parts[at] = parts[at] | self._lost_infos(size, rows.finals().get(at))
+            start += size
+        batched = infos.concatenate(parts, sizes) if any(parts) else {}
+        return self._tree.unflatten(leaves), rewards, terminated, truncated, first, batched
+
+    def _lost_infos(self, size: int, final: Any) -> dict[str, Any]:
+        info: dict[str, Any] = {"restarted": True}
+        if final is None:
+            return infos.merge(size, enumerate([info] * size))
+        last = [self._tree.unflatten(row) for row in zip(*final[0][:-4], strict=True)][:size]
+        return infos.merge(
+            size, enumerate({"final_obs": x, "final_info": info} | info for x in last)
+        )
+
+
+class _Block(gym_spaces.Box):
+    """Tells the ring a shape and a dtype, without the memory that a Box's bounds take."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        self._shape, self.dtype = shape, dtype
+
+
+def _blocks(leaves: list[Leaf], width: int) -> Any:
+    return gym_spaces.Tuple(
+        gym_spaces.Space() if leaf.dtype is None else _Block((width, *leaf.shape), leaf.dtype)
+        for leaf in leaves
+    )
+
+
+def _common_mode(metadata: list[dict[str, Any]]) -> AutoresetMode:
+    modes = [
+        AutoresetMode(each.get("autoreset_mode", AutoresetMode.NEXT_STEP)) for each in metadata
+    ]
+    for shard, mode in enumerate(modes):
+        if mode is not modes[0]:
+            raise ValueError(
+                f"the shards' autoreset modes must agree, but shard 0 has {modes[0].value} and "
+                f"shard {shard} has {mode.value}"
+            )
+    return modes[0]
+
+
+def _by_shard(
+    split: arguments.ActionSplitter,
+    sizes: list[int],
+    width: int,
+    actions: Any,
+    order: Array | None = None,
+) -> LeafBatches:
+    """Return each leaf of the actions with a padded block for each shard."""
+    checked = split(actions, sum(sizes))
+    blocks: list[Any] = []
+    for leaf, fixed in zip(
+        checked.leaves if type(checked) is LeafBatches else [checked], split.fixed, strict=True
+    ):
+        rows = np.asarray(leaf) if fixed else leaf
+        if order is not None:
+            rows = rows[order] if fixed else [rows[at] for at in order]
+        bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        if not fixed:
+            blocks.append([tuple(rows[start:stop]) for start, stop in bounds])
+        elif len(rows) == len(sizes) * width:
+            blocks.append(rows.reshape(len(sizes), width, *rows.shape[1:]))
+        else:
+            blocks.append(np.stack([in_shard.padded(rows[a:b], width) for a, b in bounds]))
+    return LeafBatches(blocks)
+
+
+def _unpadded(blocks: Any, sizes: list[int]) -> Any:
+    parts = (block[:size] for block, size in zip(blocks, sizes, strict=True))
+    if not isinstance(blocks, np.ndarray):
+        return tuple(itertools.chain(*parts))
+    if all(size == blocks.shape[1] for size in sizes[:-1]):
+        return blocks.reshape(len(blocks) * blocks.shape[1], *blocks.shape[2:])[: sum(sizes)]
+    return np.concatenate(list(parts))

@@ -1,0 +1,79 @@
+"""PettingZoo: many parallel games as one Gymnasium vector env, for a shared policy."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from shmvec._data.trees import Array
+from shmvec._pool.options import listed
+from shmvec._vector import arguments
+from shmvec._vector.sharded import ShardedVectorEnv
+from shmvec.adapters._game import GameRows
+
+__all__ = ["ParallelVectorEnv"]
+
+
+class ParallelVectorEnv(ShardedVectorEnv):
+    """Has a row for each agent of each game: row = game * agents + agent.
+
+    A game resets when all its agents are done. The row of an agent that is done early, or has not
+    joined yet, has `infos["active"]` false, and its action is ignored. `infos["first"]` marks the
+    row with which an agent starts. An integer seed gives game i `seed + i`.
+
+    Args:
+        env_fns: One function for each game, which builds a PettingZoo `ParallelEnv`.
+        autoreset_mode: An `AutoresetMode` or its value. It applies to whole games.
+        **options: As for `shmvec.ShardedVectorEnv`, with a game in the place of a shard.
+
+    Attributes:
+        possible_agents: The agents of a game, in the order of its rows.
+        num_games: How many games there are.
+    """
+
+    _noun = "game"
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        **options: Any,
+    ) -> None:
+        mode, factories = AutoresetMode(autoreset_mode), listed(env_fns)
+        games = [functools.partial(GameRows, x, mode) if callable(x) else x for x in factories]
+        super().__init__(games, **options)
+        self.env_fns = factories
+
+    def _attach(self) -> None:
+        agents = [game.metadata.metadata["possible_agents"] for game in self._pool.descriptions]
+        for game, own in enumerate(agents):
+            if own != agents[0]:
+                raise ValueError(f"game 0 has the agents {agents[0]}, but game {game} has {own}")
+        self.possible_agents, self.num_games = agents[0], len(agents)
+        super()._attach()
+
+    def state(self) -> Any:
+        """Return each game's global state, stacked, as for a central critic."""
+        states = self._ask_shards("state")
+        return np.stack(states) if isinstance(states[0], np.ndarray) else tuple(states)
+
+    def _seeds(self, seed: Any, shards: Sequence[int], order: Array | None) -> list[Any]:
+        if not (seed is None or isinstance(seed, numbers.Integral)) and len(seed) != len(shards):
+            raise ValueError(f"got {len(seed)} seeds for {len(shards)} games")
+        return arguments.seeds_for(seed, shards)
+
+    def _reset_arguments(self, seed: Any, options: Any) -> list[dict[str, Any] | None]:
+        mask, _ = arguments.split_reset_mask(options, self.num_envs)
+        if mask is not None:
+            self._whole_shards(np.flatnonzero(mask))
+        return super()._reset_arguments(seed, options)
+
+    def _lost_infos(self, size: int, final: Any) -> dict[str, Any]:
+        everyone = np.ones(size, np.bool_)
+        labels = {"active": everyone, "_active": everyone, "first": ~everyone, "_first": everyone}
+        return super()._lost_infos(size, final) | labels
