@@ -3,7 +3,12 @@
 import numpy as np
 
 import shmvec
-from shmvec.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
+from shmvec.wrappers import (
+    NormalizeObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    RecordTransitions,
+)
 
 NUM_ENVS, K, ROLLOUT, UPDATES = 32, 16, 2048, 40
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
@@ -46,9 +51,10 @@ def chance_of_right(obs):
     return 1 / (1 + np.exp(-actor(obs)))
 
 
-def update(env_ids, obs, actions, chances, rewards, next_obs, terminated, ended):
-    values = critic(obs)
-    errors = rewards + GAMMA * critic(next_obs) * ~terminated - values
+def update(steps):
+    env_ids, obs, actions, chances = steps.env_ids, steps.obs, steps.actions, steps.extras["chance"]
+    values, ended = critic(obs), steps.terminated | steps.truncated
+    errors = steps.rewards + GAMMA * critic(steps.next_obs) * ~steps.terminated - values
     # The envs' rows are interleaved, so each env has a running advantage of its own.
     advantages, running = np.zeros(len(obs)), np.zeros(NUM_ENVS)
     for row in reversed(range(len(obs))):
@@ -68,39 +74,17 @@ def update(env_ids, obs, actions, chances, rewards, next_obs, terminated, ended)
 
 recorded = RecordEpisodeStatistics(shmvec.make_vec("CartPole-v1", NUM_ENVS))
 normalized = NormalizeObservation(recorded)
-with NormalizeReward(normalized, gamma=GAMMA) as envs:
-    # What each env was last sent, kept by id until its result comes back.
-    sent_obs, sent_action, sent_chance = (
-        np.zeros((NUM_ENVS, 4)),
-        np.zeros(NUM_ENVS, int),
-        np.zeros(NUM_ENVS),
-    )
+with RecordTransitions(NormalizeReward(normalized, gamma=GAMMA)) as envs:
     envs.send_reset(seed=0)
     for _ in range(UPDATES):
-        rollout = []
         for _ in range(ROLLOUT // K):
             batch = envs.recv(K)
-            ids, ended = batch.env_ids, batch.terminated | batch.truncated
-            columns = (
-                ids,
-                sent_obs[ids],
-                sent_action[ids],
-                sent_chance[ids],
-                batch.rewards,
-                batch.obs,
-                batch.terminated,
-                ended,
-            )
-            rollout.append([column[~batch.first] for column in columns])  # a reset is no step
             right = chance_of_right(batch.obs)
             actions = (rng.random(K) < right).astype(int)
-            sent_obs[ids], sent_action[ids], sent_chance[ids] = (
-                batch.obs,
-                actions,
-                np.where(actions, right, 1 - right),
+            envs.send(
+                actions, batch.env_ids, extras={"chance": np.where(actions, right, 1 - right)}
             )
-            envs.send(actions, ids)
-        update(*(np.concatenate(column) for column in zip(*rollout, strict=True)))
+        update(envs.take())
     print(f"while training, the last 100 episodes averaged {np.mean(recorded.return_queue):.1f}")
 
     results = shmvec.evaluate(normalized, lambda obs: (actor(obs) > 0).astype(int), 20, seed=10_000)

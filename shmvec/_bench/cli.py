@@ -125,10 +125,8 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
 def _compare(workload: Workload) -> dict[str, Any]:
     subjects = standard_subjects(workload)
     halves = dataclasses.replace(workload, k=max(workload.num_envs // 2, 1))
-    subjects = {
-        SHMVEC: subjects[SHMVEC],
-        FIRST_K: functools.partial(shmvec_subject, halves),
-    } | subjects
+    first_k = functools.partial(shmvec_subject, halves)
+    subjects = {SHMVEC: subjects[SHMVEC], FIRST_K: first_k, **subjects}
     with _progress(len(subjects) * (ROUNDS + 1)) as advance:
         result = measure(subjects, on_turn=advance, essential=SHMVEC)
     workers = usable_cores() if workload.num_workers is None else workload.num_workers

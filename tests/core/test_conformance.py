@@ -15,3 +15,22 @@ class TestSharedMemory(ConformanceWithWorkers):
     @pytest.fixture
     def options(self):
         return {"num_workers": 2}
+
+
+class TestThreadsInProcess(Conformance):
+    @pytest.fixture
+    def options(self):
+        return {"num_workers": 0, "threaded": True}
+
+
+class TestThreads(ConformanceWithWorkers):
+    @pytest.fixture
+    def options(self):
+        return {"num_workers": 2, "threaded": True}
+
+
+@pytest.mark.slow
+class TestCleanStart(ConformanceWithWorkers):
+    @pytest.fixture
+    def options(self, another_thread):
+        return {"num_workers": 2}

@@ -9,6 +9,7 @@ import pytest
 
 from tests import snippets
 from tests.compare import assert_same
+from tests.core import test_released_names as released
 from tests.envs import RAISE, misbehave
 from tests.frameworks import require
 
@@ -189,3 +190,7 @@ def test_the_real_collector_and_evaluator(config):
 @pytest.mark.parametrize("code", snippets.snippets({"ding"}))
 def test_snippet(code):
     snippets.check(code)
+
+
+def test_released_names():
+    released.check("shmvec.adapters.ding")

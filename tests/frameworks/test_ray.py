@@ -1,6 +1,7 @@
 """The Ray back end, on a real Ray."""
 
 import os
+import time
 
 import gymnasium
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 import shmvec
 from tests import leaks, scripts
 from tests.conformance import ConformanceWithWorkers
-from tests.envs import Counter, counters
+from tests.core.test_threads import Threads
+from tests.envs import HANG, KILL, RAISE, Counter, Faulty, counters
 from tests.frameworks import require
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # loopback
@@ -113,6 +115,36 @@ class TestOnRay(ConformanceWithWorkers):
         assert [(each.index, each.episode_return) for each in results] == [
             (i, 10) for i in range(60)
         ]
+
+
+@pytest.mark.usefixtures("ray_running")
+class TestThreadsOnRay(Threads):
+    @pytest.fixture
+    def options(self):
+        return {"backend": "ray", "num_workers": 1, "threaded": True}
+
+    def test_faults_and_stats(self, options):
+        options |= {"on_error": "restart", "step_timeout": 1}
+        with shmvec.AsyncVectorEnv(counters(2, Faulty), **options) as envs:
+            for fault, lost in [(RAISE, [False, True]), (KILL, [True] * 2), (HANG, [True] * 2)]:
+                envs.reset()
+                assert envs.step(np.array([1, fault]))[3].tolist() == lost
+            assert envs.stats().restarts.tolist() == [2, 3]
+
+    def test_shards_and_a_slow_close(self, tmp_path):
+        class Saves(Counter):
+            def close(self):
+                time.sleep(3.5)
+                super().close()
+
+        factories = counters(1, Saves, closed_folder=tmp_path)
+        shards = [lambda: gymnasium.vector.SyncVectorEnv(factories)] * 2
+        backend = shmvec.RayBackend(schedule_timeout=np.inf, num_cpus=np.int64(1))
+        with shmvec.ShardedVectorEnv(shards, backend=backend) as envs:
+            envs.reset()
+            assert envs.step(np.array([3, 4]))[1].tolist() == [3, 4]
+            assert envs.stats().steps.tolist() == [1, 1]
+        assert (tmp_path / "closed-0").read_text() == "xx"
 
 
 def test_shmvec_starts_its_own_ray_and_stops_only_that(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from tests.compare import assert_same
+from tests.core import test_released_names as released
 from tests.envs import RAISE, Counter, Faulty, Sampler, Scripted, counters
 from tests.frameworks import require
 
@@ -165,3 +166,7 @@ def test_a_tensor_keeps_its_batch():
         envs.reset()
         kept = [torch.from_numpy(envs.step([0] * 4)[0])[1:] for _ in range(12)]
     assert [each.unique().tolist() for each in kept] == [[step] for step in range(1, 13)]
+
+
+def test_released_names():
+    released.check("shmvec.adapters.sb3")

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 from tests.compare import assert_same
+from tests.core import test_released_names as released
 from tests.envs import GATE, RAISE, Faulty, Gate, Sampler, Scripted, counters
 from tests.frameworks import require
 
@@ -316,3 +317,7 @@ def test_a_users_own_mixin():
         envs.reset()
         assert envs.step([4], 1)[1].tolist() == [4]
         assert envs.stepped == [0, 1]
+
+
+def test_released_names():
+    released.check("shmvec.adapters.tianshou")

@@ -53,8 +53,9 @@ def test_a_death_is_named(how, operation, platform):
             if operation == "call":
                 envs.call("run", lambda env: env.name == 3 and misbehave(how))
             if operation == "first-k step":
-                envs.send([0, 0, 0, how])
+                envs.send(np.array([0, 0, 0, how]))
                 envs.recv()
+            envs.step(np.zeros(4, int))  # so that the next takes the quickest way
             envs.step(np.array([0, 0, 0, how]))
     assert "envs 2, 3" in str(caught.value)
     assert f"{operation.split()[-1]} of env 3" in str(caught.value)
@@ -238,7 +239,7 @@ def test_descriptors_too_few_and_very_many(platform):
 
 
 @pytest.mark.parametrize("how", [HANG, STUBBORN])
-def test_step_timeout_names_the_env_and_reset_recovers(how):
+def test_step_timeout_names_the_env_and_reset_recovers(how, both_forms_of_actions):
     with pool(step_timeout=0.3) as envs:
         envs.set_attr("length", 77)
         envs.reset()

@@ -16,6 +16,7 @@ from tests.compare import assert_same
 from tests.envs import GATE, HANG, KILL, RAISE, Faulty, Frames, Gate, Sampler, counters, misbehave
 
 LOST = {RAISE: [2], KILL: [2, 3], HANG: [2, 3]}
+pytestmark = pytest.mark.usefixtures("both_forms_of_actions")
 
 
 def pool(factories=None, **options):

@@ -1,0 +1,34 @@
+"""What 0.1.0 exported is still there, with its arguments in their places."""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+RELEASED = json.loads((Path(__file__).parent / "released-0.1.0.json").read_text())
+
+
+def check(module_name):
+    module = importlib.import_module(module_name)
+    for path, old in RELEASED[module_name].items():
+        found = module
+        assert path.partition(".")[0] in module.__all__
+        for name in path.split("."):
+            found = getattr(found, name)
+        if old is None:
+            continue
+        new = [
+            [each.name, each.kind.name, repr(each.default)]
+            for each in inspect.signature(found).parameters.values()
+        ]
+        by_place = [each for each in old if each[1].startswith("POSITIONAL")]
+        assert new[: len(by_place)] == by_place and all(each in new for each in old), path
+        added = [each for each in new if each not in old and not each[1].startswith("VAR")]
+        assert all(each[2] != repr(inspect.Parameter.empty) for each in added), path
+
+
+@pytest.mark.parametrize("module", ["shmvec", "shmvec.wrappers", "shmvec.adapters.envpool"])
+def test_released_names(module):
+    check(module)

@@ -1,0 +1,174 @@
+"""PettingZoo's games, and SB3 on any vector env."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import shmvec
+from shmvec.wrappers import NormalizeObservation, RecordEpisodeStatistics, RecordTransitions
+from tests.envs import counters
+from tests.frameworks import require
+
+pettingzoo, _, _ = require("pettingzoo"), require("mpe2"), require("stable_baselines3")
+from mpe2 import simple_adversary_v3, simple_spread_v3
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecMonitor
+
+from shmvec.adapters.pettingzoo import ParallelVectorEnv
+from shmvec.adapters.sb3 import as_vec_env
+
+
+class Relay(pettingzoo.ParallelEnv):
+    """Each agent plays for some turns: "b" is done early, and "c" joins late."""
+
+    possible_agents = ("a", "b", "c")
+    metadata = {}  # noqa: RUF012
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 99, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(9)
+
+    def seen(self, agents):
+        return {each: np.float32([self.turn, ord(each) - 97]) for each in agents}
+
+    def reset(self, seed=None, options=None):
+        self.turn, self.agents, self.last = (
+            0,
+            ["a", "b"],
+            {"a": 4, "b": 1 + seed % 2 if seed else 1, "c": 3},
+        )
+        return self.seen(self.agents), {
+            each: {"action_mask": np.ones(9, np.int8)} for each in self.agents
+        }
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        self.turn += 1
+        present = self.agents + ["c"] * (self.turn == 2)
+        done = {each: self.turn == self.last[each] for each in present}
+        self.agents = [each for each in present if not done[each]]
+        rewards = {each: float(actions.get(each, 0)) for each in present}
+        return self.seen(present), rewards, done, dict.fromkeys(present, False), {}
+
+
+def knights():
+    from pettingzoo.butterfly import knights_archers_zombies_v11 as game
+
+    return game.parallel_env(spawn_delay=3, max_cycles=150)
+
+
+@pytest.mark.parametrize("factory", [simple_spread_v3.parallel_env, Relay, knights])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_rows_equal_plain_games(factory, mode):
+    games = [factory() for _ in range(2)]
+    agents = list(games[0].possible_agents)
+    with ParallelVectorEnv([factory] * 2, autoreset_mode=mode) as envs:
+        assert (envs.possible_agents, envs.num_envs) == (agents, 2 * len(agents))
+        envs.reset(seed=4)
+        envs.action_space.seed(0)
+        for at, game in enumerate(games):
+            game.reset(seed=4 + at)
+        for _ in range(170 if factory is knights else 60):
+            actions = envs.action_space.sample().reshape(2, -1)
+            obs, rewards, terminated, truncated, infos = envs.step(actions.ravel())
+            for at, game in enumerate(games):
+                own = {each: actions[at, agents.index(each)] for each in game.agents}
+                seen, paid, ends, cuts, _ = (
+                    game.step(own) if own else (game.reset()[0], {}, {}, {}, {})
+                )
+                starts = game.reset()[0] if mode == "SameStep" and not game.agents else {}
+                for row, agent in enumerate(agents, at * len(agents)):
+                    assert infos["active"][row] == (agent in seen or agent in starts)
+                    expected = (paid.get(agent, 0), ends.get(agent, False), cuts.get(agent, False))
+                    assert (rewards[row], terminated[row], truncated[row]) == expected
+                    if infos["active"][row]:
+                        assert np.array_equal(obs[row], (seen | starts)[agent].astype(obs.dtype))
+                    if mode == "SameStep" and any(expected[1:]):
+                        assert np.array_equal(
+                            infos["final_obs"][row], seen[agent].astype(obs.dtype)
+                        )
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("first_k", [False, True])
+def test_wrappers_skip_agents_that_are_not_playing(mode, first_k):
+    recorder = RecordEpisodeStatistics(ParallelVectorEnv([Relay], autoreset_mode=mode))
+    with NormalizeObservation(transitions := RecordTransitions(recorder)) as envs:
+        assert envs.reset()[1]["_action_mask"].tolist() == [True, True, False]
+        for _ in range(9 if mode == "NextStep" else 8):
+            (envs.send([1, 2, 3]), envs.recv(3)) if first_k else envs.step([1, 2, 3])
+        assert (
+            list(zip(recorder.return_queue, recorder.length_queue, strict=True))
+            == [(2, 1), (3, 1), (4, 4)] * 2
+        )
+        steps = transitions.take()
+        assert len(steps) == 12 and (steps.next_obs[:, 0] == steps.obs[:, 0] + 1).all()
+        assert envs.statistics.count == 18
+
+
+def test_state_render_and_first_k_by_game():
+    factory = functools.partial(simple_spread_v3.parallel_env, render_mode="rgb_array")
+    with ParallelVectorEnv([factory] * 3) as envs:
+        envs.send_reset(seed=0)
+        batch = envs.recv(3)
+        assert batch.env_ids.tolist() == [batch.env_ids[0] + at for at in range(3)]
+        with pytest.raises(ValueError, match="split game"):
+            envs.send([0], batch.env_ids[:1])
+        (game := factory()).reset(seed=2)
+        assert np.array_equal(envs.state()[2], game.state()) and len(envs.render()) == 3
+
+
+def test_what_cannot_work_names_the_cure():
+    for cls, factory, cure in [
+        (ParallelVectorEnv, simple_adversary_v3.parallel_env, r"adversary_0.*pad_observations"),
+        (ParallelVectorEnv, simple_spread_v3.env, "aec_to_parallel"),
+        (shmvec.AsyncVectorEnv, simple_spread_v3.parallel_env, "ParallelVectorEnv"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cure):
+            cls([factory])
+    with pytest.raises(ValueError, match="autoreset_mode"):
+        as_vec_env(gymnasium.vector.SyncVectorEnv(counters(1)))
+
+
+def test_as_vec_env_equals_sb3s_own_class():
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    factories = [functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=15)] * 3
+    ours = as_vec_env(gymnasium.vector.SyncVectorEnv(factories, autoreset_mode="SameStep"))
+    theirs, rng, cuts = DummyVecEnv(factories), np.random.default_rng(0), set()
+    assert ours.seed(3) == theirs.seed(3) and np.array_equal(ours.reset(), theirs.reset())
+    for actions in rng.integers(2, size=(90, 3)):
+        mine, other = ours.step(actions), theirs.step(actions)
+        np.testing.assert_equal(mine, other)
+        cuts.update(info["TimeLimit.truncated"] for info in np.array(mine[3])[mine[2]])
+    assert cuts == {True, False}
+
+
+@pytest.mark.timeout(400)
+def test_ppo_improves_on_simple_spread():
+    import torch
+
+    torch.set_num_threads(1)
+    factory = functools.partial(simple_spread_v3.parallel_env, N=2)
+    envs = VecMonitor(as_vec_env(ParallelVectorEnv([factory] * 16, autoreset_mode="SameStep")))
+    model = PPO(
+        "MlpPolicy",
+        envs,
+        n_steps=100,
+        batch_size=400,
+        learning_rate=2e-3,
+        gamma=0.9,
+        seed=0,
+        stats_window_size=250,
+    )
+    means = []
+    for steps in (9600, 90_000):
+        model.learn(steps, reset_num_timesteps=False)
+        means.append(np.mean([each["r"] for each in model.ep_info_buffer]))
+    envs.close()
+    assert means[1] > means[0] + 3
