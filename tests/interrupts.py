@@ -1,5 +1,6 @@
 """Ctrl-C at a chosen bytecode."""
 
+import dis
 import itertools
 import os
 import sys
@@ -9,9 +10,18 @@ import shmvec
 PACKAGE = os.path.dirname(shmvec.__file__)
 
 
-def interrupted(operation, after):
-    """Run `operation`, raising KeyboardInterrupt before bytecode number `after` of shmvec's."""
-    count, pid = itertools.count(), os.getpid()
+def python_checks_for_signals(frame, before):
+    """Handlers run when a function starts, after a call, and when a loop goes round."""
+    name = dis.opname[frame.f_code.co_code[before]] if before is not None else "CALL"
+    return name.startswith("CALL") or "BACKWARD" in name
+
+
+def interrupted(operation, after, as_a_signal=False):
+    """Run `operation`, raising KeyboardInterrupt before bytecode number `after` of shmvec's.
+
+    With `as_a_signal`, only the bytecodes count before which a real handler can run.
+    """
+    count, pid, latest = itertools.count(), os.getpid(), {}
 
     def trace(frame, event, _):
         if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
@@ -20,7 +30,11 @@ def interrupted(operation, after):
         spinning = (
             frame.f_code.co_filename.endswith("spinner.py") or frame.f_code.co_name == "_spin"
         )
-        if event == "opcode" and not spinning and next(count) == after:
+        before = latest.pop(id(frame), None)
+        if event not in ("call", "return"):
+            latest[id(frame)] = frame.f_lasti if event == "opcode" else before
+        counts = not as_a_signal or python_checks_for_signals(frame, before)
+        if event == "opcode" and not spinning and counts and next(count) == after:
             raise KeyboardInterrupt
         return trace
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
+import random
 import sys
 import types
 import weakref
@@ -46,6 +47,10 @@ def _known_object(number: int) -> Any:
     return known_objects[number]
 
 
+def _global_generator(of_numpy: bool) -> Any:
+    return np.random.mtrand._rand if of_numpy else random._inst  # type: ignore[attr-defined]
+
+
 def note_sent(cls: type) -> None:
     """Let a class of the caller's come back by reference."""
     _sent_classes[id(cls)] = cls
@@ -66,6 +71,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.CodeType:  # cloudpickle would drop the file's name
             return marshal.loads, (marshal.dumps(obj),)
+        if obj is _global_generator(of_numpy := type(obj) is np.random.RandomState):
+            return _global_generator, (of_numpy,)  # as after `from random import choice`
         if not isinstance(obj, type):
             return self._bound_to_script(obj, super().reducer_override(obj))
         if self.known is not None and id(obj) in self.known.numbers:

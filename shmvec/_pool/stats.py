@@ -190,17 +190,19 @@ def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
     others = np.delete(means, slowest)
     if size > 1 and means[slowest] > 3 * others.max() and means[slowest] > 2e-4:
         return (
-            f"{noun.capitalize()} {slowest} is a straggler: its step takes {_duration(means[slowest])}"
-            f", and the others' {_duration(float(np.median(others)))}. Use send and recv(k), with "
-            f"num_workers={size} or threaded=True so that it holds up no neighbour."
+            f"{noun.capitalize()} {slowest} is a straggler: its step takes "
+            f"{_duration(means[slowest])}, and the others' {_duration(float(np.median(others)))}. "
+            f"Use send and recv(k), with num_workers={size} or threaded=True so that it holds up "
+            "no neighbour."
         )
     share_workers = size > len(stats.busy) and not facts.threaded
     loads = np.bincount(facts.worker_of, spent)
     if share_workers and loads.max() > 1.6 * loads.min() and stats.busy.max() > 0.5:
         return (
             f"The workers are unevenly loaded: worker {loads.argmax()} is busy "
-            f"{stats.busy.max():.0%} of the time, and worker {loads.argmin()} {stats.busy.min():.0%}"
-            ". Mix slow and quick envs in env_fns, or change num_workers, or use send and recv(k)."
+            f"{stats.busy.max():.0%} of the time, and worker {loads.argmin()} "
+            f"{stats.busy.min():.0%}. Mix slow and quick envs in env_fns, or change num_workers, "
+            "or use send and recv(k)."
         )
     if facts.envs_wait is not None:
         cure = f"Pass threaded=True, or num_workers={size}, to let them all wait at once."

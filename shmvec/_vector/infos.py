@@ -213,11 +213,10 @@ def _as_column(value: Any, size: int) -> Array:
 
 def row_of(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
     """Return one env's info from a batch."""
-    info = {}
+    info, masks = {}, {f"_{key}" for key in infos}
     for key, column in infos.items():
-        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
         mask = infos.get(f"_{key}")
-        if (not is_mask) if mask is None else mask[row]:
+        if (key not in masks) if mask is None else mask[row]:
             value = row_of(column, row) if isinstance(column, dict) else column[row]
             info[key] = value.copy() if isinstance(value, np.ndarray) else value
     return info

@@ -47,23 +47,22 @@ class _Log:
     """Batches of rows, each a list of leaves. A row's place is its number among all of them."""
 
     def __init__(self) -> None:
-        self.batches: list[list[Any]] = []
-        self.size = 0
+        self.batches: list[tuple[int, list[Any]]] = []  # each with the place after its last row
 
     def add(self, leaves: list[Any], count: int) -> Array:
-        self.batches.append(leaves)
-        self.size += count
-        return np.arange(self.size - count, self.size)
+        start = self.batches[-1][0] if self.batches else 0
+        self.batches.append((start + count, leaves))
+        return np.arange(start, start + count)
 
-    def take(self, kept: Array, *wanted: Array) -> list[list[Any]]:
-        """Return the leaves at the `wanted` places. Keep only the `kept`, and renumber them."""
-        leaves = [_rows.join_leaves(parts) for parts in zip(*self.batches, strict=True)]
-        live = kept != _NOWHERE
+    def cut(self, kept: Array, *wanted: Array) -> tuple[_Log, Array, list[list[Any]]]:
+        """Return a log of only the `kept` places, their new places, and the `wanted` leaves."""
+        columns = zip(*(leaves for _, leaves in self.batches), strict=True)
+        leaves, live = [_rows.join_leaves(parts) for parts in columns], kept != _NOWHERE
         found = [[_rows.take_leaf(leaf, at) for leaf in leaves] for at in (kept[live], *wanted)]
-        self.batches, self.size = [], 0
+        rest, places = _Log(), kept.copy()
         if live.any():
-            kept[live] = self.add(found[0], int(live.sum()))
-        return found[1:]
+            places[live] = rest.add(found[0], int(live.sum()))
+        return rest, places, found[1:]
 
 
 class RecordTransitions(BatchWrapper):
@@ -102,14 +101,20 @@ class RecordTransitions(BatchWrapper):
             return self._none()
         columns = [_rows.join_leaves(column) for column in zip(*self._steps, strict=True)]
         ids, rewards, terminated, truncated, before, after, sent = columns
-        obs, next_obs = self._observations.take(self._shown_at, before, after)
-        (leaves,) = self._sends.take(self._sent_at, sent)
-        self._steps, count = [], len(self._action_tree.leaves)
+        observations, shown_at, (obs, next_obs) = self._observations.cut(
+            self._shown_at, before, after
+        )
+        sends, sent_at, (leaves,) = self._sends.cut(self._sent_at, sent)
+        count, nest = len(self._action_tree.leaves), self._inner_tree.unflatten
+        actions = self._action_tree.unflatten(leaves[:count])
         extras = _nested(self._extra_paths, leaves[count:])
-        actions, nest = self._action_tree.unflatten(leaves[:count]), self._inner_tree.unflatten
-        return Transitions(
+        taken = Transitions(
             ids, nest(obs), actions, rewards, nest(next_obs), terminated, truncated, extras
         )
+        # No call from here on, so an interrupt finds either all as it was or all taken.
+        self._observations, self._shown_at = observations, shown_at
+        self._sends, self._sent_at, self._steps = sends, sent_at, []
+        return taken
 
     def process_batch(self, batch: Batch) -> Batch:
         ids, infos = batch.env_ids, batch.infos
@@ -131,7 +136,7 @@ class RecordTransitions(BatchWrapper):
             self._steps.append(tuple(column[rows] for column in columns))
         self._shown_at[ids], self._sent_at[ids] = shown, _NOWHERE
         if not self._steps and len(self._observations.batches) > 64:  # only resets and padding
-            self._observations.take(self._shown_at)
+            self._observations, self._shown_at, _ = self._observations.cut(self._shown_at)
         return batch
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -181,10 +186,9 @@ class RecordTransitions(BatchWrapper):
     def _none(self) -> Transitions:
         obs = _rows.blank_obs(self.env.single_observation_space, 0)
         actions, no = _rows.blank_obs(self.env.single_action_space, 0), np.zeros(0, np.bool_)
-        known = (
-            self._sends.batches[0][len(self._action_tree.leaves) :] if self._sends.size else None
-        )
-        leaves = [np.zeros(0)] * len(self._extra_paths) if known is None else [x[:0] for x in known]
+        leaves = [np.zeros(0)] * len(self._extra_paths)
+        if self._sends.batches:
+            leaves = [x[:0] for x in self._sends.batches[0][1][len(self._action_tree.leaves) :]]
         extras = _nested(self._extra_paths, leaves)
         return Transitions(np.arange(0), obs, actions, np.zeros(0), obs, no, no, extras)
 

@@ -36,7 +36,8 @@ def seen(factories, between=int):
     return obs
 """
 PACKAGE = {
-    "__init__.py": "import gymnasium\ngymnasium.register('Maze-v0', 'mazes.env:Maze', kwargs={'name': 5})",
+    "__init__.py": "import gymnasium\n"
+    "gymnasium.register('Maze-v0', 'mazes.env:Maze', kwargs={'name': 5})",
     "env.py": "from tests.envs import Counter\nWALLS = 1\nclass Maze(Counter):\n"
     "    def observe(self, _): return super().observe(0) * 0 + self.name * WALLS",
 }
@@ -53,7 +54,8 @@ SCRIPTS = {
     "a variable and a folder for each env": """
         class Env(Shows):
             def look(self): return int(os.environ["PORT"])
-        result = seen([lambda at=at: os.environ.update(PORT=str(at)) or Env() for at in range(4)])""",
+        def make(port): return os.environ.update(PORT=str(port)) or Env()
+        result = seen([lambda at=at: make(at) for at in range(4)])""",
     "shared memory and a manager": """
         level, table = multiprocessing.Value("d"), multiprocessing.Manager().dict(level=0)
         class Env(Shows):
@@ -102,11 +104,12 @@ SCRIPTS = {
         result = [seen([Env] * 4), open("log").read().count("INFO:sim:hit 1")]""",
     "seeded global generators": """
         from random import random, seed as seed_random
+        from numpy.random import normal
         class Env(Shows):
             def reset(self, *, seed=None, options=None):
                 np.random.seed(seed), seed_random(seed)
                 return super().reset(seed=seed)
-            def look(self): return np.random.normal() + random()
+            def look(self): return np.random.normal() + normal() + random()
         result = seen([Env] * 4)""",
     "a script's class in a call": """
         import enum
@@ -122,7 +125,8 @@ SCRIPTS = {
         signal.signal(signal.SIGTERM, lambda *_: None)
         class Env(Shows):
             def look(self): return "OMPI_COMM_WORLD_RANK" in os.environ
-        result = seen([Env] * 4, lambda: [x.terminate() for x in psutil.Process().children(True)])""",
+        def tell_all(): return [x.terminate() for x in psutil.Process().children(True)]
+        result = seen([Env] * 4, tell_all)""",
     "a slow close": """
         class Env(Shows):
             look = int

@@ -11,7 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 import shmvec
 from shmvec.wrappers import FiniteEpisodes, RecordEpisodeStatistics, RecordTransitions
 from tests.compare import assert_same, assert_same_run
-from tests.envs import KILL, RAISE, Faulty, Sampler, counters
+from tests.envs import KILL, RAISE, Counter, Faulty, Sampler, counters
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 SIZES = (2, 3, 1)
@@ -35,7 +35,7 @@ def mixed():
 )
 def test_results_equal_one_plain_loop(mode, options):
     for factories in (
-        [functools.partial(Faulty, at, length=2 + at) for at in range(6)],
+        [functools.partial(Counter, at, length=2 + at) for at in range(6)],
         [mixed] * 6,
     ):
         with in_shards(factories, mode, **options) as envs:

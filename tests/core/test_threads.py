@@ -11,6 +11,13 @@ import pytest
 import shmvec
 from tests.envs import GATE, HANG, Counter, Faulty, Gate, counters
 
+EVERYONE = threading.Barrier(8, timeout=30)
+
+
+def after_all_have_begun():
+    EVERYONE.wait()
+    return Counter()
+
 
 class Bound(Counter):
     """SQLite refuses any thread but the one that connected."""
@@ -62,7 +69,8 @@ class Threads:
             envs.reset()
             envs.send(np.array([GATE, 1, 1]))
             for _ in range(3):
-                assert sorted(ids := envs.recv(2).env_ids) == [1, 2]
+                ids = envs.recv(2).env_ids
+                assert sorted(ids) == [1, 2]
                 assert envs.get_attr("name", [2]) == (2,)
                 envs.send(np.ones(2, int), ids)
             gate.open()
@@ -75,10 +83,7 @@ class TestLocally(Threads):
         return {"num_workers": request.param, "threaded": True}
 
     def test_builds_overlap(self, options):
-        everyone = threading.Barrier(8, timeout=30)
-        with shmvec.AsyncVectorEnv(
-            [lambda: (everyone.wait(), Counter())[1]] * 8, **options
-        ) as envs:
+        with shmvec.AsyncVectorEnv([after_all_have_begun] * 8, **options) as envs:
             assert envs.num_envs == 8
 
     def test_close_is_bounded_and_names_the_stuck_env(self, options, tmp_path):

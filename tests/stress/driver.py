@@ -48,7 +48,8 @@ class Stamped(gymnasium.Env):
             os.kill(*((os.getpid(), signal.SIGKILL) if what == KILL else (self.caller, SIGUSR1)))
         time.sleep({NAP: 0.003, HANG: 1000}.get(what, 0))
         old, reward = self.obs, float(token % 7)
-        self.obs = np.array([self.name, token, old[TOKEN], old[STEP] + 1, old[RETURN] + reward])
+        total = -np.inf if what == NAN else old[RETURN] + reward
+        self.obs = np.array([self.name, token, old[TOKEN], old[STEP] + 1, total])
         info = {"token": token} | ({"text": str(token) * 200} if what == TALK else {})
         info |= {"lock": threading.Lock()} if what == BAD_INFO else {}
         return self.obs, np.nan if what == NAN else reward, what == END, False, info
@@ -101,13 +102,13 @@ class Driver:
         return self.counts
 
     def attempt(self, move):
-        was_expected, after = dict(self.expected), self.rng.integers(25_000)
+        was_expected, after = dict(self.expected), self.rng.integers(2500)
         try:
             try:
                 self.armed = True
-                if after >= 1500:
+                if after >= 200:
                     move()
-                elif interrupted(move, after):
+                elif interrupted(move, after, as_a_signal=True):
                     raise KeyboardInterrupt
             finally:
                 self.armed = False
@@ -184,12 +185,10 @@ class Driver:
         """Beneath the wrappers, so a reset follows. The wait may time out, and be dropped."""
         if not self.expected:
             self.core.step_async(self.actions(range(SIZE)))
-            with contextlib.suppress(multiprocessing.TimeoutError, ZeroDivisionError, TypeError):
-                with contextlib.suppress(shmvec.StepTimeoutError):
-                    obs, rewards, _, cut, infos = self.core.step_wait(
-                        [None, 0][self.rng.integers(2)]
-                    )
-                    self.check(range(SIZE), obs, rewards, cut, infos)
+            faults = (ZeroDivisionError, TypeError, shmvec.StepTimeoutError)
+            with contextlib.suppress(multiprocessing.TimeoutError, *faults):
+                obs, rewards, _, cut, infos = self.core.step_wait([None, 0][self.rng.integers(2)])
+                self.check(range(SIZE), obs, rewards, cut, infos)
             self.reset()
 
     def reset(self):
@@ -241,6 +240,5 @@ class Driver:
                 assert stepped[BEFORE] == last[TOKEN], "a step in between was hidden"
             if "episode" in info and self.mode != "Disabled":
                 self.counts["episodes"] += 1
-                assert (info["episode"]["r"], info["episode"]["l"]) == tuple(
-                    stepped[[RETURN, STEP]]
-                )
+                total = np.nan_to_num(info["episode"]["r"], nan=-np.inf)
+                assert (total, info["episode"]["l"]) == (stepped[RETURN], stepped[STEP])

@@ -155,7 +155,8 @@ def test_a_caller_with_closed_standard_streams(context):
     os.closerange(0, 3)
     with shmvec.AsyncVectorEnv([Talks] * 2, context={context!r}) as envs:
         envs.reset()
-        pathlib.Path("steps").write_text(str([envs.step(numpy.array([1, 2]))[1].sum().item() for _ in range(4)]))
+        sums = [envs.step(numpy.array([1, 2]))[1].sum().item() for _ in range(4)]
+        pathlib.Path("steps").write_text(str(sums))
     """
     scripts.output_of(code)
     assert Path("steps").read_text() == "[3.0, 3.0, 3.0, 3.0]"

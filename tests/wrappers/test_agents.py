@@ -1,5 +1,6 @@
 """`evaluate` for agents: batches, repeats, failures and the log."""
 
+import contextlib
 import json
 import os
 import signal
@@ -59,7 +60,8 @@ def test_exactly_once(faults, repeats, restarts, threaded, stops, tmp_path_facto
         if turns == 0:
             raise KeyboardInterrupt
         if turns == 3 and restarts:
-            os.kill(envs.stats().pids[0], signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # a sample may just have killed it
+                os.kill(envs.stats().pids[0], signal.SIGKILL)
         return zeros(obs)
 
     on_error = "restart" if restarts else "raise"

@@ -82,12 +82,13 @@ def test_transitions_equal_plain_loops(mode, k, events, tmp_path_factory):
         if isinstance(k, int):
             envs.recv()
         taken = [steps for steps in [*taken, envs.take()] if len(steps)]
+    fields = ("obs", "actions", "rewards", "next_obs", "terminated")
     for name in range(3):
         ours = [
-            str([steps.obs[at].tolist(), steps.actions.item(at), steps.rewards.item(at), steps.next_obs[at].tolist(), steps.terminated.item(at)])
+            str([np.asarray(getattr(steps, field)[at]).tolist() for field in fields])
             for steps in taken
             for at in np.flatnonzero(steps.env_ids == name)
-        ]  # fmt: skip
+        ]
         assert ours == ((folder / f"{name}").read_text().splitlines() if ours else [])
     assert sum(map(len, taken)) > 5
     assert all((steps.extras["a"]["half"] == steps.actions / 2).all() for steps in taken)
