@@ -1,5 +1,7 @@
 """The bars that shmvec must clear. Every ratio is measured side by side, and printed at the end."""
 
+from pathlib import Path
+
 import pytest
 
 from shmvec._bench.measure import TURN_SECONDS, measure
@@ -12,6 +14,7 @@ _lines = []
 def record(benchmark, request, tmp_path, monkeypatch):
     """Keep a figure for pytest-benchmark's JSON and for the summary, and return it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
 
     def keep(name, value):
         benchmark.extra_info[name] = value

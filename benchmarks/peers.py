@@ -8,10 +8,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 
-from shmvec._bench.measure import Run, timed
-from shmvec._bench.subjects import Workload, holding, random_actions
+import shmvec
+from shmvec._bench.measure import Run, Subject, timed
+from shmvec._bench.subjects import Workload, holding, lock_step, random_actions
 from shmvec._transport.machine import usable_cores
 
 ENVPOOL_TASKS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -20,6 +22,17 @@ ENVPOOL_TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     # As close to the raw game as its options go: one full-size colour frame for every four.
     "pong": ("Pong-v5", {"stack_num": 1, "gray_scale": False, "img_height": 210, "img_width": 160}),
 }
+
+
+SHARDED, UNSHARDED = "shmvec, sharded", "Gymnasium CartPoleVectorEnv"
+
+
+def numpy_cartpoles(size: int) -> dict[str, Subject]:
+    def batched(make_vec: Any) -> Iterator[Run]:
+        return lock_step(make_vec("CartPole-v1", size, vectorization_mode="vector_entry_point"))
+
+    makers = {SHARDED: shmvec.make_vec, UNSHARDED: gymnasium.make_vec}
+    return {name: functools.partial(batched, make) for name, make in makers.items()}
 
 
 def sb3(workload: Workload, name: str) -> Iterator[Run]:

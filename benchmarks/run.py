@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.metadata
 import json
 import os
@@ -16,12 +17,12 @@ from benchmarks import peers
 from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
 from shmvec._bench.measure import TURN_SECONDS, Subject, measure
-from shmvec._bench.subjects import LIMIT, SHMVEC
+from shmvec._bench.subjects import FIRST_K, LIMIT, SHMVEC
 from shmvec._transport.machine import usable_cores
 
 DOCS = Path(__file__).parents[1].resolve() / "docs"
-ENVPOOL = "EnvPool (its own C++ envs)"
-COLUMNS = (SHMVEC, "Gymnasium async", "Gymnasium sync", "SB3", "Tianshou", "TorchRL", ENVPOOL)
+SHARDS = "shards-16384"
+NAMES = (*WORKLOADS, SHARDS)
 PACKAGES = (
     "shmvec",
     "numpy",
@@ -37,27 +38,51 @@ PACKAGES = (
 
 
 def entrants(name: str) -> dict[str, Subject]:
-    """Return subjects named "column" or "column: variant". A column shows its best variant."""
+    """Return subjects, each named for the class that it runs."""
+    if name == SHARDS:
+        halves = [peers.numpy_cartpoles(16384 // usable_cores())[peers.UNSHARDED]] * usable_cores()
+        pinned = [partial(subjects.on_core, *x) for x in zip(os.sched_getaffinity(0), halves)]  # noqa: B905
+        return peers.numpy_cartpoles(16384) | {LIMIT: partial(subjects.at_once, pinned)}
     workload = WORKLOADS[name]
+    first_k = dataclasses.replace(workload, k=workload.k or workload.num_envs // 2)
     found: dict[str, Subject] = {
-        SHMVEC: partial(subjects.shmvec_subject, workload),
-        LIMIT: partial(subjects.limit, workload),
-        "Gymnasium async": partial(subjects.gym_async, workload),
-        "Gymnasium sync": partial(subjects.gym_sync, workload),
+        SHMVEC: partial(subjects.shmvec_subject, dataclasses.replace(workload, k=None)),
+        FIRST_K: partial(subjects.shmvec_subject, first_k),
+        "Gymnasium AsyncVectorEnv": partial(subjects.gym_async, workload),
+        "SB3 SubprocVecEnv": partial(peers.sb3, workload, "SubprocVecEnv"),
+        "Tianshou SubprocVectorEnv": partial(peers.tianshou, workload, "SubprocVectorEnv"),
     }
-    for cls in ("SubprocVecEnv", "DummyVecEnv"):
-        found[f"SB3: {cls}"] = partial(peers.sb3, workload, cls)
-    for cls in ("SubprocVectorEnv", "ShmemVectorEnv", "DummyVectorEnv"):
-        found[f"Tianshou: {cls}"] = partial(peers.tianshou, workload, cls)
+    if workload.threaded:  # in turn, a step would take over a second
+        return found
+    found |= {
+        LIMIT: partial(subjects.limit, workload),
+        "Gymnasium SyncVectorEnv": partial(subjects.gym_sync, workload),
+        "SB3 DummyVecEnv": partial(peers.sb3, workload, "DummyVecEnv"),
+    }
+    for cls in ("ShmemVectorEnv", "DummyVectorEnv"):
+        found[f"Tianshou {cls}"] = partial(peers.tianshou, workload, cls)
     for cls in ("ParallelEnv", "AsyncEnvPool"):
-        found[f"TorchRL: {cls}"] = partial(peers.torchrl, workload, cls)
+        found[f"TorchRL {cls}"] = partial(peers.torchrl, workload, cls)
     family, size = name.split("-")[0], workload.num_envs
     if family in peers.ENVPOOL_TASKS:
-        for batch in (size, size // 2):
-            found[f"{ENVPOOL}: batch_size={batch}"] = partial(
-                peers.envpool, workload, family, batch
-            )
+        found["EnvPool (C++ envs)"] = partial(peers.envpool, workload, family, size)
+        found["EnvPool (C++ envs), first-k"] = partial(peers.envpool, workload, family, size // 2)
     return found
+
+
+def run_workload(name: str, rounds: int) -> tuple[dict[str, Any], dict[str, str]]:
+    result = measure(entrants(name), rounds, essential=SHMVEC)
+    if LIMIT not in result.rates:  # every env sleeps all the time
+        workload = WORKLOADS[name]
+        result.rates[LIMIT] = [workload.num_envs / workload.factory().seconds] * rounds
+    figures = {
+        each: {
+            "share": round(result.ratio(each, LIMIT), 3),
+            "steps_per_second": round(result.rate(each)),
+        }
+        for each in result.rates
+    }
+    return figures, {f"{name}, {each}": why for each, why in result.errors.items()}
 
 
 def machine() -> dict[str, Any]:
@@ -73,69 +98,65 @@ def machine() -> dict[str, Any]:
     }
 
 
-def best(results: dict[str, Any], column: str) -> float | None:
-    shares = [row["share"] for name, row in results.items() if name.split(":")[0] == column]
-    return max(shares, default=None)
-
-
 def table(report: dict[str, Any]) -> str:
-    rows = [["Workload", *COLUMNS, "Limit, steps/s"], ["---"] * (len(COLUMNS) + 2)]
-    for name, results in report["workloads"].items():
-        shares = (best(results, column) for column in COLUMNS)
-        cells = ["" if share is None else f"{share:.2f}" for share in shares]
-        rows.append([name, *cells, f"{results[LIMIT]['steps_per_second']:,.0f}"])
+    workloads = report["workloads"]
+    rows = [["Subject", *workloads], ["---"] * (len(workloads) + 1)]
+    for subject in sorted({name for each in workloads.values() for name in each}, key=_order):
+        form, field = (",.0f", "steps_per_second") if subject == LIMIT else (".2f", "share")
+        cells = [f"{x[subject][field]:{form}}" if subject in x else "" for x in workloads.values()]
+        rows.append(["The limit, in steps/s" if subject == LIMIT else subject, *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def _order(subject: str) -> tuple[bool, bool, bool, str]:
+    return subject == LIMIT, not subject.startswith(SHMVEC), "C++" in subject, subject
+
+
 def chart(report: dict[str, Any], path: Path) -> None:
+    """Show shmvec, both of Gymnasium's classes, and the best class of each other library."""
     import matplotlib
 
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(2, 3, figsize=(10, 4.6), sharey=True, layout="constrained")
-    colours = ["#1565c0"] + ["#9e9e9e"] * 5 + ["#d7ccc8"]
+    figure, panels = pyplot.subplots(4, 2, figsize=(10, 8.5), layout="constrained")
     for panel, (name, results) in zip(panels.flat, report["workloads"].items(), strict=False):
-        shares = [best(results, column) for column in COLUMNS]
-        bars = panel.barh(COLUMNS, [min(share or 0, 1.2) for share in shares], color=colours)
-        panel.bar_label(
-            bars, ["n/a" if each is None else f"{each:.2f}" for each in shares], padding=2
-        )
+        best = {}
+        for each in sorted(results.keys() - {LIMIT}, key=lambda each: results[each]["share"]):
+            best[each if each.startswith((SHMVEC, "Gymnasium")) else each.split()[0]] = each
+        shown = sorted(best.values(), key=_order)
+        shares = [results[each]["share"] for each in shown]
+        colours = ["#1565c0" if SHMVEC in x else "#d7ccc8" if "C++" in x else "grey" for x in shown]
+        bars = panel.barh(shown, [min(share, 1.2) for share in shares], color=colours)
+        panel.bar_label(bars, [f"{share:.2f}" for share in shares], padding=2)
         panel.axvline(1, color="black", linewidth=0.8, linestyle=":")
-        panel.set(title=name, xlim=(0, 1.45), xticks=[0, 0.5, 1], ylim=(len(COLUMNS) - 0.4, -0.6))
+        panel.set(title=name, xlim=(0, 1.45), xticks=[0, 0.5, 1], ylim=(7.6, -0.6))
         panel.spines[["top", "right"]].set_visible(False)
     cores = report["machine"]["cores"]
     figure.supxlabel(
         f"Steps per second, as a share of the same Python envs in bare loops ({cores} cores)",
         fontsize=10,
     )
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(NAMES)}")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--out", type=Path, default=DOCS, help="folder for the JSON and the chart")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - WORKLOADS.keys():
+    if unknown := set(args.workloads) - set(NAMES):
         parser.error(f"unknown workload: {', '.join(unknown)}")
     out = args.out.resolve()
     method = {"rounds": args.rounds, "turn_seconds": TURN_SECONDS}
     report: dict[str, Any] = {"machine": machine(), "method": method, "workloads": {}, "errors": {}}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # MuJoCo writes a log where it runs
-        for name in args.workloads or WORKLOADS:
+        for name in args.workloads or NAMES:
             print(f"measuring {name}", flush=True)
-            result = measure(entrants(name), args.rounds, essential=SHMVEC)
-            report["workloads"][name] = {
-                each: {
-                    "share": round(result.ratio(each, LIMIT), 3),
-                    "steps_per_second": round(result.rate(each)),
-                }
-                for each in result.rates
-            }
-            report["errors"] |= {f"{name}, {each}": why for each, why in result.errors.items()}
+            report["workloads"][name], errors = run_workload(name, args.rounds)
+            report["errors"] |= errors
         os.chdir(out)
     (out / "benchmark.json").write_text(json.dumps(report, indent=1) + "\n")
     chart(report, out / "benchmark.png")

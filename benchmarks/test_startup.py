@@ -1,46 +1,73 @@
-"""Start-up to the first reset, and memory, for 64 CartPoles."""
+"""Start-up to the first reset, and memory."""
 
 import json
 import statistics
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
-import functools, gymnasium, json, psutil, time, {module}
+import gymnasium, json, psutil, threading, time, {module}
+import {env}
 if __name__ == "__main__":
+    if {thread}:
+        threading.Thread(target=time.sleep, args=(999,), daemon=True).start()
     started = time.perf_counter()
-    factory = functools.partial(gymnasium.make, "CartPole-v1")
-    envs = {module}.AsyncVectorEnv([factory] * 64, {options})
+    envs = {module}.AsyncVectorEnv([{env}.make] * {count}, {options})
     envs.reset()
     seconds = time.perf_counter() - started
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     print(json.dumps([seconds, sum(each.memory_full_info().pss for each in family) / 1e6]))
     envs.close()
 """
-SUBJECTS = {
-    "shmvec": ("shmvec", ""),
-    "shmvec, 64 workers": ("shmvec", "num_workers=64"),
-    "Gymnasium, forked": ("gymnasium.vector", "context='fork'"),
-    "Gymnasium, spawned": ("gymnasium.vector", "context='spawn'"),
-}
+LIGHT = "import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')"
+HEAVY = f"import pandas, scipy.interpolate, matplotlib.pyplot\n{LIGHT}"  # as highway-env imports
+FORKED = "Gymnasium, forked"
 
 
-def test_start_up_and_memory(benchmark, record, tmp_path):
-    def once(module, options):
-        (tmp_path / "start.py").write_text(PROGRAM.format(module=module, options=options))
+@pytest.fixture
+def start(benchmark, record, tmp_path):
+    (tmp_path / "light.py").write_text(LIGHT)
+    (tmp_path / "heavy.py").write_text(HEAVY)
+
+    def once(env, count, module, options, thread=False):
+        (tmp_path / "start.py").write_text(PROGRAM.format(**locals()))
         return json.loads(subprocess.check_output([sys.executable, "start.py"]))
 
-    def rounds():
-        return [{name: once(*subject) for name, subject in SUBJECTS.items()} for _ in range(3)]
+    def seconds_and_megabytes(env, count, subjects):
+        def rounds():
+            return [{k: once(env, count, *each) for k, each in subjects.items()} for _ in range(3)]
 
-    measured = benchmark.pedantic(rounds, rounds=1)
-    seconds, megabytes = (
-        {
-            name: record(f"{name}, {unit}", statistics.median(each[name][at] for each in measured))
-            for name in SUBJECTS
-        }
-        for at, unit in enumerate(("s", "MB"))
-    )
-    assert megabytes["shmvec"] < megabytes["Gymnasium, forked"] / 2
+        runs = benchmark.pedantic(rounds, rounds=1)
+        return [
+            {k: record(f"{k}, {unit}", statistics.median(x[k][at] for x in runs)) for k in subjects}
+            for at, unit in enumerate(("s", "MB"))
+        ]
+
+    return seconds_and_megabytes
+
+
+def test_64_cartpoles(start):
+    subjects = {
+        "shmvec": ("shmvec", ""),
+        "shmvec, 64 workers": ("shmvec", "num_workers=64"),
+        "shmvec, 64 clean workers": ("shmvec", "num_workers=64", True),
+        FORKED: ("gymnasium.vector", "context='fork'"),
+        "Gymnasium, spawned": ("gymnasium.vector", "context='spawn'"),
+    }
+    seconds, megabytes = start("light", 64, subjects)
+    assert megabytes["shmvec"] < megabytes[FORKED] / 2
     assert seconds["Gymnasium, spawned"] > 8 * seconds["shmvec"]
     assert seconds["Gymnasium, spawned"] > 3 * seconds["shmvec, 64 workers"]
+    assert megabytes["shmvec, 64 workers"] < 1.5 * megabytes[FORKED]
+
+
+def test_heavy_imports(start):
+    subjects = {
+        "shmvec, forked": ("shmvec", "num_workers=8"),
+        "shmvec, clean": ("shmvec", "num_workers=8", True),
+        FORKED: ("gymnasium.vector", "context='fork'"),
+    }
+    _, megabytes = start("heavy", 8, subjects)
+    assert max(megabytes.values()) < 1.5 * megabytes[FORKED]

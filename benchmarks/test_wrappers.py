@@ -1,14 +1,21 @@
 """What the wrappers cost."""
 
+import inspect
+import itertools
+import re
+import sys
+import textwrap
 import time
 from functools import partial
 
 import numpy as np
 
 import shmvec
-from benchmarks.workloads import cartpole
+from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
-from shmvec.wrappers import ModelRollout, NormalizeObservation, NormalizeReward
+from shmvec._group.loop import Loop
+from shmvec._pool.pool import Pool
+from shmvec.wrappers import ModelRollout, NormalizeObservation, NormalizeReward, RecordTransitions
 
 
 def wrapped(*wrappers):
@@ -53,10 +60,45 @@ def with_policy():
 
 def test_evaluate(race):
     """A reset counts as a step on both sides, as it does in a bare pool."""
-    first_k = partial(subjects.shmvec_subject, subjects.Workload(cartpole, 64, k=32))
-    ratio = race({"evaluate": evaluating, "lock-step": with_policy, "first-k": first_k}, turn=0.4)
-    ratio("first-k", "lock-step")
-    assert min(ratio("evaluate", "first-k"), ratio("evaluate", "lock-step")) > 0.7
+    ratio = race({"evaluate": evaluating, "lock-step": with_policy}, turn=0.4)
+    assert ratio("evaluate", "lock-step") >= 0.75
+
+
+def recording():
+    def step(actions):
+        result = envs.step(actions)
+        return result if next(turns) % 128 else envs.take()
+
+    turns = itertools.count(1)
+    with RecordTransitions(shmvec.AsyncVectorEnv(WORKLOADS["cheetah-16"].factories)) as envs:
+        envs.reset(seed=0)
+        yield subjects.holding(step, subjects.random_actions(envs.single_action_space, 16), 16)
+
+
+def test_transitions(race):
+    bare = partial(subjects.shmvec_subject, WORKLOADS["cheetah-16"])
+    assert race({"bare": bare, "recording": recording}, 41)("bare", "recording") < 1.15
+
+
+def without_statistics():
+    """The same pool, with the lines that keep statistics cut out of its two hot paths."""
+    for cls, name, lines in [
+        (Loop, "_run", r"meter\[\d\] .*|spent, then = .*|now = .*|if spent > .*"),
+        (Pool, "step_all", r"clock, began = .*|clock\.(waited|review).*|if began > .*"),
+    ]:
+        source = textwrap.dedent(inspect.getsource(getattr(cls, name)))
+        source, count = re.subn(rf"(?m)^ +({lines})\n", "", source)
+        assert count >= 4
+        scope = dict(vars(sys.modules[cls.__module__]))
+        exec(f"from __future__ import annotations\n{source}", scope)
+        setattr(cls, name, scope[name])
+    return subjects.shmvec_subject(WORKLOADS["cartpole-64"], context="fork")
+
+
+def test_statistics(race):
+    kept = partial(subjects.shmvec_subject, WORKLOADS["cartpole-64"], context="fork")
+    ratio = race({"without": without_statistics, "with": kept}, 201, 0.04)
+    assert ratio("without", "with") < 1.02
 
 
 def network():

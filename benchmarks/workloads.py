@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import subprocess
+import sys
 import time
 from typing import Any
 
@@ -47,6 +49,36 @@ class Straggler(Synthetic):
         return super().step(action)
 
 
+class Sleeper(Synthetic):
+    def __init__(self, seconds: float = 0.005) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
+class Simulated(Synthetic):
+    """Asks a process of its own, which answers after 5 ms."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        code = "import os, time\nwhile os.read(0, 1): time.sleep(0.005); os.write(1, b'.')"
+        self.simulator: Any = subprocess.Popen(
+            [sys.executable, "-Sc", code], 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.simulator.stdin.write(b".")
+        self.simulator.stdout.read(1)
+        return super().step(action)
+
+    def close(self) -> None:
+        self.simulator.kill()
+        self.simulator.communicate()
+
+
 class ImageAndVector(gymnasium.ObservationWrapper[Any, Any, Any]):
     """CartPole's state beside a ready 84x84x3 frame."""
 
@@ -82,4 +114,5 @@ WORKLOADS = {
     "pong-8": Workload(functools.partial(gymnasium.make, "ale_py:ALE/Pong-v5"), 8),
     "pixels-16": Workload(Pixels, 16),
     "stragglers-32": Workload(Straggler, 32, num_workers=32, k=8),
+    "waiting-256": Workload(Sleeper, 256, threaded=True),
 }

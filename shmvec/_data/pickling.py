@@ -48,7 +48,7 @@ def _known_object(number: int) -> Any:
 
 
 def _global_generator(of_numpy: bool) -> Any:
-    return np.random.mtrand._rand if of_numpy else random._inst  # type: ignore[attr-defined]
+    return np.random.mtrand._rand if of_numpy else random._inst
 
 
 def note_sent(cls: type) -> None:

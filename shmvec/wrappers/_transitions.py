@@ -77,6 +77,8 @@ class RecordTransitions(BatchWrapper):
         self._observations, self._sends = _Log(), _Log()
         self._extra_paths: list[tuple[Any, ...]] = []
         self._before_sending: Any = None  # what a `step` is about to send
+        self._shown_at: Array
+        self._sent_at: Array
         super().__init__(envs)
         self._action_tree = Tree(envs.single_action_space)
         self._split = arguments.ActionSplitter(envs.single_action_space)

@@ -194,3 +194,31 @@ def test_snippet(code):
 
 def test_released_names():
     released.check("shmvec.adapters.ding")
+
+
+class Odd(Walk):
+    def step(self, action):
+        if action == 1:
+            return BaseEnvTimestep(None, None, None, {"abnormal": True})
+        infos = [{"eval_episode_return": 1.0}, {"eval_episode_return": -1.0}]
+        return BaseEnvTimestep(self.observe(), np.ones((2, 1)), True, infos)
+
+
+def test_seeded_action_spaces_and_the_infos_of_two_players():
+    seen = []
+    for cls in (PoolEnvManager, BaseEnvManager):
+        with contextlib.closing(cls([lambda: Odd(2)] * 2, cls.default_config())) as envs:
+            envs.seed(7)
+            draws = [envs.action_space.sample() for _ in range(40)]
+            envs.launch()
+            seen.append((draws, envs.step({0: 0, 1: 0})[1].info, envs._episode_num))
+    assert seen[0] == seen[1]
+
+
+def test_an_envs_own_abnormal_step_waits_for_a_reset():
+    config = PoolEnvManager.default_config()
+    with contextlib.closing(PoolEnvManager([lambda: Odd(2)] * 2, config)) as envs:
+        envs.launch()
+        assert envs.step({0: 0, 1: 1})[1].info["abnormal"] and list(envs.ready_obs) == [0]
+        envs.reset({1: {}})
+        assert sorted(envs.ready_obs) == [0, 1]

@@ -123,3 +123,32 @@ def test_what_would_block_for_ever_raises():
         for call in (envs.recv, lambda: envs.reset([0]), lambda: envs.step([0], [1])):
             with pytest.raises(ValueError, match="in flight"):
                 call()
+
+
+def test_the_lesser_calls_equal_envpools():
+    def look(module):
+        envs = module.make_gym("CartPole-v1", num_envs=3, seed=-5, render_mode="rgb_array")
+        envs.reset()
+        _, info = envs.reset(options={"reset_mask": np.array([False, True, True])})
+        seen = [info["env_id"].tolist(), len(envs.render()), len(envs.render(env_ids=[0, 2]))]
+        seen += [envs.spec.config._asdict()["num_envs"], "Pong-v5" in module.list_all_envs()]
+        gymnasium.Wrapper(envs).close()
+        return seen
+
+    assert look(adapter) == look(envpool)
+
+
+@pytest.mark.parametrize("module", [adapter, envpool], ids=["ours", "EnvPool"])
+def test_a_lost_life_keeps_the_frame_stack(module):
+    envs, noop = module.make_gymnasium("Breakout-v5", episodic_life=True), np.zeros(1, int)
+    envs.reset()
+    while not (last := envs.step(noop))[2][0]:
+        pass
+    assert np.array_equal(envs.step(noop)[0][0, :3], last[0][0, 1:])
+    envs.close()
+
+
+@pytest.mark.parametrize("task", ["Backgammon-v5", "TicTacToe3d-v5", "VideoCheckers-v5"])
+def test_atari_games_with_odd_names_or_actions_start(task):
+    with adapter.make_gymnasium(task) as envs:
+        assert envs.reset()[0].shape == envs.step(np.zeros(1, int))[0].shape == (1, 4, 84, 84)

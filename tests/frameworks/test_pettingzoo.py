@@ -13,7 +13,7 @@ from tests.envs import counters
 from tests.frameworks import require
 
 pettingzoo, _, _ = require("pettingzoo"), require("mpe2"), require("stable_baselines3")
-from mpe2 import simple_adversary_v3, simple_spread_v3
+from mpe2 import simple_adversary_v3, simple_spread_v4
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecMonitor
 
@@ -62,7 +62,7 @@ def knights():
     return game.parallel_env(spawn_delay=3, max_cycles=150)
 
 
-@pytest.mark.parametrize("factory", [simple_spread_v3.parallel_env, Relay, knights])
+@pytest.mark.parametrize("factory", [simple_spread_v4.parallel_env, Relay, knights])
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_rows_equal_plain_games(factory, mode):
     games = [factory() for _ in range(2)]
@@ -112,7 +112,7 @@ def test_wrappers_skip_agents_that_are_not_playing(mode, first_k):
 
 
 def test_state_render_and_first_k_by_game():
-    factory = functools.partial(simple_spread_v3.parallel_env, render_mode="rgb_array")
+    factory = functools.partial(simple_spread_v4.parallel_env, render_mode="rgb_array")
     with ParallelVectorEnv([factory] * 3) as envs:
         envs.send_reset(seed=0)
         batch = envs.recv(3)
@@ -126,8 +126,8 @@ def test_state_render_and_first_k_by_game():
 def test_what_cannot_work_names_the_cure():
     for cls, factory, cure in [
         (ParallelVectorEnv, simple_adversary_v3.parallel_env, r"adversary_0.*pad_observations"),
-        (ParallelVectorEnv, simple_spread_v3.env, "aec_to_parallel"),
-        (shmvec.AsyncVectorEnv, simple_spread_v3.parallel_env, "ParallelVectorEnv"),
+        (ParallelVectorEnv, simple_spread_v4.env, "aec_to_parallel"),
+        (shmvec.AsyncVectorEnv, simple_spread_v4.parallel_env, "ParallelVectorEnv"),
     ]:
         with pytest.raises((TypeError, ValueError), match=cure):
             cls([factory])
@@ -154,7 +154,7 @@ def test_ppo_improves_on_simple_spread():
     import torch
 
     torch.set_num_threads(1)
-    factory = functools.partial(simple_spread_v3.parallel_env, N=2)
+    factory = functools.partial(simple_spread_v4.parallel_env, N=2)
     envs = VecMonitor(as_vec_env(ParallelVectorEnv([factory] * 16, autoreset_mode="SameStep")))
     model = PPO(
         "MlpPolicy",

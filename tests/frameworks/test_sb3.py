@@ -85,8 +85,12 @@ def test_attributes_methods_and_options():
             envs.get_attr("nothing")
         assert envs.env_is_wrapped(Monitor) == [False] * 3
         assert envs.env_is_wrapped(gymnasium.Wrapper, [1]) == [True]
-        assert envs.env_method("run", lambda _: "torch" in sys.modules) == [False] * 3
     envs.close()
+
+
+def test_clean_workers_do_not_import_torch():
+    with contextlib.closing(SubprocVecEnv(counters(2), "forkserver")) as envs:
+        assert envs.env_method("run", lambda _: "torch" in sys.modules) == [False] * 2
 
 
 def test_a_lost_episode_is_a_timeout():
@@ -170,3 +174,20 @@ def test_a_tensor_keeps_its_batch():
 
 def test_released_names():
     released.check("shmvec.adapters.sb3")
+
+
+@pytest.mark.parametrize(
+    ("space", "actions"),
+    [
+        (spaces.Tuple([spaces.Discrete(9)] * 2), [(1, 2), (3, 4)]),
+        (spaces.Tuple([spaces.Discrete(9)] * 2), np.array([[1, 2], [3, 4]])),
+        (spaces.Dict(a=spaces.Discrete(9)), [{"a": 1}, {"a": 2}]),
+    ],
+)
+def test_nested_actions_come_one_for_each_env(space, actions):
+    seen = []
+    for cls in (SubprocVecEnv, vec_env.DummyVecEnv):
+        with contextlib.closing(cls([lambda: Sampler(spaces.Discrete(2), space)] * 2)) as envs:
+            envs.reset()
+            seen.append([info["action"] for info in envs.step(actions)[3]])
+    assert seen[0] == seen[1]

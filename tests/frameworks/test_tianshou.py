@@ -321,3 +321,22 @@ def test_a_users_own_mixin():
 
 def test_released_names():
     released.check("shmvec.adapters.tianshou")
+
+
+def test_done_flags_for_each_agent():
+    factories, results = [lambda: Scripted(reward=[1.0, 2.0], done=[True, False])] * 2, []
+    for cls in (adapter.SubprocVectorEnv, tianshou.env.DummyVectorEnv):
+        with contextlib.closing(cls(factories)) as envs:
+            envs.reset()
+            results.append(envs.step([0, 0])[:4])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("module", ["shmvec.adapters.envpool", "envpool"])
+def test_normalising_envpools_api(module):
+    results = []
+    for cls in (adapter.VectorEnvNormObs, tianshou.env.VectorEnvNormObs):
+        with contextlib.closing(require(module).make_gymnasium("Pendulum-v1", num_envs=3)) as pool:
+            (envs := cls(pool)).reset()
+            results.append([envs.step(np.zeros((3, 1)))[0] for _ in range(5)])
+    assert_allclose(*results, atol=1e-3)
