@@ -12,7 +12,7 @@ from shmvec.wrappers._evaluate import evaluate
 from shmvec.wrappers._pass import EpisodeResult
 from shmvec.wrappers._transitions import Transitions
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncVectorEnv",

@@ -100,7 +100,7 @@ def _start_grouped(
             raise _NeedsOwnProcessError(need.reason)
         return _start(factories, options, context, may_regroup)
     except _NeedsOwnProcessError as error:
-        _log.info("Giving each env a process of its own, because %s.", error)
+        _log.info("Giving each env a process of its own, because %s.", str(error))
     return _start(
         factories, dataclasses.replace(options, num_workers=len(factories)), context, False
     )
