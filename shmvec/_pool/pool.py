@@ -554,7 +554,7 @@ class Pool:
         self._working = True
         if ledger.faults:
             error = reports.faults(ledger.faults.values(), lost=())
-            _log.warning("A discarded result of %s: %r", name_envs(ledger.faults), error)
+            _log.warning("A discarded result of %s: %s", name_envs(ledger.faults), repr(error))
         ledger.forget_rows()
         self._working = False
 

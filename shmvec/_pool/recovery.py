@@ -87,7 +87,7 @@ class Recovery:
         elif worker in ledger.asked:
             ledger.accept_answer(worker, ledger.asked[worker].id, error)
         else:
-            _log.warning("%s", error)
+            _log.warning("%s", str(error))
         self._replace(worker)
 
     def after_interrupt(self) -> None:
@@ -106,7 +106,7 @@ class Recovery:
         if not (reported or self._history.allows_restart(worker, culprit)):
             add_note(error, _GAVE_UP)
             return False
-        _log.warning("Restarting worker %d: %s", worker, error)
+        _log.warning("Restarting worker %d: %s", worker, str(error))
         owed = self._ledger.write_off(worker)
         self._replace(worker)
         self._replay(worker, [each for each in owed if each not in reported])

@@ -231,7 +231,7 @@ class FiniteEpisodes(Wrapper):
             except Exception as error:
                 if not lost_envs(error) or is_interrupt(error):
                     raise
-                _log.warning("A discarded result: %r", error)
+                _log.warning("A discarded result: %s", repr(error))
         self.env.send_reset([], None, arguments.Episodes([], self._records))
 
     def _current(self) -> Pass:
