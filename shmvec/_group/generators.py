@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._group import activity
+from shmvec._group import activity, numpy_state
 from shmvec._group.member import Member
 
 _log = logging.getLogger("shmvec")
@@ -28,7 +28,7 @@ _TRIAL_TURNS = 8  # for each env
 def callers_entropy() -> tuple[int, ...]:
     """Return a number for each generator that follows from its state, and leave that as it is."""
     torch_seed = sys.modules["torch"].initial_seed() if "torch" in sys.modules else None
-    states = (random.getstate(), _numpy_state(), random.SystemRandom().random())
+    states = (*positions(), random.SystemRandom().random())
     states = (*states[:2], states[2] if torch_seed is None else torch_seed)
     digests = (hashlib.blake2b(pickle.dumps(state), digest_size=16).digest() for state in states)
     return tuple(int.from_bytes(digest, "little") for digest in digests)
@@ -45,17 +45,9 @@ def _seed_torch(entropy: int, env_id: int, rebuilds: int) -> None:
         sys.modules["torch"].default_generator.manual_seed(_seed(entropy, env_id, rebuilds))
 
 
-def positions() -> Any:
-    return random.getstate(), _numpy_position(_numpy_state())
-
-
-def _numpy_state() -> Any:
-    return np.random.get_state(legacy=False)
-
-
-def _numpy_position(state: Any) -> Any:
-    inner = state["state"]
-    return state["has_gauss"], [np.asarray(inner[name]).tobytes() for name in inner]
+def positions() -> tuple[Any, bytes]:
+    """Unlike `numpy_state.save`, this is safe while other threads draw."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 class _Generator:
@@ -63,9 +55,8 @@ class _Generator:
 
     def __init__(self, module: Any, entropy: int) -> None:
         self.module, self.entropy = module, entropy
-        self.is_numpy = module is np.random
-        self.get = _numpy_state if self.is_numpy else random.getstate
-        self.set = np.random.set_state if self.is_numpy else random.setstate
+        self.get: Any = numpy_state.save if module is np.random else random.getstate
+        self.set: Any = numpy_state.restore if module is np.random else random.setstate
         self.seed = module.seed
         self.states: dict[int, Any] = {}
         self.swapped = True
@@ -74,9 +65,6 @@ class _Generator:
         self.untouched: Any = None  # that state, if the env had not drawn from it yet
         self.originals: dict[str, Any] = {}  # the functions that traps stand in for
 
-    def position(self) -> Any:
-        return _numpy_position(self.get()) if self.is_numpy else self.get()
-
     def hand_to(self, env_id: int, builds: int) -> None:
         self.put_away()
         self.holder = env_id
@@ -84,13 +72,11 @@ class _Generator:
             self.set(self.states[env_id])
         else:
             self.seed(_seed(self.entropy, env_id, builds))
-            self.untouched = self.position()
+            self.untouched = self.get()
 
     def put_away(self) -> None:
-        if self.holder is not None and (
-            self.untouched is None or self.untouched != self.position()
-        ):
-            self.states[self.holder], self.used = self.get(), True
+        if self.holder is not None and (state := self.get()) != self.untouched:
+            self.states[self.holder], self.used = state, True
         self.holder = self.untouched = None
 
 
@@ -125,7 +111,7 @@ class Generators:
     def look(self) -> None:
         """Notice draws that got past a trap, through a function that was bound before it."""
         for generator in self._all:
-            if not generator.swapped and generator.position() != generator.untouched:
+            if not generator.swapped and generator.get() != generator.untouched:
                 _log.warning(
                     "Envs that share a worker have begun to draw from the global %s. Their first "
                     "draws came from one stream. Pass num_workers=num_envs to avoid that.",
@@ -144,7 +130,7 @@ class Generators:
         self.hand_to(env_id)
 
     def _suspend(self, generator: _Generator) -> None:
-        generator.swapped, generator.untouched = False, generator.position()
+        generator.swapped, generator.untouched = False, generator.get()
         if "numba" in sys.modules:  # it compiles these functions, and knows them by identity
             return
         for name in generator.module.__all__:
