@@ -109,7 +109,7 @@ SCRIPTS = {
             def reset(self, *, seed=None, options=None):
                 np.random.seed(seed), seed_random(seed)
                 return super().reset(seed=seed)
-            def look(self): return np.random.normal() + normal() + random()
+            def look(self): return np.random.rand() + normal() + random()
         result = seen([Env] * 4)""",
     "a script's class in a call": """
         import enum
