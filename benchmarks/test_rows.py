@@ -10,10 +10,10 @@ from shmvec._bench import subjects
 from tests.frameworks import require
 
 
-@pytest.mark.parametrize(("size", "bar"), [(256, None), (1024, None), (4096, None), (16384, 1.4)])
-def test_shards(size, bar, race):
+@pytest.mark.parametrize("size", [256, 1024, 4096, 16384, 65536, 262144])
+def test_shards(size, race):
     ratio = race(peers.numpy_cartpoles(size))(peers.SHARDED, peers.UNSHARDED)
-    assert bar is None or ratio >= bar  # the smaller sizes show where sharding starts to pay
+    assert size != 16384 or ratio >= 1.4  # the other sizes show where sharding starts to pay
 
 
 def spread():

@@ -4,7 +4,7 @@ import pytest
 import shmvec
 
 
-@pytest.fixture(params=["linux", "portable"])
+@pytest.fixture(params=["linux", pytest.param("portable", marks=pytest.mark.slow)])
 def platform(request, monkeypatch):
     """Run a test once more without the calls that macOS lacks."""
     if request.param == "portable":
