@@ -9,7 +9,8 @@ import ctypes
 import pickle
 
 # By name, as generators.py may put traps in their place on the module.
-from numpy.random import MT19937, get_bit_generator, get_state, set_state, standard_normal
+from numpy.random import MT19937, get_state, set_state, standard_normal
+from numpy.random.mtrand import get_bit_generator
 
 _TWISTER_BYTES = 624 * 4 + 4  # numpy's mt19937_state: the words, and the position in them
 _ANY_WORDS = [1] * 624
