@@ -77,6 +77,8 @@ class Log:
                     fields = json.loads(line.decode("utf-8-sig"))
                 except ValueError:
                     damaged = number
+                    if b"\r" in line.strip():  # many lines, which must not pass for a cut one
+                        raise self._refusal(number, "has a bare CR: end lines with LF") from None
                     if not self._may_be_cut(line, is_header=not sound):
                         raise self._refusal(number, "is not of an evaluation log") from None
                     continue
@@ -98,7 +100,7 @@ class Log:
             raise self._refusal(number, "is not the header of an evaluation log")
         if fields.get("version") != LOG_VERSION:
             raise self._refusal(
-                number, f"has version {fields.get('version')}: it needs a newer shmvec"
+                number, f"has version {fields.get('version')!r}: it needs a newer shmvec"
             )
         for name, value in self._header.items():
             if fields.get(name) != value:

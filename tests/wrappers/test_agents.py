@@ -238,3 +238,13 @@ def test_no_flipped_bit_changes_loaded_statistics():
         except ValueError:
             continue
         assert (loaded.count, loaded.mean, loaded.var) == (good.count, good.mean, good.var)
+
+
+def test_a_log_with_bare_carriage_returns_is_refused_and_left_alone(tmp_path):
+    log = tmp_path / "log"
+    with shmvec.AsyncVectorEnv([Counter], num_workers=0) as envs:
+        shmvec.evaluate(envs, zeros, 2, log=log)
+        log.write_bytes(saved := log.read_bytes().replace(b"\n", b"\r"))
+        with pytest.raises(ValueError, match="bare CR"):
+            shmvec.evaluate(envs, zeros, 2, log=log)
+    assert log.read_bytes() == saved
