@@ -196,6 +196,11 @@ def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
             "no neighbour."
         )
     share_workers = size > len(stats.busy) and not facts.threaded
+    if facts.envs_wait is not None:
+        cure = f"Pass threaded=True, or num_workers={size}, to let them all wait at once."
+        return f"The envs mostly wait, for {facts.envs_wait:.0%} of a step. " + (
+            cure if share_workers else "They do so at once already, so raise num_envs."
+        )
     loads = np.bincount(facts.worker_of, spent)
     if share_workers and loads.max() > 1.6 * loads.min() and stats.busy.max() > 0.5:
         return (
@@ -203,11 +208,6 @@ def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
             f"{stats.busy.max():.0%} of the time, and worker {loads.argmin()} "
             f"{stats.busy.min():.0%}. Mix slow and quick envs in env_fns, or change num_workers, "
             "or use send and recv(k)."
-        )
-    if facts.envs_wait is not None:
-        cure = f"Pass threaded=True, or num_workers={size}, to let them all wait at once."
-        return f"The envs mostly wait, for {facts.envs_wait:.0%} of a step. " + (
-            cure if share_workers else "They do so at once already, so raise num_envs."
         )
     if stats.busy.mean() < 0.5:
         return (
