@@ -16,6 +16,7 @@ from shmvec._group import activity
 from shmvec._transport.base import CutOff, Events, Threads, Transport
 from shmvec._transport.shm import system
 from shmvec._transport.shm.bundle import Bundle
+from shmvec._transport.shm.cores import Cores
 from shmvec._transport.shm.launcher import TemplateProcess
 from shmvec._transport.shm.link import Link
 from shmvec._transport.shm.relay import Relay
@@ -77,7 +78,7 @@ class ShmTransport(Transport):
             self._selector = selectors.DefaultSelector()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._tally = Tally(control, len(self.groups))
-        self._spinner = Spinner(self._tally.finished_at)
+        self._spinner = Spinner(self._tally.finished_at, Cores(self._tally.cores).offer_own)
         self._blocks = [Block(control, wire) for wire in wiring.wires]
         self._links = [Link(at, block, self._tally, 1) for at, block in enumerate(self._blocks)]
         for block in self._blocks:

@@ -15,11 +15,11 @@ from shmvec._group.group import Group
 from shmvec._group.threads import ThreadedGroup
 from shmvec._transport.shm import system
 from shmvec._transport.shm.channel import PICKLED
-from shmvec._transport.shm.home_core import HomeCore
+from shmvec._transport.shm.cores import Cores
 from shmvec._transport.shm.spinner import Spinner
 from shmvec._transport.shm.wiring import Block, Tally, Wiring
 
-_HOME_CHECK_SECONDS = 0.002
+_CORE_CHECK_SECONDS = 0.002
 
 
 class Server:
@@ -50,7 +50,7 @@ class Server:
         cells, acquire, number = block.requests.cells, self._requests.acquire, self._first_number
         look_at = 0.0
         finished_at = self._tally.finished_at
-        home = HomeCore(self._worker, len(self._tally.replies))
+        cores = Cores(self._tally.cores)
         while True:
             if sent[0] > number or spinner.wait(sent, number + 1):
                 acquire()  # it was posted before it was counted, so this does not wait
@@ -68,8 +68,8 @@ class Server:
             finished_at[0] = now = monotonic()
             self.publish(reply)
             if now > look_at:
-                look_at = now + _HOME_CHECK_SECONDS
-                home.go_back()
+                look_at = now + _CORE_CHECK_SECONDS
+                cores.take_offer(self._worker)
 
     def finish(self, reply: Reply) -> None:
         self._block.finished[0] += 1

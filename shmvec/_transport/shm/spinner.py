@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import sched_yield
 from time import monotonic
 
@@ -13,6 +13,7 @@ _OWN_LAP_SECONDS = 0.00005  # the rest of a longer yield was another process's t
 _SLICE_SECONDS, _LATE_SECONDS = 0.0012, 0.0003
 _MAX_CROWDED_REST, _MAX_MISSED_REST = 2048, 256
 _UNTIMED_WAITS = 16
+_IDLE_LAPS = 32
 _FORGIVEN_MISSES = 3  # in a row, as one slow step proves little
 _FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost slice
 
@@ -20,10 +21,14 @@ _FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost sl
 class Spinner:
     """When spins keep expiring or losing the core, it sits out twice as many waits each time.
 
-    `happened_at[0]` is the time of the awaited event, if that is known.
+    `happened_at[0]` is the time of the awaited event, if that is known. `on_idle` is called after
+    a spin during which nobody else wanted the core.
     """
 
-    def __init__(self, happened_at: Sequence[float] = (0.0,)) -> None:
+    def __init__(
+        self, happened_at: Sequence[float] = (0.0,), on_idle: Callable[[], object] = int
+    ) -> None:
+        self._on_idle = on_idle
         self._happened_at = happened_at
         self._rest = self._untimed = 0
         self._penalty = 0.0
@@ -39,11 +44,11 @@ class Spinner:
         elif self._rest:
             self._rest -= 1
             return sum(counts) >= total
-        spent, now = 0.0, monotonic()
+        laps, spent, now = 0, 0.0, monotonic()
         while spent < _SPIN_SECONDS:
             sched_yield()
             before, now = now, monotonic()
-            lap = now - before
+            lap, laps = now - before, laps + 1
             if sum(counts) >= total:
                 if lap > _SLICE_SECONDS and now - self._happened_at[0] > _LATE_SECONDS:
                     self._penalty = min(2 * self._penalty + 0.25, _MAX_CROWDED_REST)
@@ -52,6 +57,8 @@ class Spinner:
                     self._penalty *= _FORGIVEN_BY
                     self._misses = 0
                     self._untimed = self._untimed or _UNTIMED_WAITS * (self._penalty < 0.1)
+                    if laps > _IDLE_LAPS:
+                        self._on_idle()
                 return True
             spent += lap if lap < _OWN_LAP_SECONDS else _OWN_LAP_SECONDS
         self._misses += 1

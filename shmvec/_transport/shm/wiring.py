@@ -35,12 +35,17 @@ class Tally:
     """The start of the control segment, which all workers share. See `Server.publish`."""
 
     def __init__(self, control: Any, num_workers: int) -> None:
-        words = memoryview(control)[: _LINE + 8 + 8 * num_workers].cast("q")
+        words = memoryview(control)[: _tally_bytes(num_workers)].cast("q")
         self.awaited = words[0:1]  # by the caller: the sum of `replies` that it sleeps until, or 0
         self.closing = words[1:2]  # by the caller: the next post is no request, but the end
         # By any worker: when a request was last finished. It only steers the spin.
         self.finished_at: Any = memoryview(control)[_LINE : _LINE + 8].cast("d")
-        self.replies = words[_LINE // 8 + 1 :]  # by each worker: how many it has sent
+        self.replies = words[_LINE // 8 + 1 :][:num_workers]  # by each worker: how many it has sent
+        self.cores = words[-num_workers - 1 :]  # see cores.py
+
+
+def _tally_bytes(num_workers: int) -> int:
+    return _LINE + 2 * (num_workers // 8 + 1) * _LINE
 
 
 class Wire(NamedTuple):
@@ -101,7 +106,7 @@ class Wiring:
         self.arrays = self._own(system.new_file(self.features))
         self.reply_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
         self.status_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
-        self.control_bytes = 2 * _LINE + len(groups) // 8 * _LINE
+        self.control_bytes = _tally_bytes(len(groups))
         for env_ids in groups:
             spills = [self._own(system.new_file(self.features)) for _ in range(2)]
             marks = 1 + len(env_ids) * threaded
