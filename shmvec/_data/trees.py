@@ -65,6 +65,8 @@ class Tree:
 
     def flatten(self, value: Any, what: str) -> list[Any]:
         """Return the value at each leaf. `what` names `value` if its structure is wrong."""
+        if self.is_leaf:
+            return [value]
         found: list[Any] = []
         _flatten(self._outline, value, what, (), found)
         return found
@@ -92,9 +94,6 @@ def _nest(outline: Any, values: Iterator[Any]) -> Any:
 
 
 def _flatten(outline: Any, value: Any, what: str, path: Path, found: list[Any]) -> None:
-    if outline is None:
-        found.append(value)
-        return
     is_dict = type(outline) is dict
     if not is_dict and not (hasattr(value, "__len__") and len(value) == len(outline)):
         raise BadValueError(

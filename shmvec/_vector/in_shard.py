@@ -20,7 +20,7 @@ from shmvec._errors import BadValueError
 from shmvec._vector.batch import HAS_FIRST_ROWS
 
 INFOS: Final = "infos"
-_SCALARS = [Leaf((), (), np.dtype(kind)) for kind in (np.float64, np.bool_, np.bool_)]
+_SCALARS = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
 
 
 class ShardFacts(NamedTuple):
@@ -31,6 +31,8 @@ class ShardFacts(NamedTuple):
 
 
 class Shard:
+    COLUMNS = (np.float64, np.bool_, np.bool_, np.bool_)  # what follows the observation's leaves
+
     def __init__(self, factory: Callable[[], Any]) -> None:
         self.envs = envs = factory()
         if not isinstance(envs, VectorEnv):
@@ -44,6 +46,12 @@ class Shard:
         self.metadata = ShardFacts(self.size, dict(envs.metadata))
         self.render_mode = envs.render_mode
         self._trees = Tree(self.observation_space), Tree(self.action_space)
+        leaves = [(leaf, "observation") for leaf in self._trees[0].leaves]
+        leaves += [(Leaf((), (), np.dtype(kind)), name) for name, kind in _SCALARS.items()]
+        self._expected = [
+            (leaf._replace(shape=(self.size, *leaf.shape)), f"a shard's {name}")
+            for leaf, name in leaves
+        ]
         mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._resets_on_step = mode is AutoresetMode.NEXT_STEP
         self._due = self._none = np.zeros(self.size, np.bool_)
@@ -65,7 +73,7 @@ class Shard:
                         f"{type(self.envs.unwrapped).__name__} ignores options['reset_mask'], and "
                         "has reset other rows too. Reset its shards whole."
                     )
-            return packed, _boxed(result[1])
+            return packed, boxed(result[1])
 
         return _then(self.envs.reset(seed=seed, options=options), finish)
 
@@ -76,32 +84,49 @@ class Shard:
     def close(self) -> Any:
         return self.envs.close()
 
+    def set_width(self, width: int) -> None:
+        self.width = width
+
+    def ask(self, name: str) -> Any:
+        return getattr(self.envs, name)()
+
+    def call_for_rows(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+        """Ask the shard's own envs if it can. Otherwise each row gets the shard's one answer."""
+        core = self.envs.unwrapped
+        if hasattr(core, "call"):
+            return list(core.call(name, *args, **kwargs))
+        return [one_answer(self.envs, name, args, kwargs)] * self.size
+
+    def set_for_rows(self, name: str, values: list[Any]) -> None:
+        core = self.envs.unwrapped
+        if hasattr(core, "set_attr"):
+            core.set_attr(name, values)
+        else:
+            setattr(core, name, one_value(name, values))
+
     def _stepped(self, result: Any) -> Any:
         obs, *scalars, infos = result
         first = infos["first"] if self.metadata.metadata.get(HAS_FIRST_ROWS) else self._due
         packed = self._packed(obs, scalars, first)
         if self._resets_on_step:
             self._due = (packed[-3] | packed[-2])[: self.size]
-        return packed, 0.0, False, False, _boxed(infos)
+        return packed, 0.0, False, False, boxed(infos)
 
     def _packed(self, obs: Any, scalars: Any, first: Any) -> tuple[Any, ...]:
-        tree = self._trees[0]
-        leaves = tree.flatten(obs, "observation")
-        self._obs = [
-            self._checked(*pair, "observation") for pair in zip(leaves, tree.leaves, strict=True)
-        ]
-        names = ("rewards", "terminated", "truncated")
-        parts = [*self._obs, *map(self._checked, scalars, _SCALARS, names), first]
-        return tuple(parts if self.size == self.width else [padded(x, self.width) for x in parts])
+        values = (*self._trees[0].flatten(obs, "observation"), *scalars)
+        parts = [_checked(x, *expected) for x, expected in zip(values, self._expected, strict=True)]
+        self._obs = parts[: -len(_SCALARS)]
+        if self.size == self.width:
+            return *parts, first
+        return tuple(padded(part, self.width) for part in (*parts, first))
 
-    def _checked(self, value: Any, leaf: Leaf, what: str) -> Any:
-        if leaf.dtype is not None:
-            return checked(
-                value, leaf._replace(shape=(self.size, *leaf.shape)), f"a shard's {what}"
-            )
-        if len(value) != self.size:
-            raise BadValueError(f"a shard of {self.size} rows gave {len(value)} of its {what}")
-        return tuple(value)
+
+def _checked(value: Any, leaf: Leaf, what: str) -> Any:
+    if leaf.dtype is not None:
+        return checked(value, leaf, what)
+    if len(value) != leaf.shape[0]:
+        raise BadValueError(f"{what} has {len(value)} rows; expected {leaf.shape[0]}")
+    return tuple(value)
 
 
 def padded(leaf: Any, width: int) -> Any:
@@ -112,13 +137,13 @@ def padded(leaf: Any, width: int) -> Any:
     return wide
 
 
-def _boxed(infos: dict[str, Any]) -> dict[str, Any]:
+def boxed(infos: dict[str, Any]) -> dict[str, Any]:
     return {INFOS: [infos]} if infos else {}
 
 
 def _then(result: Any, finish: Callable[[Any], Any]) -> Any:
     """Return `finish(result)`, or a coroutine for it if the shard's method is `async def`."""
-    if not inspect.isawaitable(result):
+    if type(result) is tuple or not inspect.isawaitable(result):
         return finish(result)
 
     async def later() -> Any:
@@ -127,32 +152,12 @@ def _then(result: Any, finish: Callable[[Any], Any]) -> Any:
     return later()
 
 
-def set_width(shard: Shard, width: int) -> None:
-    shard.width = width
-
-
-def call_for_rows(shard: Shard, name: str, args: Any, kwargs: Any) -> list[Any]:
-    """Ask the shard's own envs if it can. Otherwise each row gets the shard's one answer."""
-    core = shard.envs.unwrapped
-    if hasattr(core, "call"):
-        return list(core.call(name, *args, **kwargs))
-    found = getattr(shard.envs if hasattr(shard.envs, name) else core, name)
-    return [found(*args, **kwargs) if callable(found) else found] * shard.size
-
-
-def set_for_rows(shard: Shard, name: str, values: list[Any]) -> None:
-    core = shard.envs.unwrapped
-    if hasattr(core, "set_attr"):
-        core.set_attr(name, values)
-    else:
-        setattr(core, name, one_value(name, values))
+def one_answer(env: Any, name: str, args: Any, kwargs: Any) -> Any:
+    found = getattr(env if hasattr(env, name) else env.unwrapped, name)
+    return found(*args, **kwargs) if callable(found) else found
 
 
 def one_value(name: str, values: list[Any]) -> Any:
     if not all(each is values[0] or np.array_equal(each, values[0]) for each in values):
         raise ValueError(f"rows that share one {name!r} cannot be given different values")
     return values[0]
-
-
-def call_shard(shard: Shard, name: str) -> Any:
-    return getattr(shard.envs, name)()

@@ -43,6 +43,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
     """
 
     _noun = "shard"
+    _kind: Any = in_shard.Shard  # what stands for a shard in its worker
 
     def __init__(
         self,
@@ -59,9 +60,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         threaded: bool = False,
     ) -> None:
         factories = listed(vector_env_fns)
-        shards: list[Any] = [
-            functools.partial(in_shard.Shard, x) if callable(x) else x for x in factories
-        ]
+        shards = [self._in_worker(x) if callable(x) else x for x in factories]
         super().__init__(
             shards,
             *(shared_memory, copy, context),
@@ -73,6 +72,9 @@ class ShardedVectorEnv(AsyncVectorEnv):
             threaded=threaded,
         )
         self.env_fns = factories
+
+    def _in_worker(self, factory: Callable[[], Any]) -> Any:
+        return functools.partial(self._kind, factory)
 
     def _attach(self) -> None:
         shards, pool = self._pool.descriptions, self._pool
@@ -90,8 +92,8 @@ class ShardedVectorEnv(AsyncVectorEnv):
         self._split = arguments.ActionSplitter(self.single_action_space)
         self._split_all = functools.partial(_by_shard, self._split, sizes.tolist(), self._width)
         widths = [(self._width,)] * len(sizes)
-        pool.call(in_shard.set_width, self._all_shards, widths, "construction", "the width")
-        scalars = [Leaf((), (), np.dtype(kind)) for kind in (float, bool, bool, bool)]
+        pool.call(self._kind.set_width, self._all_shards, widths, "construction", "the width")
+        scalars = [Leaf((), (), np.dtype(kind)) for kind in self._kind.COLUMNS]
         pool.attach(
             _blocks([*self._tree.leaves, *scalars], self._width),
             _blocks(Tree(self.single_action_space).leaves, self._width),
@@ -112,11 +114,14 @@ class ShardedVectorEnv(AsyncVectorEnv):
             return super().reset(seed=seed, options=options)
 
     def step(self, actions: Any) -> StepResult:
-        with self._naming_rows():
+        try:  # `_naming_rows`, which would cost a step ten microseconds
             if "step" in self._own_halves:
                 return super().step(actions)
             self._require_idle("step")
             return self._as_step(self._pool.step_all(self._split_all(actions)))
+        except Exception as error:
+            self._name_rows(error)
+            raise
 
     def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
         """See `AsyncVectorEnv.send_reset`. The ids must be those of whole shards."""
@@ -178,7 +183,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         rows = iter(values if order is None else [values[at] for at in order])
         each = [(name, list(itertools.islice(rows, self._sizes[shard]))) for shard in shards]
         with self._naming_rows():
-            self._pool.call(in_shard.set_for_rows, shards, each, f"set_attr({name!r})", name)
+            self._pool.call(self._kind.set_for_rows, shards, each, f"set_attr({name!r})", name)
 
     def render(self) -> tuple[Any, ...]:
         """Return the frames of all shards."""
@@ -194,7 +199,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         self._require_idle(name)
         with self._naming_rows():
             each = [(name,)] * len(self._sizes)
-            return self._pool.call(in_shard.call_shard, self._all_shards, each, name)
+            return self._pool.call(self._kind.ask, self._all_shards, each, name)
 
     def _finish(self, name: str, wait: Callable[[Any, Any], Any], timeout: float | None) -> Any:
         with self._naming_rows():
@@ -202,7 +207,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
 
     def _method_call(self, name: str, args: Any, kwargs: Any, ids: Any = None) -> tuple[Any, ...]:
         ids = self._all_shards if ids is None else ids
-        return in_shard.call_for_rows, *super()._method_call(name, args, kwargs, ids)[1:]
+        return self._kind.call_for_rows, *super()._method_call(name, args, kwargs, ids)[1:]
 
     def _called(self, results: list[Any]) -> tuple[Any, ...]:
         return tuple(itertools.chain(*results))
@@ -255,12 +260,15 @@ class ShardedVectorEnv(AsyncVectorEnv):
         try:
             yield
         except Exception as error:
-            if "env_ids" in vars(error) and "_names_rows" not in vars(error):
-                shards, lost = vars(error)["env_ids"], self._rows_of(lost_envs(error)).tolist()
-                blame(error, self._rows_of(shards).tolist(), lost)
-                add_note(error, f'Above, "env" means {self._noun}. `env_ids` holds its rows.')
-                vars(error)["_names_rows"] = True
+            self._name_rows(error)
             raise
+
+    def _name_rows(self, error: Exception) -> None:
+        if "env_ids" in vars(error) and "_names_rows" not in vars(error):
+            shards, lost = vars(error)["env_ids"], self._rows_of(lost_envs(error)).tolist()
+            blame(error, self._rows_of(shards).tolist(), lost)
+            add_note(error, f'Above, "env" means {self._noun}. `env_ids` holds its rows.')
+            vars(error)["_names_rows"] = True
 
     def _as_reset(self, rows: Rows) -> tuple[Any, dict[str, Any]]:
         obs, *_, batched = self._joined(rows)
@@ -274,30 +282,33 @@ class ShardedVectorEnv(AsyncVectorEnv):
         return Batch(self._rows_of(rows.env_ids), *self._joined(rows))
 
     def _joined(self, rows: Rows) -> tuple[Any, Array, Array, Array, Array, dict[str, Any]]:
-        sizes = self._sizes[list(rows.env_ids)].tolist()
-        *leaves, rewards, terminated, truncated, first = (_unpadded(x, sizes) for x in rows.obs)
-        own = rows.env_infos() if rows.blocks or rows.extras else [{}] * len(sizes)
-        parts = [info.get(in_shard.INFOS, [{}])[0] for info in own]
-        start = 0
-        for at, size in enumerate(sizes):
-            if own[at].get("restarted"):
-                lost = slice(start, start + size)
-                rewards[lost], terminated[lost], truncated[lost], first[lost] = (
-                    0,
-                    False,
-                    True,
-                    False,
-                )
-                parts[at] = parts[at] | self._lost_infos(size, rows.finals().get(at))
-            start += size
-        batched = infos.concatenate(parts, sizes) if any(parts) else {}
-        return self._tree.unflatten(leaves), rewards, terminated, truncated, first, batched
+        sizes = [*map(self._sizes.item, rows.env_ids)]
+        parts, count = _unpadded(rows.obs, sizes, self._width), len(self._tree.leaves)
+        rewards, terminated, truncated, first = parts[count : count + 4]
+        batched = self._joined_infos(rows, sizes) if rows.blocks or rows.extras else {}
+        if "restarted" in batched:
+            lost = np.repeat(["restarted" in info for info in rows.env_infos()], sizes)
+            rewards[lost], terminated[lost], truncated[lost], first[lost] = 0, False, True, False
+        self._label(batched, parts[count:])
+        return self._tree.unflatten(parts[:count]), rewards, terminated, truncated, first, batched
+
+    def _joined_infos(self, rows: Rows, sizes: list[int]) -> dict[str, Any]:
+        parts = []
+        for at, own in enumerate(rows.env_infos()):
+            parts.append(own.get(in_shard.INFOS, [{}])[0])
+            if "restarted" in own:
+                parts[at] = parts[at] | self._lost_infos(sizes[at], rows.finals().get(at))
+        return infos.concatenate(parts, sizes) if any(parts) else {}
+
+    def _label(self, batched: dict[str, Any], columns: list[Array]) -> None:
+        """Add the infos that a subclass keeps in `COLUMNS`."""
 
     def _lost_infos(self, size: int, final: Any) -> dict[str, Any]:
         info: dict[str, Any] = {"restarted": True}
         if final is None:
             return infos.merge(size, enumerate([info] * size))
-        last = [self._tree.unflatten(row) for row in zip(*final[0][:-4], strict=True)][:size]
+        leaves = final[0][: len(self._tree.leaves)]
+        last = [self._tree.unflatten(row) for row in zip(*leaves, strict=True)][:size]
         return infos.merge(
             size, enumerate({"final_obs": x, "final_info": info} | info for x in last)
         )
@@ -346,20 +357,26 @@ def _by_shard(
         rows = np.asarray(leaf) if fixed else leaf
         if order is not None:
             rows = rows[order] if fixed else [rows[at] for at in order]
+        if fixed and len(rows) == len(sizes) * width:
+            blocks.append(rows.reshape(len(sizes), width, *rows.shape[1:]))
+            continue
         bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
         if not fixed:
             blocks.append([tuple(rows[start:stop]) for start, stop in bounds])
-        elif len(rows) == len(sizes) * width:
-            blocks.append(rows.reshape(len(sizes), width, *rows.shape[1:]))
         else:
             blocks.append(np.stack([in_shard.padded(rows[a:b], width) for a, b in bounds]))
     return LeafBatches(blocks)
 
 
-def _unpadded(blocks: Any, sizes: list[int]) -> Any:
-    parts = (block[:size] for block, size in zip(blocks, sizes, strict=True))
-    if not isinstance(blocks, np.ndarray):
-        return tuple(itertools.chain(*parts))
-    if all(size == blocks.shape[1] for size in sizes[:-1]):
-        return blocks.reshape(len(blocks) * blocks.shape[1], *blocks.shape[2:])[: sum(sizes)]
-    return np.concatenate(list(parts))
+def _unpadded(leaves: Sequence[Any], sizes: list[int], width: int) -> list[Any]:
+    """Join each leaf's blocks, without a copy if only the last is padded."""
+    total, gapless = sum(sizes), min(sizes[:-1], default=width) == width
+    joined = []
+    for blocks in leaves:
+        if gapless and type(blocks) is np.ndarray:
+            joined.append(blocks.reshape(len(sizes) * width, *blocks.shape[2:])[:total])
+        else:
+            parts = [block[:size] for block, size in zip(blocks, sizes, strict=True)]
+            is_array = type(blocks) is np.ndarray
+            joined.append(np.concatenate(parts) if is_array else tuple(itertools.chain(*parts)))
+    return joined

@@ -1,4 +1,7 @@
-"""Inside a worker: one of PettingZoo's parallel games as a vector env with a row for each agent."""
+"""Inside a worker: show one of PettingZoo's parallel games to the pool as a shard.
+
+It has a row for each agent, and the form that in_shard.py describes, with `active` as a last column.
+"""
 
 from __future__ import annotations
 
@@ -7,142 +10,144 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 
 from shmvec._data.trees import Tree, checked, walk
 from shmvec._errors import BadValueError
+from shmvec._vector import in_shard
 from shmvec._vector import infos as batching
 from shmvec._vector.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS
-from shmvec._vector.in_shard import one_value
 
-_LABELS = ("active", "first")
+_LABELS = frozenset({"active", "first", "_active", "_first"})
 
 
-class GameRows(VectorEnv[Any, Any, Any]):
+class Game:
+    COLUMNS = (*in_shard.Shard.COLUMNS, np.bool_)
+
     def __init__(self, factory: Callable[[], Any], mode: AutoresetMode) -> None:
-        self.game = game = factory()
+        self._game = game = factory()
         _check_kind(game)
-        self._agents = list(game.possible_agents)
-        self.num_envs = len(self._agents)
-        self.single_observation_space = _common_space(game, self._agents, "observation")
-        self.single_action_space = _common_space(game, self._agents, "action")
+        self._agents = agents = list(game.possible_agents)
+        self._rows = {agent: row for row, agent in enumerate(agents)}
+        self.observation_space = _common_space(game, agents, "observation")
+        self.action_space = _common_space(game, agents, "action")
         self.render_mode = getattr(game, "render_mode", None)
-        self.metadata = {
-            **getattr(game, "metadata", {}),
-            "autoreset_mode": mode,
-            "possible_agents": self._agents,
-            HAS_INACTIVE_ROWS: True,
-            HAS_FIRST_ROWS: True,
-        }
+        ours = {"autoreset_mode": mode, "possible_agents": agents}
+        ours |= {HAS_INACTIVE_ROWS: True, HAS_FIRST_ROWS: True}
+        self.metadata = in_shard.ShardFacts(len(agents), {**getattr(game, "metadata", {}), **ours})
         self._mode = mode
-        self._trees = Tree(self.single_observation_space), Tree(self.single_action_space)
-        blanks = [
-            create_empty_array(leaf, self.num_envs)
-            for _, leaf in walk(self.single_observation_space)
-        ]
+        self._observations, self._actions = Tree(self.observation_space), Tree(self.action_space)
+        blanks = [create_empty_array(leaf, len(agents)) for _, leaf in walk(self.observation_space)]
         # Each agent's latest observation, leaf by leaf.
         self._shown: list[Any] = [
-            each if isinstance(each, np.ndarray) else [None] * self.num_envs for each in blanks
+            each if isinstance(each, np.ndarray) else [None] * len(agents) for each in blanks
         ]
-        self._playing: set[Any] | None = None  # the agents whose actions count
+        self._columns: list[Any] = [np.zeros(len(agents), kind) for kind in self.COLUMNS]
+        self._playing: list[Any] | None = None  # the agents whose actions count
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        obs, infos = self.game.reset(seed=seed, options=options)
-        self._playing = set(self.game.agents)
-        active = self._show(obs, self._playing)
-        return self._observations(), self._batched(self._own(infos, active), active, active)
+    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> tuple[Any, Any]:
+        """A `mask` can only be of the whole game."""
+        self._clear()
+        return self._packed(self._start(*self._game.reset(seed=seed, options=options)))
 
-    def step(self, actions: Any) -> Any:
+    def step(self, action: Any) -> Any:
         if self._playing is None:
             raise BadValueError("call reset() before the first step of a game")
-        no, size = np.zeros(self.num_envs, np.bool_), self.num_envs
-        if not self._playing:
-            if self._mode is AutoresetMode.NEXT_STEP:
-                obs, infos = self.reset()
-                return obs, np.zeros(size), no, no, infos
-            return self._observations(), np.zeros(size), no, no, self._batched({}, no, no)
-        leaves, before = self._trees[1].flatten(actions, "actions"), self._playing
-        obs, *by_agent, infos = self.game.step(
-            {
-                agent: self._trees[1].unflatten([leaf[row] for leaf in leaves])
-                for row, agent in enumerate(self._agents)
-                if agent in before
-            }
-        )
-        active = self._show(obs, before.union(self.game.agents))
-        rewards, terminated, truncated = (
-            np.array([each.get(agent, 0) for agent in self._agents], dtype) * active
-            for each, dtype in zip(by_agent, (np.float64, np.bool_, np.bool_), strict=True)
-        )
-        ended, own = terminated | truncated, self._own(infos, active)
-        self._playing = set(self.game.agents).difference(
-            agent for agent, over in zip(self._agents, ended, strict=True) if over
-        )
-        first = active & [agent not in before for agent in self._agents]
-        if self._mode is AutoresetMode.SAME_STEP and (ended.any() or not self._playing):
-            for row in np.flatnonzero(ended).tolist():
-                last = self._trees[0].unflatten([copy.copy(leaf[row]) for leaf in self._shown])
+        self._clear()
+        if self._playing:
+            infos = self._play(self._playing, action)
+        else:
+            infos = (
+                self._start(*self._game.reset()) if self._mode is AutoresetMode.NEXT_STEP else {}
+            )
+        packed, boxed = self._packed(infos)
+        return packed, 0.0, False, False, boxed
+
+    def close(self) -> None:
+        if hasattr(self._game, "close"):
+            self._game.close()
+
+    def set_width(self, width: int) -> None:
+        """All games have the same agents, so none is padded."""
+
+    def ask(self, name: str) -> Any:
+        answer = getattr(self._game, name)()
+        return (answer,) if name == "render" else answer
+
+    def call_for_rows(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+        return [in_shard.one_answer(self._game, name, args, kwargs)] * len(self._agents)
+
+    def set_for_rows(self, name: str, values: list[Any]) -> None:
+        core = getattr(self._game, "unwrapped", self._game)
+        setattr(core, name, in_shard.one_value(name, values))
+
+    def _clear(self) -> None:
+        for column in self._columns:
+            column.fill(0)
+
+    def _start(self, obs: dict[Any, Any], infos: dict[Any, Any]) -> dict[int, Any]:
+        """Enter the result of the game's reset, and return the infos by row."""
+        _, terminated, truncated, first, active = self._columns
+        self._playing = self._in_order(self._game.agents)
+        for agent in self._playing:
+            row = self._rows[agent]
+            active[row], first[row] = True, not (terminated[row] or truncated[row])
+        self._show(obs, self._playing)
+        return self._by_row(infos, self._playing)
+
+    def _play(self, before: list[Any], action: Any) -> dict[int, Any]:
+        rows, nest = self._rows, self._actions.unflatten
+        actions = {agent: nest([leaf[rows[agent]] for leaf in action]) for agent in before}
+        obs, paid, ends, cuts, infos = self._game.step(actions)
+        rewards, terminated, truncated, first, active = self._columns
+        staying = self._game.agents
+        present = before if staying == before else self._in_order([*before, *staying])
+        self._playing, ended = [], []
+        for agent in present:
+            row = rows[agent]
+            rewards[row], active[row], first[row] = paid.get(agent, 0), True, agent not in actions
+            if ends.get(agent) or cuts.get(agent):
+                terminated[row], truncated[row] = ends.get(agent, False), cuts.get(agent, False)
+                ended.append(row)
+            elif agent in staying:
+                self._playing.append(agent)
+        self._show(obs, present)
+        own = self._by_row(infos, present)
+        if self._mode is AutoresetMode.SAME_STEP:
+            for row in ended:
+                last = self._observations.unflatten([copy.copy(leaf[row]) for leaf in self._shown])
                 own[row] = {"final_obs": last, "final_info": copy.deepcopy(own.get(row, {}))}
             if not self._playing:
-                obs, infos = self.game.reset()
-                self._playing = set(self.game.agents)
-                started = self._show(obs, self._playing)
-                for row, info in self._own(infos, started).items():
-                    own[row] = (own.get(row, {}) if ended[row] else {}) | info
-                active, first = active | started, first | (started & ~ended)
-        batched = self._batched(own, active, first)
-        return self._observations(), rewards, terminated, truncated, batched
+                for row, info in self._start(*self._game.reset()).items():
+                    own[row] = (own[row] if row in ended else {}) | info
+        return own
 
-    def render(self) -> Any:
-        return (self.game.render(),)
-
-    def state(self) -> Any:
-        return self.game.state()
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        found = getattr(self.game if hasattr(self.game, name) else self.game.unwrapped, name)
-        return [found(*args, **kwargs) if callable(found) else found] * self.num_envs
-
-    def set_attr(self, name: str, values: list[Any]) -> None:
-        setattr(getattr(self.game, "unwrapped", self.game), name, one_value(name, values))
-
-    def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "game") and hasattr(self.game, "close"):
-            self.game.close()
-
-    def _show(self, obs: dict[Any, Any], present: set[Any]) -> Any:
-        """Store these agents' observations, and return which rows they have."""
-        if unknown := present.difference(self._agents):
+    def _in_order(self, agents: list[Any]) -> list[Any]:
+        if unknown := set(agents).difference(self._rows):
             raise BadValueError(f"agents {sorted(map(str, unknown))} are not in possible_agents")
-        tree = self._trees[0]
-        for row, agent in enumerate(self._agents):
-            if agent in present and agent in obs:
-                what = f"the observation of {agent}"
-                values = tree.flatten(obs[agent], what)
-                for shown, leaf, value in zip(self._shown, tree.leaves, values, strict=True):
-                    shown[row] = value if leaf.dtype is None else checked(value, leaf, what)
-        return np.array([agent in present for agent in self._agents])
+        return sorted(set(agents), key=self._rows.__getitem__)
 
-    def _observations(self) -> Any:
-        return self._trees[0].unflatten(self._shown)
+    def _show(self, obs: dict[Any, Any], present: list[Any]) -> None:
+        tree = self._observations
+        for agent in filter(obs.__contains__, present):
+            row, what = self._rows[agent], f"the observation of {agent}"
+            for at, value in enumerate(tree.flatten(obs[agent], what)):
+                leaf = tree.leaves[at]
+                self._shown[at][row] = value if leaf.dtype is None else checked(value, leaf, what)
 
-    def _own(self, infos: dict[Any, Any], active: Any) -> dict[int, Any]:
-        """Return each active row's info. What is under no agent's name is everyone's."""
-        common = {key: value for key, value in infos.items() if key not in self._agents}
-        return {
-            row: {**common, **infos.get(agent, {})}
-            for row, agent in enumerate(self._agents)
-            if active[row]
-        }
+    def _by_row(self, infos: dict[Any, Any], present: list[Any]) -> dict[int, Any]:
+        """What is under no agent's name is everyone's."""
+        common = {key: value for key, value in infos.items() if key not in self._rows}
+        return {self._rows[agent]: {**common, **infos.get(agent, {})} for agent in present}
 
-    def _batched(self, own: dict[int, Any], active: Any, first: Any) -> dict[str, Any]:
-        batched = batching.merge(self.num_envs, sorted(own.items()))
-        for key, rows in zip(_LABELS, (active, first), strict=True):
-            if key in batched:
+    def _packed(self, infos: dict[int, Any]) -> tuple[Any, Any]:
+        batched = {}
+        if any(infos.values()):
+            batched = batching.merge(len(self._agents), sorted(infos.items()))
+            for key in sorted(_LABELS.intersection(batched), reverse=True):
                 raise BadValueError(f"infos[{key!r}] is taken: the game gives its own")
-            batched[key], batched[f"_{key}"] = rows, np.ones(self.num_envs, np.bool_)
-        return batched
+        return (*self._shown, *self._columns), in_shard.boxed(batched)
 
 
 def _check_kind(game: Any) -> None:

@@ -11,10 +11,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._data.trees import Array
-from shmvec._pool.options import listed
 from shmvec._vector import arguments
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec.adapters._game import GameRows
+from shmvec.adapters._game import Game
 
 __all__ = ["ParallelVectorEnv"]
 
@@ -37,6 +36,7 @@ class ParallelVectorEnv(ShardedVectorEnv):
     """
 
     _noun = "game"
+    _kind = Game
 
     def __init__(
         self,
@@ -44,10 +44,11 @@ class ParallelVectorEnv(ShardedVectorEnv):
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         **options: Any,
     ) -> None:
-        mode, factories = AutoresetMode(autoreset_mode), listed(env_fns)
-        games = [functools.partial(GameRows, x, mode) if callable(x) else x for x in factories]
-        super().__init__(games, **options)
-        self.env_fns = factories
+        self._mode = AutoresetMode(autoreset_mode)
+        super().__init__(env_fns, **options)
+
+    def _in_worker(self, factory: Callable[[], Any]) -> Any:
+        return functools.partial(Game, factory, self._mode)
 
     def _attach(self) -> None:
         agents = [game.metadata.metadata["possible_agents"] for game in self._pool.descriptions]
@@ -73,7 +74,8 @@ class ParallelVectorEnv(ShardedVectorEnv):
             self._whole_shards(np.flatnonzero(mask))
         return super()._reset_arguments(seed, options)
 
-    def _lost_infos(self, size: int, final: Any) -> dict[str, Any]:
-        everyone = np.ones(size, np.bool_)
-        labels = {"active": everyone, "_active": everyone, "first": ~everyone, "_first": everyone}
-        return super()._lost_infos(size, final) | labels
+    def _label(self, batched: dict[str, Any], columns: list[Array]) -> None:
+        *_, truncated, first, active = columns
+        everyone = np.ones(len(first), np.bool_)
+        batched["active"], batched["_active"] = active | truncated, everyone  # a lost row counts
+        batched["first"], batched["_first"] = first.copy(), everyone.copy()
