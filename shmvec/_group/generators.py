@@ -100,7 +100,7 @@ class Generators:
 
     def driver_for(self, member: Member) -> Any:
         """Return what to step in place of an env: a stand-in while states are being swapped."""
-        swapping = len(self._members) > 1 and any(each.swapped for each in self._all)
+        swapping = any(each.swapped for each in self._all)
         return _InTurn(member, self._take_turn) if swapping else member.env
 
     def hand_to(self, env_id: int) -> None:

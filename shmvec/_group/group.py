@@ -27,7 +27,7 @@ from shmvec._data.messages import (
 from shmvec._errors import NotPicklableError, ShmvecError
 from shmvec._group import activity, building
 from shmvec._group.awaiting import Awaited, EventLoop
-from shmvec._group.generators import Generators
+from shmvec._group.generators import Generators, seed_all
 from shmvec._group.loop import Loop
 from shmvec._group.member import LostEpisode, Member, Unbuilt
 from shmvec._group.sharing import SharingWatch
@@ -61,7 +61,8 @@ class Group:
         self._mark = mark
         self._host = host
         self._first_id = env_ids[0]
-        self._generators: Generators | None = None
+        self._entropy: Any = None
+        self._generators: Generators | None = None  # only envs that share a process need it
         self._loop: Loop
         self._probe = WaitProbe()
         self._until_probe = 0  # counts down
@@ -134,7 +135,8 @@ class Group:
         return Answer(request.id, results, os.getpid())
 
     def _seed_with(self, entropy: Any) -> None:
-        if self._generators is None and entropy is not None:
+        self._entropy = entropy
+        if self._generators is None and entropy is not None and len(self._members) > 1:
             self._generators = Generators(self._members, self._mark, entropy)
 
     def _build(self, request: Build) -> list[Any]:
@@ -176,6 +178,8 @@ class Group:
         generators, loop = self._generators, self._host.event_loop
         if generators is not None:
             generators.before_build(member.env_id, rebuilds)
+        elif self._entropy is not None:
+            seed_all(self._entropy, member.env_id, rebuilds)
         if loop is not None:
             make = functools.partial(loop.build, make)
         member.env = member.live = building.build(make, self._cores)

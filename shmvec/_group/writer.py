@@ -96,7 +96,10 @@ class RowWriter:
             and obs.shape == self._plain_shape
             and obs.dtype == self._plain_dtype
         ):
-            places[...] = obs
+            if obs.flags.c_contiguous:
+                places[...] = obs
+            else:
+                _copy_strided(places, obs)
         elif not self._checked:
             self._add(member, messages.OBS, self.dumps(member, obs, "observation"))
         elif self._tree.is_leaf:
@@ -147,7 +150,10 @@ class RowWriter:
                 and value.dtype == place.dtype
                 and value.shape == place.shape
             ):
-                place[...] = value
+                if kind is not np.ndarray or value.flags.c_contiguous:
+                    place[...] = value
+                else:
+                    _copy_strided(place, value)
             else:
                 leaf = self._tree.leaves[index]
                 place[...] = checked(value, leaf, f"env {member.env_id}: observation")
@@ -278,6 +284,15 @@ class RowWriter:
         if info is None:
             return {}
         raise BadValueError(f"env {member.env_id}: info is {reprlib.repr(info)}; expected a dict")
+
+
+def _copy_strided(place: Any, value: Any) -> None:
+    """numpy loops along the last axis, which is slow for a frame with, say, reversed channels."""
+    if value.size > 4096 and value.shape[-1] <= 8 and value.strides[-2:] != place.strides[-2:]:
+        for channel in range(value.shape[-1]):
+            place[..., channel] = value[..., channel]
+    else:
+        place[...] = value
 
 
 def _int_range(leaf: Leaf) -> range:

@@ -1,6 +1,6 @@
 """Inside a worker: show one of PettingZoo's parallel games to the pool as a shard.
 
-It has a row for each agent, and the form that in_shard.py describes, with `active` as a last column.
+It has a row for each agent, in the form that in_shard.py describes, and a last column `active`.
 """
 
 from __future__ import annotations
@@ -57,10 +57,10 @@ class Game:
         self._clear()
         if self._playing:
             infos = self._play(self._playing, action)
+        elif self._mode is AutoresetMode.NEXT_STEP:
+            infos = self._start(*self._game.reset())
         else:
-            infos = (
-                self._start(*self._game.reset()) if self._mode is AutoresetMode.NEXT_STEP else {}
-            )
+            infos = {}
         packed, boxed = self._packed(infos)
         return packed, 0.0, False, False, boxed
 

@@ -46,6 +46,18 @@ def test_accepted_observations(space, obs, expected):
     assert_same(step_once(Scripted(space, obs))[0], np.array([expected], space.dtype))
 
 
+FRAME = np.random.default_rng(0).integers(256, size=(64, 64, 4), dtype=np.uint8)
+
+
+@pytest.mark.parametrize(
+    "view", [FRAME[..., :3], FRAME[..., ::-1], FRAME[::-1], FRAME.swapaxes(0, 1), FRAME.T]
+)
+def test_frames_of_any_layout(view):
+    box = spaces.Box(0, 255, view.shape, np.uint8)
+    assert_same(step_once(Scripted(box, view))[0], view[None])
+    assert_same(step_once(Scripted(spaces.Tuple([box]), (view,)))[0], (view[None],))
+
+
 @pytest.mark.parametrize(
     ("space", "obs", "complaint"),
     [

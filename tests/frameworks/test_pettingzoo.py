@@ -111,6 +111,25 @@ def test_wrappers_skip_agents_that_are_not_playing(mode, first_k):
         assert envs.statistics.count == 18
 
 
+class Dropped(Relay):
+    def step(self, actions):
+        if actions["a"] == 8:
+            raise RuntimeError("dropped")
+        return super().step(actions)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_rebuilt_game_truncates_its_own_rows(mode):
+    with ParallelVectorEnv([Dropped] * 2, mode, on_error="restart") as envs:
+        envs.reset()
+        obs, rewards, terminated, truncated, infos = envs.step([1, 2, 0, 8, 2, 0])
+    lost = [False] * 3 + [True] * 3
+    assert truncated.tolist() == infos["restarted"].tolist() == lost
+    assert rewards.tolist() == [1, 2, 0, 0, 0, 0] and terminated.nonzero()[0].tolist() == [1]
+    assert infos["active"].tolist() == [True, True, False, True, True, True]
+    assert not infos["first"].any() and obs[:, 0].tolist() == [1, 1, 0, 0, 0, 0]
+
+
 def test_state_render_and_first_k_by_game():
     factory = functools.partial(simple_spread_v4.parallel_env, render_mode="rgb_array")
     with ParallelVectorEnv([factory] * 3) as envs:

@@ -52,6 +52,7 @@ class Bundle:
         self._broken: Exception | None = None
         self.modules: set[str] = set()  # that the factories refer to
         self.words: set[str] = set()  # their names and strings, among which may be an env's id
+        self._scanned: set[types.CodeType] = set()
         self._forks = forks
         self._arrays, self._array_bytes = arrays, 0  # a file of the large arrays
         self._places: dict[Any, tuple[int, Any]] = {}
@@ -70,7 +71,7 @@ class Bundle:
         self._places = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_objects": [], "known": None}
+        return vars(self) | {"_objects": [], "known": None, "_scanned": set()}
 
     def open(self) -> None:
         """In the template, after its imports."""
@@ -144,8 +145,9 @@ class Bundle:
         return None
 
     def scan(self, function: Any) -> None:
-        """Note a function's words, and those of the script's functions that it calls."""
-        codes, seen = [function.__code__], set()
+        """Note a function's words, and those of the functions of its own module that it calls."""
+        seen = self._scanned
+        codes = [] if function.__code__ in seen else [function.__code__]
         while codes:
             code = codes.pop()
             seen.add(code)
@@ -197,7 +199,7 @@ class _Pickler(pickling.Pickler):
     forks: bool
 
     def persistent_id(self, obj: Any) -> Any:
-        if type(obj) is types.FunctionType and obj.__globals__ is script.own_globals():
+        if type(obj) is types.FunctionType:
             self.scan(obj)
         return self.refer(obj, self.root)
 
