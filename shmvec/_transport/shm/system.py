@@ -198,6 +198,15 @@ def name_process(name: str) -> None:
         file.write(name)
 
 
+def keep_freed_memory() -> None:
+    """Spare an env the page faults of temporary arrays that go back to the system after each step.
+
+    glibc keeps up to twice the size of the largest block that it has seen freed. This one's pages
+    are never touched.
+    """
+    bytes(8 << 20)
+
+
 def allow_all_descriptors() -> None:
     import resource
 

@@ -44,6 +44,7 @@ def run_worker(
     """Serve requests until told to close."""
     _follow_template(wiring, template_pid, lifeline)
     _prepare_for_people()
+    system.keep_freed_memory()
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable(sys.__stderr__ or 2)
     wiring.close(keep=wiring.descriptors_of(worker))
