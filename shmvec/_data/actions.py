@@ -86,9 +86,10 @@ class ActionRing:
         """Return the actions that `write` stored in `rows`."""
         view = self.view(code)
         if view is not None:
-            if view.ndim == 1 and type(rows) is list:
-                return map(view.__getitem__, rows)  # the items are copies
-            return view[rows].copy()  # type: ignore[no-any-return]
+            if type(rows) is slice:
+                return view[rows].copy()
+            items = map(view.__getitem__, rows)  # those of a 1-D array are copies already
+            return items if view.ndim == 1 else map(np.ndarray.copy, items)
         leaves = [view[rows].copy() for view in self._leaf_views]
         return map(self._tree.unflatten, zip(*leaves, strict=True))
 

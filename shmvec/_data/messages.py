@@ -11,8 +11,9 @@ User values inside the other messages are bytes already, so a message itself alw
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias, get_args
 
 from shmvec._data.failures import Failure
 from shmvec._data.info_schema import InfoSchema
@@ -155,3 +156,15 @@ class Grace(NamedTuple):
 Request: TypeAlias = Step | Reset | Call | Build | Attach | Revive
 Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message
+
+_KINDS = get_args(Request | Message)
+
+
+def dumps(message: Any) -> bytes:
+    """Pickle a message with a number for its class, whose name would cost more than the rest."""
+    return pickle.dumps((_KINDS.index(type(message)), *message), pickle.HIGHEST_PROTOCOL)
+
+
+def loads(data: memoryview) -> Any:
+    kind, *fields = pickle.loads(data)
+    return _KINDS[kind]._make(fields)

@@ -66,7 +66,7 @@ class Mailbox:
                 written += os.pwrite(self._spill, memoryview(data)[written:], offset + written)
         _HEADER.pack_into(self._bodies, start, len(data), offset)
 
-    def read_body(self, number: int) -> bytes | memoryview:
+    def read_body(self, number: int) -> memoryview:
         start = number % self.cells * _BODY_BYTES
         length, offset = _HEADER.unpack_from(self._bodies, start)
         if offset < 0:
@@ -78,7 +78,7 @@ class Mailbox:
                 raise EOFError("a message ends early in its spill file")
             data += more
         self._unspilled[0] = number + 1
-        return data
+        return memoryview(data)
 
     def trim(self, needed: int = 0) -> None:
         """Forget spilled bodies that have been read, and give back a file that is far too large."""

@@ -6,13 +6,13 @@ import array
 import contextlib
 import functools
 import itertools
-import pickle
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import posix_ipc
 
+from shmvec._data import messages
 from shmvec._data.messages import Message, Request, Step
 from shmvec._transport.shm.channel import PICKLED, counted
 from shmvec._transport.shm.wiring import Block, Tally
@@ -50,7 +50,7 @@ class Link:
     def put(self, request: Request) -> None:
         """A step whose actions are in the ring is its command: negated, if ids go with it."""
         if type(request) is not Step or request.actions is not None:
-            self.put_word(PICKLED, pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+            self.put_word(PICKLED, messages.dumps(request))
         elif request.env_ids is None:
             self.put_word(request.command, b"")
         else:
@@ -80,13 +80,13 @@ class Link:
         words = inbox.words[start : start + count].tolist()
         if len(words) < count:
             words += inbox.words[: count - len(words)].tolist()
-        messages = []
+        others = []
         if PICKLED in words:
             numbers = [number for number, word in enumerate(words, first) if word == PICKLED]
-            messages = [pickle.loads(inbox.read_body(number)) for number in numbers]
+            others = [messages.loads(inbox.read_body(number)) for number in numbers]
             words = [word for word in words if word != PICKLED]
         self.read += count
-        return self._worker, words, messages
+        return self._worker, words, others
 
     def nudge(self) -> None:
         """Wake the worker without a request."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import array
-import pickle
 from time import monotonic
 from typing import Any
 
 import posix_ipc
 
+from shmvec._data import messages
 from shmvec._data.messages import Done, Reply, Request, Step
 from shmvec._group import activity
 from shmvec._group.group import Group
@@ -104,16 +103,14 @@ class Server:
 
     def _read(self, number: int, word: int) -> Request:
         if word != PICKLED:
-            env_ids = array.array("I")
-            env_ids.frombytes(self._block.requests.read_body(number))
-            return Step(-word, env_ids.tolist())
+            return Step(-word, self._block.requests.read_body(number).cast("I").tolist())
         self._block.marks[0] = self._transfer
-        return pickle.loads(self._block.requests.read_body(number))  # type: ignore[no-any-return]
+        return messages.loads(self._block.requests.read_body(number))  # type: ignore[no-any-return]
 
     def _write(self, number: int, reply: Any) -> None:
         outbox, mark = self._outbox, self._writing
         doing, mark[0] = mark[0], self._transfer
-        data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+        data = messages.dumps(reply)
         outbox.write_body(number, data)
         outbox.trim(len(data))
         outbox.words[number % outbox.cells] = PICKLED
