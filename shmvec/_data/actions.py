@@ -60,11 +60,7 @@ class ActionRing:
         """`write` to every row, and note how in `usual`."""
         code = self.write(actions, ...)
         if code in _DTYPES:
-            view = self._views[code]
-            # A memoryview takes a vector faster, and refuses another spelling of its dtype.
-            by_memory = view.ndim == 1 and view.data.format == actions.data.format
-            place = view.data if by_memory else view
-            self.usual = (actions.dtype, actions.shape, place, code << ENCODING_SHIFT)
+            self.usual = (actions.dtype, actions.shape, self._views[code], code << ENCODING_SHIFT)
         return code
 
     def write(self, actions: Any, rows: Any) -> int:

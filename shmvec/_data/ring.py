@@ -24,6 +24,7 @@ _CACHE_LINE = 64
 # Where an env's meter has the count, the total seconds and the longest of its steps, or resets.
 STEPS: Final = 0
 RESETS: Final = 3
+LONGEST: Final = slice(2, 6, 3)
 
 # Rewards of these types are stored as float64, with their index here in `reward_types`.
 REWARD_TYPES: Final = (float, int, np.float64, np.float32, np.int64, np.int32, np.float16, bool)
@@ -97,7 +98,7 @@ class Ring:
             array[index] = np.ndarray((len(rows), *array.shape[1:]), array.dtype, data)
         old, new = self.meters[index], np.frombuffer(copies[-1]).reshape(len(rows), -1)
         total = old + new
-        total[:, 2::3] = np.maximum(old, new)[:, 2::3]
+        total[:, LONGEST] = np.maximum(old, new)[:, LONGEST]
         self.meters[index] = total
 
     def _results(self, slot: int, info_bytes: int) -> list[Array]:

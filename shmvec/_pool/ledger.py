@@ -53,15 +53,14 @@ class Ledger:
 
     def enter_lock_step(self, how: int) -> int:
         """Return the command. `how` is its low bits."""
-        self.lock_step = self._last_id = self._last_id + ID_STEP
-        self.command = command = self._last_id | how
-        return command
+        self.lock_step = self.new_id()
+        self.command = self.lock_step | how
+        return self.command
 
     def enter(self, env_ids: Iterable[int], how: int) -> int:
         (self.again if self.lock_step else self.sent).update(env_ids)
-        self._last_id += ID_STEP
-        self.command = command = self._last_id | how
-        return command
+        self.command = self.new_id() | how
+        return self.command
 
     def enter_resets(self, env_ids: Sequence[int], arguments: Sequence[bytes | None]) -> None:
         self.resets.update(zip(env_ids, arguments, strict=True))

@@ -8,6 +8,7 @@ import numbers
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from time import monotonic
 from typing import Any
 
 from shmvec._data.messages import MAX_ENVS
@@ -59,6 +60,10 @@ def check_count(name: str, value: Any, *, minimum: int) -> None:
 def check_timeout(timeout: Any) -> None:
     if timeout is not None and not (is_number(timeout) and timeout >= 0):
         raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+
+
+def deadline_of(timeout: float | None) -> float | None:
+    return None if timeout is None else monotonic() + timeout
 
 
 def check_num_envs(num_envs: Any, name: str = "num_envs") -> None:

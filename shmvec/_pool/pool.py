@@ -48,7 +48,7 @@ from shmvec._pool import reports, startup, turns
 from shmvec._pool.hangs import HangWatch
 from shmvec._pool.lending import Lender, slot_count
 from shmvec._pool.lifetime import Lifetime
-from shmvec._pool.options import PoolOptions, check_env_ids, check_timeout
+from shmvec._pool.options import PoolOptions, check_env_ids, check_timeout, deadline_of
 from shmvec._pool.reader import Reader, Rows
 from shmvec._pool.requests import Call, Splitter
 from shmvec._pool.stats import Facts, Stats, Timekeeper, summarise
@@ -58,7 +58,6 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 _LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn of a death or hang
 
-_WHOLE = slice(None)
 _NEVER_USUAL: Any = (None,) * 4
 _CLOSED = "it was closed"
 _RESOURCES = ("_transport", "_inbox", "_history", "_actions", "_lender", "_reader", "_splitter")
@@ -102,7 +101,6 @@ class Pool:
         self._closed_because = ""
         self._look_due = 0.0
         self._hold_reset = 0
-        self._counted_before: tuple[Any, Any] = (0, 0)  # meters and restarts; see `stats`
         began = monotonic()
         started = startup.start(factories, options)
         self._transport, self._ledger, self._history, self._inbox, self.descriptions = started
@@ -181,13 +179,11 @@ class Pool:
             turn_token = None  # should we hold the turn, it is now up for the taking
             return self._step_all(actions if check is None else check(actions))
         ledger, self._repeatable, self._working = self._ledger, False, True
-        view[_WHOLE] = actions
+        view[...] = actions
         slot = self._lender.choose() if self._lends else HOME_SLOT
-        clock, began = self._clock, monotonic()
+        began = monotonic()
         answered = self._transport.step_all(ledger.enter_lock_step(how | slot))
-        clock.waited += monotonic() - began
-        if began > clock.due:
-            clock.review()
+        self._clock.note_wait(began)
         if answered < self._num_groups or self._restarts:
             try:
                 return self._finish_lock_step(None, answered)  # type: ignore[return-value]
@@ -229,7 +225,7 @@ class Pool:
         if request != self._ledger.lock_step:
             self._require_reset(self._ledger.needs_reset)
             raise NotInFlightError("the batch that was begun has been delivered or discarded")
-        return self._finish_lock_step(_deadline(timeout))
+        return self._finish_lock_step(deadline_of(timeout))
 
     def _post_step(self, actions: Any) -> None:
         ledger = self._ledger
@@ -270,7 +266,7 @@ class Pool:
         if answered is None and deadline is None and not (ledger.answered or ledger.resets):
             began = monotonic()
             answered = self._transport.barrier(ledger.command)
-            self._note_wait(began)
+            self._clock.note_wait(began)
         if answered == self._num_groups:
             if self._restarts:
                 self._history.record(ledger, ledger.everyone)
@@ -363,7 +359,7 @@ class Pool:
         if len(ledger.ready) < count:
             self._wait(
                 lambda: 0 if ledger.faults else count - len(ledger.ready),
-                None if timeout is None else monotonic() + timeout,
+                deadline_of(timeout),
                 eager=count == len(ledger.sent),
             )
         elif or_more or monotonic() > self._look_due:
@@ -470,7 +466,7 @@ class Pool:
         """Return the results of the call that was begun, or None at the timeout."""
         if call.id != self._ledger.question:
             raise NotInFlightError("the call's results were lost to an interrupt or a later call")
-        return self._finish_call(call, _deadline(timeout))
+        return self._finish_call(call, deadline_of(timeout))
 
     def _post_call(self, call: Call) -> Call:
         ledger = self._ledger
@@ -503,28 +499,15 @@ class Pool:
         """This reads what the workers have written, and waits for none of them."""
         history, inbox = self._history, self._inbox
         assert history.ring is not None
-        restarts = np.zeros(self.num_envs, np.int64)
-        restarts[list(history.restarts)] = list(history.restarts.values())
-        meters, before = history.ring.meters.copy(), self._counted_before
-        if reset:
-            self._counted_before = meters.copy(), restarts.copy()
-            history.ring.meters[:, 2::3] = self._counted_before[0][:, 2::3] = 0  # the longest
-        seconds, waited, crowded = self._clock.elapsed()
         facts = Facts(
-            meters=meters - before[0],
-            restarts=restarts - before[1],
+            *self._clock.read(history.ring.meters, history.restarts, reset),
             worker_of=np.array(self._ledger.worker_of),
             pids=np.array(inbox.pids),
-            seconds=seconds,
-            waited=waited,
-            crowded=crowded,
             envs_wait=inbox.waiting_share,
             threaded=self.options.threaded,
             in_process=self._transport.in_process,
             noun=noun,
         )
-        if reset:
-            self._clock.restart()
         return summarise(facts)
 
     # Waiting.
@@ -533,7 +516,7 @@ class Pool:
     def catch_up(self, timeout: float | None, discarding: bool) -> bool:
         """Wait until a call, or a lock-step that is `discarding`, can begin without waiting."""
         workers = range(len(self._ledger.groups))
-        return self._wait(lambda: self._workers_behind(workers, discarding), _deadline(timeout))
+        return self._wait(lambda: self._workers_behind(workers, discarding), deadline_of(timeout))
 
     @_operation
     def require_all_idle(self) -> None:
@@ -567,7 +550,7 @@ class Pool:
             self._working = True
             began = monotonic()
             events = inbox.poll(deadline, count, eager)
-            self._note_wait(began)
+            self._clock.note_wait(began)
             if self._closed_because:
                 self._mend()
             inbox.absorb(events)
@@ -575,11 +558,6 @@ class Pool:
                 raise reports.deaths(ledger.deaths)
             expired = deadline is not None and monotonic() >= deadline
         return count <= 0
-
-    def _note_wait(self, began: float) -> None:
-        self._clock.waited += monotonic() - began
-        if began > self._clock.due:
-            self._clock.review()
 
     def _warn_of_waiting(self) -> None:
         """Before an operation changes anything, as a warning may be made an error."""
@@ -682,7 +660,3 @@ class Pool:
             "a shmvec vector env cannot be copied or pickled, as its envs live in worker "
             "processes. Build another from the same factories."
         )
-
-
-def _deadline(timeout: float | None) -> float | None:
-    return None if timeout is None else monotonic() + timeout

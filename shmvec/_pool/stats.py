@@ -7,7 +7,8 @@ import logging
 import os
 import threading
 import time
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,28 +91,42 @@ class _Moment(NamedTuple):
 
 
 class Timekeeper:
-    """The caller's side. The pool adds to `waited`, and calls `review` once that is `due`."""
+    """The caller's side, and the moment from which counts and shares run."""
 
     def __init__(self, num_workers: int) -> None:
-        self.waited = 0.0
-        self.due = 0.0
+        self._waited = self._review_due = 0.0
         self._num_workers = num_workers
         self._cores = usable_cores()
         self._start = self._reviewed = self._now()
+        self._meters_then: Any = 0
+        self._restarts_then: Any = 0
         self._crowded_reviews = 0
         self._warned = False
 
     def restart(self) -> None:
         self._start = self._now()
 
-    def elapsed(self) -> tuple[float, float, bool]:
-        """Return the seconds since the start, those spent waiting, and whether threads spun."""
-        now, start = self._now(), self._start
-        return now.wall - start.wall, now.waited - start.waited, self._crowded(start, now)
+    def note_wait(self, began: float) -> None:
+        self._waited += time.monotonic() - began
+        if began > self._review_due:
+            self._review()
 
-    def review(self) -> None:
+    def read(
+        self, shared_meters: Array, restarts_by_env: Mapping[int, int], reset: bool
+    ) -> tuple[Array, Array, float, float, bool]:
+        """Return the first fields of `Facts`. With `reset`, they next run from now."""
+        meters, restarts = shared_meters.copy(), np.zeros(len(shared_meters), np.int64)
+        restarts[list(restarts_by_env)] = list(restarts_by_env.values())
+        counts = meters - self._meters_then, restarts - self._restarts_then
+        now, start = self._now(), self._start
+        if reset:
+            shared_meters[:, ring.LONGEST] = meters[:, ring.LONGEST] = 0
+            self._meters_then, self._restarts_then, self._start = meters, restarts, now
+        return *counts, now.wall - start.wall, now.waited - start.waited, self._crowded(start, now)
+
+    def _review(self) -> None:
         then, now = self._reviewed, self._now()
-        self._reviewed, self.due = now, now.wall + _REVIEW_SECONDS
+        self._reviewed, self._review_due = now, now.wall + _REVIEW_SECONDS
         self._crowded_reviews = self._crowded_reviews + 1 if self._crowded(then, now) else 0
         if self._crowded_reviews == 2 and not self._warned:
             self._warned = True
@@ -130,7 +145,7 @@ class Timekeeper:
 
     def _now(self) -> _Moment:
         others = time.process_time() - time.thread_time()
-        return _Moment(time.monotonic(), self.waited, others, threading.get_ident())
+        return _Moment(time.monotonic(), self._waited, others, threading.get_ident())
 
 
 class Facts(NamedTuple):
@@ -138,11 +153,11 @@ class Facts(NamedTuple):
 
     meters: Array
     restarts: Array
-    worker_of: Array
-    pids: Array
     seconds: float
     waited: float
     crowded: bool
+    worker_of: Array
+    pids: Array
     envs_wait: float | None  # the share of their steps
     threaded: bool
     in_process: bool

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 HAS_INACTIVE_ROWS: Final = "has_inactive_rows"
 # Another: if true, `infos["first"]` says which rows start an episode, as flags alone cannot.
 HAS_FIRST_ROWS: Final = "has_first_rows"
+# Another: if true, the step after an episode's end starts the next one even with autoreset off.
+STARTS_EPISODES: Final = "starts_episodes"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)

@@ -35,11 +35,6 @@ class _ClashError(BadValueError):
 
 def batched(rows: Rows, *, all_or_none: bool = False) -> dict[str, Any]:
     """Return the rows' infos. An error blames the envs at fault."""
-    if not rows.extras and len(rows.blocks) == 1:
-        mask, keys, columns = rows.blocks[0]
-        if names := _names_of(keys):
-            masks = itertools.repeat(_all_true(len(rows.env_ids)) if mask is None else mask)
-            return dict(zip(names, itertools.chain(*zip(columns, map(np.ndarray.copy, masks)))))  # noqa: B905
     try:
         infos = _merged(rows, rows.extras.get(messages.INFO, {})) if rows.extras else {}
         if rows.blocks and not _add_blocks(infos, rows.blocks, len(rows.env_ids)):
@@ -79,14 +74,6 @@ def _add_blocks(infos: dict[str, Any], blocks: Sequence[Block], size: int) -> bo
             merged[mask] = column[mask]
             infos[mask_key] |= mask
     return True
-
-
-@functools.lru_cache(maxsize=64)
-def _names_of(keys: tuple[tuple[str, type], ...]) -> list[str]:
-    """Return each key and its mask's, or nothing if a column cannot be used as it is."""
-    if any(kind is np.bool_ for _, kind in keys):
-        return []
-    return [name for key, _ in keys for name in (key, f"_{key}")]
 
 
 @functools.lru_cache(maxsize=64)

@@ -371,7 +371,7 @@ def _by_shard(
 def _unpadded(leaves: Sequence[Any], sizes: list[int], width: int) -> list[Any]:
     """Join each leaf's blocks, without a copy if only the last is padded."""
     total, gapless = sum(sizes), min(sizes[:-1], default=width) == width
-    joined = []
+    joined: list[Any] = []
     for blocks in leaves:
         if gapless and type(blocks) is np.ndarray:
             joined.append(blocks.reshape(len(sizes) * width, *blocks.shape[2:])[:total])

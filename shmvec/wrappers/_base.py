@@ -12,7 +12,7 @@ from shmvec._data.trees import Array, Tree
 from shmvec._errors import from_signal_handler, lose, lost_envs, still_in_flight
 from shmvec._pool.options import check_count
 from shmvec._vector import arguments
-from shmvec._vector.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS, Batch
+from shmvec._vector.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS, STARTS_EPISODES, Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.wrappers import _rows
@@ -130,9 +130,8 @@ class BatchWrapper(Wrapper):
     def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
         super().__init__(envs)
         self._padded = bool(envs.metadata.get(HAS_INACTIVE_ROWS))
-        # FiniteEpisodes starts the next sample on a step even where autoreset is off.
         self._resets_on_step = self._mode is AutoresetMode.NEXT_STEP or (
-            self._mode is AutoresetMode.DISABLED and any(map(_starts_episodes, layers(envs)))
+            self._mode is AutoresetMode.DISABLED and STARTS_EPISODES in envs.metadata
         )
         self._told_of_firsts = bool(envs.metadata.get(HAS_FIRST_ROWS))
         self._inner_tree = Tree(envs.single_observation_space)
@@ -294,10 +293,6 @@ class BatchWrapper(Wrapper):
         unknown = is_interrupt(error) or self._obstacle is not None
         lost = self._everyone if unknown else np.array(lost_envs(error), np.intp)
         self._lose(lost[lost < len(self._everyone)])
-
-
-def _starts_episodes(layer: Any) -> bool:
-    return any(cls.__name__ == "FiniteEpisodes" for cls in type(layer).__mro__)
 
 
 def is_interrupt(error: BaseException) -> bool:

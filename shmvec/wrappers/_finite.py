@@ -24,9 +24,9 @@ from shmvec._errors import (
     still_in_flight,
     was_restarted,
 )
-from shmvec._pool.options import check_count, check_env_ids, check_timeout
+from shmvec._pool.options import check_count, check_env_ids, check_timeout, deadline_of
 from shmvec._vector import arguments
-from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
+from shmvec._vector.batch import HAS_INACTIVE_ROWS, STARTS_EPISODES, Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers import _rows, _state
 from shmvec.wrappers._base import Wrapper, is_interrupt, layers, require_single_rows
@@ -87,7 +87,7 @@ class FiniteEpisodes(Wrapper):
         check_count("max_steps", max_steps, minimum=1)
         if on_failure not in ("raise", "record"):
             raise ValueError(f"on_failure must be 'raise' or 'record', not {on_failure!r}")
-        self.metadata = {**envs.metadata, HAS_INACTIVE_ROWS: True}
+        self.metadata = {**envs.metadata, HAS_INACTIVE_ROWS: True, STARTS_EPISODES: True}
         self._shard = Shard(dataset, rank, world_size)
         self._to_reset, self._on_result = to_reset, on_result
         self._repeats, self._max_steps = int(repeats), max_steps and int(max_steps)
@@ -323,7 +323,7 @@ class FiniteEpisodes(Wrapper):
         self._in_flight[env_ids] = True
 
     def _receive_same_step(self, count: int, timeout: float | None) -> Batch:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = deadline_of(timeout)
         parts: list[Batch] = []
         while True:
             left = None if deadline is None else max(deadline - time.monotonic(), 0.0)

@@ -156,6 +156,17 @@ def test_a_script_gives_what_it_gave(name):
     assert results[1] == results[2] == results[0]
 
 
+@pytest.mark.parametrize("thread", ["thread", "none"])
+def test_the_workers_share_one_import_of_their_env(thread):
+    Path("heavy.py").write_text("from tests.envs import Counter\nprint('imported')")
+    Path("makers.py").write_text(
+        "import gymnasium\ngymnasium.register('Heavy-v0', 'heavy:Counter')\n"
+        "def make(): return gymnasium.make('Heavy-v0')"
+    )
+    code = f"{START}\nimport makers\nVec([makers.make] * 3, num_workers=3).close()"
+    assert scripts.output_of(code, "shmvec", thread, PYTHONUNBUFFERED="1") == "imported"
+
+
 def test_the_choice_is_logged(caplog, request):
     caplog.set_level(logging.INFO, "shmvec")
     shmvec.AsyncVectorEnv([Counter]).close()

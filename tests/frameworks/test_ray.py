@@ -118,6 +118,13 @@ class TestOnRay(ConformanceWithWorkers):
 
 
 @pytest.mark.usefixtures("ray_running")
+class TestConformanceOfThreadsOnRay(ConformanceWithWorkers):
+    @pytest.fixture
+    def options(self):
+        return {"backend": "ray", "num_workers": 2, "threaded": True}
+
+
+@pytest.mark.usefixtures("ray_running")
 class TestThreadsOnRay(Threads):
     @pytest.fixture
     def options(self):

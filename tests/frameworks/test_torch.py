@@ -1,15 +1,16 @@
 """torch's datasets and modules in the wrappers."""
 
+import dataclasses
 import os
 
 import numpy as np
 import pytest
 
 import shmvec
-from shmvec.wrappers import ModelRollout
+from shmvec.wrappers import BatchWrapper, FiniteEpisodes, ModelRollout
 from tests import scripts
 from tests.frameworks import require
-from tests.wrappers.test_finite import expected_results, pool, zeros
+from tests.wrappers.test_finite import MODES, expected_results, pool, zeros
 
 torch = require("torch")
 
@@ -51,16 +52,52 @@ def test_a_module_as_the_model():
     assert (obs.tolist(), rewards.tolist()) == (expected[0].tolist(), expected[1].tolist())
 
 
+class AsTensors(BatchWrapper):
+    def process_batch(self, batch):
+        names = ("obs", "rewards", "terminated", "truncated")
+        return dataclasses.replace(batch, **{x: torch.as_tensor(getattr(batch, x)) for x in names})
+
+    def process_actions(self, actions, env_ids):
+        return torch.as_tensor(actions).numpy()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_tensors_beneath_finite_episodes_and_evaluate(mode):
+    def policy(obs):
+        assert isinstance(obs, torch.Tensor)
+        return torch.zeros(len(obs), dtype=torch.long)
+
+    with AsTensors(pool(autoreset_mode=mode)) as envs:
+        assert shmvec.evaluate(envs, policy, range(7)) == expected_results(range(7))
+        finite = FiniteEpisodes(envs, range(7))
+        obs = finite.reset()[0]
+        while not finite.exhausted:
+            obs = finite.step(policy(obs))[0]
+        assert finite.results == expected_results(range(7))
+
+
+def test_pandas_reads_an_evaluation_log():
+    with pool() as envs:
+        results = shmvec.evaluate(envs, zeros, range(7), seed=3, repeats=2, log="log.jsonl")
+    table = require("pandas").read_json("log.jsonl", lines=True).dropna(subset="index")
+    fields = ["index", "repeat", "episode_return", "length"]
+    found = table.sort_values(fields)[fields].to_numpy().tolist()
+    assert found == [[getattr(each, field) for field in fields] for each in results]
+
+
+# The envs take nearly all the time, so that the verdict is the same on a busy machine.
 TRAINER = """
 import time, torch, shmvec
 torch.set_num_threads(max(2, torch.get_num_threads()))
 weights = torch.ones(128, 128)
-with shmvec.make_vec("CartPole-v1", 64 * torch.get_num_threads()) as envs:
+with shmvec.make_vec("CartPole-v1", 256 * torch.get_num_threads()) as envs:
     envs.reset()
+    actions = envs.action_space.sample()
     until = time.monotonic() + 3
     while time.monotonic() < until:
         weights @ weights
-        envs.step(envs.action_space.sample())
+        for _ in range(20):
+            envs.step(actions)
     print(envs.stats())
 """
 

@@ -14,6 +14,7 @@ from shmvec.wrappers import (
     NormalizeObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
+    RecordTransitions,
 )
 from tests.envs import Counter, Sampler, counters
 
@@ -157,6 +158,19 @@ def test_each_envs_own_rules_are_found_through_its_wrappers(rules, inner):
         assert rewards.tolist() == [1, 102, 3, 104, 5, 106, 7, 108]
         assert terminated.tolist() == [False] * 2 + [True] * 6
         assert truncated.tolist() == [True, False] * 4
+
+
+def test_start_obs_passes_through_a_wrapper_in_first_k():
+    starts = np.arange(5.0).repeat(4).reshape(-1, 4)
+    with RecordTransitions(rollout()) as envs:
+        envs.send_reset(options={"start_obs": starts})
+        assert envs.recv().obs.tolist() == starts.tolist()
+        envs.send_reset([3], options={"start_obs": starts[:1] + 10})
+        envs.recv()
+        envs.send([0, 0], [4, 3])
+        envs.recv()
+        steps = envs.take()
+    assert (steps.obs[:, 0].tolist(), steps.next_obs[:, 0].tolist()) == ([4, 10], [5, 11])
 
 
 def test_given_functions_come_first_then_the_model():

@@ -12,7 +12,6 @@ _OWN_LAP_SECONDS = 0.00005  # the rest of a longer yield was another process's t
 # as it is woken. A yield that is long, and ends well after what we wait for, shows such a process.
 _SLICE_SECONDS, _LATE_SECONDS = 0.0012, 0.0003
 _MAX_CROWDED_REST, _MAX_MISSED_REST = 2048, 256
-_UNTIMED_WAITS = 16
 _IDLE_LAPS = 32
 _FORGIVEN_MISSES = 3  # in a row, as one slow step proves little
 _FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost slice
@@ -30,18 +29,13 @@ class Spinner:
     ) -> None:
         self._on_idle = on_idle
         self._happened_at = happened_at
-        self._rest = self._untimed = 0
+        self._rest = 0
         self._penalty = 0.0
         self._misses = 0
 
     def wait(self, counts: memoryview, total: int) -> bool:
         """Yield the core until shared counts add up to `total`. Return False to sleep instead."""
-        if self._untimed:  # where the other party shares our core, one yield is the whole wait
-            self._untimed -= 1
-            sched_yield()
-            if sum(counts) >= total:
-                return True
-        elif self._rest:
+        if self._rest:
             self._rest -= 1
             return sum(counts) >= total
         laps, spent, now = 0, 0.0, monotonic()
@@ -52,11 +46,10 @@ class Spinner:
             if sum(counts) >= total:
                 if lap > _SLICE_SECONDS and now - self._happened_at[0] > _LATE_SECONDS:
                     self._penalty = min(2 * self._penalty + 0.25, _MAX_CROWDED_REST)
-                    self._rest, self._untimed = int(self._penalty), 0
+                    self._rest = int(self._penalty)
                 else:
                     self._penalty *= _FORGIVEN_BY
                     self._misses = 0
-                    self._untimed = self._untimed or _UNTIMED_WAITS * (self._penalty < 0.1)
                     if laps > _IDLE_LAPS:
                         self._on_idle()
                 return True
@@ -64,5 +57,4 @@ class Spinner:
         self._misses += 1
         if self._misses > _FORGIVEN_MISSES:
             self._rest = min(1 << min(self._misses - _FORGIVEN_MISSES, 30), _MAX_MISSED_REST)
-            self._untimed = 0
         return False
