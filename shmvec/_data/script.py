@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import pickle
 import sys
+import sysconfig
 from typing import Any
 
 import numpy as np
 
 _SMALL = 10_000  # bytes
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _in_this_worker: dict[str, Any] = {"__name__": "__main__"}
 
 
@@ -32,6 +34,15 @@ def shared_globals() -> dict[str, Any]:
     return _in_this_worker
 
 
+def is_users_module(module: Any) -> bool:
+    """Return whether a module is of the user's own project: neither the script nor installed."""
+    names = getattr(module, "__dict__", {})
+    file, package = names.get("__file__"), str(names.get("__name__")).partition(".")[0]
+    if not isinstance(file, str) or package in ("__main__", "shmvec"):
+        return False
+    return not (file.startswith(_INSTALLED) or "-packages/" in file)
+
+
 def set_function_state(function: Any, packed: tuple[Any, Any]) -> None:
     """Unpickle a function's state as cloudpickle does, but keep the globals that are there."""
     setter, (attributes, slots) = packed
@@ -44,14 +55,15 @@ class Snapshot:
     """The caller's globals when a pool began."""
 
     def __init__(self) -> None:
-        self._then = {name: _fingerprint(value) for name, value in list(own_globals().items())}
+        self._then = {name: fingerprint(value) for name, value in list(own_globals().items())}
 
     def still_holds(self, values: dict[str, Any]) -> bool:
         then = self._then
-        return all(name not in then or then[name] == _fingerprint(values[name]) for name in values)
+        return all(name not in then or then[name] == fingerprint(values[name]) for name in values)
 
 
-def _fingerprint(value: Any) -> Any:
+def fingerprint(value: Any) -> Any:
+    """Return something that changes with a small value's content, or else with its identity."""
     if isinstance(value, list | dict | set | np.ndarray) and sys.getsizeof(value) < _SMALL:
         with contextlib.suppress(TypeError):
             items = value.values() if isinstance(value, dict) else value

@@ -26,7 +26,7 @@ from shmvec._data.messages import (
 )
 from shmvec._errors import NotPicklableError, ShmvecError
 from shmvec._group import activity, building
-from shmvec._group.awaiting import Awaited, EventLoop
+from shmvec._group.awaiting import Awaited, EventLoop, refuse_coroutines
 from shmvec._group.generators import Generators, seed_all
 from shmvec._group.loop import Loop
 from shmvec._group.member import LostEpisode, Member, Unbuilt
@@ -63,6 +63,7 @@ class Group:
         self._first_id = env_ids[0]
         self._entropy: Any = None
         self._generators: Generators | None = None  # only envs that share a process need it
+        self._sharing: SharingWatch | None = None
         self._loop: Loop
         self._probe = WaitProbe()
         self._until_probe = 0  # counts down
@@ -82,6 +83,8 @@ class Group:
                 self._host.publish(Waiting(waiting))
             if self._until_probe and self._generators is not None:
                 self._generators.look()
+            if self._sharing is not None:
+                self._sharing.after_step()
         return reply
 
     def recover(self) -> None:
@@ -111,6 +114,8 @@ class Group:
                 return self._loop.reset(request)
             case Call():
                 results = self._call(request)
+                if self._sharing is not None:
+                    self._sharing.after_call()
             case Build():
                 self._seed_with(request.entropy)
                 results = self._build(request)
@@ -162,9 +167,10 @@ class Group:
                 return [*results, Failure(member.env_id, "construction", error)]
             results.append(distinct.setdefault(data, data))
             if watch is not None and not (need and need.changes_results):
-                need = watch.look() or need
+                need = watch.after_build(member.env, make) or need
                 if need and request.may_regroup:
                     break
+        self._sharing = None if need and need.changes_results else watch
         return results if need is None else [*results, need]
 
     def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
@@ -183,10 +189,13 @@ class Group:
         if loop is not None:
             make = functools.partial(loop.build, make)
         member.env = member.live = building.build(make, self._cores)
+        if loop is None:
+            refuse_coroutines(member.env)
+        else:
+            loop.hide_coroutines(member.env)
+            member.live = Awaited(member.env, loop)
         if generators is not None:
             member.live = generators.driver_for(member)
-        elif loop is not None:
-            member.live = Awaited(member.env, loop)
         member.driver = member.live
         self._host.states[member.env_id - self._first_id] = activity.OPEN
 

@@ -1,17 +1,19 @@
-"""Notice, as envs are built, that they should not share a process."""
+"""Notice that envs should not share a process: as they are built, or else as they step."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
+import logging
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from shmvec._data import script
 from shmvec._data.messages import NeedsOwnProcess
+from shmvec._group import shared_state
 
+_log = logging.getLogger("shmvec")
 # Simulators whose usual interface is one world, or one connection, for the whole process.
 _GLOBAL_SIMULATORS = (
     *("pybullet", "retro", "stable_retro", "traci", "libsumo", "pyrep", "gfootball_engine"),
@@ -28,24 +30,24 @@ def global_simulator() -> NeedsOwnProcess | None:
 
 
 class SharingWatch:
-    """Call `look` after each build."""
+    """One change of shared state harms nobody, as it may fill a cache. A second one counts."""
 
     def __init__(self) -> None:
-        self._builds = 0
+        self._builds = self._steps = 0
         self._waits_on = _children() | _sockets()
-        self._settings = self._first_settings = _settings()
+        self._code: list[Any] = []  # the first env's classes and factory
+        self._picture: shared_state.Picture = {}
+        self._changed: set[str] = set()
+        self._warned = False
 
-    def look(self) -> NeedsOwnProcess | None:
+    def after_build(self, env: Any, factory: Any) -> NeedsOwnProcess | None:
         self._builds += 1
         if self._builds > _WATCHED_BUILDS:
             return None
-        before, self._settings = self._settings, _settings()
-        # One env's settings harm nobody, until the next env changes them.
-        for key, value in self._settings.items() if self._builds > 1 else ():
-            was_set = before.get(key) != self._first_settings.get(key) or key[0] != _GLOBAL
-            if before.get(key) != value and was_set:
-                what = " ".join(key).strip()
-                return NeedsOwnProcess(f"each factory sets {what} for the whole process", True)
+        if self._builds == 1:
+            self._code = [*shared_state.classes_of(env), getattr(factory, "func", factory)]
+        for name in self._changes(shared_state.of_process()):
+            return NeedsOwnProcess(f"each factory sets {name} for the whole process", True)
         if found := global_simulator():
             return found
         for new in (_children() | _sockets()) - self._waits_on:
@@ -53,17 +55,28 @@ class SharingWatch:
             return NeedsOwnProcess(f"an env {what}, so it will spend its steps waiting", False)
         return None
 
+    def after_step(self) -> None:
+        """It looks at the first call, the second, the fourth and so on."""
+        self._steps += 1
+        if self._warned or self._steps & (self._steps - 1):
+            return
+        changed = self._changes(shared_state.of_generator())
+        if again := sorted(self._changed.intersection(changed)):
+            self._warned = True
+            _log.warning(
+                "Envs that share a worker keep changing %s, so each sees the others' changes. "
+                "To give each its own, pass num_workers=num_envs.",
+                ", ".join(again),
+            )
+        self._changed.update(changed)
 
-_GLOBAL = "the script's global"
+    def after_call(self) -> None:
+        """What the caller has changed is meant for all."""
+        self._picture = {}
 
-
-def _settings() -> dict[tuple[str, str], Any]:
-    settings: dict[tuple[str, str], Any] = {("the working folder", ""): os.getcwd()}
-    settings |= {("the variable", name): value for name, value in os.environ.items()}
-    for name, value in list(script.shared_globals().items()):
-        if type(value) in (int, float, bool, str):
-            settings[_GLOBAL, name] = repr(value)
-    return settings
+    def _changes(self, picture: shared_state.Picture) -> list[str]:
+        before, self._picture = self._picture, picture | shared_state.of_own_code(self._code)
+        return [name for name, now in self._picture.items() if before and before.get(name) != now]
 
 
 def _children() -> set[str]:

@@ -299,6 +299,17 @@ def is_interrupt(error: BaseException) -> bool:
     return not isinstance(error, Exception) or from_signal_handler(error)
 
 
+def final_rows(batch: Batch) -> Array | None:
+    """Return which rows have a `final_obs`, or None if none has.
+
+    ale-py gives one for every row as soon as any has ended, and no mask.
+    """
+    if "final_obs" not in batch.infos:
+        return None
+    ended: Array = _rows.as_numpy(batch.terminated | batch.truncated)
+    return ended & _rows.as_numpy(batch.infos.get("_final_obs", ended))
+
+
 def lost_rows(batch: Batch) -> Array | None:
     """Return which rows only report an episode lost to a fault, or None if none does."""
     if "restarted" not in batch.infos:

@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from shmvec._data.trees import Array
 from shmvec._vector.batch import Batch
 from shmvec.wrappers._base import BatchWrapper, layers
+from shmvec.wrappers._rows import as_numpy
 
 _KEPT_EPISODES = 100
 
@@ -46,8 +47,8 @@ class RecordEpisodeStatistics(BatchWrapper):
 
     def process_batch(self, batch: Batch) -> Batch:
         ids, now = batch.env_ids, time.perf_counter()
-        stepped, over = self._stepped_rows(batch), batch.terminated | batch.truncated
-        self._returns[ids] += batch.rewards
+        stepped, over = self._stepped_rows(batch), as_numpy(batch.terminated | batch.truncated)
+        self._returns[ids] += as_numpy(batch.rewards)
         self._lengths[ids] += stepped
         if over.any() and (ended := over & self._complete[ids]).any():
             if "episode" in batch.infos:

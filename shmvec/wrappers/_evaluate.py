@@ -209,7 +209,7 @@ class _Book:
 
     def resume(self, log: Log) -> None:
         for result in log.results.values():
-            if result.error is None:
+            if result.error is None and (self.steps is None or result.steps is not None):
                 kept = self.steps.from_json(result.steps) if self.steps and result.steps else None
                 self._enter(dataclasses.replace(result, steps=kept))
         self._log, log.results = log, {}

@@ -41,6 +41,8 @@ class Log:
         self._header |= {name: getattr(identity, name) for name in ("size", "repeats", "max_steps")}
         self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
         try:
+            if self._path != os.devnull and not os.path.isfile(self._path):
+                raise BadValueError(f"a log is read back, so {self._path} must be a plain file")
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -15,8 +15,9 @@ from shmvec._data.trees import FIXED_SPACES, Array, Path, name_path, walk
 from shmvec._errors import is_number
 from shmvec._vector.batch import Batch
 from shmvec.wrappers import _statistics
-from shmvec.wrappers._base import BatchWrapper, lost_rows
+from shmvec.wrappers._base import BatchWrapper, final_rows, lost_rows
 from shmvec.wrappers._moments import require_finite
+from shmvec.wrappers._rows import as_numpy
 from shmvec.wrappers._statistics import FilePath, Statistics
 
 
@@ -75,10 +76,10 @@ class NormalizeObservation(Normalizer):
         statistics, infos, ids = self.statistics, batch.infos, batch.env_ids
         real = self._real_rows(batch)
         counted: Array | bool = True if real is None else real
-        lost = lost_rows(batch)
+        lost, final = lost_rows(batch), final_rows(batch)
         if lost is not None:  # such a row repeats an observation, unless a reset came with it
-            counted = counted & ~(lost & ~infos.get("_final_obs", np.False_))
-        ended = infos["_final_obs"].nonzero()[0] if "final_obs" in infos else ()
+            counted = counted & ~(lost if final is None else lost & ~final)
+        ended = () if final is None else final.nonzero()[0]
         for row in ended:
             _statistics.check_final(statistics, infos["final_obs"][row], ids.item(row))
         obs = _statistics.observe(statistics, batch.obs, ids, False if self.frozen else counted)
@@ -86,7 +87,7 @@ class NormalizeObservation(Normalizer):
             finals = np.empty(len(ids), object)
             for row in ended:
                 finals[row] = statistics.normalize(infos["final_obs"][row])
-            infos["final_obs"] = finals
+            infos["final_obs"], infos["_final_obs"] = finals, final
         flags = batch.terminated, batch.truncated, batch.first
         return Batch(ids, obs, batch.rewards, *flags, infos)
 
@@ -126,14 +127,14 @@ class NormalizeReward(Normalizer):
         self._returns[env_ids] = 0.0  # the episode may have ended unseen
 
     def process_batch(self, batch: Batch) -> Batch:
-        ids, rewards, real = batch.env_ids, batch.rewards, self._real_rows(batch)
+        ids, rewards, real = batch.env_ids, as_numpy(batch.rewards), self._real_rows(batch)
         require_finite(rewards, ids, "reward")
         returns = self._returns[ids] * self._gamma + rewards
         counted = None if self.frozen else returns[self._stepped_rows(batch)]
         scaled = _statistics.scale_rewards(self.statistics, rewards, counted)
         if real is not None:
             returns[~real] = self._returns[ids[~real]]
-        returns[batch.terminated | batch.truncated | batch.first] = 0.0
+        returns[as_numpy(batch.terminated | batch.truncated) | batch.first] = 0.0
         self._returns[ids] = returns
         flags = batch.terminated, batch.truncated, batch.first
         return Batch(ids, batch.obs, scaled, *flags, batch.infos)

@@ -81,6 +81,8 @@ class Pass:
         self._returns = np.zeros(num_envs)
         self._lengths = np.zeros(num_envs, np.int64)
         self._losses: Counter[Key] = Counter()
+        self._blames = 0
+        self._blames_at_start = [0] * num_envs
         self._errors: dict[int, str] = {}  # by env: why its episode is about to end for good
         # Episodes that were all at work when their worker died. They run last, and ever fewer at
         # once, until a death has only one to blame.
@@ -106,6 +108,7 @@ class Pass:
     def start(self, env_ids: list[int]) -> None:
         for env_id in env_ids:
             self.running[env_id], self._returns[env_id], self._lengths[env_id] = True, 0.0, -1
+            self._blames_at_start[env_id] = self._blames
 
     def account(self, batch: Batch) -> list[int]:
         """Add a batch to its episodes, truncate them at `max_steps`, and return those ended."""
@@ -131,6 +134,7 @@ class Pass:
 
     def blame(self, error: Any) -> None:
         """Take note of an env's error. The rows that report its lost episodes must follow."""
+        self._blames += 1
         env_ids = [env_id for env_id in error.env_ids if self.running[env_id]]
         if len(env_ids) > 1 and isinstance(error, WorkerDiedError | StepTimeoutError):
             self._suspected.update(env_ids)
@@ -157,15 +161,24 @@ class Pass:
         elif env_id in self._suspected:
             self._suspected.remove(env_id)
             self._suspects.append(self._vacate(env_id))
-        elif not self._records_failures:
+        elif self._blames == self._blames_at_start[env_id]:  # so it is no innocent neighbour
             key = self.episodes[env_id].key
             self._losses[key] += 1
-            if self._losses[key] > MAX_RERUNS and self.failure is None:
-                self.failure = ShmvecError(
-                    f"the episode of sample {key[0]} was lost to a fault {MAX_RERUNS + 1} times. "
-                    "The `shmvec` logger has each cause. To go on past such a sample, pass "
-                    "on_failure='record'."
-                )
+            if self._losses[key] > MAX_RERUNS:
+                self._give_up(env_id)
+
+    def _give_up(self, env_id: int) -> None:
+        text = (
+            f"the episode of sample {self.index[env_id]} was lost to a fault {MAX_RERUNS + 1} "
+            "times. The `shmvec` logger has each cause, unless the env itself sets "
+            "info['restarted']."
+        )
+        if self._records_failures:
+            self._end(env_id, False, False, {}, f"ShmvecError: {text}")
+        elif self.failure is None:
+            self.failure = ShmvecError(
+                f"{text} To go on past such a sample, pass on_failure='record'."
+            )
 
     def _end(
         self, env_id: int, terminated: bool, truncated: bool, info: Any, error: str | None = None

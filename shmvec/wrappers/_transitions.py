@@ -16,7 +16,7 @@ from shmvec._vector import arguments
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers import _rows
-from shmvec.wrappers._base import BatchWrapper
+from shmvec.wrappers._base import BatchWrapper, final_rows
 
 _NOWHERE = -1
 
@@ -125,8 +125,8 @@ class RecordTransitions(BatchWrapper):
         self._before_sending = None
         leaves = self._inner_tree.flatten(batch.obs, "observation")
         shown = after = self._observations.add(list(map(_rows.copy_leaf, leaves)), len(ids))
-        if "final_obs" in infos:
-            ended = infos["_final_obs"].nonzero()[0]
+        if (final := final_rows(batch)) is not None:
+            ended = final.nonzero()[0]
             finals = [self._inner_tree.flatten(infos["final_obs"][at], "final_obs") for at in ended]
             after = shown.copy()
             stacked = [_rows.stack_like(*each) for each in zip(leaves, zip(*finals))]  # noqa: B905
@@ -164,9 +164,10 @@ class RecordTransitions(BatchWrapper):
             pairs = zip(parts, self._split.fixed, strict=True)
             leaves = [np.array(x) if fixed else tuple(copy.deepcopy(x)) for x, fixed in pairs]
         found = dict(_walk(extras or {}, ()))
-        if found.keys() == set(self._extra_paths):
+        same_keys = found.keys() == set(self._extra_paths)
+        if same_keys:
             found = {path: found[path] for path in self._extra_paths}
-        elif count and (self._steps or (self._sent_at != _NOWHERE).any()):
+        elif count and self._holds_sends():
             raise ValueError(
                 f"extras has the keys {_names(found)}, but steps that have not been taken yet were "
                 f"sent with {_names(self._extra_paths)}"
@@ -177,11 +178,28 @@ class RecordTransitions(BatchWrapper):
                     f"extras{_names([path])} must have a row for each of {count} actions"
                 )
             leaves.append(_as_rows(values))
+        if same_keys and count and self._sends.batches:
+            self._require_like(leaves, self._sends.batches[-1][1])
         return leaves, list(found)
+
+    def _require_like(self, leaves: list[Any], earlier: list[Any]) -> None:
+        """Refuse now what `take` could not join."""
+        for at, (new, old) in enumerate(zip(leaves, earlier, strict=True)):
+            shapes = [tuple(getattr(each, "shape", ())[1:]) for each in (new, old)]
+            if shapes[0] != shapes[1] and self._holds_sends():
+                extras = [f"extras[{name!r}]" for name in _names(self._extra_paths)]
+                name = [*["actions"] * len(self._action_tree.leaves), *extras][at]
+                raise ValueError(
+                    f"a row of {name} has the shape {shapes[0]}, but steps that have not been "
+                    f"taken yet were sent with {shapes[1]}"
+                )
+
+    def _holds_sends(self) -> bool:
+        return bool(self._steps or (self._sent_at != _NOWHERE).any())
 
     def _note_sent(self, env_ids: Array, leaves: list[Any], paths: list[Any]) -> None:
         if len(env_ids):
-            if paths != self._extra_paths or not (self._steps or (self._sent_at != _NOWHERE).any()):
+            if paths != self._extra_paths or not self._holds_sends():
                 self._sends, self._extra_paths = _Log(), paths
             self._sent_at[env_ids] = self._sends.add(leaves, len(env_ids))
 

@@ -39,7 +39,8 @@ PACKAGE = {
     "__init__.py": "import gymnasium\n"
     "gymnasium.register('Maze-v0', 'mazes.env:Maze', kwargs={'name': 5})",
     "env.py": "from tests.envs import Counter\nWALLS = 1\nclass Maze(Counter):\n"
-    "    def observe(self, _): return super().observe(0) * 0 + self.name * WALLS",
+    "    SIZE = 1\n"
+    "    def observe(self, _): return super().observe(0) * 0 + self.name * WALLS * self.SIZE",
 }
 SCRIPTS = {
     "a global that each factory sets": """
@@ -51,6 +52,28 @@ SCRIPTS = {
             LEVEL = level
             return Env()
         result = seen([lambda at=at: make(at) for at in range(4)])""",
+    "other shared things that each factory sets": """
+        import argparse, mazes.env
+        table, args = {}, argparse.Namespace()
+        class Env(Shows):
+            level = 0
+            def look(self):
+                return table.get(0, 0) + vars(args).get("a", 0) + Env.level + mazes.env.WALLS
+        own = mazes.env
+        def each(change):
+            return seen([lambda at=at: change(at) or Env() for at in range(4)])
+        result = each(lambda at: table.update({0: at})) + each(lambda at: setattr(args, "a", at))
+        result += each(lambda at: setattr(Env, "level", at))
+        result += each(lambda at: setattr(own, "WALLS", at))""",
+    "a changed class, and a patched one": """
+        import mazes.env
+        mazes.env.Maze.SIZE = 2
+        sys.setrecursionlimit(1234)
+        class Env(Shows):
+            def look(self): return sys.getrecursionlimit()
+        result = seen([Env] * 2) + seen([lambda: gymnasium.make("Maze-v0")] * 4)
+        mazes.env.Maze.observe = lambda self, _: np.full(4, 8.0)
+        result += seen([lambda: gymnasium.make("Maze-v0")] * 4)""",
     "a variable and a folder for each env": """
         class Env(Shows):
             def look(self): return int(os.environ["PORT"])
@@ -165,6 +188,29 @@ def test_the_workers_share_one_import_of_their_env(thread):
     )
     code = f"{START}\nimport makers\nVec([makers.make] * 3, num_workers=3).close()"
     assert scripts.output_of(code, "shmvec", thread, PYTHONUNBUFFERED="1") == "imported"
+
+
+@pytest.mark.parametrize(
+    ("look", "named"),
+    [
+        ("rng.random()", "rng"),
+        ("seen_so_far.append(1) or 0", "seen_so_far"),
+        ("len(cache())", None),
+    ],
+)
+def test_state_that_steps_keep_changing_is_named(look, named):
+    Path("train.py").write_text(
+        f"{START}\nrng, seen_so_far, table = np.random.default_rng(0), [], {{}}\n"
+        "def cache(): return table.setdefault(0, 'filled once')\n"
+        f"class Env(Shows):\n    def look(self): return {look}\n"
+        "with Vec([Env] * 2, num_workers=1) as envs:\n"
+        "    envs.reset(), [envs.step([0, 0]) for _ in range(9)]"
+    )
+    done = scripts.python("train.py", "shmvec", "alone")
+    assert done.returncode == 0
+    assert (
+        done.stderr.count(f"changing {named},") == done.stderr.count("num_workers=") == bool(named)
+    )
 
 
 def test_the_choice_is_logged(caplog, request):

@@ -9,7 +9,12 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 import shmvec
-from shmvec.wrappers import FiniteEpisodes, RecordEpisodeStatistics, RecordTransitions
+from shmvec.wrappers import (
+    FiniteEpisodes,
+    NormalizeObservation,
+    RecordEpisodeStatistics,
+    RecordTransitions,
+)
 from tests.compare import assert_same, assert_same_run
 from tests.envs import KILL, RAISE, Counter, Faulty, Sampler, counters
 
@@ -79,6 +84,25 @@ def test_ale_pys_vector_env():
     shards = [functools.partial(AtariVectorEnv, "breakout", size, num_threads=1) for size in (2, 1)]
     with shmvec.ShardedVectorEnv(shards) as envs:
         assert_equals_its_shards_alone(envs, [make() for make in shards], 200)
+
+
+@pytest.mark.slow
+def test_wrappers_read_ale_pys_final_observations():
+    """It gives no mask for them, and a row for every env as soon as one has ended."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    make = functools.partial(AtariVectorEnv, "breakout", 2, autoreset_mode="SameStep")
+    alone, expected = make(), []
+    recorder = RecordTransitions(shmvec.ShardedVectorEnv([make] * 2))
+    with NormalizeObservation(recorder) as envs:
+        envs.reset(seed=0), alone.reset(seed=0)
+        for _ in range(150):
+            envs.step(np.array([1, 0, 0, 0]))
+            obs, _, ended, _, infos = alone.step(np.array([1, 0]))
+            expected += [(infos["final_obs"] if ended[at] else obs)[at].copy() for at in range(2)]
+        steps = recorder.take()
+    assert steps.terminated.any() and not steps.terminated[steps.env_ids == 1].any()
+    assert np.array_equal(steps.next_obs[steps.env_ids < 2], expected)
 
 
 def test_first_k_and_calls_in_whole_shards():

@@ -5,11 +5,13 @@ import sqlite3
 import threading
 import time
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.wrappers import TimeLimit
 
 import shmvec
-from tests.envs import GATE, HANG, Counter, Faulty, Gate, counters
+from tests.envs import GATE, HANG, RAISE, Counter, Faulty, Gate, counters
 
 EVERYONE = threading.Barrier(8, timeout=30)
 
@@ -123,8 +125,36 @@ def test_threads_that_hang_together_are_all_named():
         assert caught.value.env_ids == (0, 2)
 
 
+class Bridge(gymnasium.Wrapper):
+    def step(self, action):
+        return asyncio.run(self.env.step(action))
+
+
+class Pauses(Counter):
+    async def step(self, action):
+        if action == RAISE:
+            raise asyncio.CancelledError
+        return super().step(action)
+
+
 def test_an_async_env_without_threads_names_the_argument():
-    with shmvec.AsyncVectorEnv([lambda: Awaits()], num_workers=0) as envs:
-        with pytest.raises(TypeError, match="threaded=True"):
-            envs.reset()
-        envs.call("run", lambda env: setattr(env, "close", int))
+    with pytest.raises(TypeError, match=r"Pauses.step .* threaded=True"):
+        shmvec.AsyncVectorEnv([lambda: TimeLimit(Pauses(), 2)], num_workers=0)
+
+
+@pytest.mark.parametrize(
+    ("inner", "threaded"),
+    [(Awaits, True), (lambda: Bridge(Pauses()), True), (lambda: Bridge(Pauses()), False)],
+)
+def test_an_async_env_works_beneath_plain_wrappers(inner, threaded):
+    with shmvec.AsyncVectorEnv([lambda: TimeLimit(inner(), 2)], threaded=threaded) as envs:
+        envs.reset()
+        assert [envs.step([1])[3].item() for _ in range(3)] == [False, True, False]
+
+
+def test_a_cancelled_coroutine_is_its_envs_error():
+    with shmvec.AsyncVectorEnv([Pauses] * 2, threaded=True, num_workers=1) as envs:
+        envs.reset()
+        with pytest.raises(RuntimeError, match="cancelled") as caught:
+            envs.step([0, RAISE])
+        assert caught.value.env_ids == (1,) and len(envs.reset()[0]) == 2

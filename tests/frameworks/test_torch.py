@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 
 import shmvec
-from shmvec.wrappers import BatchWrapper, FiniteEpisodes, ModelRollout
+from shmvec.wrappers import (
+    BatchWrapper,
+    FiniteEpisodes,
+    ModelRollout,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+)
 from tests import scripts
 from tests.frameworks import require
 from tests.wrappers.test_finite import MODES, expected_results, pool, zeros
@@ -74,6 +80,18 @@ def test_tensors_beneath_finite_episodes_and_evaluate(mode):
         while not finite.exhausted:
             obs = finite.step(policy(obs))[0]
         assert finite.results == expected_results(range(7))
+
+
+def test_tensors_beneath_the_wrappers_that_count():
+    def run(inner):
+        with RecordEpisodeStatistics(NormalizeReward(inner)) as envs:
+            envs.reset(seed=0)
+            for _ in range(40):
+                envs.step(np.ones(2, int))
+            return list(envs.return_queue)
+
+    plain = run(shmvec.make_vec("CartPole-v1", 2))
+    assert len(plain) > 4 and run(AsTensors(shmvec.make_vec("CartPole-v1", 2))) == plain
 
 
 def test_pandas_reads_an_evaluation_log():

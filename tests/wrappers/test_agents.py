@@ -33,6 +33,26 @@ class Risky(Task):
         return super().step(action)
 
 
+def test_an_env_that_claims_to_be_restarted_cannot_loop_for_ever():
+    class Claims(Task):
+        def step(self, action):
+            return *super().step(action)[:3], True, {"restarted": True}
+
+    with shmvec.AsyncVectorEnv([Claims], num_workers=0) as envs:
+        (result,) = shmvec.evaluate(envs, zeros, [0], on_failure="record")
+    assert "sets info['restarted']" in result.error
+
+
+def test_a_log_without_steps_does_not_answer_for_kept_steps():
+    with pool() as envs:
+        shmvec.evaluate(envs, zeros, range(3), log="log")
+        results = shmvec.evaluate(envs, zeros, range(3), log="log", keep_steps=True)
+        assert [len(each.steps) for each in results] == [1, 2, 3]
+        os.mkfifo("pipe")
+        with pytest.raises(ValueError, match="plain file"):
+            shmvec.evaluate(envs, zeros, range(3), log="pipe")
+
+
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines() if line.strip()]
 

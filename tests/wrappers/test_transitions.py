@@ -118,7 +118,11 @@ def test_bad_extras_are_refused_before_anything_is_sent():
     with RecordTransitions(shmvec.AsyncVectorEnv(counters(2, Frames), copy=False)) as envs:
         envs.reset()
         envs.step([0, 0], extras={"logp": [1, 2]})
-        for extras, complaint in [({"logp": [1]}, "a row for each"), ({"value": [1, 2]}, "keys")]:
+        for extras, complaint in [
+            ({"logp": [1]}, "a row for each"),
+            ({"value": [1, 2]}, "keys"),
+            ({"logp": np.zeros((2, 1))}, r"logp.* shape \(1,\)"),
+        ]:
             with pytest.raises(ValueError, match=complaint):
                 envs.send([0, 0], extras=extras)
         for _ in range(3):

@@ -8,9 +8,9 @@ import importlib
 import logging
 import multiprocessing
 import sys
-import sysconfig
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from gymnasium.envs import registration
 
 from shmvec._data import failures, script
 from shmvec._data.pickling import Known
+from shmvec._group.building import FactoryNotPortableError
 from shmvec._group.registry import (
     Registrations,
     export_registrations,
@@ -28,7 +29,7 @@ from shmvec._transport.shm.bundle import Bundle
 from shmvec._transport.shm.relay import Routes
 
 _log = logging.getLogger("shmvec")
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_GYMNASIUMS = ("gymnasium", "gymnasium.core", "gymnasium.wrappers.common")
 # Constants of the user's own modules that the template has not imported. See `check_late_modules`.
 _late_constants: dict[str, dict[str, Any]] = {}
 
@@ -65,6 +66,8 @@ class Surroundings:
     routes: Routes
     filters: list[tuple[Any, ...]]
     numpy_errors: Any
+    recursion_limit: int
+    torch_dtype: str | None  # the default one
     constants: dict[str, dict[str, Any]]
     stands_in_for_fork: bool
 
@@ -80,6 +83,9 @@ class Surroundings:
             for name, module in list(sys.modules.items())
             if stands_in_for_fork and _may_hold_settings(name, module, modules)
         }
+        if stands_in_for_fork:
+            _refuse_patches([*watched.values(), *map(sys.modules.get, _GYMNASIUMS)])
+        torch = sys.modules.get("torch")
         return cls(
             sys.argv,
             script.own_globals().get("__file__"),
@@ -88,6 +94,8 @@ class Surroundings:
             Routes.of_caller(),
             filters,
             np.geterr(),
+            sys.getrecursionlimit(),
+            None if torch is None else str(torch.get_default_dtype()).removeprefix("torch."),
             {name: _constants(module) for name, module in watched.items()},
             stands_in_for_fork,
         )
@@ -104,6 +112,10 @@ class Surroundings:
     def install_after_imports(self, relay: int) -> None:
         self.routes.install(relay)
         np.seterr(**self.numpy_errors)
+        sys.setrecursionlimit(self.recursion_limit)
+        if self.torch_dtype not in (None, "float32"):
+            torch = importlib.import_module("torch")
+            torch.set_default_dtype(getattr(torch, self.torch_dtype))
         warnings.resetwarnings()
         for action, message, (module, name), *rest in self.filters:
             category = getattr(sys.modules.get(module), name, None)
@@ -112,7 +124,11 @@ class Surroundings:
         quieten()
         for name, constants in self.constants.items():
             if name in sys.modules:
-                vars(sys.modules[name]).update(_changed(name, constants))
+                owners = _owners(sys.modules[name])
+                for path, value in _changed(name, constants).items():
+                    owner, _, key = path.rpartition(".")
+                    if owner in owners:
+                        setattr(owners[owner], key, value)
             else:
                 _late_constants[name] = constants
 
@@ -129,23 +145,46 @@ def check_late_modules() -> None:
 
 
 def _may_hold_settings(name: str, module: Any, needed: list[str]) -> bool:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    package = name.partition(".")[0]
-    if not isinstance(file, str) or package in ("__main__", "shmvec", *sys.stdlib_module_names):
-        return False
-    is_envs = name in needed and package not in ("numpy", "torch")
-    return is_envs or not (file.startswith(_INSTALLED) or "-packages/" in file)
+    if name in needed:
+        return name.partition(".")[0] not in ("numpy", "torch", "shmvec", *sys.stdlib_module_names)
+    return script.is_users_module(module)
+
+
+def _owners(module: Any) -> dict[str, Any]:
+    """Return a module, under no name, and the classes that it defines."""
+    return {"": module} | {
+        name: value
+        for name, value in list(vars(module).items())
+        if issubclass(type(value), type) and value.__module__ == vars(module).get("__name__")
+    }
+
+
+def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
+    for name, owner in _owners(module).items():
+        for key, value in list(vars(owner).items()):
+            yield f"{name}.{key}".lstrip("."), value
+
+
+def _refuse_patches(modules: list[Any]) -> None:
+    """A clean worker would import these modules without what the script has put into them."""
+    for module in filter(None, modules):
+        for path, value in _attributes(module):
+            if type(value) is types.FunctionType and value.__globals__ is script.own_globals():
+                raise FactoryNotPortableError(f"the script has replaced {module.__name__}.{path}")
 
 
 def _constants(module: Any) -> dict[str, Any]:
-    values = list(vars(module).items())
-    return {name: each for name, each in values if name[:1] != "_" and script.is_plain(each)}
+    return {
+        path: value
+        for path, value in _attributes(module)
+        if not path.rpartition(".")[2].startswith("_") and script.is_plain(value)
+    }
 
 
 def _changed(name: str, constants: dict[str, Any]) -> dict[str, Any]:
-    own = vars(sys.modules[name])
+    own = dict(_attributes(sys.modules[name]))
     return {
-        key: value
-        for key, value in constants.items()
-        if key not in own or (script.is_plain(own[key]) and own[key] != value)
+        path: value
+        for path, value in constants.items()
+        if path not in own or (script.is_plain(own[path]) and own[path] != value)
     }
