@@ -82,13 +82,13 @@ def test_transitions(race):
 
 def without_statistics():
     """The same pool, with the lines that keep statistics cut out of its two hot paths."""
-    for cls, name, lines in [
-        (Loop, "_run", r"meter\[\d\] .*|spent, then = .*|now = .*|if spent > .*"),
-        (Pool, "step_all", r"clock, began = .*|clock\.(waited|review).*|if began > .*"),
+    for cls, name, expected, lines in [
+        (Loop, "_run", 6, r"meter\[\d\] .*|spent, then = .*|now = .*|if spent > .*"),
+        (Pool, "step_all", 2, r"began = .*|self\._clock\.note_wait.*"),
     ]:
         source = textwrap.dedent(inspect.getsource(getattr(cls, name)))
         source, count = re.subn(rf"(?m)^ +({lines})\n", "", source)
-        assert count >= 4
+        assert count == expected
         scope = dict(vars(sys.modules[cls.__module__]))
         exec(f"from __future__ import annotations\n{source}", scope)
         setattr(cls, name, scope[name])

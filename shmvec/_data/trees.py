@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import reprlib
 import sys
@@ -140,6 +141,13 @@ def checked(value: Any, leaf: Leaf, what: str) -> Array:
             culprit = array[changed].flat[0]
             raise _refusal(leaf, what, f"holds {culprit}, which {dtype} cannot hold")
     return cast
+
+
+def as_number(value: Any, what: str) -> float:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if hasattr(value, "__float__") and not np.iscomplexobj(value):
+            return float(value.item() if isinstance(value, np.ndarray) else value)
+    raise BadValueError(f"{what} is {reprlib.repr(value)}; expected real numbers")
 
 
 def _refusal(leaf: Leaf, what: str, problem: str) -> BadValueError:

@@ -14,10 +14,15 @@ _LIBRARIES = ("gymnasium.", "stable_baselines3.")
 
 
 class EventLoop:
-    """The loop is made on first need, as each takes three file descriptors."""
+    """The loop is made on first need, as each takes three file descriptors.
+
+    One task awaits all of the env's coroutines, as a context that `reset` enters and `close` leaves
+    may belong to its task: context variables do, and so do anyio's cancel scopes.
+    """
 
     def __init__(self) -> None:
         self._loop: Any = None
+        self._jobs: Any = None  # the task's queue
 
     def build(self, make: Callable[[], Any]) -> Any:
         try:
@@ -33,10 +38,17 @@ class EventLoop:
             return value
         import asyncio
 
-        try:
-            return self._open().run_until_complete(value)
-        except asyncio.CancelledError as error:  # it is no `Exception`, so it would end the worker
+        outcome = self._open().create_future()
+        if self._jobs is None:
+            self._jobs = asyncio.Queue()
+            self._task = self._loop.create_task(self._await_jobs())  # the loop holds it weakly
+        self._jobs.put_nowait((value, outcome))
+        result, error = self._loop.run_until_complete(outcome)
+        if isinstance(error, asyncio.CancelledError):  # no `Exception`, so it would end the worker
             raise RuntimeError("the env's coroutine was cancelled") from error
+        if error is not None:
+            raise error
+        return result
 
     def hide_coroutines(self, env: Any) -> None:
         """Make the outermost `async def` of each method block, for the plain code above it."""
@@ -54,6 +66,8 @@ class EventLoop:
         if self._loop is not None:
             import asyncio
 
+            if self._jobs is not None:
+                self._jobs.put_nowait(None)
             tasks = asyncio.all_tasks(self._loop)
             for task in tasks:
                 task.cancel()
@@ -69,6 +83,22 @@ class EventLoop:
             self._loop = asyncio.new_event_loop()
             asyncio.set_event_loop(self._loop)
         return self._loop
+
+    async def _await_jobs(self) -> None:
+        import asyncio
+
+        while True:
+            try:
+                job = await self._jobs.get()
+            except asyncio.CancelledError:
+                continue
+            if job is None:
+                return
+            try:
+                job[1].set_result((await job[0], None))
+            except BaseException as error:
+                job[1].set_result((None, error))
+            del job  # its result may be large
 
 
 def refuse_coroutines(env: Any) -> None:

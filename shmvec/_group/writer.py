@@ -15,7 +15,7 @@ from shmvec._data import messages, pickling
 from shmvec._data.info_schema import MAX_SCHEMAS, InfoSchema, schema_of
 from shmvec._data.messages import Extras
 from shmvec._data.ring import HOME_SLOT, INFO_ROW_BYTES, RESETS, REWARD_TYPES, STEPS, Ring
-from shmvec._data.trees import Leaf, checked
+from shmvec._data.trees import Leaf, as_number, checked
 from shmvec._errors import BadValueError
 from shmvec._group import activity
 from shmvec._group.member import Member
@@ -168,7 +168,7 @@ class RowWriter:
         else:
             member.reward_type, code = None, 0
             if self._checked and not _has_objectives(reward):
-                reward = _as_number(reward, member.env_id)
+                reward = as_number(reward, f"env {member.env_id}: reward")
             else:
                 self._add(member, messages.REWARD, self.dumps(member, reward, "reward"))
                 reward = 0.0
@@ -309,12 +309,3 @@ def _has_objectives(reward: Any) -> bool:
         return np.size(reward) > 1 and np.asarray(reward).dtype.kind in "biuf"
     except (TypeError, ValueError, RuntimeError):
         return False
-
-
-def _as_number(reward: Any, env_id: int) -> float:
-    try:
-        if hasattr(reward, "__float__") and not np.iscomplexobj(reward):
-            return float(reward.item() if isinstance(reward, np.ndarray) else reward)
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise BadValueError(f"env {env_id}: reward is {reprlib.repr(reward)}; expected real numbers")

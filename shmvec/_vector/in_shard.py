@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -138,6 +138,11 @@ def padded(leaf: Any, width: int) -> Any:
 
 
 def boxed(infos: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(infos, Mapping):
+        raise BadValueError(
+            f"a shard's infos must be a dict of arrays, not a {type(infos).__name__}. Put a "
+            "wrapper such as DictInfoToList around the ShardedVectorEnv, not around a shard."
+        )
     return {INFOS: [infos]} if infos else {}
 
 

@@ -155,20 +155,24 @@ def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
     return all(old == new or (old != old and new != new) for old, new in pairs)
 
 
-def concatenate(parts: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, Any]:
-    """Join batched infos of these sizes. A key that a part lacks is zero there, and masked out."""
+def concatenate(parts: Sequence[Mapping[str, Any] | None], sizes: Sequence[int]) -> dict[str, Any]:
+    """Join batched infos of these sizes. A key that a part lacks is zero there, and masked out.
+
+    None stands for a part that is masked out already, one level up.
+    """
     joined: dict[str, Any] = {}
-    for key in dict.fromkeys(key for part in parts for key in part):
-        columns = [part.get(key) for part in parts]
-        present = [key in part for part in parts]
+    given = [part for part in parts if part is not None]
+    for key in dict.fromkeys(key for part in given for key in part):
+        columns = [(part or {}).get(key) for part in parts]
+        present = [key in (part or ()) for part in parts]
         if all(isinstance(each, dict) for each in itertools.compress(columns, present)):
-            joined[key] = concatenate([each or {} for each in columns], sizes)
+            joined[key] = concatenate(columns, sizes)
         else:
             joined[key] = _joined_columns(columns, present, sizes)
         unmasked = not any(
-            f"_{key}" in part or str(key).removeprefix("_") in part.keys() - {key} for part in parts
+            f"_{key}" in part or str(key).removeprefix("_") in part.keys() - {key} for part in given
         )
-        if unmasked and not all(present):
+        if unmasked and sum(present) < len(given):
             joined[f"_{key}"] = np.repeat(present, sizes)
     return joined
 

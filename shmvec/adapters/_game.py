@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 
-from shmvec._data.trees import Tree, checked, walk
+from shmvec._data.trees import Tree, as_number, checked, walk
 from shmvec._errors import BadValueError
 from shmvec._vector import in_shard
 from shmvec._vector import infos as batching
@@ -105,12 +105,15 @@ class Game:
         present = before if staying == before else self._in_order([*before, *staying])
         self._playing, ended = [], []
         for agent in present:
-            row = rows[agent]
-            rewards[row], active[row], first[row] = paid.get(agent, 0), True, agent not in actions
-            if ends.get(agent) or cuts.get(agent):
-                terminated[row], truncated[row] = ends.get(agent, False), cuts.get(agent, False)
+            row, reward = rows[agent], paid.get(agent, 0.0)
+            if not isinstance(reward, float | int):
+                reward = as_number(reward, f"the reward of {agent}")
+            rewards[row], active[row], first[row] = reward, True, agent not in actions
+            end, cut = bool(ends.get(agent)), bool(cuts.get(agent))
+            if end or cut or agent not in staying:  # to leave with neither flag is to be cut off
+                terminated[row], truncated[row] = end, cut or not end
                 ended.append(row)
-            elif agent in staying:
+            else:
                 self._playing.append(agent)
         self._show(obs, present)
         own = self._by_row(infos, present)

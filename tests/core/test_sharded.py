@@ -65,6 +65,30 @@ def assert_equals_its_shards_alone(ours, alone, steps):
         assert_same(ours.step(actions), (obs, rewards.astype(float), *rest))
 
 
+def test_nested_infos_equal_those_of_one_vector_env():
+    def recorded(own):
+        return gymnasium.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv(own))
+
+    factories = [functools.partial(Counter, at, length=1 + at) for at in range(4)]
+    shards = [functools.partial(recorded, own) for own in (factories[:2], factories[2:])]
+    with shmvec.ShardedVectorEnv(shards) as envs:
+        both = envs, recorded(factories)
+        ours, theirs = [(each.reset(), each.step(np.ones(4, int)))[1][4] for each in both]
+    assert ours.keys() == theirs.keys() and ours["episode"].keys() == theirs["episode"].keys()
+    assert_same(
+        (ours["_episode"], ours["episode"]["r"]), (theirs["_episode"], theirs["episode"]["r"])
+    )
+
+
+def test_a_shard_with_a_list_of_infos_is_told_where_the_wrapper_goes():
+    shard = lambda: gymnasium.wrappers.vector.DictInfoToList(SyncVectorEnv(counters(2)))  # noqa: E731
+    with (
+        shmvec.ShardedVectorEnv([shard]) as envs,
+        pytest.raises(ValueError, match="DictInfoToList"),
+    ):
+        envs.reset()
+
+
 def test_gymnasiums_numpy_cartpole():
     with shmvec.make_vec("CartPole-v1", 101, 3, vectorization_mode="vector_entry_point") as envs:
         alone = [gymnasium.make_vec("CartPole-v1", size) for size in (34, 34, 33)]

@@ -1,6 +1,7 @@
 """threaded=True. `Threads` is the part that Ray runs too."""
 
 import asyncio
+import contextvars
 import sqlite3
 import threading
 import time
@@ -37,18 +38,23 @@ class Bound(Counter):
         super().close()
 
 
+SESSION = contextvars.ContextVar("session")
+
+
 class Awaits(Counter):
     async def reset(self, **kwargs):
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.task = asyncio.get_running_loop(), asyncio.current_task()
+        self.token = SESSION.set(self)
         return super().reset(**kwargs)
 
     async def step(self, action):
         await asyncio.sleep(0)
-        assert asyncio.get_running_loop() is self.loop
+        assert asyncio.get_running_loop() is self.loop and SESSION.get() is self
         return super().step(action)
 
     async def close(self):
-        assert asyncio.get_running_loop() is self.loop
+        assert asyncio.current_task() is self.task
+        SESSION.reset(self.token)
         super().close()
 
 
@@ -133,7 +139,8 @@ class Bridge(gymnasium.Wrapper):
 class Pauses(Counter):
     async def step(self, action):
         if action == RAISE:
-            raise asyncio.CancelledError
+            asyncio.current_task().cancel()
+            await asyncio.sleep(0)
         return super().step(action)
 
 
@@ -158,3 +165,4 @@ def test_a_cancelled_coroutine_is_its_envs_error():
         with pytest.raises(RuntimeError, match="cancelled") as caught:
             envs.step([0, RAISE])
         assert caught.value.env_ids == (1,) and len(envs.reset()[0]) == 2
+        assert envs.step([0, 0])[0][:, 2].tolist() == [1, 1]

@@ -130,6 +130,36 @@ def test_a_rebuilt_game_truncates_its_own_rows(mode):
     assert not infos["first"].any() and obs[:, 0].tolist() == [1, 1, 0, 0, 0, 0]
 
 
+class Loose(Relay):
+    """It ends for all when "b" is done, and pays what it is given."""
+
+    def __init__(self, reward):
+        self.reward = reward
+
+    def step(self, actions):
+        obs, _, *rest = super().step(actions)
+        self.agents = []
+        return obs, dict.fromkeys(obs, self.reward), *rest
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_an_agent_that_leaves_with_no_flag_is_truncated(mode):
+    with RecordTransitions(ParallelVectorEnv([lambda: Loose(np.array([0.5]))], mode)) as envs:
+        envs.reset()
+        envs.step([1, 1, 1])
+        steps = envs.take()
+    assert (steps.terminated.tolist(), steps.truncated.tolist()) == ([False, True], [True, False])
+    assert steps.next_obs.tolist() == [[1, 0], [1, 1]] and steps.rewards.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("reward", [None, "1", np.ones(2), 1j], ids=repr)
+def test_a_reward_that_is_no_number_names_its_agent(reward):
+    with ParallelVectorEnv([lambda: Loose(reward)]) as envs:
+        envs.reset()
+        with pytest.raises(ValueError, match="the reward of a is"):
+            envs.step([1, 1, 1])
+
+
 def test_state_render_and_first_k_by_game():
     factory = functools.partial(simple_spread_v4.parallel_env, render_mode="rgb_array")
     with ParallelVectorEnv([factory] * 3) as envs:
