@@ -359,3 +359,35 @@ def test_make_vec_takes_specs_a_mode_and_our_keywords():
         with shmvec.make_vec(spec) as envs:
             envs.reset()
             assert envs.get_attr("g") == (5, 5) and envs.step(np.zeros((2, 1)))[3].all()
+
+
+@pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
+def test_a_handler_that_is_set_after_the_pool_was_built_counts_too(context):
+    script = f"""
+        import os, signal, psutil, shmvec
+        from tests.envs import counters
+        with shmvec.AsyncVectorEnv(counters(2), context={context!r}) as envs:
+            envs.reset()
+            for number in (signal.SIGTERM, signal.SIGUSR1):
+                signal.signal(number, lambda *_: print("asked"))
+                for each in [psutil.Process(), *psutil.Process().children(True)]:
+                    each.send_signal(number)
+                print(envs.step([1, 1])[0][:, 2].tolist())"""
+    assert scripts.output_of(script).splitlines() == ["asked", "[1.0, 1.0]", "asked", "[2.0, 2.0]"]
+
+
+@pytest.mark.parametrize(("handler", "code"), [("signal.SIG_DFL", -15), ("lambda *_: exit(7)", 7)])
+def test_an_env_can_terminate_a_child_of_its_own(handler, code):
+    script = f"""
+        import multiprocessing, signal, time, shmvec
+        from tests.envs import Counter
+        class Parent(Counter):
+            def end_a_child(self):
+                ready = multiprocessing.Event()
+                child = multiprocessing.Process(target=lambda: ready.set() or time.sleep(60))
+                child.start(), ready.wait(), child.terminate(), child.join(20)
+                return child.exitcode
+        signal.signal(signal.SIGTERM, {handler})
+        with shmvec.AsyncVectorEnv([Parent], context="fork") as envs:
+            print(*envs.call("end_a_child"))"""
+    assert scripts.output_of(script) == str(code)

@@ -14,7 +14,7 @@ import posix_ipc
 from shmvec._data.messages import WHOLE_GROUP, Exited, Grace, Request
 from shmvec._group import activity
 from shmvec._transport.base import CutOff, Events, Threads, Transport
-from shmvec._transport.shm import system
+from shmvec._transport.shm import signals, system
 from shmvec._transport.shm.bundle import Bundle
 from shmvec._transport.shm.cores import Cores
 from shmvec._transport.shm.launcher import TemplateProcess
@@ -258,7 +258,6 @@ class ShmTransport(Transport):
 
     def _new_setup(self) -> Setup:
         wiring, forks = self._wiring, self._context == "fork"
-        handled = [each for each in signal.valid_signals() if callable(signal.getsignal(each))]
         bundle = Bundle(self._factories, forks, wiring.arrays, copies=not (forks and self._chosen))
         self.known, modules, surroundings = bundle.known, modules_to_import(bundle), None
         if not forks:
@@ -276,7 +275,7 @@ class ShmTransport(Transport):
             bundle,
             self._threads,
             modules,
-            [*map(int, handled)],
+            signals.with_handlers(),
             surroundings,
         )
 

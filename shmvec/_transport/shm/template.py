@@ -29,6 +29,7 @@ from shmvec._data.messages import Grace
 from shmvec._transport.base import Threads
 from shmvec._transport.shm import forking, system
 from shmvec._transport.shm.bundle import Bundle
+from shmvec._transport.shm.signals import Shield
 from shmvec._transport.shm.surroundings import Surroundings, import_modules
 from shmvec._transport.shm.wiring import (
     EXIT,
@@ -78,8 +79,7 @@ def main(descriptor: int, *worker: int) -> None:
     if worker:
         index, generation, template_pid, lifeline = worker
         os.set_inheritable(lifeline, False)
-        _shield_from(setup.handled_signals)
-        _set_worker_signals()
+        Shield(setup.handled_signals, setup.wiring.caller_pid).lower_in_forks()
         _prepare_factories(setup)
         run_worker(
             setup.wiring, index, generation, template_pid, lifeline, setup.factories, setup.threads
@@ -92,8 +92,7 @@ def main(descriptor: int, *worker: int) -> None:
 def run_template(setup: Setup, setup_file: int) -> None:
     # A group of its own keeps the terminal's Ctrl-C, which is meant for the caller, away from it.
     os.setpgid(0, 0)
-    _shield_from(setup.handled_signals)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that came during the launch
+    shield = Shield(setup.handled_signals, setup.wiring.caller_pid)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # printing from a background group is fine
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading the terminal fails, and stops nobody
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -108,7 +107,7 @@ def run_template(setup: Setup, setup_file: int) -> None:
         setup.spawn = setup_file >= 0 and sys.platform == "linux" and bool(forking.hazard(False))
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning, "multiprocessing")
     gc.freeze()  # a collection would touch, and so copy, the pages that workers share
-    _Template(setup, setup_file).run()
+    _Template(setup, setup_file, shield).run()
 
 
 def _prepare_factories(setup: Setup) -> None:
@@ -137,18 +136,6 @@ def _ending_with(caller_pid: int) -> Iterator[None]:
         watcher.join()
 
 
-def _shield_from(signals: list[int]) -> None:
-    """A scheduler may signal the whole job. SIG_IGN would pass to the envs' own children."""
-    for number in signals:
-        signal.signal(number, lambda *_: None)
-
-
-def _set_worker_signals() -> None:
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the envs' own children
-
-
 @dataclasses.dataclass
 class _Child:
     process: Any
@@ -175,8 +162,9 @@ class _Child:
 
 
 class _Template:
-    def __init__(self, setup: Setup, file: int) -> None:
+    def __init__(self, setup: Setup, file: int, shield: Shield) -> None:
         self._setup = setup
+        self._shield = shield
         self._wiring = wiring = setup.wiring
         self._setup_file = file
         control = mmap.mmap(wiring.control, wiring.control_bytes)
@@ -283,7 +271,9 @@ class _Template:
 
     def _become_worker(self, worker: int, generation: int, template_pid: int) -> None:
         os.setpgid(0, 0)
-        _set_worker_signals()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._shield.lower_in_forks()
         for descriptor in (*self._wakeup, self._lifeline[1], self._setup.orders):
             os.close(descriptor)
         lifeline = self._lifeline[0]
