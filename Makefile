@@ -4,8 +4,13 @@ BIN := .venv/bin
 ALL := .venv-all/bin
 DING := .venv-ding/bin
 TORCH := torch==2.13.0
+# Most of the frameworks' files are never imported.
+INSTALL := pip install -q --no-compile
 # With a skipped framework as a failure, and on loopback alone, for Ray's sake.
 STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tests.isolated
+
+# Tests start many interpreters, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all test-release lint soak bench bench-bars
 
@@ -45,14 +50,14 @@ bench-bars: .venv-all/ready
 
 .venv-all/ready: setup.cfg
 	$(PYTHON) -m venv .venv-all
-	$(ALL)/pip install -q $(TORCH)
-	$(ALL)/pip install -q $(TORCH) -e '.[frameworks]'
+	$(ALL)/$(INSTALL) $(TORCH)
+	$(ALL)/$(INSTALL) $(TORCH) -e '.[frameworks]'
 	touch $@
 
 # DI-engine needs numpy 1, and pins a setuptools that torch refuses.
 .venv-ding/ready: setup.cfg tests/frameworks/ding-requirements.txt
 	$(PYTHON) -m venv .venv-ding
-	$(DING)/pip install -q $(TORCH) 'numpy==1.26.*'
-	$(DING)/pip install -q --no-deps DI-engine==0.5.3
-	$(DING)/pip install -q --no-warn-conflicts -r tests/frameworks/ding-requirements.txt -e '.[atari]'
+	$(DING)/$(INSTALL) $(TORCH) 'numpy==1.26.*'
+	$(DING)/$(INSTALL) --no-deps DI-engine==0.5.3
+	$(DING)/$(INSTALL) --no-warn-conflicts -r tests/frameworks/ding-requirements.txt -e '.[atari]'
 	touch $@

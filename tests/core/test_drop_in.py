@@ -361,6 +361,7 @@ def test_make_vec_takes_specs_a_mode_and_our_keywords():
             assert envs.get_attr("g") == (5, 5) and envs.step(np.zeros((2, 1)))[3].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
 def test_a_handler_that_is_set_after_the_pool_was_built_counts_too(context):
     script = f"""

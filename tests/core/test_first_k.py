@@ -186,5 +186,5 @@ class PoolAgainstModel(RuleBasedStateMachine):
             self.envs.close()
 
 
-TestPoolAgainstModel = PoolAgainstModel.TestCase
+TestPoolAgainstModel = pytest.mark.slow(PoolAgainstModel.TestCase)
 TestPoolAgainstModel.settings = settings(max_examples=60, stateful_step_count=50)

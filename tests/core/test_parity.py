@@ -87,6 +87,7 @@ def nested(leaves):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     nested(fixed | loose),
