@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import signal
 import threading
 
 import pytest
@@ -25,6 +26,7 @@ pytest.register_assert_rewrite("tests.conformance", "tests.stress.driver")
 
 PR_SET_CHILD_SUBREAPER = 36
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that an orphan cannot hide
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 
 def pytest_collection_finish():
