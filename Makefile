@@ -8,22 +8,40 @@ TORCH := torch==2.13.0
 INSTALL := pip install -q --no-compile
 # With a skipped framework as a failure, and on loopback alone, for Ray's sake.
 STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tests.isolated
+IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 
 # Tests start many interpreters, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all test-release lint soak bench bench-bars
+.PHONY: quick-core quick-rest frameworks slow ding
 
 run: .venv/ready
 	$(BIN)/shmvec bench CartPole-v1 --num-envs 64
 
 test: .venv/ready
-	$(BIN)/pytest -q -m 'not slow' --ignore=tests/frameworks
+	$(IN_PAIRS) quick-core quick-rest
+	$(BIN)/pytest -q -m 'alone and not slow' --ignore=tests/frameworks
+
+quick-core:
+	$(BIN)/pytest -q -m 'not alone and not slow' tests/core
+
+quick-rest:
+	$(BIN)/pytest -q -m 'not alone and not slow' --ignore=tests/core --ignore=tests/frameworks
 
 # All that `make test` leaves out.
 test-all: .venv/ready .venv-all/ready .venv-ding/ready
-	$(BIN)/pytest -q -m slow --ignore=tests/frameworks
-	$(STRICT) $(ALL)/pytest -q tests/frameworks --ignore=tests/frameworks/test_ding.py
+	$(IN_PAIRS) frameworks slow ding
+	$(BIN)/pytest -q -m 'alone and slow' --ignore=tests/frameworks
+	$(STRICT) $(ALL)/pytest -q -m alone tests/frameworks/test_torch.py
+
+frameworks:
+	$(STRICT) $(ALL)/pytest -q -m 'not alone' tests/frameworks --ignore=tests/frameworks/test_ding.py
+
+slow:
+	$(BIN)/pytest -q -m 'slow and not alone' --ignore=tests/frameworks
+
+ding:
 	$(STRICT) $(DING)/pytest -q tests/frameworks/test_ding.py
 
 test-release: .venv/ready

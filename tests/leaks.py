@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import time
 from pathlib import Path
 
 import psutil
@@ -31,14 +32,27 @@ def descriptors():
     return found
 
 
+def names():
+    return set(os.listdir("/dev/shm"))
+
+
+def lasting_names(before):
+    """A test run beside this one has names too, while its pools start. A leaked name stays."""
+    new, deadline = {name for name in names() - before if "shmvec" in name}, time.monotonic() + 30
+    while new and time.monotonic() < deadline:
+        time.sleep(0.01)
+        new &= names()
+    return new
+
+
 def segments():
     mapped = Path("/proc/self/maps").read_text().splitlines()
-    named = {name for name in os.listdir("/dev/shm") if "shmvec" in name}
-    return named | {line for line in mapped if "memfd:shmvec" in line or "/dev/shm/" in line}
+    return {line for line in mapped if "memfd:shmvec" in line or "/dev/shm/" in line}
 
 
 def snapshot():
-    return {"processes": live_descendants(), "descriptors": descriptors(), "segments": segments()}
+    own = {"processes": live_descendants(), "descriptors": descriptors(), "segments": segments()}
+    return own | {"names": names()}
 
 
 def assert_none_since(before):
@@ -49,7 +63,8 @@ def assert_none_since(before):
             process.kill()
     assert not described, f"processes were left running: {described}"
     gc.collect()  # a batch that the test kept holds its mapping until then
-    for kind, now in snapshot().items():
+    assert not lasting_names(before["names"])
+    for kind, now in {"descriptors": descriptors(), "segments": segments()}.items():
         assert not now - before[kind], f"{kind} leaked: {now - before[kind]}"
 
 

@@ -15,9 +15,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1].resolve()
 TOOLS = ["pytest", "pytest-timeout", "hypothesis", "psutil", "pygame-ce"]
 OLDEST = ["numpy==1.26.*", "gymnasium==1.1.*"]
-# The other targets have run the heavy envs and the stress tests already.
-CORE = ["tests/core", "tests/wrappers", "tests/stress/test_soak.py", "tests/stress/test_reports.py"]
-SELECTION = ["-m", "not slow"]
+# Beside the core tests. The wrappers depend most on numpy and Gymnasium, and faults on Python.
+ALSO = {
+    "oldest": ["tests/wrappers"],
+    "newest": ["tests/stress/test_soak.py", "tests/stress/test_reports.py"],
+}
 
 
 def run(*command, cwd):
@@ -50,6 +52,16 @@ def install(python, folder, requirements):
     return folder
 
 
+def passes(folder):
+    command = [folder / "bin/pytest", "-q", "-m", "not slow and not alone", "tests/core"]
+    result = subprocess.run(
+        [*command, *ALSO[folder.name]], cwd=folder.parent / "copy", capture_output=True, text=True
+    )
+    version = run(folder / "bin/python", "-V", cwd=folder)
+    print(folder.name, version, result.stdout, result.stderr, flush=True)
+    return result.returncode == 0
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -60,16 +72,12 @@ def main():
             (found[0], scratch / "oldest", [wheel, *OLDEST]),
             (found[-1], scratch / "newest", [f"git+file://{ROOT}"]),
         ]
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            folders = list(threads.map(lambda job: install(*job), jobs))
         # Without the source beside them, the tests can only import what was installed.
         shutil.copytree(ROOT / "tests", scratch / "copy/tests")
         shutil.copy(ROOT / "pyproject.toml", scratch / "copy")
-        for folder in folders:
-            print(folder.name, run(folder / "bin/python", "-V", cwd=folder), end="", flush=True)
-            subprocess.run(
-                [folder / "bin/pytest", "-q", *CORE, *SELECTION], cwd=scratch / "copy", check=True
-            )
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            passed = list(threads.map(lambda job: passes(install(*job)), jobs))
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

@@ -204,6 +204,7 @@ def test_memory_ceiling_respects_the_cgroup(tmp_path):
 
 
 @pytest.mark.parametrize(("action", "workers", "expected"), [(NAP, 2, 1), (NAP, 4, 0), (1, 2, 0)])
+@pytest.mark.alone
 def test_waiting_envs_get_one_warning(action, workers, expected):
     factories = counters(4, Faulty, length=99)
     with (
@@ -234,6 +235,7 @@ def test_a_second_env_that_fails_to_build_gets_a_hint():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_bench_tunes_a_factory_and_prints_a_line_that_works(tmp_path):
     code = "from tests.envs import *\nclass Waits(Faulty):\n    def step(self, _):\n"
     (tmp_path / "mine.py").write_text(code + "        return super().step(NAP)")

@@ -314,6 +314,7 @@ def test_an_explicit_worker_count_is_obeyed_with_a_warning():
 
 
 @pytest.mark.parametrize("first_k", [False, True])
+@pytest.mark.alone
 def test_the_warning_about_waiting_comes_soon_with_short_episodes(first_k):
     with shmvec.AsyncVectorEnv(counters(4, Faulty, length=1), num_workers=2) as envs:
         envs.reset()

@@ -44,6 +44,7 @@ class Costs(Counter):
         ([{"step": 0.005}] * 2 + [{"step": 0.0002}] * 2, 0, "unevenly loaded: worker 0"),
     ],
 )
+@pytest.mark.alone
 def test_each_verdict(envs, thinking, verdict):
     factories = [lambda costs=costs: Costs(**costs) for costs in envs]
     with shmvec.AsyncVectorEnv(factories, num_workers=2) as pool:
@@ -60,6 +61,7 @@ def test_each_verdict(envs, thinking, verdict):
     [{"num_workers": 2}, {"num_workers": 0}, {"shared_memory": False}, {"threaded": True}],
     ids=str,
 )
+@pytest.mark.alone
 def test_counts_and_times(options, mode):
     def factories(at):
         return lambda: Costs(0.002 * at, 0.02, 3, time.sleep)

@@ -122,6 +122,7 @@ with shmvec.make_vec("CartPole-v1", 256 * torch.get_num_threads()) as envs:
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="with one core, nothing spins")
 @pytest.mark.parametrize("policy", ["ACTIVE", "PASSIVE"])
+@pytest.mark.alone
 def test_spinning_threads_are_named_once(policy, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", policy)
     done = scripts.python("-c", TRAINER)

@@ -22,6 +22,7 @@ def closed(folder):
     return {path.name[-1]: path.read_text() for path in folder.glob("closed-*")}
 
 
+@pytest.mark.alone
 def test_close_is_bounded_and_closes_every_healthy_env(tmp_path):
     factories = counters(6, Faulty, closed_folder=tmp_path)
     envs = shmvec.AsyncVectorEnv(factories, num_workers=3, context="fork")
@@ -127,8 +128,9 @@ time.sleep(1000)
 @pytest.mark.parametrize(
     "moment", ["launch", "factory", "idle, with a child forked from C", "step"]
 )
+@pytest.mark.alone
 def test_nothing_outlives_a_killed_caller(moment, platform):
-    names = set(os.listdir("/dev/shm"))
+    names = leaks.names()
     with scripts.start(DOOMED, moment) as script:
         assert script.stdout.readline().startswith("now")
         while not psutil.Process(script.pid).children():
@@ -146,15 +148,16 @@ def test_nothing_outlives_a_killed_caller(moment, platform):
 
         assert not leaks.wait_until_gone(ours(), 2)
         assert not leaks.wait_until_gone(ours(), max(deadline - time.monotonic(), 0))
-        assert set(os.listdir("/dev/shm")) == names
+        assert leaks.names() <= names
         script.communicate("x")
 
 
+@pytest.mark.alone
 def test_no_name_lasts_while_a_pool_runs(platform):
-    names = set(os.listdir("/dev/shm"))
+    names = leaks.names()
     with shmvec.AsyncVectorEnv(counters(4, Frames)) as envs:
         assert envs.reset()[0].shape[0] == 4
-        assert set(os.listdir("/dev/shm")) == names
+        assert leaks.names() <= names
 
 
 @pytest.mark.parametrize("context", ["forkserver", "fork"])
