@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
+from shmvec._group.building import wrapped_by
 
 _LIBRARIES = ("gymnasium.", "stable_baselines3.")
 
@@ -113,9 +113,7 @@ def _async_layer(env: Any, name: str) -> Any:
     if inspect.iscoroutinefunction(method):
         return env
     is_a_librarys = str(getattr(method, "__module__", None)).startswith(_LIBRARIES)
-    if is_a_librarys and isinstance(env, gymnasium.Wrapper):
-        return _async_layer(vars(env).get("env"), name)
-    return None
+    return _async_layer(wrapped_by(env), name) if is_a_librarys else None
 
 
 class Awaited:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gymnasium import Wrapper
 from gymnasium.vector import VectorEnv
 
 from shmvec._errors import NotPicklableError, ShmvecError
@@ -70,6 +72,16 @@ def build(make: Callable[[], Any], cores: dict[int, Any]) -> Any:
         ) from error
     cores[id(core_of(env))] = [core_of(env)]
     return env
+
+
+def wrapped_by(env: Any) -> Any:
+    """Return what a Gymnasium wrapper wraps, or else None.
+
+    Not through `vars`, which gives the wrapper a real dict, and so slows each of its steps.
+    """
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(env, "env") if isinstance(env, Wrapper) else None
+    return None
 
 
 def core_of(env: Any) -> Any:

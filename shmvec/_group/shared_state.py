@@ -12,10 +12,10 @@ import types
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-import gymnasium
 import numpy as np
 
 from shmvec._data import script
+from shmvec._group.building import wrapped_by
 
 Picture: TypeAlias = "dict[str, Any]"  # something that compares equal, by the name of each thing
 
@@ -39,8 +39,7 @@ def of_generator() -> Picture:
 
 
 def classes_of(env: Any) -> set[type]:
-    inner = classes_of(vars(env).get("env")) if isinstance(env, gymnasium.Wrapper) else set()
-    return inner.union(type(env).__mro__)
+    return set() if env is None else classes_of(wrapped_by(env)).union(type(env).__mro__)
 
 
 def of_own_code(code: Iterable[Any]) -> Picture:
