@@ -383,10 +383,14 @@ def test_an_env_can_terminate_a_child_of_its_own(handler, code):
     script = f"""
         import multiprocessing, signal, time, shmvec
         from tests.envs import Counter
+        def idle(ready):
+            ready.set()
+            for _ in range(6000):  # a signal just before a sleep is handled only after it
+                time.sleep(0.01)
         class Parent(Counter):
             def end_a_child(self):
                 ready = multiprocessing.Event()
-                child = multiprocessing.Process(target=lambda: ready.set() or time.sleep(60))
+                child = multiprocessing.Process(target=idle, args=[ready])
                 child.start(), ready.wait(), child.terminate(), child.join(20)
                 return child.exitcode
         signal.signal(signal.SIGTERM, {handler})
