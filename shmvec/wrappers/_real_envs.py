@@ -11,6 +11,7 @@ import numpy as np
 
 from shmvec._data.trees import Array, Tree
 from shmvec._errors import BadValueError
+from shmvec._group.building import wrapped_by
 from shmvec._vector.env import AsyncVectorEnv, run_in_envs
 from shmvec.wrappers import _rows
 
@@ -88,7 +89,7 @@ def _time_limit(env: Any) -> Any:
     limits = []
     while env is not None:
         limits.append(vars(env).get(_LIMIT))
-        env = env.env if isinstance(env, gymnasium.Wrapper) else None
+        env = wrapped_by(env)
     return min(filter(None, limits), default=None)
 
 
@@ -99,7 +100,7 @@ def _find(env: Any, name: str) -> Any:
             method = getattr(env, name, None)
             if callable(method):
                 return method
-        env = env.env if isinstance(env, gymnasium.Wrapper) else None
+        env = wrapped_by(env)
     return None
 
 
