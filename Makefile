@@ -8,6 +8,7 @@ TORCH := torch==2.13.0
 INSTALL := pip install -q --no-compile
 # With a skipped framework as a failure, and on loopback alone, for Ray's sake.
 STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tests.isolated
+FRAMEWORK_TESTS := tests/frameworks --ignore=tests/frameworks/test_ding.py
 IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 
 # Tests start many interpreters, and each would compile its imports again.
@@ -33,10 +34,10 @@ quick-rest:
 test-all: .venv/ready .venv-all/ready .venv-ding/ready
 	$(IN_PAIRS) frameworks slow ding
 	$(BIN)/pytest -q -m 'alone and slow' --ignore=tests/frameworks
-	$(STRICT) $(ALL)/pytest -q -m alone tests/frameworks/test_torch.py
+	$(STRICT) $(ALL)/pytest -q -m alone $(FRAMEWORK_TESTS)
 
 frameworks:
-	$(STRICT) $(ALL)/pytest -q -m 'not alone' tests/frameworks --ignore=tests/frameworks/test_ding.py
+	$(STRICT) $(ALL)/pytest -q -m 'not alone' $(FRAMEWORK_TESTS)
 
 slow:
 	$(BIN)/pytest -q -m 'slow and not alone' --ignore=tests/frameworks

@@ -15,11 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1].resolve()
 TOOLS = ["pytest", "pytest-timeout", "hypothesis", "psutil", "pygame-ce"]
 OLDEST = ["numpy==1.26.*", "gymnasium==1.1.*"]
-# Beside the core tests. The wrappers depend most on numpy and Gymnasium, and faults on Python.
-ALSO = {
-    "oldest": ["tests/wrappers"],
-    "newest": ["tests/stress/test_soak.py", "tests/stress/test_reports.py"],
-}
+# The other targets have run the heavy envs and the stress tests already.
+CORE = ["tests/core", "tests/wrappers", "tests/stress/test_soak.py", "tests/stress/test_reports.py"]
 
 
 def run(*command, cwd):
@@ -52,11 +49,9 @@ def install(python, folder, requirements):
     return folder
 
 
-def passes(folder):
-    command = [folder / "bin/pytest", "-q", "-m", "not slow and not alone", "tests/core"]
-    result = subprocess.run(
-        [*command, *ALSO[folder.name]], cwd=folder.parent / "copy", capture_output=True, text=True
-    )
+def passes(folder, marks):
+    command = [folder / "bin/pytest", "-q", "-m", f"not slow and {marks}", *CORE]
+    result = subprocess.run(command, cwd=folder.parent / "copy", capture_output=True, text=True)
     version = run(folder / "bin/python", "-V", cwd=folder)
     print(folder.name, version, result.stdout, result.stderr, flush=True)
     return result.returncode == 0
@@ -76,7 +71,8 @@ def main():
         shutil.copytree(ROOT / "tests", scratch / "copy/tests")
         shutil.copy(ROOT / "pyproject.toml", scratch / "copy")
         with concurrent.futures.ThreadPoolExecutor() as threads:
-            passed = list(threads.map(lambda job: passes(install(*job)), jobs))
+            passed = list(threads.map(lambda job: passes(install(*job), "not alone"), jobs))
+        passed += [passes(folder, "alone") for _, folder, _ in jobs]
     sys.exit(not all(passed))
 
 

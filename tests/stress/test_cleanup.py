@@ -148,7 +148,7 @@ def test_nothing_outlives_a_killed_caller(moment, platform):
 
         assert not leaks.wait_until_gone(ours(), 2)
         assert not leaks.wait_until_gone(ours(), max(deadline - time.monotonic(), 0))
-        assert leaks.names() <= names
+        assert leaks.names() == names
         script.communicate("x")
 
 
@@ -157,7 +157,7 @@ def test_no_name_lasts_while_a_pool_runs(platform):
     names = leaks.names()
     with shmvec.AsyncVectorEnv(counters(4, Frames)) as envs:
         assert envs.reset()[0].shape[0] == 4
-        assert leaks.names() <= names
+        assert leaks.names() == names
 
 
 @pytest.mark.parametrize("context", ["forkserver", "fork"])
