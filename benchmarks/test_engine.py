@@ -11,13 +11,13 @@ import psutil
 import pytest
 
 import shmvec
-from benchmarks.workloads import (
-    WORKLOADS,
+from benchmarks.envs import (
     ImageAndVector,
     ManyInfos,
     Synthetic,
     cartpole,
 )
+from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
 from shmvec._bench.measure import timed
 from shmvec._bench.subjects import GYM_ASYNC, GYM_SYNC, LIMIT, SHMVEC, Workload

@@ -19,7 +19,10 @@ def by_halves(workload):
 
 @pytest.mark.parametrize(
     ("name", "bar"),
-    [("cartpole-64", 0.90), ("cheetah-16", 0.90), ("pong-8", 0.95), ("pixels-16", 0.28)],
+    [
+        *[("cartpole-8", 0.8), ("cartpole-64", 1.0), ("cheetah-16", 0.97)],
+        *[("pong-8", 1.05), ("pixels-16", 0.45)],
+    ],
 )
 def test_first_k(name, bar, race):
     workloads = {"lock-step": WORKLOADS[name], "first-k": by_halves(WORKLOADS[name])}

@@ -9,7 +9,8 @@ import pytest
 
 import shmvec
 from benchmarks import peers
-from benchmarks.workloads import WORKLOADS, cartpole
+from benchmarks.envs import cartpole
+from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
 from tests.frameworks import require
 

@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.workloads import WORKLOADS, Synthetic, cartpole
+from benchmarks.envs import Synthetic, cartpole
+from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
 from tests.frameworks import require
 

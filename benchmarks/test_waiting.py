@@ -5,7 +5,8 @@ import subprocess
 import sys
 from functools import partial
 
-from benchmarks.workloads import WORKLOADS, Simulated, Sleeper
+from benchmarks.envs import Simulated, Sleeper
+from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
 from shmvec._bench.subjects import GYM_ASYNC, SHMVEC, Workload
 
@@ -35,7 +36,7 @@ def output_of(program, *arguments):
 
 MEMORY = """
 import gymnasium, psutil, shmvec, sys
-from benchmarks.workloads import Sleeper
+from benchmarks.envs import Sleeper
 if sys.argv[1] == "shmvec":
     envs = shmvec.AsyncVectorEnv([Sleeper] * 256, threaded=True)
 else:

@@ -115,7 +115,8 @@ def name_envs(env_ids: Iterable[int]) -> str:
         return f"env {ids[0]}"
     if len(ids) > 8 and ids[-1] - ids[0] == len(ids) - 1:
         return f"envs {ids[0]} to {ids[-1]}"
-    return "envs " + ", ".join(map(str, ids))
+    more = f" and {len(ids) - 100:,} more" if len(ids) > 100 else ""
+    return "envs " + ", ".join(map(str, ids[:100])) + more
 
 
 def still_in_flight(env_ids: Iterable[int]) -> BusyError:

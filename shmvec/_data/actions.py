@@ -11,12 +11,13 @@ from typing import Any, Final
 
 import numpy as np
 
+from shmvec._core import Core
+from shmvec._core.arrays import Array, Ids
 from shmvec._data import pickling
-from shmvec._data.messages import ENCODING_SHIFT
 from shmvec._data.ring import ACTION_ITEM_BYTES, Ring
-from shmvec._data.trees import Array
 
-PICKLED: Final = 0
+# An *encoding* says how a request's actions lie in the ring.
+NOT_IN_RING: Final = 0
 _AS_DECLARED = 1  # a nested batch whose leaves all have their declared dtype
 _DTYPES = {code: np.dtype(char) for code, char in enumerate("?bBhHiIlLefd", start=2)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
@@ -30,64 +31,41 @@ class LeafBatches:
         self.leaves = leaves
 
 
-class ActionRing:
-    """Both ends of the actions' way through a ring."""
+class ActionViews(dict[int, tuple[Array, ...]]):
+    """By encoding, every env's action as an array for each leaf. They are made on first use."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
+
+    def __missing__(self, code: int) -> tuple[Array, ...]:
+        dtypes: list[Any] = [_DTYPES.get(code, x.dtype) for x in self._ring.layout.actions.leaves]
+        self[code] = views = tuple(self._ring.action_view(*each) for each in enumerate(dtypes))
+        return views
+
+
+class ActionRing:
+    """The caller's end of the actions' way to their envs."""
+
+    def __init__(self, core: Core, ring: Ring) -> None:
+        self._scatter, self._views = core.scatter, ActionViews(ring)
         self._tree = tree = ring.layout.actions
-        fixed = ring.layout.shared and all(
+        self._fits = ring.layout.shared and all(
             leaf.dtype is not None and leaf.dtype.itemsize <= ACTION_ITEM_BYTES
             for leaf in tree.leaves
         )
-        self._shape = tree.leaves[0].shape if fixed and tree.is_leaf else None
-        self._views: dict[int, Array] = {}
-        # The dtype and shape of the last whole batch, its place, and its part of a command.
-        self.usual: tuple[Any, Any, Any, int] = (None, None, None, PICKLED)
-        self._leaf_views = [
-            ring.action_view(index, leaf.dtype)
-            for index, leaf in enumerate(tree.leaves)
-            if fixed and leaf.dtype is not None
-        ]
+        self._codes = _CODES if self._fits and tree.is_leaf else {}
 
-    def view(self, code: int) -> Array | None:
-        """Return every env's action as one array, if `code` stands for one."""
-        if code not in self._views and code in _DTYPES:
-            self._views[code] = self._ring.action_view(0, _DTYPES[code])
-        return self._views.get(code)
-
-    def write_all(self, actions: Any) -> int:
-        """`write` to every row, and note how in `usual`."""
-        code = self.write(actions, ...)
-        if code in _DTYPES:
-            self.usual = (actions.dtype, actions.shape, self._views[code], code << ENCODING_SHIFT)
-        return code
-
-    def write(self, actions: Any, rows: Any) -> int:
-        """Write a batch to `rows` if the ring would not change it, and return its code."""
+    def write(self, actions: object, env_ids: Ids) -> int:
+        """Write a batch to these envs' rows if the ring keeps it as it is. Return its encoding."""
         if type(actions) is np.ndarray:
-            code = _CODES.get(actions.dtype)
-            if code is not None and actions.shape[1:] == self._shape:
-                self.view(code)[rows] = actions  # type: ignore[index]
+            code = self._codes.get(actions.dtype)
+            if code and self._scatter(self._views[code][0], actions, env_ids):
                 return code
-        elif type(actions) is LeafBatches and self._leaf_views:
-            pairs = list(zip(self._leaf_views, actions.leaves, strict=True))
-            if all(_same_rows(view, batch) for view, batch in pairs):
-                for view, batch in pairs:
-                    view[rows] = batch
+        elif type(actions) is LeafBatches and self._fits:
+            pairs = zip(self._views[_AS_DECLARED], actions.leaves, strict=True)
+            if all(self._scatter(view, batch, env_ids) for view, batch in pairs):
                 return _AS_DECLARED
-        return PICKLED
-
-    def read(self, code: int, rows: Any) -> Iterable[Any]:
-        """Return the actions that `write` stored in `rows`."""
-        view = self.view(code)
-        if view is not None:
-            if type(rows) is slice:
-                return view[rows].copy()
-            items = map(view.__getitem__, rows)  # those of a 1-D array are copies already
-            return items if view.ndim == 1 else map(np.ndarray.copy, items)
-        leaves = [view[rows].copy() for view in self._leaf_views]
-        return map(self._tree.unflatten, zip(*leaves, strict=True))
+        return NOT_IN_RING
 
     def pack(
         self, actions: Any, positions: Sequence[int], dumps: Callable[[Any, str], bytes]
@@ -111,11 +89,3 @@ def unpack(packed: bytes | list[Any]) -> Iterable[Any]:
     if isinstance(packed, bytes):
         return pickling.loads(packed)  # type: ignore[no-any-return]
     return [pickling.loads(item) if type(item) is bytes else item for item in packed]
-
-
-def _same_rows(view: Array, batch: Any) -> bool:
-    return (
-        type(batch) is np.ndarray
-        and batch.dtype == view.dtype
-        and batch.shape[1:] == view.shape[1:]
-    )

@@ -1,10 +1,7 @@
 """The messages between a pool and its groups.
 
-Every request has an id, and every reply names the request that it answers. Ids are multiples of
-`ID_STEP`, so that the two commonest messages are plain ints, which need no pickling:
-
-- A *command* is a request's id plus how to step. Alone, it steps a whole group from the ring.
-- A *ticket* is a request's id plus an env's. Alone, it says that this env's row is in the ring.
+Every request has an id, and every reply names the request that it answers. The usual step and its
+reply are no messages, but words: see _core/words.py.
 
 User values inside the other messages are bytes already, so a message itself always pickles.
 """
@@ -15,19 +12,13 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple, TypeAlias, get_args
 
+import numpy as np
+
 from shmvec._data.failures import Failure
 from shmvec._data.info_schema import InfoSchema
 from shmvec._data.ring import Layout
 
 MAX_ENVS: Final = 1_000_000
-ID_STEP: Final = 1 << 20
-LOW_BITS: Final = ID_STEP - 1
-WHOLE_GROUP: Final = LOW_BITS  # in a ticket, in place of an env's id
-
-# The low bits of a command.
-SLOT_MASK: Final = 0b111  # the slot of the ring to write
-HOLD_RESET: Final = 0b1000  # no same-step autoreset: the caller starts every episode
-ENCODING_SHIFT: Final = 4  # how the actions lie in the ring; see actions.py
 
 # A row's extras are what the ring cannot hold, by these keys.
 INFO: Final = "info"  # pickled
@@ -43,7 +34,7 @@ class Step(NamedTuple):
 
     command: int
     env_ids: Sequence[int] | None
-    actions: Any = None  # pickled, unless they are in the ring
+    actions: bytes | list[object] | None = None  # pickled, unless they are in the ring
 
 
 class Reset(NamedTuple):
@@ -52,6 +43,7 @@ class Reset(NamedTuple):
     command: int
     env_ids: Sequence[int] | None
     arguments: list[bytes | None]
+    announces_anew: bool  # its infos' schemas, as an interrupted caller may have dropped a reply
 
 
 class Call(NamedTuple):
@@ -64,10 +56,19 @@ class Call(NamedTuple):
     label: str
 
 
+class Entropy(NamedTuple):
+    """What the envs' global generators start from."""
+
+    python: int
+    numpy: int
+    torch: int
+    bit_generator: type[np.random.BitGenerator]
+
+
 class Build(NamedTuple):
     id: int
     factories: Sequence[bytes | None]  # None for one that the worker has already
-    entropy: tuple[int, ...] | None  # for the global generators, unless they are the caller's
+    entropy: Entropy | None  # for the global generators, unless they are the caller's
     may_regroup: bool  # whether to stop as soon as the envs need processes of their own
 
 
@@ -88,7 +89,7 @@ class Revive(NamedTuple):
 
     id: int
     revivals: list[Revival]
-    entropy: tuple[int, ...] | None
+    entropy: Entropy | None
 
 
 class Revival(NamedTuple):
@@ -105,7 +106,7 @@ class Revival(NamedTuple):
 class Done(NamedTuple):
     """Rows that need more than a ticket. No ids means the whole group."""
 
-    request: int
+    command: int
     env_ids: Sequence[int] | None
     extras: dict[int, Extras]
     failures: list[Failure]  # these rows are void
@@ -116,7 +117,7 @@ class Done(NamedTuple):
 class Ended(NamedTuple):
     """An episode's last step, sent ahead of a same-step reset that the env may not survive."""
 
-    request: int
+    command: int
     env_id: int
     step: bytes
 
@@ -138,7 +139,7 @@ class Waiting(NamedTuple):
 class Exited(NamedTuple):
     """The transport's last word on a worker."""
 
-    how: str
+    cause: str  # such as "was killed by SIGKILL"
     hopeless: bool = False  # whether a replacement would fare no better
 
 
@@ -153,14 +154,15 @@ class Grace(NamedTuple):
         return cls(2.5, 60.0) if timeout is None else cls(timeout, 0.0)
 
 
-Request: TypeAlias = Step | Reset | Call | Build | Attach | Revive
+Question: TypeAlias = Call | Build | Attach | Revive  # what gets an `Answer`
+Request: TypeAlias = Step | Reset | Question
 Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message
 
 _KINDS = get_args(Request | Message)
 
 
-def dumps(message: Any) -> bytes:
+def dumps(message: Request | Message) -> bytes:
     """Pickle a message with a number for its class, whose name would cost more than the rest."""
     return pickle.dumps((_KINDS.index(type(message)), *message), pickle.HIGHEST_PROTOCOL)
 

@@ -10,21 +10,21 @@ import dataclasses
 import math
 import mmap
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 
+from shmvec._core.words import RESETS, STEPS
 from shmvec._data.trees import Array, Leaf, Tree
+
+Buffer: TypeAlias = mmap.mmap | memoryview
 
 HOME_SLOT: Final = 0  # never lent, so always free to write
 INFO_ROW_BYTES: Final = 1024
 ACTION_ITEM_BYTES: Final = 8  # room for any usual dtype, as actions are never cast
 LEND_BYTES: Final = 64 * 1024  # a smaller batch is copied in about a microsecond
 _CACHE_LINE = 64
-# Where an env's meter has the count, the total seconds and the longest of its steps, or resets.
-STEPS: Final = 0
-RESETS: Final = 3
-LONGEST: Final = slice(2, 6, 3)
+LONGEST: Final = slice(STEPS + 2, RESETS + 3, RESETS)  # in an env's meter
 
 # Rewards of these types are stored as float64, with their index here in `reward_types`.
 REWARD_TYPES: Final = (float, int, np.float64, np.float32, np.int64, np.int32, np.float16, bool)
@@ -47,7 +47,7 @@ class Layout:
 class Ring:
     """The arrays of a `Layout`. Without a buffer they are private to this process."""
 
-    def __init__(self, layout: Layout, buffer: Any = None) -> None:
+    def __init__(self, layout: Layout, buffer: Buffer | None = None) -> None:
         self.layout = layout
         offsets, size = _plan(layout)
         self._memory = memoryview(np.zeros(size, np.uint8).data if buffer is None else buffer)
@@ -57,8 +57,10 @@ class Ring:
         self.terminated = self.view("terminated")
         self.truncated = self.view("truncated")
         self.first = self.view("first")
-        self.finished_at = self.view("finished_at")
+        self.has_final = self.view("has_final")  # whether `finals` has the row's same-step ending
+        self.finals = self.view("finals") if "finals" in offsets else None
         self.meters = self.view("meters")
+        # With `finals`, these two go on with a second row for each env, for its final info.
         self.info_schemas = self.view("info_schemas")
         self.info_rows = self.view("info_rows")
         # [slot][leaf]; None stands for a leaf with no fixed shape.
@@ -135,7 +137,7 @@ def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], 
         "terminated": ((), np.bool_),
         "truncated": ((), np.bool_),
         "first": ((), np.bool_),
-        "finished_at": ((), np.float64),
+        "has_final": ((), np.bool_),
         "meters": ((_CACHE_LINE // 8,), np.float64),
         "info_schemas": ((), np.int64),
         "info_rows": ((INFO_ROW_BYTES,), np.uint8),
@@ -148,9 +150,15 @@ def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], 
             if leaf.dtype is not None:
                 # Unpickling copies a dtype; numpy compares its own instance fastest.
                 fields[slot, index] = (leaf.shape, np.dtype(leaf.dtype.str))
+    rows = dict.fromkeys(fields, layout.num_envs)
+    # In restart mode an ending must outlive its worker, so it is sent ahead as an `Ended`.
+    is_one_array = layout.observations.is_leaf and layout.observations.is_fixed
+    if layout.autoreset == "SameStep" and is_one_array and layout.shared and not layout.restarts:
+        fields["finals"], rows["finals"] = fields[HOME_SLOT, 0], layout.num_envs
+        rows["info_schemas"] = rows["info_rows"] = 2 * layout.num_envs
     offsets, size = {}, 0
     for name, (row_shape, dtype) in fields.items():
-        shape = (layout.num_envs, *row_shape)
+        shape = (rows[name], *row_shape)
         # A field that may be lent has its pages to itself, so that a fork can swap them.
         unit = mmap.PAGESIZE if _bytes(shape, dtype) >= LEND_BYTES else _CACHE_LINE
         size += -size % unit

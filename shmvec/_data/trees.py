@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
+from shmvec._core.arrays import Array as Array
+from shmvec._core.stepper import Outline, nest
 from shmvec._errors import BadValueError
 
-Array: TypeAlias = NDArray[Any]
 Path: TypeAlias = tuple[Any, ...]
 
 FIXED_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -61,37 +61,29 @@ class Tree:
             else Leaf(path)
             for path, leaf in walk(space)
         ]
-        self._outline = _outline(space)
-        self.is_leaf = self._outline is None
+        self.outline = _outline(space)
+        self.is_leaf = self.outline is None
+        self.is_fixed = all(leaf.dtype is not None for leaf in self.leaves)
 
     def flatten(self, value: Any, what: str) -> list[Any]:
         """Return the value at each leaf. `what` names `value` if its structure is wrong."""
         if self.is_leaf:
             return [value]
         found: list[Any] = []
-        _flatten(self._outline, value, what, (), found)
+        _flatten(self.outline, value, what, (), found)
         return found
 
     def unflatten(self, values: Sequence[Any]) -> Any:
         """Nest one value per leaf."""
-        return values[0] if self._outline is None else _nest(self._outline, iter(values))
+        return values[0] if self.outline is None else nest(self.outline, iter(values))
 
 
-def _outline(space: Any) -> Any:
+def _outline(space: object) -> Outline:
     if isinstance(space, spaces.Dict):
         return {key: _outline(child) for key, child in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(_outline(child) for child in space.spaces)
     return None
-
-
-def _nest(outline: Any, values: Iterator[Any]) -> Any:
-    if type(outline) is dict:
-        return {
-            key: next(values) if child is None else _nest(child, values)
-            for key, child in outline.items()
-        }
-    return tuple(next(values) if child is None else _nest(child, values) for child in outline)
 
 
 def _flatten(outline: Any, value: Any, what: str, path: Path, found: list[Any]) -> None:

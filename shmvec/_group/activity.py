@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from typing import Final
 
+from shmvec._core import words
+
 IDLE: Final = 0
-STEP: Final = 1
-RESET: Final = 2
+STEP: Final = words.STEP_MARK
+RESET: Final = words.RESET_MARK
 CALL: Final = 3
 BUILD: Final = 4
 CLOSE: Final = 5

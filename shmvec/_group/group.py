@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from shmvec._core.stepper import Stepper
+from shmvec._core.streams import Streams
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, add_note
 from shmvec._data.messages import (
@@ -15,7 +18,9 @@ from shmvec._data.messages import (
     Attach,
     Build,
     Call,
+    Entropy,
     Grace,
+    Question,
     Reply,
     Request,
     Reset,
@@ -25,9 +30,9 @@ from shmvec._data.messages import (
     Waiting,
 )
 from shmvec._errors import NotPicklableError, ShmvecError
-from shmvec._group import activity, building
-from shmvec._group.awaiting import Awaited, EventLoop, refuse_coroutines
-from shmvec._group.generators import Generators, seed_all
+from shmvec._group import activity, building, generators
+from shmvec._group.awaiting import Awaited, refuse_coroutines
+from shmvec._group.host import Host
 from shmvec._group.loop import Loop
 from shmvec._group.member import LostEpisode, Member, Unbuilt
 from shmvec._group.sharing import SharingWatch
@@ -36,60 +41,43 @@ from shmvec._group.wait_probe import WaitProbe
 _log = logging.getLogger("shmvec")
 
 
-class Host(NamedTuple):
-    """What a group needs from the process that it is in."""
-
-    publish: Callable[[Reply], None]  # takes every reply but a request's last
-    states: memoryview  # a byte for each env; see activity.py
-    streams: bool = False  # whether `publish` delivers at once
-    map_ring: Callable[[], Any] = lambda: None  # returns the buffer of a shared ring
-    factories: Any = ()  # of the whole pool, where they are here already
-    after_build: Callable[[], None] = lambda: None
-    # For groups of one env on threads: what they share, and each one's own loop.
-    cores: dict[int, Any] | None = None
-    packers: dict[Any, Any] | None = None
-    event_loop: EventLoop | None = None
-
-
 class Group:
     """The envs of one worker, which take turns."""
 
     def __init__(self, env_ids: range, mark: memoryview, host: Host) -> None:
         self._members = {env_id: Member(env_id) for env_id in env_ids}
-        self._cores = {} if host.cores is None else host.cores  # of the built envs, by `id`
-        self._packers = {} if host.packers is None else host.packers
         self._mark = mark
         self._host = host
         self._first_id = env_ids[0]
-        self._entropy: Any = None
-        self._generators: Generators | None = None  # only envs that share a process need it
+        self._entropy: Entropy | None = None
+        self._streams: Streams | None = None
+        if len(env_ids) > 1 and not host.is_callers:
+            self._streams = generators.new_streams(host.core, len(env_ids))
         self._sharing: SharingWatch | None = None
         self._loop: Loop
         self._probe = WaitProbe()
-        self._until_probe = 0  # counts down
+        self.stepper: Stepper | None = None  # once there is a ring
 
     def handle(self, request: int | Request) -> Reply:
-        """Run one request, or a bare command, and return its last reply."""
-        if type(request) is not int and type(request) is not Step:
+        """Run one request, or a word, and return its last reply."""
+        if not isinstance(request, int | Step):
             return self._handle_rare(request)
-        probed = self._until_probe == 0
-        self._until_probe -= 1
-        if probed:
-            self._probe.start()
-        reply = self._loop.step(request) if type(request) is Step else self._loop.step_all(request)  # type: ignore[arg-type]
-        if probed:
-            self._until_probe, waiting = self._probe.stop()
-            if waiting is not None:
-                self._host.publish(Waiting(waiting))
-            if self._until_probe and self._generators is not None:
-                self._generators.look()
-            if self._sharing is not None:
-                self._sharing.after_step()
+        stepper = self._loop.stepper
+        if stepper.quota:
+            stepper.quota -= 1
+            return self._step(request)
+        self._probe.start()
+        reply = self._step(request)
+        stepper.quota, waiting = self._probe.stop()
+        if waiting is not None:
+            self._host.publish(Waiting(waiting))
+        if self._sharing is not None:
+            self._sharing.after_step()
         return reply
 
     def recover(self) -> None:
         """Forget a request that was interrupted halfway, as only an in-process one can be."""
-        self._loop.forget()
+        self._loop.writer.forget()
 
     def close(self, grace: Grace | None = None) -> None:
         """Close each env once. This may interrupt a stuck env, or another `close`.
@@ -107,7 +95,11 @@ class Group:
                 self._host.states[busy - self._first_id] |= activity.CUT_SHORT
         self._mark[0] = activity.IDLE
 
-    def _handle_rare(self, request: Any) -> Reply:
+    def _step(self, request: int | Step) -> Reply:
+        loop = self._loop
+        return loop.step_word(request) if isinstance(request, int) else loop.step(request)
+
+    def _handle_rare(self, request: Reset | Question) -> Reply:
         results: list[Any] = []
         match request:
             case Reset():
@@ -117,32 +109,25 @@ class Group:
                 if self._sharing is not None:
                     self._sharing.after_call()
             case Build():
-                self._seed_with(request.entropy)
+                self._entropy = request.entropy
                 results = self._build(request)
                 self._host.after_build()
             case Attach(_, layout):
                 members = list(self._members.values())
-                buffer = self._host.map_ring() if layout.shared else None
-                self._loop = Loop(
-                    members,
-                    layout,
-                    buffer,
-                    self._mark,
-                    self._host.publish,
-                    self._host.streams,
-                    self._packers,
-                )
+                self._loop = Loop(members, layout, self._mark, self._host, self._streams)
+                self.stepper = self._loop.stepper
             case Revive():
-                self._seed_with(request.entropy)
+                self._entropy = request.entropy
                 for revival in request.revivals:
                     self._revive(revival)
         self._mark[0] = activity.IDLE
         return Answer(request.id, results, os.getpid())
 
-    def _seed_with(self, entropy: Any) -> None:
-        self._entropy = entropy
-        if self._generators is None and entropy is not None and len(self._members) > 1:
-            self._generators = Generators(self._members, self._mark, entropy)
+    def _enter(self, member: Member, operation: int) -> None:
+        """Before any of an env's code runs, other than by the stepper."""
+        self._mark[0] = activity.mark_of(operation, member.env_id)
+        if self._streams is not None:
+            self._streams.hand_to(member.env_id - self._first_id)
 
     def _build(self, request: Build) -> list[Any]:
         results: list[Any] = []
@@ -180,23 +165,18 @@ class Group:
         return building.load_factory(pickling.loads, pickled)
 
     def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:
-        self._mark[0] = activity.mark_of(activity.BUILD, member.env_id)
-        generators, loop = self._generators, self._host.event_loop
-        if generators is not None:
-            generators.before_build(member.env_id, rebuilds)
-        elif self._entropy is not None:
-            seed_all(self._entropy, member.env_id, rebuilds)
-        if loop is not None:
-            make = functools.partial(loop.build, make)
-        member.env = member.live = building.build(make, self._cores)
+        self._enter(member, activity.BUILD)
+        if self._entropy is not None:
+            is_first = member.env_id == self._first_id
+            generators.seed_for(self._entropy, member.env_id, rebuilds, with_torch=is_first)
+        loop = self._host.event_loop
         if loop is None:
+            member.env = member.driver = building.build(make, self._host.cores)
             refuse_coroutines(member.env)
         else:
+            member.env = building.build(functools.partial(loop.build, make), self._host.cores)
             loop.hide_coroutines(member.env)
-            member.live = Awaited(member.env, loop)
-        if generators is not None:
-            member.live = generators.driver_for(member)
-        member.driver = member.live
+            member.driver = Awaited(member.env, loop)
         self._host.states[member.env_id - self._first_id] = activity.OPEN
 
     def _awaited(self, value: Any) -> Any:
@@ -220,33 +200,39 @@ class Group:
             member.reset_due = revival.episode_over
         except Exception as error:
             self._close(member, activity.CLOSE)
-            member.env = member.live = member.driver = Unbuilt(error)
+            member.env = member.driver = Unbuilt(error)
 
     def _call(self, call: Call) -> list[bytes | Failure]:
         results: list[bytes | Failure] = []
         for env_id, pickled in zip(call.env_ids, call.arguments, strict=True):
-            self._mark[0] = activity.mark_of(activity.CALL, env_id)
+            member = self._members[env_id]
+            self._enter(member, activity.CALL)
             try:
-                if self._generators is not None:
-                    self._generators.hand_to(env_id)
-                function = pickling.loads(call.function)
-                result = self._awaited(
-                    function(self._members[env_id].env, *pickling.loads(pickled))
-                )
+                result = self._call_one(member, call.function, pickled)
                 what = f"the result of {call.label}"
                 results.append(pickling.dumps(result, what, to_caller=True))
             except Exception as error:
                 results.append(Failure(env_id, call.label, error))
         return results
 
+    def _call_one(self, member: Member, function: bytes, arguments: bytes) -> object:
+        """A call that fails on a rebuilt env, as `render` does, is made again after its reset."""
+        try:
+            return self._awaited(pickling.loads(function)(member.env, *pickling.loads(arguments)))
+        except Exception:
+            started = False
+            with contextlib.suppress(Exception):
+                started = isinstance(member.driver, LostEpisode) and member.driver.start_early()
+            if not started:
+                raise
+        return self._call_one(member, function, arguments)
+
     def _close(self, member: Member, operation: int) -> None:
         env = member.env
-        member.env = member.live = member.driver = Unbuilt(
-            ShmvecError(f"env {member.env_id} was closed")
-        )
-        self._cores.pop(id(building.core_of(env)), None)
-        if hasattr(env, "close") and not isinstance(env, Unbuilt):
-            self._mark[0] = activity.mark_of(operation, member.env_id)
+        member.env = member.driver = Unbuilt(ShmvecError(f"env {member.env_id} was closed"))
+        self._host.cores.pop(id(building.core_of(env)), None)
+        if not isinstance(env, Unbuilt) and hasattr(env, "close"):
+            self._enter(member, operation)
             try:
                 self._awaited(env.close())
             except Exception:

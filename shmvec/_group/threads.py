@@ -16,15 +16,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from shmvec._core.words import WHOLE_GROUP
 from shmvec._data.actions import unpack
 from shmvec._data.messages import (
-    LOW_BITS,
-    WHOLE_GROUP,
     Answer,
     Attach,
     Build,
     Call,
     Done,
+    Entropy,
     Grace,
     Reply,
     Request,
@@ -35,7 +35,8 @@ from shmvec._data.messages import (
 )
 from shmvec._group import activity, generators
 from shmvec._group.awaiting import EventLoop
-from shmvec._group.group import Group, Host
+from shmvec._group.group import Group
+from shmvec._group.host import Host
 
 _log = logging.getLogger("shmvec")
 _CHECK_GENERATORS_AT = 16  # requests
@@ -47,6 +48,8 @@ class ThreadedGroup:
     `marks` has one word for the thread that calls `handle`, then one for each env. `permits` is
     how many envs may step or reset at once. `fatal` takes what is no `Exception`.
     """
+
+    stepper = None  # each request passes through `handle`
 
     def __init__(
         self,
@@ -68,12 +71,10 @@ class ThreadedGroup:
         self._threads: dict[int, threading.Thread] = {}
         self._map_ring = functools.cache(host.map_ring)
         own = host._replace(publish=self._publish, streams=True, map_ring=self._map_ring)
-        cores: dict[int, Any] = {}
-        packers: dict[Any, Any] = {}
         for at, env_id in enumerate(env_ids):
             loop = EventLoop()
             states = host.states[at : at + 1]
-            its = own._replace(states=states, cores=cores, packers=packers, event_loop=loop)
+            its = own._replace(states=states, event_loop=loop)
             group = Group(range(env_id, env_id + 1), marks[at + 1 : at + 2], its)
             self._queues[env_id] = queue.SimpleQueue()
             requests = self._queues[env_id]
@@ -82,7 +83,10 @@ class ThreadedGroup:
             )
 
     def handle(self, request: int | Request) -> None:
-        parts = self._split(Step(request, None) if isinstance(request, int) else request)
+        if isinstance(request, int):
+            env_id = request & WHOLE_GROUP
+            request = Step(request - env_id, None if env_id == WHOLE_GROUP else [env_id])
+        parts = self._split(request)
         self._marks[0] = activity.IDLE
         replies: list[Any] = [None] * len(parts)
         job = _Job(request, replies, len(parts))
@@ -148,9 +152,9 @@ class ThreadedGroup:
                     (each, Step(command, ids and [each], packed and packed[at : at + 1]))
                     for at, each in enumerate(chosen)
                 ]
-            case Reset(command, ids, arguments):
+            case Reset(command, ids, arguments, anew):
                 pairs = zip(ids or self._env_ids, arguments, strict=True)
-                return [(each, Reset(command, ids and [each], [own])) for each, own in pairs]
+                return [(each, Reset(command, ids and [each], [own], anew)) for each, own in pairs]
             case Call():
                 return [
                     (each, request._replace(env_ids=[each], arguments=[own]))
@@ -168,30 +172,29 @@ class ThreadedGroup:
                     self._map_ring()  # once, before the threads ask for it
                 return [(each, request) for each in self._env_ids]
 
-    def _seed(self, entropy: tuple[int, ...] | None, rebuilds: int) -> None:
+    def _seed(self, entropy: Entropy | None, rebuilds: int) -> None:
         if entropy is not None and self._untouched is None:
-            generators.seed_all(entropy, self._env_ids[0], rebuilds)
+            generators.seed_for(entropy, self._env_ids[0], rebuilds, with_torch=True)
             self._untouched = generators.positions()
 
 
 class _Job:
     """One request, and its envs' replies so far."""
 
-    def __init__(self, request: int | Request, replies: list[Any], left: int) -> None:
+    def __init__(self, request: Request, replies: list[Any], left: int) -> None:
         self.request, self.replies, self.left = request, replies, left
         self.streams = isinstance(request, Step | Reset) and request.env_ids is not None
 
     def merged(self) -> Reply:
         request = self.request
-        if not isinstance(request, int | Step | Reset):
+        if not isinstance(request, Step | Reset):
             results = [result for answer in self.replies for result in answer.results]
             return Answer(request.id, results, os.getpid())
-        command = request if isinstance(request, int) else request.command
         dones = [reply for reply in self.replies if type(reply) is Done]
         if not dones:
-            return command | WHOLE_GROUP
+            return request.command | WHOLE_GROUP
         return Done(
-            command & ~LOW_BITS,
+            request.command,
             None,
             {env_id: own for done in dones for env_id, own in done.extras.items()},
             [failure for done in dones for failure in done.failures],

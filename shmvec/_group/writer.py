@@ -1,112 +1,109 @@
-"""Check what an env returned, and write it to the env's row or to the row's extras."""
+"""The rows that are not usual: check what an env returned, and write it or add it to a reply."""
 
 from __future__ import annotations
 
-import functools
+import inspect
 import reprlib
-import struct
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from shmvec._core.arrays import InfoFormat
+from shmvec._core.stepper import Stepper
+from shmvec._core.words import HOLD_RESET, WHOLE_GROUP, slot_of
 from shmvec._data import messages, pickling
+from shmvec._data.failures import Failure
 from shmvec._data.info_schema import MAX_SCHEMAS, InfoSchema, schema_of
-from shmvec._data.messages import Extras
-from shmvec._data.ring import HOME_SLOT, INFO_ROW_BYTES, RESETS, REWARD_TYPES, STEPS, Ring
-from shmvec._data.trees import Leaf, as_number, checked
+from shmvec._data.messages import Done, Ended, Extras, Reply
+from shmvec._data.ring import HOME_SLOT, REWARD_TYPES, Ring
+from shmvec._data.trees import Array, as_number, checked
 from shmvec._errors import BadValueError
 from shmvec._group import activity
-from shmvec._group.member import Member
+from shmvec._group.host import Host
+from shmvec._group.member import LostEpisode, Member
 
 _BOOLS = (bool, np.bool_)
 _REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
 
 
-class _Packer:
-    __slots__ = ("arrays", "id", "pack_into", "schema", "size")
-
-    def __init__(self, schema: InfoSchema) -> None:
-        packing = struct.Struct(schema.format)
-        self.schema = schema
-        self.id = schema.id
-        self.size = packing.size
-        self.pack_into = packing.pack_into
-        self.arrays = [at for at, field in enumerate(schema.fields) if field.kind is np.ndarray]
-
-
 class RowWriter:
-    """Writes one group's rows. While `has_news`, the next reply must carry more than a ticket."""
+    """Writes one group's rows, and gathers what the next reply must carry beside them."""
 
-    def __init__(self, ring: Ring, mark: memoryview, packers: dict[Any, Any]) -> None:
-        self.has_news = not ring.layout.shared
-        self.extras: dict[int, Extras] = {}
-        self.info_bytes = 0  # the widest info row so far
+    def __init__(
+        self,
+        ring: Ring,
+        slots: list[list[Any]],
+        members: list[Member],
+        mark: memoryview,
+        host: Host,
+    ) -> None:
+        self.formats: list[InfoFormat] = []  # those that have been announced to the caller
+        self._ring, self._slots, self._members = ring, slots, members
+        self._mark, self._host = mark, host
+        self._tree, self._checked = ring.layout.observations, ring.layout.checked
+        self._extras: dict[int, Extras] = {}
+        self._failures: list[Failure] = []
         self._new_schemas: list[InfoSchema] = []
-        self._mark = mark
-        self._rewards: Any = ring.rewards.data
-        self._reward_types = ring.reward_types.data
-        self._schema_ids = ring.info_schemas.data
-        self._info_rows = ring.info_rows.data
-        self._ring = ring
-        self._tree = ring.layout.observations
-        self._checked = ring.layout.checked
-        self._packers: dict[tuple[Any, ...], _Packer | None] = packers
-        self._announced: set[int] = set()
-        self._members: list[Member] = []
+        self._info_bytes = 0  # the widest info row so far
         self._last_loose: dict[int, bytes] = {}  # each env's leaves of no fixed shape
-        leaves = self._tree.leaves
-        self._has_loose_leaves = any(leaf.dtype is None for leaf in leaves)
-        self._int_ranges = [_int_range(leaf) for leaf in leaves]
-        # An array of exactly this shape and dtype needs no further check.
-        plain = ring.observations[0][0] if self._tree.is_leaf else None
-        self._plain_shape = None if plain is None else plain.shape[1:]
-        self._plain_dtype = np.dtype(float) if plain is None else plain.dtype
 
-    def place(self, member: Member, row: int, slots: int) -> None:
-        """Give an env its row. A private ring's single slot serves for all `slots`."""
-        self._members.append(member)
-        member.row = row
-        meter = self._ring.meters[row].data
-        member.step_meter, member.reset_meter = meter[STEPS:RESETS], meter[RESETS : 2 * RESETS]
-        member.targets = []
-        for slot in range(slots):
-            arrays = self._ring.observations[min(slot, self._ring.layout.slots - 1)]
-            places = [None if array is None else array[row, ...] for array in arrays]
-            member.targets.append(places[0] if self._tree.is_leaf else places)
-        # Unchecked, a bytes or array.array must stay one, and a memoryview would take them too.
-        if self._checked and self._plain_shape is not None and len(self._plain_shape) == 1:
-            member.vectors = [target.data for target in member.targets]
+    def reply(self, word: int) -> Reply:
+        """Return the word as a ticket if the ring holds all, and else a `Done`."""
+        if self._ring.layout.shared and not (self._extras or self._failures or self._new_schemas):
+            return word
+        env_id = word & WHOLE_GROUP
+        return self.done(word - env_id, None if env_id == WHOLE_GROUP else [env_id])
 
-    def take_news(self) -> tuple[dict[int, Extras], list[InfoSchema]]:
-        news = self.extras, self._new_schemas
-        self.extras, self._new_schemas, self.has_news = {}, [], not self._ring.layout.shared
-        return news
+    def done(self, command: int, env_ids: Sequence[int] | None) -> Done:
+        copies = []
+        if not self._ring.layout.shared:
+            first = self._members[0].env_id
+            ids = list(env_ids or range(first, first + len(self._members)))
+            rows = [env_id - first for env_id in ids]
+            copies.append((ids, self._ring.copy_out(HOME_SLOT, rows, self._info_bytes)))
+        done = Done(command, env_ids, self._extras, self._failures, self._new_schemas, copies)
+        self.forget()
+        return done
 
-    def drop_extras(self, member: Member) -> None:
-        """The env has failed, and the next reply must say so instead."""
-        self.extras.pop(member.env_id, None)
-        self.has_news = True
+    def forget(self) -> None:
+        self._extras, self._failures, self._new_schemas = {}, [], []
 
-    def observation(self, member: Member, slot: int, obs: Any) -> None:
-        places = member.targets[slot]
-        if (
-            type(obs) is np.ndarray
-            and obs.shape == self._plain_shape
-            and obs.dtype == self._plain_dtype
-        ):
-            if obs.flags.c_contiguous:
-                places[...] = obs
-            else:
-                _copy_strided(places, obs)
-        elif not self._checked:
-            self._add(member, messages.OBS, self.dumps(member, obs, "observation"))
-        elif self._tree.is_leaf:
-            self._leaves(member, [places], [obs])
+    def fail(self, member: Member, error: Exception, operation: str | None = None) -> None:
+        """The env's row is void, and the next reply must say why."""
+        if operation is None:
+            operation = (
+                "reset" if activity.read_mark(self._mark[0])[0] == activity.RESET else "step"
+            )
+        self._extras.pop(member.env_id, None)
+        self._failures.append(Failure(member.env_id, operation, error))
+
+    def write_step(self, stepper: Stepper, member: Member, command: int, result: Any) -> None:
+        obs, reward, terminated, truncated, info = result
+        ring, row, autoreset = self._ring, member.row, self._ring.layout.autoreset
+        self._reward(member, reward)
+        terminated, truncated = self._flags(member, terminated, truncated)
+        ring.terminated[row], ring.truncated[row] = terminated, truncated
+        ring.first[row] = ring.has_final[row] = False
+        ended = terminated or truncated
+        member.reset_due = ended and autoreset == "NextStep"
+        if ended and autoreset == "SameStep" and not command & HOLD_RESET:
+            self._end_and_reset(
+                stepper, member, command, (obs, reward, terminated, truncated, info)
+            )
         else:
-            values = self._tree.flatten(obs, f"env {member.env_id}: observation")
-            self._leaves(member, places, values)
+            self._show(member, slot_of(command), obs, info)
+
+    def write_reset(self, member: Member, slot: int, result: object) -> None:
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("an env whose methods are `async def` needs threaded=True")
+        if result is None and not self._checked:  # an env whose data has run out
+            result = (None, {})
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError(f"reset() must return (observation, info), not {type(result).__name__}")
+        self._show(member, slot, *result)
 
     def repeat(self, members: list[Member], slot: int) -> None:
         """Write these envs' last observations again.
@@ -116,19 +113,17 @@ class RowWriter:
         """
         owners = Counter(address for each in self._members for address in self._addresses(each))
         for member in members:
-            shared = any(owners[address] > 1 for address in self._addresses(member))
-            if member.slot == HOME_SLOT or (shared and member.slot is not None):
-                old, new = member.targets[member.slot], member.targets[slot]
-                pairs = [(old, new)] if self._tree.is_leaf else zip(old, new, strict=True)
-                for source, place in pairs:
+            shared, row = any(owners[at] > 1 for at in self._addresses(member)), member.row
+            if member.slot is not None and (shared or member.slot == HOME_SLOT):
+                for source, place in zip(self._slots[member.slot], self._slots[slot], strict=True):
                     if place is not None:
-                        place[...] = source
-                if self._has_loose_leaves:
+                        place[row] = source[row]
+                if not self._tree.is_fixed:
                     self._add(member, messages.OBS, self._last_loose[member.env_id])
             else:
-                self.observation(member, slot, member.obs)
+                self._observation(member, slot, member.obs)
             member.slot = slot if shared or member.slot == slot else None
-            self.info(member, None)
+            self._ring.info_schemas[row] = self._ring.first[row] = self._ring.has_final[row] = 0
 
     def _addresses(self, member: Member) -> set[int]:
         try:
@@ -137,48 +132,46 @@ class RowWriter:
             return set()
         return {leaf.ctypes.data for leaf in leaves if isinstance(leaf, np.ndarray)}
 
-    def _leaves(self, member: Member, places: list[Any], values: list[Any]) -> None:
-        loose = []
-        for index, value in enumerate(values):
-            place, kind = places[index], type(value)
-            if place is None:
+    def _show(self, member: Member, slot: int, obs: object, info: object) -> None:
+        member.obs, member.slot = obs, slot
+        self._observation(member, slot, obs)
+        self._info(member, info)
+
+    def _is_plain(self, obs: object) -> bool:
+        """Return whether an observation is one array, of just its space's shape and dtype."""
+        leaf = self._tree.leaves[0] if self._tree.is_leaf and self._tree.is_fixed else None
+        if leaf is None or type(obs) is not np.ndarray:
+            return False
+        return obs.shape == leaf.shape and bool(obs.dtype == leaf.dtype)
+
+    def _observation(self, member: Member, slot: int, obs: object) -> None:
+        if not (self._checked or self._is_plain(obs)):
+            self._add(member, messages.OBS, self._dumps(member, obs, "observation"))
+            return
+        what, loose = f"env {member.env_id}: observation", []
+        values = self._tree.flatten(obs, what)
+        for leaf, rows, value in zip(self._tree.leaves, self._slots[slot], values, strict=True):
+            if rows is None:
                 loose.append(value)
-            elif (
-                value in self._int_ranges[index]
-                if kind is int
-                else (kind is np.ndarray or kind is place.dtype.type)
-                and value.dtype == place.dtype
-                and value.shape == place.shape
-            ):
-                if kind is not np.ndarray or value.flags.c_contiguous:
-                    place[...] = value
-                else:
-                    _copy_strided(place, value)
             else:
-                leaf = self._tree.leaves[index]
-                place[...] = checked(value, leaf, f"env {member.env_id}: observation")
-        if self._has_loose_leaves:
-            self._last_loose[member.env_id] = pickled = self.dumps(member, loose, "observation")
+                _copy(rows[member.row, ...], checked(value, leaf, what))
+        if not self._tree.is_fixed:
+            self._last_loose[member.env_id] = pickled = self._dumps(member, loose, "observation")
             self._add(member, messages.OBS, pickled)
 
-    def reward(self, member: Member, reward: Any) -> None:
+    def _reward(self, member: Member, reward: Any) -> None:
         code = _REWARD_CODES.get(type(reward))
-        if code is not None:
-            member.reward_type = type(reward)
-        else:
-            member.reward_type, code = None, 0
-            if self._checked and not _has_objectives(reward):
-                reward = as_number(reward, f"env {member.env_id}: reward")
-            else:
-                self._add(member, messages.REWARD, self.dumps(member, reward, "reward"))
-                reward = 0.0
-        self._rewards[member.row] = reward
-        self._reward_types[member.row] = code
+        if code is None and self._checked and not _has_objectives(reward):
+            reward = as_number(reward, f"env {member.env_id}: reward")
+        elif code is None:
+            self._add(member, messages.REWARD, self._dumps(member, reward, "reward"))
+            reward = 0.0
+        self._ring.rewards[member.row], self._ring.reward_types[member.row] = reward, code or 0
 
-    def flags(self, member: Member, terminated: Any, truncated: Any) -> tuple[Any, Any]:
-        """Return two truth values. Flags for each agent pass only where nothing is checked."""
+    def _flags(self, member: Member, terminated: Any, truncated: Any) -> tuple[bool, bool]:
+        """Flags for each agent pass only where nothing is checked."""
         if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
-            return terminated, truncated
+            return bool(terminated), bool(truncated)
         flags = (terminated, truncated)
         if not any(isinstance(each, Mapping) or np.size(each) != 1 for each in flags):
             return bool(np.ravel(terminated)[0]), bool(np.ravel(truncated)[0])
@@ -187,120 +180,83 @@ class RowWriter:
                 f"env {member.env_id}: terminated and truncated are {reprlib.repr(flags)}; "
                 "expected one bool each"
             )
-        self._add(member, messages.FLAGS, self.dumps(member, flags, "done flags"))
+        self._add(member, messages.FLAGS, self._dumps(member, flags, "done flags"))
         return False, False
 
-    def start_of_episode(self, member: Member) -> None:
-        ring, row = self._ring, member.row
-        self._rewards[row] = 0.0
-        ring.terminated[row] = ring.truncated[row] = False
-        member.flagged = ring.first[row] = True
-
-    def check_final(self, member: Member, slot: int, obs: Any) -> bool:
-        """Refuse a final observation that does not fit. Return whether it is a plain array."""
-        plain = (
-            type(obs) is np.ndarray
-            and obs.shape == self._plain_shape
-            and obs.dtype == self._plain_dtype
-        )
-        if not plain:
-            self.observation(member, slot, obs)
-            self.extras.get(member.env_id, {}).pop(messages.OBS, None)
-        return plain
-
-    def final(self, member: Member, obs: Any, plain: bool, info: Any) -> None:
+    def _end_and_reset(
+        self, stepper: Stepper, member: Member, command: int, step: tuple[Any, ...]
+    ) -> None:
         """Capture the end of an episode before the reset can reuse its objects."""
-        empty = type(info) is dict and not info
-        final = (
-            obs.tobytes() if plain else self.dumps(member, obs, "final observation"),
-            plain,
-            None if empty else self.dumps(member, self._as_mapping(member, info), "info"),
-        )
-        self._add(member, messages.FINAL, final)
+        (obs, *_, info), driver = step, member.driver
+        lost = isinstance(driver, LostEpisode) and "restarted" in (info or ())
+        if isinstance(driver, LostEpisode):
+            driver.labels_reset = lost
+        if not (plain := self._is_plain(obs)):
+            self._observation(member, slot_of(command), obs)  # to refuse one that does not fit
+            self._extras.get(member.env_id, {}).pop(messages.OBS, None)
+        try:
+            empty = type(info) is dict and not info
+            final = (
+                obs.tobytes() if plain else self._dumps(member, obs, "final observation"),
+                plain,
+                None if empty else self._dumps(member, _as_mapping(member, info), "info"),
+            )
+            self._add(member, messages.FINAL, final)
+            if self._ring.layout.restarts and not lost:
+                saved = self._dumps(member, step, "last step")
+                self._host.publish(Ended(command, member.env_id, saved))
+        finally:  # an info that cannot be pickled must not leave the env finished
+            stepper.reset(command | member.env_id, {}, False)
 
-    def info(self, member: Member, info: Any) -> None:
-        packer = self._pack(member, info) if info and type(info) is dict else None
-        if info and packer is None:
-            pickled = self.dumps(member, self._as_mapping(member, info), "info")
-            self._add(member, messages.INFO, pickled)
-        schema_id = 0 if packer is None else packer.id
-        if schema_id != member.schema_id:
-            self._schema_ids[member.row] = member.schema_id = schema_id
-            member.signature = None
-            if packer is not None and not packer.arrays:
-                member.signature = (*info, *map(type, info.values()))
-                offset = member.row * INFO_ROW_BYTES
-                member.pack_info = functools.partial(packer.pack_into, self._info_rows, offset)
+    def _info(self, member: Member, info: object) -> None:
+        put_info, row = self._host.core.put_info, member.row
+        schema_id = put_info(self.formats, row, info)
+        if schema_id < 0 and type(info) is dict and self._announce(info):
+            schema_id = put_info(self.formats, row, info)
+        if schema_id < 0 and info:
+            self._add(member, messages.INFO, self._dumps(member, _as_mapping(member, info), "info"))
+        self._ring.info_schemas[row] = max(schema_id, 0)
 
-    def forget_announcements(self, members: list[Member]) -> None:
-        """Announce each schema anew, as an interrupted caller may have dropped a reply."""
-        self._announced.clear()
-        for member in members:
-            member.forget_row()
+    def _announce(self, info: dict[object, Any]) -> bool:
+        """Add the format of an info, if it has one that is new."""
+        kinds = [(x.dtype, x.shape) if type(x) is np.ndarray else type(x) for x in info.values()]
+        signature, known = (*info, *kinds), self._host.schemas
+        if signature not in known and len(known) < MAX_SCHEMAS:
+            known[signature] = schema_of(info)
+        schema = known.get(signature)
+        if schema is None or any(each.id == schema.id for each in self.formats):
+            return False
+        self.formats.append(schema.format_in(self._ring.info_rows))
+        self._info_bytes = max(self._info_bytes, schema.dtype.itemsize)
+        self._new_schemas.append(schema)
+        return True
 
-    def dumps(self, member: Member, value: Any, what: str) -> bytes:
+    def _dumps(self, member: Member, value: object, what: str) -> bytes:
         doing, self._mark[0] = self._mark[0], activity.mark_of(activity.TRANSFER, member.env_id)
         try:
             return pickling.dumps(value, f"env {member.env_id}: {what}", to_caller=True)
         finally:
             self._mark[0] = doing
 
-    def _add(self, member: Member, key: str, value: Any) -> None:
-        self.extras.setdefault(member.env_id, {})[key] = value
-        self.has_news = True
-
-    def _pack(self, member: Member, info: dict[Any, Any]) -> _Packer | None:
-        values: Any = info.values()
-        signature = (*info, *map(type, values))
-        packer = self._packers.get(signature) or self._new_packer(signature, info)
-        if packer is not None and packer.arrays:
-            values = list(values)
-            for at in packer.arrays:
-                signature += (values[at].dtype, values[at].shape)
-                values[at] = values[at].tobytes()
-            packer = self._packers.get(signature) or self._new_packer(signature, info)
-        if packer is None:
-            return None
-        try:
-            packer.pack_into(self._info_rows, member.row * INFO_ROW_BYTES, *values)
-        except struct.error:  # an int beyond 64 bits
-            return None
-        if packer.id not in self._announced:
-            self._announced.add(packer.id)
-            self.info_bytes = max(self.info_bytes, packer.size)
-            self._new_schemas.append(packer.schema)
-            self.has_news = True
-        return packer
-
-    def _new_packer(self, signature: tuple[Any, ...], info: dict[Any, Any]) -> _Packer | None:
-        if signature not in self._packers and len(self._packers) < MAX_SCHEMAS:
-            schema = schema_of(info)
-            self._packers[signature] = None if schema is None else _Packer(schema)
-        return self._packers.get(signature)
-
-    def _as_mapping(self, member: Member, info: Any) -> Any:
-        if type(info) is dict or isinstance(info, Mapping):
-            return info
-        if info is None:
-            return {}
-        raise BadValueError(f"env {member.env_id}: info is {reprlib.repr(info)}; expected a dict")
+    def _add(self, member: Member, key: str, value: object) -> None:
+        self._extras.setdefault(member.env_id, {})[key] = value
 
 
-def _copy_strided(place: Any, value: Any) -> None:
+def _as_mapping(member: Member, info: object) -> Mapping[object, object]:
+    if isinstance(info, Mapping):
+        return info
+    if info is None:
+        return {}
+    raise BadValueError(f"env {member.env_id}: info is {reprlib.repr(info)}; expected a dict")
+
+
+def _copy(place: Array, value: Array) -> None:
     """numpy loops along the last axis, which is slow for a frame with, say, reversed channels."""
     if value.size > 4096 and value.shape[-1] <= 8 and value.strides[-2:] != place.strides[-2:]:
         for channel in range(value.shape[-1]):
             place[..., channel] = value[..., channel]
     else:
         place[...] = value
-
-
-def _int_range(leaf: Leaf) -> range:
-    """Return the Python ints that a leaf holds as they are."""
-    if leaf.dtype is None or leaf.dtype.kind not in "iu" or leaf.shape:
-        return range(0)
-    limits = np.iinfo(leaf.dtype)
-    return range(limits.min, limits.max + 1)
 
 
 def _has_objectives(reward: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from time import monotonic
 
 from shmvec._group import activity
@@ -43,13 +42,6 @@ class HangWatch:
         self._looked_at = 0.0
         self._seconds: dict[tuple[int, int, int], float] = {}  # by worker, mark and progress
 
-    def note_progress(self, env_ids: Sequence[int]) -> None:
-        """These envs have answered, so the same mark would now be another step."""
-        answered = set(env_ids) if self._seconds else ()
-        for key in list(self._seconds):
-            if activity.read_mark(key[1])[1] in answered:
-                del self._seconds[key]
-
     def find(self) -> list[tuple[int, list[int]]]:
         """Return each hung worker, with the marks of its envs that are to blame."""
         gap = monotonic() - self._looked_at
@@ -62,10 +54,11 @@ class HangWatch:
             marks = transport.activity(worker) if transport.busy(worker) else None
             if marks is None:
                 continue
-            progress = self._ledger.lock_step if marks else transport.progress(worker)
             own, left = {}, {}
             for mark in marks or [activity.IDLE]:
-                known = self._seconds.get(key := (worker, mark, progress))
+                request = self._ledger.commands.item(activity.read_mark(mark)[1])
+                key = worker, mark, request if marks else transport.progress(worker)
+                known = self._seconds.get(key)
                 own[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
                 left[mark] = self._limits[activity.read_mark(mark)[0]] - own[key]
             if min(left.values()) < 0:  # threads that hung together are seen a look apart at most

@@ -9,8 +9,9 @@ from typing import Any, Final
 import numpy as np
 
 from shmvec._data import messages, pickling
-from shmvec._data.messages import SLOT_MASK, Revival
+from shmvec._data.messages import Entropy, Revival
 from shmvec._data.ring import Ring
+from shmvec._data.trees import Array
 from shmvec._pool.ledger import Ledger
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
@@ -20,9 +21,9 @@ _EVERY_ROW = slice(None)
 class History:
     """Seeds and attributes are always kept. Rows are kept only if `record` is called."""
 
-    def __init__(self, factories: Sequence[bytes | None], entropy: tuple[int, ...] | None) -> None:
+    def __init__(self, factories: Sequence[bytes | None], entropy: Entropy | None) -> None:
         self.entropy = entropy
-        self.ring: Ring | None = None
+        self.ring: Ring  # once the envs have been built
         self._factories = factories
         self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
         self._seeds: dict[int, int] = {}
@@ -50,36 +51,34 @@ class History:
             settings[name] = call
         return replaced
 
-    def record(self, ledger: Ledger, env_ids: Sequence[int]) -> None:
+    def record(self, ledger: Ledger, index: Array) -> None:
         """Copy rows as they arrive: a worker may die while writing the next, and the caller may
         change a batch that it was lent."""
         ring = self.ring
-        assert ring is not None
         if ledger.resets:  # a repeated observation is on record already
-            env_ids = [each for each in env_ids if ledger.resets.get(each, b"") is not None]
-        arrays = ring.observations[ledger.command & SLOT_MASK]
+            index = index[[ledger.resets.get(each, b"") is not None for each in index.tolist()]]
+        arrays = ring.observations[ledger.slot]
         if not self._leaves:
             self._leaves = [None if array is None else np.empty_like(array) for array in arrays]
-        rows = _EVERY_ROW if len(env_ids) == len(self.has_row) else np.array(env_ids, np.intp)
+        rows = _EVERY_ROW if len(index) == len(self.has_row) else index
         for kept, array in zip(self._leaves, arrays, strict=True):
             if array is not None:
                 kept[rows] = array[rows]
         self.has_row[rows] = True
         if ring.layout.autoreset == "NextStep":
             self._episode_over[rows] = ring.terminated[rows] | ring.truncated[rows]
-        for env_id in ledger.last_steps.keys() & env_ids if ledger.last_steps else ():
-            del ledger.last_steps[env_id]
+        ledger.drop_last_steps(index)
         if self._pickled or any(messages.OBS in each for each in ledger.extras.values()):
-            for env_id in env_ids:
+            for env_id in index.tolist():
                 self._pickled[env_id] = ledger.extras.get(env_id, {}).get(messages.OBS)
         if self._faults:
             # Progress is a real step: neither a reset nor the row that reports a lost episode.
-            for env_id in set(env_ids) - self._just_rebuilt:
+            for env_id in set(index.tolist()) - self._just_rebuilt:
                 if not ring.first[env_id]:
                     self._faults.pop(env_id, None)
                     self._faults.pop(("worker", ledger.worker_of[env_id]), None)
         if self._just_rebuilt:
-            self._just_rebuilt.difference_update(env_ids)
+            self._just_rebuilt.difference_update(index.tolist())
 
     def allows_restart(self, worker: int, culprit: int | None) -> bool:
         """Count a fault against its env, or against its worker if no env was running."""
@@ -111,7 +110,6 @@ class History:
         )
 
     def _last_obs(self, env_id: int) -> bytes:
-        assert self.ring is not None
         layout, pickled = self.ring.layout, self._pickled.get(env_id)
         if pickled is not None and not layout.checked:
             return pickled

@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from shmvec._core import Core
 from shmvec._data.info_schema import MAX_SCHEMAS, InfoSchema
 from shmvec._data.ring import Ring
 from shmvec._data.trees import Array
 
 _PYTHON_KINDS = (int, float, bool)
 
+Keys: TypeAlias = tuple[tuple[str, type], ...]
 # The rows that share a schema: their mask, or None if they are all the rows; the keys, with their
 # values' types; and a column for each key, which is zero in the other rows.
-Block: TypeAlias = "tuple[Array | None, tuple[tuple[str, type], ...], list[Array]]"
-
-
-class _Plan:
-    """How to read one schema."""
-
-    def __init__(self, schema: InfoSchema, ring: Ring) -> None:
-        self.keys = tuple((field.key, field.kind) for field in schema.fields)
-        self.dtype = np.dtype(
-            [(f"f{at}", field.dtype, field.shape) for at, field in enumerate(schema.fields)]
-        )
-        self.names = self.dtype.names or ()
-        self.rows = ring.info_rows[:, : self.dtype.itemsize]
-        records = self.rows.view(self.dtype)[:, 0]
-        self.columns = [records[name] for name in self.names]
+Block: TypeAlias = "tuple[Array | None, Keys, list[Array]]"
 
 
 class InfoColumns:
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
-        self.plans: dict[int, _Plan] = {}
+    def __init__(self, core: Core, ring: Ring) -> None:
+        self._gather, self._ring = core.gather, ring
+        self.plans: dict[int, tuple[Keys, tuple[Array, ...]]] = {}  # keys and columns, by schema
         self._announced: dict[int, dict[int, None]] = {}  # each worker's schemas, oldest first
 
     def learn(self, worker: int, schemas: list[InfoSchema]) -> None:
@@ -46,26 +33,27 @@ class InfoColumns:
             own.pop(schema.id, None)
             own[schema.id] = None
             if schema.id not in self.plans:
-                self.plans[schema.id] = _Plan(schema, self._ring)
+                fields = schema.format_in(self._ring.info_rows).fields
+                self.plans[schema.id] = schema.keys, tuple(column for *_, column in fields)
         if len(own) > 3 * MAX_SCHEMAS:
             self._announced[worker] = dict.fromkeys(list(own)[-2 * MAX_SCHEMAS :])
             in_use = set(self._ring.info_schemas.tolist()).union(*self._announced.values())
             self.plans = {key: plan for key, plan in self.plans.items() if key in in_use}
 
-    def read(self, index: Array | None) -> list[Block]:
-        """Return copies of the given rows, or of all, in the order of each schema's first row."""
-        schemas = self._ring.info_schemas if index is None else self._ring.info_schemas[index]
+    def read(self, index: Array) -> list[Block]:
+        """Return copies of these rows, in the order of each schema's first row."""
+        (schemas,) = self._gather((self._ring.info_schemas,), index)
         listed = schemas.tolist()
         if listed and listed[0] and listed.count(listed[0]) == len(listed):  # as they mostly do
-            plan = self.plans[listed[0]]
-            pick = np.ndarray.copy if index is None else operator.itemgetter(index)
-            return [(None, plan.keys, list(map(pick, plan.columns)))]
+            keys, columns = self.plans[listed[0]]
+            return [(None, keys, self._gather(columns, index))]
         blocks: list[Block] = []
         for schema in filter(None, dict.fromkeys(listed)):
-            plan, mask = self.plans[schema], schemas == schema
-            rows = plan.rows if index is None else plan.rows[index]
-            records = (rows * mask[:, None]).view(plan.dtype)[:, 0]
-            blocks.append((mask, plan.keys, [records[name].copy() for name in plan.names]))
+            (keys, columns), mask = self.plans[schema], schemas == schema
+            copies, others = self._gather(columns, index), (~mask).nonzero()[0]
+            for copy in copies:
+                copy[others] = 0
+            blocks.append((mask, keys, copies))
         return blocks
 
 

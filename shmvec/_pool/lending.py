@@ -64,15 +64,10 @@ class Lender:
                 return slot
         return HOME_SLOT
 
-    def lend_one(self, slot: int) -> Any:
-        """`hand_over` for observations that are one array, outside the home slot."""
-        self._last = slot
-        return self._slots[slot][0].view()
-
     def hand_over(self, slot: int) -> list[Any]:
-        """Return each leaf's batch in `slot`, or None for a leaf with no fixed shape."""
+        """Return each leaf's batch outside the home slot, or None if it has no fixed shape."""
         self._last = slot
-        smallest_lent = sys.maxsize if slot == HOME_SLOT else LEND_BYTES * self._copy
+        smallest_lent = LEND_BYTES * self._copy
         return [
             None
             if array is None

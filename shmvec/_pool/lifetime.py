@@ -39,7 +39,7 @@ class Lifetime:
             text = (
                 f"When the pool closed, {' and '.join(parts)}. close(timeout=...) gives more time."
             )
-            warnings.warn(text, RuntimeWarning, stacklevel=5)
+            warnings.warn(text, RuntimeWarning, stacklevel=4)
 
     def disown(self) -> None:
         if self._transport is not None:

@@ -15,24 +15,16 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
-from numpy import ndarray
 
-from shmvec._data.actions import PICKLED, ActionRing
-from shmvec._data.messages import (
-    ENCODING_SHIFT,
-    HOLD_RESET,
-    SLOT_MASK,
-    WHOLE_GROUP,
-    Attach,
-    Grace,
-    Reset,
-    Step,
-)
+from shmvec._core.arrays import Array, Ids
+from shmvec._core.words import ENCODING_SHIFT, HOLD_RESET, SLOT_SHIFT
+from shmvec._data.actions import NOT_IN_RING, ActionRing
+from shmvec._data.messages import Attach, Grace, Question, Reset, Step
 from shmvec._data.ring import HOME_SLOT, Layout, Ring, ring_bytes
-from shmvec._data.trees import Array, Tree
+from shmvec._data.trees import Tree
 from shmvec._errors import (
     BusyError,
     ClosedError,
@@ -44,45 +36,56 @@ from shmvec._errors import (
     name_envs,
     still_in_flight,
 )
-from shmvec._pool import reports, startup, turns
+from shmvec._pool import reports, startup
 from shmvec._pool.hangs import HangWatch
+from shmvec._pool.ledger import as_ids
 from shmvec._pool.lending import Lender, slot_count
 from shmvec._pool.lifetime import Lifetime
 from shmvec._pool.options import PoolOptions, check_env_ids, check_timeout, deadline_of
 from shmvec._pool.reader import Reader, Rows
-from shmvec._pool.requests import Call, Splitter
+from shmvec._pool.requests import EnvCall, Splitter
 from shmvec._pool.stats import Facts, Stats, Timekeeper, summarise
 
 _log = logging.getLogger("shmvec")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
-_LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn of a death or hang
+# Refuses actions that are not one for each of so many envs, or returns them in the pool's form.
+ActionCheck: TypeAlias = Callable[[Any, int], object]
+ResetArguments: TypeAlias = Sequence[Mapping[str, Any] | None]
 
-_NEVER_USUAL: Any = (None,) * 4
+_LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn of a death or hang
+_LONGEST_POLL_SECONDS = 3600.0
 _CLOSED = "it was closed"
 _RESOURCES = ("_transport", "_inbox", "_history", "_actions", "_lender", "_reader", "_splitter")
 
 
 def _operation(method: _Method) -> _Method:
-    """Run a method of `Pool` in its own turn (see turns.py), on sound bookkeeping.
+    """Run a method of `Pool` in its own turn, on sound bookkeeping. It takes no keywords.
 
-    It takes no keywords, as passing them on would cost a cheap step one percent.
+    Turn rule: a call takes the turn by putting a token into an empty dict, which is atomic. A
+    signal handler runs only at a call or in a loop, and neither stands between an exception and
+    the giving back. So no interrupt can leave the turn taken.
     """
 
     @functools.wraps(method)
     def in_turn(self: Pool, *args: Any) -> Any:
-        turn, turn_token = self._turn, object()
+        turn, token = self._turn, [threading.get_ident()]
         try:
-            if turn.setdefault(0, turn_token) is not turn_token:
-                self._contend(turn_token)
-            self._repeatable = False
+            if turn.setdefault(0, token) is not token:
+                self._refuse_turn()
             if self._working or self._closed_because:
-                self._mend()
+                self._start_afresh()
             result = method(self, *args)
             self._working = False
+            del turn[0]
             return result
+        except BaseException:
+            if 0 in turn and turn[0] is token:
+                del turn[0]
+            raise
         finally:
-            self._end_turn(turn_token)
+            if self._left_to_release and not turn:
+                self.close(0.0, asked=False)
 
     return cast(_Method, in_turn)
 
@@ -95,9 +98,8 @@ class Pool:
     """Envs in workers. The constructor builds them; `attach` makes them ready to step."""
 
     def __init__(self, factories: Sequence[Callable[[], Any]], options: PoolOptions) -> None:
-        self._turn: dict[int, object] = {}
+        self._turn: dict[int, list[int]] = {}
         self._working = self._left_to_release = False
-        self._repeatable = False  # whether the last operation was a lock-step that left all well
         self._closed_because = ""
         self._look_due = 0.0
         self._hold_reset = 0
@@ -109,7 +111,10 @@ class Pool:
         self._splitter = Splitter(
             self._ledger.worker_of, self._transport.in_process, self._transport.known
         )
-        self._num_groups = len(self._ledger.groups)
+        self._table, self._core = self._ledger.table, self._transport.core
+        self._is_guarded = False  # whether each poll needs the inbox, even if it brings no message
+        self._longest_poll: float | None = None
+        self.row_numbers = self._ledger.numbers  # see `Table`; only to be read
         self.options = options
         self.num_envs = len(factories)
         self.num_workers = 0 if self._transport.in_process else len(self._transport.groups)
@@ -129,7 +134,7 @@ class Pool:
     ) -> None:
         """Size the ring. Unless `checked`, only a plain array that fits its space uses it.
 
-        Unless `detailed`, rows lack `reward_types`, and those of a lock-step `first` too.
+        Unless `detailed`, rows lack `reward_types`.
         """
         transport, ledger, inbox = self._transport, self._ledger, self._inbox
         if not checked and not Tree(observation_space).is_leaf:
@@ -143,179 +148,91 @@ class Pool:
             restarts=self.options.on_error == "restart",
         )
         ring = Ring(layout, transport.create_ring(ring_bytes(layout)) if layout.shared else None)
-        self._actions = ActionRing(ring)
+        self._actions = ActionRing(self._core, ring)
         self._lender = Lender(ring, copy, layout.shared and not transport.in_process)
         self._lends = slots > 1
-        self._reader = Reader(ring, self._lender, observation_space, detailed)
+        self._reader = Reader(self._core, ring, self._lender, observation_space, detailed)
         self._history.ring, inbox.columns = ring, self._reader.columns
-        for worker in range(len(transport.groups)):
-            ledger.asked[worker] = request = Attach(ledger.new_id(), layout)
-            transport.send(worker, request)
+        self._ask(dict.fromkeys(range(len(transport.groups)), Attach(ledger.new_id(), layout)))
         self._wait(lambda: len(ledger.asked))
         self._working = False
         self._clock.restart()
-        inbox.recovery.restarts = self._restarts = layout.restarts
+        inbox.recovery.restarts = self._is_guarded = layout.restarts
         if self.options.step_timeout is not None:
             timeout = self.options.step_timeout
             inbox.watch = HangWatch(transport, ledger, timeout, self._build_seconds)
+            self._is_guarded, self._longest_poll = True, inbox.watch.interval
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 
-    def step_all(self, actions: Any, check: Callable[[Any], Any] | None = None) -> Rows:
-        """Step every env. `actions` has a row for each, or `check` returns them in that form.
+    @_operation
+    def step_all(self, actions: object, check: ActionCheck | None = None) -> Rows:
+        """Step every env. Without a `check`, `actions` is known to have a row for each."""
+        self._post_steps(actions, None, check)
+        return self._finish_lock_step(None)  # type: ignore[return-value]
 
-        This is `_step_all` for the usual case, a step that is like the one just before. It is
-        written out because the caller shares a core with a worker, and so runs it on cold caches.
+    @_operation
+    def reset_all(self, arguments: ResetArguments, in_part: Iterable[int] = ()) -> Rows:
+        """Discard what is in flight and reset. An entry of None repeats that env's observation.
+
+        An env that is reset only `in_part`, as a shard can be, must be in a known state.
         """
-        dtype, shape, view, how = self._actions.usual if self._repeatable else _NEVER_USUAL
-        turn, turn_token = self._turn, object()
-        if not (
-            type(actions) is ndarray
-            and actions.dtype is dtype
-            and actions.shape == shape
-            and turn.setdefault(0, turn_token) is turn_token
-            and self._repeatable
-        ):
-            turn_token = None  # should we hold the turn, it is now up for the taking
-            return self._step_all(actions if check is None else check(actions))
-        ledger, self._repeatable, self._working = self._ledger, False, True
-        view[...] = actions
-        slot = self._lender.choose() if self._lends else HOME_SLOT
-        began = monotonic()
-        answered = self._transport.step_all(ledger.enter_lock_step(how | slot))
-        self._clock.note_wait(began)
-        if answered < self._num_groups or self._restarts:
-            try:
-                return self._finish_lock_step(None, answered)  # type: ignore[return-value]
-            finally:
-                self._end_turn(turn_token)
-        rows = self._reader.read_all(slot, None)
-        ledger.lock_step, self._working, self._repeatable = 0, False, True
-        del turn[0]
-        return rows
-
-    @_operation
-    def _step_all(self, actions: Any) -> Rows:
-        self._post_step(actions)
+        self._post_reset_all(arguments, in_part)
         return self._finish_lock_step(None)  # type: ignore[return-value]
 
     @_operation
-    def reset_all(self, arguments: Sequence[Mapping[str, Any] | None]) -> Rows:
-        """Discard what is in flight and reset. An entry of None repeats that env's observation."""
-        self._post_reset(arguments)
-        return self._finish_lock_step(None)  # type: ignore[return-value]
-
-    @_operation
-    def begin_step_all(self, actions: Any) -> int:
-        """Begin a `step_all`, and return its id for `wait_all`."""
-        self._post_step(actions)
+    def begin_step_all(self, actions: object, check: ActionCheck | None = None) -> int:
+        """Begin a `step_all`, and return its command for `wait_all`."""
+        self._post_steps(actions, None, check)
         return self._ledger.lock_step
 
     @_operation
-    def begin_reset_all(self, arguments: Sequence[Mapping[str, Any] | None]) -> int:
-        self._post_reset(arguments)
+    def begin_reset_all(self, arguments: ResetArguments, in_part: Iterable[int] = ()) -> int:
+        self._post_reset_all(arguments, in_part)
         return self._ledger.lock_step
 
     @_operation
-    def wait_all(self, request: int, timeout: float | None = None) -> Rows | None:
+    def wait_all(self, command: int, timeout: float | None = None) -> Rows | None:
         """Return the batch that was begun, or None at the timeout.
 
         After a timeout it can still be waited for. Any other step or reset discards it.
         """
-        if request != self._ledger.lock_step:
+        if command != self._ledger.lock_step:
             self._require_reset(self._ledger.needs_reset)
             raise NotInFlightError("the batch that was begun has been delivered or discarded")
         return self._finish_lock_step(deadline_of(timeout))
 
-    def _post_step(self, actions: Any) -> None:
-        ledger = self._ledger
-        if ledger.lock_step or ledger.sent or ledger.needs_reset:
-            self._require_all_idle()
-            self._discard()
-            self._require_reset(ledger.needs_reset)
-        if self._inbox.has_news_of_waiting:
-            self._warn_of_waiting()
-        encoding = self._actions.write_all(actions)
-        how = encoding << ENCODING_SHIFT | (self._lender.choose() if self._lends else HOME_SLOT)
-        if encoding != PICKLED:
-            self._working = True
-            self._transport.send_all(ledger.enter_lock_step(how))
-            return
-        shares = self._splitter.pickled_steps(self._actions, actions, ledger.everyone)
-        self._working = True
-        command = ledger.enter_lock_step(how)
-        for worker, _, packed in shares:
-            self._transport.send(worker, Step(command, None, packed))
-
-    def _post_reset(self, arguments: Sequence[Mapping[str, Any] | None]) -> None:
+    def _post_reset_all(self, arguments: ResetArguments, in_part: Iterable[int]) -> None:
         ledger, pickled = self._ledger, self._splitter.pickled_resets(arguments)
         kept = {env_id for env_id, kwargs in enumerate(arguments) if kwargs is None}
         self._require_reset(kept & ledger.never_reset, "never been reset")
         self._discard()
-        self._require_reset(kept & ledger.needs_reset)
-        self._enter_resets(ledger.everyone, arguments, pickled)
+        self._require_reset(kept.union(in_part) & ledger.needs_reset)
         self._hold_reset, self._inbox.recovery.reports_faults = 0, False
-        command = ledger.enter_lock_step(self._lender.choose())
-        for worker, _, own in self._splitter.resets(ledger.everyone, pickled):
-            self._transport.send(worker, Reset(command, None, own))
+        self._post_resets(None, arguments, pickled, self._lender.choose() << SLOT_SHIFT)
 
-    def _finish_lock_step(self, deadline: float | None, answered: int | None = None) -> Rows | None:
-        """`answered` is what the barrier returned, if it has been tried."""
-        ledger = self._ledger
-        self._working = True
-        if answered is None and deadline is None and not (ledger.answered or ledger.resets):
-            began = monotonic()
-            answered = self._transport.barrier(ledger.command)
-            self._clock.note_wait(began)
-        if answered == self._num_groups:
-            if self._restarts:
-                self._history.record(ledger, ledger.everyone)
-            rows = self._reader.read_all(ledger.command & SLOT_MASK, None)
-            ledger.lock_step, self._working, self._repeatable = 0, False, True
-            return rows
-        if answered:
-            ticket = ledger.lock_step | WHOLE_GROUP
-            self._inbox.absorb([(worker, [ticket], ()) for worker in range(answered)])
-        if not self._wait(ledger.replies_owed, deadline):
-            return None
-        faults, extras = ledger.faults, ledger.extras
-        ledger.forget_rows()
-        if faults:
-            self._raise(reports.faults(faults.values(), lost=ledger.everyone))
-        try:
-            rows = self._reader.read_all(ledger.command & SLOT_MASK, extras)
-        except Exception as error:
-            if not lost_envs(error):
-                raise
-            self._raise(blame(error, lost_envs(error), lost=ledger.everyone))
-        self._working = False
-        self._repeatable = not (ledger.needs_reset or self._inbox.has_news_of_waiting)
-        return rows
+    def _finish_lock_step(self, deadline: float | None) -> Rows | None:
+        ledger, table = self._ledger, self._table
+        while table.owed:
+            if not self._poll(ledger.replies_owed(), deadline, True) and table.owed:
+                return None
+        if ledger.faults:
+            self._fail(None)
+        return self._deliver(None, as_they_are, True)
 
     # First-k: envs are sent and received one by one, and rows are gathered from the home slot.
 
     @_operation
-    def send_steps(self, actions: Any, env_ids: list[int], index: Array | None = None) -> None:
-        """Start a step in each env. `actions` has a row for each id, and `index` is the ids."""
-        ledger, chosen = self._ledger, self._prepare_send(env_ids)
-        if ledger.needs_reset:
-            self._require_reset(ledger.needs_reset & chosen)
-        encoding = self._actions.write(actions, env_ids if index is None else index)
-        how = HOME_SLOT | self._hold_reset | encoding << ENCODING_SHIFT
-        if encoding == PICKLED:
-            shares = self._splitter.pickled_steps(self._actions, actions, env_ids)
-            self._working = True
-            command = ledger.enter(chosen, how)
-            for worker, ids, packed in shares:
-                self._transport.send(worker, Step(command, ids, packed))
-        else:
-            self._working = True
-            self._transport.send_steps(ledger.enter(chosen, how), self._splitter.by_worker(env_ids))
+    def send_steps(
+        self, actions: object, env_ids: Sequence[int] | Array, check: ActionCheck | None = None
+    ) -> None:
+        """Start a step in each of these envs. `check` is as for `step_all`."""
+        self._post_steps(actions, self._idle(env_ids), check)
 
     @_operation
     def send_resets(
         self,
-        env_ids: list[int],
+        env_ids: Sequence[int],
         arguments: Sequence[Mapping[str, Any]],
         hold_reset: bool = False,
         reports_faults: bool = False,
@@ -325,14 +242,10 @@ class Pool:
         The flags last until the next reset. With `hold_reset`, `send_steps` makes no same-step
         autoreset. For `reports_faults`, see `Recovery`.
         """
-        ledger, pickled = self._ledger, self._splitter.pickled_resets(arguments)
-        self._prepare_send(env_ids)
-        self._enter_resets(env_ids, arguments, pickled)
+        pickled, index = self._splitter.pickled_resets(arguments), self._idle(env_ids)
         self._hold_reset = HOLD_RESET * hold_reset
         self._inbox.recovery.reports_faults = reports_faults
-        command = ledger.enter(env_ids, HOME_SLOT | self._hold_reset)
-        for worker, ids, own in self._splitter.resets(env_ids, pickled):
-            self._transport.send(worker, Reset(command, ids, own))
+        self._post_resets(index, arguments, pickled, self._hold_reset)
 
     @_operation
     def recv(
@@ -346,94 +259,133 @@ class Pool:
 
         If `build` blames some envs in an error, the other rows stay for the next call.
         """
-        ledger = self._ledger
+        ledger, table = self._ledger, self._table
         if ledger.lock_step:
             self._discard()
-        count = len(ledger.sent) if k is None else k
-        if not ledger.sent:
-            self._require_reset(ledger.needs_reset)
-        if count > len(ledger.sent):
-            raise NotInFlightError(
-                f"cannot wait for {count} rows: only {len(ledger.sent)} envs are in flight"
-            )
-        if len(ledger.ready) < count:
-            self._wait(
-                lambda: 0 if ledger.faults else count - len(ledger.ready),
-                deadline_of(timeout),
-                eager=count == len(ledger.sent),
-            )
+        count = table.in_flight if k is None else k
+        if count > table.in_flight or not table.in_flight:
+            self._require_in_flight(count)
+        if table.ready < count:
+            deadline, eager = timeout and monotonic() + timeout, count == table.in_flight
+            while table.ready < count and not ledger.faults:
+                if not self._poll(count - table.ready, deadline, eager):
+                    break
         elif or_more or monotonic() > self._look_due:
             self._look_due = monotonic() + _LOOK_SECONDS
-            self._wait(lambda: 1, 0.0)
+            self._poll(1, 0.0, False)
         if ledger.faults:
             first, apart = next(iter(ledger.faults.values())), self._inbox.recovery.reports_faults
-            self._fail([each for each, own in ledger.faults.items() if own is first or not apart])
-        return self._deliver(ledger.ready[: None if or_more else count], build)
+            self._fail(as_ids(x for x, own in ledger.faults.items() if own is first or not apart))
+        return self._deliver(table.oldest(table.ready if or_more else count), build, False)
 
     @_operation
-    def recv_envs(self, env_ids: list[int]) -> Rows:
+    def recv_envs(self, env_ids: Sequence[int]) -> Rows:
         """Return the rows of these envs, in this order. As in a lock-step, it is all or none."""
         ledger = self._ledger
-        if not ledger.sent.issuperset(env_ids):
+        if ledger.lock_step or not set(ledger.in_flight().tolist()).issuperset(env_ids):
             raise NotInFlightError(f"the results of {name_envs(env_ids)} were lost to an error")
         self._wait(lambda: len(ledger.owed(env_ids)), eager=True)
         if not ledger.faults.keys().isdisjoint(env_ids):  # another's waits for whoever asks for it
-            self._fail(env_ids)
-        return self._deliver(env_ids, as_they_are, all_or_none=True)
+            self._fail(as_ids(env_ids))
+        return self._deliver(as_ids(env_ids), as_they_are, True)
 
     @_operation
-    def in_flight(self) -> set[int]:
-        """Return the envs that were sent and not yet received."""
-        return set(self._ledger.in_flight())
+    def in_flight(self) -> Array:
+        """Return the envs that were sent and not yet received, in order."""
+        return self._ledger.in_flight()
 
     @_operation
     def discard(self) -> None:
         """Let what is in flight finish, and deliver none of it."""
         self._discard()
 
-    def _prepare_send(self, env_ids: list[int]) -> set[int]:
-        ledger, chosen = self._ledger, set(env_ids)
-        if len(chosen) < len(env_ids) or not chosen <= ledger.ids:
-            check_env_ids(env_ids, self.num_envs)
-        if ledger.lock_step or ledger.unsettled:
+    def _idle(self, env_ids: Sequence[int] | Array) -> Array:
+        """Return ids in the core's form, or refuse them."""
+        if self._ledger.lock_step or self._ledger.unsettled:
             self._discard()
-        if not ledger.sent.isdisjoint(chosen):
-            raise still_in_flight(ledger.sent & chosen)
+        if type(env_ids) is np.ndarray and self._table.are_idle(env_ids):
+            return env_ids
+        ids = env_ids.tolist() if isinstance(env_ids, np.ndarray) else list(env_ids)
+        check_env_ids(ids, self.num_envs)
+        if not self._table.are_idle(index := as_ids(ids)):
+            raise still_in_flight(set(self._ledger.in_flight().tolist()).intersection(ids))
+        return index
+
+    def _require_in_flight(self, count: int) -> None:
+        if not self._table.in_flight:
+            self._require_reset(self._ledger.needs_reset)
+        if count > self._table.in_flight:
+            raise NotInFlightError(
+                f"cannot wait for {count} rows: only {self._table.in_flight} envs are in flight"
+            )
+
+    # The one way of every step and reset, out and back. No ids means a lock-step.
+
+    def _post_steps(self, actions: object, env_ids: Ids, check: ActionCheck | None) -> None:
+        ledger, flags = self._ledger, self._hold_reset
+        if env_ids is None:
+            if self._table.in_flight or ledger.needs_reset:
+                self._require_all_idle()
+                self._discard()
+                self._require_reset(ledger.needs_reset)
+            flags = self._lender.choose() << SLOT_SHIFT if self._lends else HOME_SLOT
+        elif ledger.needs_reset:
+            self._require_reset(ledger.needs_reset.intersection(env_ids.tolist()))
         if self._inbox.has_news_of_waiting:
             self._warn_of_waiting()
-        return chosen
-
-    def _enter_resets(
-        self,
-        env_ids: Sequence[int],
-        arguments: Sequence[Mapping[str, Any] | None],
-        pickled: list[bytes | None],
-    ) -> None:
+        encoding = self._actions.write(actions, env_ids)
+        if encoding == NOT_IN_RING and check is not None:
+            actions = check(actions, self.num_envs if env_ids is None else len(env_ids))
+            encoding = self._actions.write(actions, env_ids)
+        if encoding != NOT_IN_RING:
+            self._working = True
+            command = ledger.enter(env_ids, flags | encoding << ENCODING_SHIFT)
+            self._transport.send_steps(command, env_ids)
+            return
+        ids = ledger.everyone if env_ids is None else env_ids.tolist()
+        shares = self._splitter.pickled_steps(self._actions, actions, ids)
         self._working = True
-        self._ledger.enter_resets(env_ids, pickled)
-        for env_id, kwargs in zip(env_ids, arguments, strict=True):
+        command = ledger.enter(env_ids, flags)
+        for worker, own, packed in shares:
+            self._transport.send(worker, Step(command, None if env_ids is None else own, packed))
+
+    def _post_resets(
+        self, env_ids: Ids, arguments: ResetArguments, pickled: list[bytes | None], flags: int
+    ) -> None:
+        ledger, self._working = self._ledger, True
+        ids = ledger.everyone if env_ids is None else env_ids.tolist()
+        anew = not ledger.needs_reset.isdisjoint(ids)
+        ledger.note_resets(ids, pickled)
+        for env_id, kwargs in zip(ids, arguments, strict=True):
             self._history.note_seed(env_id, kwargs and kwargs.get("seed"))
+        command = ledger.enter(env_ids, flags)
+        for worker, own, each in self._splitter.resets(ids, pickled):
+            self._transport.send(
+                worker, Reset(command, None if env_ids is None else own, each, anew)
+            )
 
     def _deliver(
-        self, env_ids: list[int], build: Callable[[Rows], _Result], all_or_none: bool = False
+        self, env_ids: Ids, build: Callable[[Rows], _Result], all_or_none: bool
     ) -> _Result:
-        self._working = True
+        ledger, self._working = self._ledger, True
+        slot = ledger.slot if self._lends else HOME_SLOT
         try:
-            result = build(self._reader.read(env_ids, self._ledger.extras))
+            result = build(self._reader.read(env_ids, slot, ledger.extras))
         except Exception as error:
             if not (bad := lost_envs(error)):
                 raise
-            lost = env_ids if all_or_none else list(bad)
-            self._ledger.remove(lost)
-            self._raise(blame(error, bad, lost=lost))
-        self._ledger.remove(env_ids)
+            lost = env_ids if all_or_none else as_ids(bad)
+            ledger.remove(lost)
+            self._raise(blame(error, bad, lost=ledger.everyone if lost is None else lost.tolist()))
+        ledger.remove(env_ids)
         return result
 
-    def _fail(self, env_ids: list[int]) -> NoReturn:
-        faults = self._ledger.faults
-        error = reports.faults([faults[each] for each in env_ids if each in faults], lost=env_ids)
+    def _fail(self, env_ids: Ids) -> NoReturn:
+        ledger = self._ledger
+        ids = ledger.everyone if env_ids is None else env_ids.tolist()
+        error = reports.faults([ledger.faults[x] for x in ids if x in ledger.faults], lost=ids)
         self._working = True
-        self._ledger.remove(env_ids)
+        ledger.remove(env_ids)
         self._raise(error)
 
     # Calls.
@@ -447,8 +399,10 @@ class Pool:
         label: str,
         setting: str | None = None,
     ) -> list[Any]:
-        """Make a `Call`, and return a result for each id."""
-        call = self._post_call(Call(self._splitter, function, env_ids, arguments, label, setting))
+        """Make a `EnvCall`, and return a result for each id."""
+        call = self._post_call(
+            EnvCall(self._splitter, function, env_ids, arguments, label, setting)
+        )
         return self._finish_call(call, None) or []
 
     @_operation
@@ -458,34 +412,35 @@ class Pool:
         env_ids: Sequence[int],
         arguments: Sequence[tuple[Any, ...]],
         label: str,
-    ) -> Call:
-        return self._post_call(Call(self._splitter, function, env_ids, arguments, label, None))
+    ) -> EnvCall:
+        return self._post_call(EnvCall(self._splitter, function, env_ids, arguments, label, None))
 
     @_operation
-    def wait_call(self, call: Call, timeout: float | None = None) -> list[Any] | None:
+    def wait_call(self, call: EnvCall, timeout: float | None = None) -> list[Any] | None:
         """Return the results of the call that was begun, or None at the timeout."""
-        if call.id != self._ledger.question:
+        if call.id != self._ledger.awaited_id:
             raise NotInFlightError("the call's results were lost to an interrupt or a later call")
         return self._finish_call(call, deadline_of(timeout))
 
-    def _post_call(self, call: Call) -> Call:
+    def _post_call(self, call: EnvCall) -> EnvCall:
         ledger = self._ledger
         self._wait(lambda: self._workers_behind(call.positions, discarding=False))
         self._working = True
         call.note_setting(self._history)
-        call.id = ledger.question = ledger.new_id()
-        ledger.answers.clear()
-        for worker in call.positions:
-            ledger.asked[worker] = request = call.request(worker)
-            self._transport.send(worker, request)
+        call.id = ledger.new_id()
+        self._ask({worker: call.request(worker) for worker in call.positions})
         return call
 
-    def _finish_call(self, call: Call, deadline: float | None) -> list[Any] | None:
+    def _ask(self, requests: Mapping[int, Question]) -> None:
+        self._ledger.ask(requests)
+        for worker, request in requests.items():
+            self._transport.send(worker, request)
+
+    def _finish_call(self, call: EnvCall, deadline: float | None) -> list[Any] | None:
         ledger = self._ledger
         if not self._wait(lambda: len(call.positions) - len(ledger.answers), deadline, eager=True):
             return None
-        answers, ledger.answers, ledger.question = ledger.answers, {}, 0
-        self._working = False
+        answers, self._working = ledger.take_answers(), False
         return call.results(answers, self._history)
 
     @_operation
@@ -498,7 +453,6 @@ class Pool:
     def stats(self, reset: bool, noun: str = "env") -> Stats:
         """This reads what the workers have written, and waits for none of them."""
         history, inbox = self._history, self._inbox
-        assert history.ring is not None
         facts = Facts(
             *self._clock.read(history.ring.meters, history.restarts, reset),
             worker_of=np.array(self._ledger.worker_of),
@@ -506,6 +460,7 @@ class Pool:
             envs_wait=inbox.waiting_share,
             threaded=self.options.threaded,
             in_process=self._transport.in_process,
+            compiled=self._core.compiled,
             noun=noun,
         )
         return summarise(facts)
@@ -526,7 +481,7 @@ class Pool:
         """The mailboxes have room for one step or reset of each env, and for one call."""
         ledger = self._ledger
         if ledger.unsettled:
-            ledger.unsettled = set(filter(self._transport.busy, ledger.unsettled))
+            ledger.settle(self._transport.busy)
         if discarding:
             return ledger.replies_owed() or len(ledger.unsettled)
         return len((ledger.unsettled | ledger.asked.keys()).intersection(workers))
@@ -538,26 +493,34 @@ class Pool:
         if ledger.faults:
             error = reports.faults(ledger.faults.values(), lost=())
             _log.warning("A discarded result of %s: %s", name_envs(ledger.faults), repr(error))
-        ledger.forget_rows()
+        ledger.remove(None)
         self._working = False
 
     def _wait(
         self, missing: Callable[[], int], deadline: float | None = None, *, eager: bool = False
     ) -> bool:
         """Take replies until none is `missing`, and return False if the deadline comes first."""
-        inbox, ledger, expired = self._inbox, self._ledger, False
-        while (count := missing()) > 0 and not expired:
-            self._working = True
-            began = monotonic()
-            events = inbox.poll(deadline, count, eager)
-            self._clock.note_wait(began)
-            if self._closed_because:
-                self._mend()
-            inbox.absorb(events)
-            if ledger.deaths:
-                raise reports.deaths(ledger.deaths)
-            expired = deadline is not None and monotonic() >= deadline
+        in_time = True
+        while (count := missing()) > 0 and in_time:
+            in_time = self._poll(count, deadline, eager)
         return count <= 0
+
+    def _poll(self, wanted: int, deadline: float | None, eager: bool) -> bool:
+        """Wait for some replies, or less long, and return False once the deadline has passed."""
+        self._working = True
+        table, timeout, began = self._table, self._longest_poll, monotonic()
+        if deadline is not None:
+            timeout = min(max(deadline - began, 0), timeout or _LONGEST_POLL_SECONDS)
+        ready_before = table.ready
+        events = self._transport.poll(table, timeout, wanted, eager)
+        now = self._clock.note_wait(began)
+        if self._closed_because:
+            self._start_afresh()
+        if events or self._is_guarded:
+            self._inbox.absorb(events, ready_before)
+            if self._ledger.deaths:
+                raise reports.deaths(self._ledger.deaths)
+        return deadline is None or now < deadline
 
     def _warn_of_waiting(self) -> None:
         """Before an operation changes anything, as a warning may be made an error."""
@@ -569,8 +532,9 @@ class Pool:
 
     def _require_all_idle(self) -> None:
         self._require_reset(self._ledger.needs_reset)
-        if self._ledger.sent:
-            raise BusyError(f"cannot step every env with {name_envs(self._ledger.sent)} in flight")
+        if self._table.in_flight and not self._ledger.lock_step:
+            busy = name_envs(self._ledger.in_flight().tolist())
+            raise BusyError(f"cannot step every env with {busy} in flight")
 
     def _require_reset(self, env_ids: set[int], why: str = "had an error or interrupt") -> None:
         if env_ids:
@@ -583,25 +547,18 @@ class Pool:
 
     # Turns, interrupts and the end.
 
-    def _contend(self, token: object) -> None:
-        holder = turns.contend(self._turn, token)
-        if holder is not None:
-            if self._closed_because:
-                self._mend()
-            here = holder == threading.get_ident()
-            other = "beneath this signal handler or callback" if here else "in another thread"
-            raise ReentryError(
-                f"a vector env serves one call at a time, and one is under way {other}. Only "
-                "close() may be called meanwhile."
-            )
+    def _refuse_turn(self) -> NoReturn:
+        if self._closed_because:
+            self._start_afresh()
+        here = self._turn.get(0) == [threading.get_ident()]
+        other = "beneath this signal handler or callback" if here else "in another thread"
+        raise ReentryError(
+            f"a vector env serves one call at a time, and one is under way {other}. Only "
+            "close() may be called meanwhile."
+        )
 
-    def _end_turn(self, token: object) -> None:
-        if self._turn.get(0) is token:
-            if self._left_to_release:
-                self._release(Grace.of(0.0), False)
-            del self._turn[0]
-
-    def _mend(self) -> None:
+    def _start_afresh(self) -> None:
+        """Keep the interrupt rule, or say why the pool cannot go on."""
         if self._closed_because:
             raise ClosedError(f"this vector env cannot be used: {self._closed_because}")
         if self._ledger.deaths:
@@ -628,32 +585,30 @@ class Pool:
         check_timeout(timeout)
         grace = Grace.of(timeout)
         first, self._closed_because = not self._closed_because, self._closed_because or _CLOSED
-        self._repeatable = False
-        turn_token, patience = object(), monotonic() + Grace.of(None).stuck
-        while (holder := turns.contend(self._turn, turn_token)) is not None:
-            if not first:
-                return
-            self._transport.wake()
-            if holder == threading.get_ident() or monotonic() > patience:
-                self._transport.stop(grace)
-                self._left_to_release = True
-                return
-            time.sleep(0.001)
-        self._release(grace, asked)
-        del self._turn[0]
+        turn, token = self._turn, [threading.get_ident()]
+        patience = monotonic() + Grace.of(None).stuck
+        try:
+            while (holder := turn.setdefault(0, token)) is not token:
+                if not first:
+                    return
+                self._transport.wake()
+                if holder == token or monotonic() > patience:
+                    self._transport.stop(grace)
+                    self._left_to_release, first, grace, asked = True, False, Grace.of(0.0), False
+                time.sleep(0.001)
+            self._left_to_release = False
+            for name in _RESOURCES:
+                vars(self).pop(name, None)
+            self.descriptions = []
+            self._ledger.remove(None)
+            self._lifetime.close(grace, asked)
+        finally:
+            if 0 in turn and turn[0] is token:
+                del turn[0]
 
     def disown(self) -> None:
         self._closed_because = "it belongs to the process that this one was forked from"
-        self._repeatable = False
         self._lifetime.disown()
-
-    def _release(self, grace: Grace, asked: bool) -> None:
-        self._repeatable = False
-        for name in _RESOURCES:
-            vars(self).pop(name, None)
-        self.descriptions = []
-        self._ledger.forget_rows()
-        self._lifetime.close(grace, asked)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium.spaces import Space
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from shmvec._core import Core
+from shmvec._core.arrays import Ids
 from shmvec._data import messages, pickling
 from shmvec._data.messages import Extras
 from shmvec._data.ring import HOME_SLOT, REWARD_TYPES, Ring
@@ -21,20 +23,23 @@ from shmvec._pool.lending import Lender
 class Rows:
     """Results for some envs, in no framework's layout."""
 
-    env_ids: Sequence[int]
+    index: Array  # the envs' ids, which a lock-step's rows share
     obs: Any  # batched; for unchecked envs whose values did not fit the ring, a list
     rewards: Array
     terminated: Array
     truncated: Array
     first: Array
-    index: Array  # the ids again, outside a lock-step
     reward_types: bytes
     blocks: Sequence[info_columns.Block] = ()  # the infos that came through the ring
     extras: dict[str, dict[int, Any]] = {}  # noqa: RUF012 - by key, then by row; never changed
 
+    @property
+    def env_ids(self) -> list[int]:
+        return self.index.tolist()  # type: ignore[no-any-return]
+
     def env_infos(self) -> list[Any]:
         """Return each env's info as it gave it. After a same-step reset that is the reset's."""
-        infos = info_columns.per_env(len(self.env_ids), self.blocks)
+        infos = info_columns.per_env(len(self.index), self.blocks)
         for row, info in self.extras.get(messages.INFO, {}).items():
             infos[row] = info
         return infos
@@ -60,66 +65,66 @@ class Rows:
 class Reader:
     """Reading changes nothing, so rows can be read again without one that turned out bad."""
 
-    def __init__(self, ring: Ring, lender: Lender, observation_space: Any, detailed: bool) -> None:
-        self._detailed = detailed
+    def __init__(
+        self, core: Core, ring: Ring, lender: Lender, observation_space: Any, detailed: bool
+    ) -> None:
+        self._gather, self._ring, self._lender, self._detailed = core.gather, ring, lender, detailed
         self._reward_shape: tuple[int, ...] = ()
-        self.columns = info_columns.InfoColumns(ring)
-        self._ring = ring
-        self._lender = lender
+        self.columns = info_columns.InfoColumns(core, ring)
         self._tree = tree = ring.layout.observations
-        self._everyone = range(ring.layout.num_envs)
+        self._everyone = np.arange(ring.layout.num_envs)
         self._loose = [
             (index, _batcher(space))
             for index, (_, space) in enumerate(walk(observation_space))
             if tree.leaves[index].dtype is None
         ]
-        self._is_one_array = tree.is_leaf and not self._loose
-        self._home = ring.observations[HOME_SLOT][0] if self._is_one_array else ring.rewards
+        self._is_one_array = tree.is_leaf and tree.is_fixed
+        self._scalars = ring.rewards, ring.terminated, ring.truncated, ring.first
+        self._at_home = *self._scalars, *(x for x in ring.observations[HOME_SLOT] if x is not None)
 
-    def read_all(self, slot: int, extras: dict[int, Extras] | None) -> Rows:
-        ring, rows = self._ring, Rows()
-        rows.env_ids = self._everyone
-        rows.rewards = ring.rewards.copy()
-        rows.terminated = ring.terminated.copy()
-        rows.truncated = ring.truncated.copy()
+    def read(self, env_ids: Ids, slot: int, extras: dict[int, Extras]) -> Rows:
+        """Return the rows of some envs, which are in the home slot, or of all."""
+        rows = Rows()
+        rows.index = index = self._everyone if env_ids is None else env_ids
+        sources = self._at_home if slot == HOME_SLOT else self._scalars
+        rows.rewards, rows.terminated, rows.truncated, rows.first, *leaves = self._gather(
+            sources, env_ids
+        )
+        if slot != HOME_SLOT:
+            leaves = self._lender.hand_over(slot)
+        elif self._loose:
+            for leaf, _ in self._loose:
+                leaves.insert(leaf, None)  # type: ignore[arg-type]
         if self._detailed:
-            rows.first, rows.reward_types = ring.first.copy(), ring.reward_types.tobytes()
-        if self.columns.plans:
-            rows.blocks = self.columns.read(None)
-        if extras or not self._is_one_array:
-            self._complete(rows, self._lender.hand_over(slot), extras or {})
-        elif slot == HOME_SLOT:
-            rows.obs = self._home.copy()
-        else:
-            rows.obs = self._lender.lend_one(slot)
-        return rows
-
-    def read(self, env_ids: list[int], extras: dict[int, Extras]) -> Rows:
-        """Return the rows of some envs, from the home slot."""
-        ring, rows, index = self._ring, Rows(), np.fromiter(env_ids, np.int64, len(env_ids))
-        rows.env_ids, rows.index = env_ids, index
-        rows.rewards = ring.rewards[index]
-        rows.terminated = ring.terminated[index]
-        rows.truncated = ring.truncated[index]
-        rows.first = ring.first[index]
-        if self._detailed:
-            rows.reward_types = ring.reward_types[index].tobytes()
+            rows.reward_types = self._gather((self._ring.reward_types,), env_ids)[0].tobytes()
         if self.columns.plans:
             rows.blocks = self.columns.read(index)
-        if self._is_one_array and not extras:
-            rows.obs = self._home.take(index, 0)
-            return rows
-        arrays = ring.observations[HOME_SLOT]
-        leaves = [None if array is None else array.take(index, 0) for array in arrays]
         if extras:
-            extras = {row: extras[each] for row, each in enumerate(env_ids) if each in extras}
-        self._complete(rows, leaves, extras)
+            ids = rows.env_ids
+            own = {row: extras[each] for row, each in enumerate(ids) if each in extras}
+            rows.extras = self._opened(ids, own)
+        if self._is_one_array and not rows.extras:
+            rows.obs = leaves[0]
+        else:
+            self._complete(rows, leaves)
+        if self._ring.finals is not None:
+            self._add_finals(rows, self._ring.finals)
         return rows
 
-    def _complete(self, rows: Rows, leaves: list[Any], extras: dict[int, Extras]) -> None:
-        if extras:
-            rows.extras = self._opened(rows.env_ids, extras)
-        pickled, places = rows.extras.get(messages.OBS, {}), range(len(rows.env_ids))
+    def _add_finals(self, rows: Rows, finals: Array) -> None:
+        """Add the same-step endings that came through the ring."""
+        (ended,) = self._gather((self._ring.has_final,), rows.index)[0].nonzero()
+        if len(ended):
+            ids = rows.index[ended]
+            blocks = self.columns.read(ids + len(finals)) if self.columns.plans else ()
+            infos = info_columns.per_env(len(ids), blocks)
+            found = dict(rows.finals())
+            for row, env_id, info in zip(ended.tolist(), ids.tolist(), infos, strict=True):
+                found[row] = finals[env_id, ...].copy(), info
+            rows.extras = {**rows.extras, messages.FINAL: found}
+
+    def _complete(self, rows: Rows, leaves: list[Any]) -> None:
+        pickled, places = rows.extras.get(messages.OBS, {}), range(len(rows.index))
         if self._ring.layout.checked:
             if self._reward_shape or messages.REWARD in rows.extras:
                 self._widen_rewards(rows)
@@ -135,7 +140,7 @@ class Reader:
         """Give every row a reward for each objective. A row that took no step has a plain 0."""
         given = rows.extras.get(messages.REWARD, {})
         shape = self._reward_shape or np.shape(next(iter(given.values())))
-        wide = np.zeros((len(rows.env_ids), *shape))
+        wide = np.zeros((len(rows.index), *shape))
         bad = [
             env_id
             for row, env_id in enumerate(rows.env_ids)

@@ -8,9 +8,8 @@ from typing import Any
 
 from shmvec._data.failures import Failure, add_note
 from shmvec._data.messages import (
-    HOLD_RESET,
-    SLOT_MASK,
     Attach,
+    Build,
     Exited,
     Reset,
     Revive,
@@ -58,9 +57,9 @@ class Recovery:
                 failure.restarted = True
             else:
                 failure.remark = _GAVE_UP
-        self._ledger.faults[env_id] = failure
+        self._ledger.fail([env_id], failure)
         if not failure.env_intact:
-            self._ledger.needs_reset.add(env_id)
+            self._ledger.need_reset([env_id])
         return None
 
     def on_exit(self, worker: int, exited: Exited) -> None:
@@ -68,22 +67,22 @@ class Recovery:
         owed = ledger.owed(self._groups[worker])
         awaited = None
         if worker in ledger.asked:
-            awaited = "call" if self._history.ring else "construction"
+            awaited = "construction" if type(ledger.asked[worker]) is Build else "call"
         elif owed:
             awaited = "step" if ledger.resets.keys().isdisjoint(owed) else "reset"
-        error = reports.death(worker, self._groups[worker], exited.how, marks, awaited)
+        error = reports.death(worker, self._groups[worker], exited.cause, marks, awaited)
         if exited.hopeless or not self._restarted(worker, marks, error):
-            ledger.deaths.append(error)
+            ledger.note_death(error)
 
     def on_hang(self, worker: int, marks: list[int], step_timeout: float) -> None:
         ledger = self._ledger
         error = reports.hang(worker, self._groups[worker], marks, step_timeout)
         if self._restarted(worker, marks, error):
             return
-        ledger.needs_reset.update(self._groups[worker])
-        owed = ledger.write_off(worker)
+        ledger.need_reset(self._groups[worker])
+        owed = ledger.owed(self._groups[worker])
         if owed:
-            ledger.faults.update(dict.fromkeys(owed, error))
+            ledger.fail(owed, error)
         elif worker in ledger.asked:
             ledger.accept_answer(worker, ledger.asked[worker].id, error)
         else:
@@ -107,13 +106,13 @@ class Recovery:
             add_note(error, _GAVE_UP)
             return False
         _log.warning("Restarting worker %d: %s", worker, str(error))
-        owed = self._ledger.write_off(worker)
+        owed = self._ledger.owed(self._groups[worker])
         self._replace(worker)
         self._replay(worker, [each for each in owed if each not in reported])
         if reported:
             mark_restarted(blame(error, reported))
-            self._ledger.faults.update(dict.fromkeys(reported, error))
-            self._ledger.needs_reset.update(reported)
+            self._ledger.fail(reported, error)
+            self._ledger.need_reset(reported)
         return True
 
     def _can_replay(self, env_ids: Iterable[int]) -> bool:
@@ -122,15 +121,12 @@ class Recovery:
 
     def _replace(self, worker: int) -> None:
         ledger, transport, ring = self._ledger, self._transport, self._history.ring
-        assert ring is not None
         self._being_rebuilt.add(worker)
         transport.replace(worker)
         transport.send(worker, Attach(ledger.new_id(), ring.layout))
         self._revive(worker, self._groups[worker])
-        if worker in ledger.asked and ledger.asked[worker].id == ledger.question:
-            transport.send(worker, ledger.asked[worker])
-        else:
-            ledger.asked.pop(worker, None)
+        if (request := ledger.to_ask_again(worker)) is not None:
+            transport.send(worker, request)
 
     def _revive(self, worker: int, env_ids: Sequence[int]) -> None:
         ledger = self._ledger
@@ -142,9 +138,11 @@ class Recovery:
     def _replay(self, worker: int, env_ids: list[int]) -> None:
         """Ask rebuilt envs again for their rows. A stand-in takes a step; see `LostEpisode`."""
         ledger = self._ledger
-        how = ledger.command & (SLOT_MASK | HOLD_RESET)
-        if resets := [env_id for env_id in env_ids if env_id in ledger.resets]:
-            arguments = [ledger.resets[env_id] for env_id in resets]
-            self._transport.send(worker, Reset(ledger.enter(resets, how), resets, arguments))
-        if steps := [env_id for env_id in env_ids if env_id not in ledger.resets]:
-            self._transport.send(worker, Step(ledger.enter(steps, how), steps, [None] * len(steps)))
+        for env_id in env_ids:
+            command = ledger.enter_again(env_id)
+            if env_id in ledger.resets:
+                self._transport.send(
+                    worker, Reset(command, [env_id], [ledger.resets[env_id]], True)
+                )
+            else:
+                self._transport.send(worker, Step(command, [env_id], [None]))

@@ -31,15 +31,15 @@ def _doing(marks: list[int]) -> str:
 
 
 def death(
-    worker: int, group: range, how: str, marks: list[int], awaited: str | None
+    worker: int, group: range, cause: str, marks: list[int], awaited: str | None
 ) -> WorkerDiedError:
     operation, env_id = activity.read_mark(marks[0] if marks else activity.IDLE)
     if marks:
         when = f"during the {_doing(marks)}"
     else:
         when = "while idle" if awaited is None else f"while idle or with a {awaited} pending"
-    message = f"Worker {worker}, with {name_envs(group)}, {how} {when}."
-    if "SIGKILL" in how:
+    message = f"Worker {worker}, with {name_envs(group)}, {cause} {when}."
+    if "SIGKILL" in cause:
         message += f" {_MEMORY_HINT}"
     elif operation == activity.BUILD and env_id != group[0]:
         message += f" {ONE_PER_PROCESS_HINT}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -26,13 +25,6 @@ class Splitter:
         self._worker_of = worker_of
         # In this process a value needs no class sent along, just as on the way back.
         self.dumps = functools.partial(pickling.dumps, to_caller=in_process, known=known)
-
-    def by_worker(self, env_ids: Sequence[int]) -> dict[int, list[int]]:
-        shares: defaultdict[int, list[int]] = defaultdict(list)
-        worker_of = self._worker_of
-        for env_id in env_ids:
-            shares[worker_of[env_id]].append(env_id)
-        return shares
 
     def pickled_steps(self, ring: ActionRing, actions: Any, env_ids: Sequence[int]) -> Shares:
         return [
@@ -58,7 +50,7 @@ class Splitter:
         return shares
 
 
-class Call:
+class EnvCall:
     """`function(env, *arguments)` for some envs, with one round trip for each worker.
 
     A call with a `setting` is made again on an env that is rebuilt.

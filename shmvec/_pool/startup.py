@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from shmvec import _core
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, combine
 from shmvec._data.messages import Build, Grace, NeedsOwnProcess
@@ -117,14 +118,14 @@ def _start(
         if options.max_concurrency and options.max_concurrency < len(transport.groups):
             transport = Throttle(transport, options.max_concurrency)
         entropy = None if transport.in_process else callers_entropy()
-        ledger, history = Ledger(transport.groups), History(pickled, entropy)
+        ledger, history = Ledger(transport.core, transport.groups), History(pickled, entropy)
         inbox = Inbox(transport, ledger, history)
-        ledger.question = ledger.new_id()
-        for worker, group in enumerate(transport.groups):
-            own = pickled[group.start : group.stop]
-            ledger.asked[worker] = Build(ledger.question, own, entropy, may_regroup)
-            transport.send(worker, ledger.asked[worker])
-        descriptions = _await_descriptions(ledger, inbox, may_regroup)
+        build = Build(ledger.new_id(), (), entropy, may_regroup)
+        shares = [pickled[group.start : group.stop] for group in transport.groups]
+        ledger.ask({worker: build._replace(factories=own) for worker, own in enumerate(shares)})
+        for worker, request in ledger.asked.items():
+            transport.send(worker, request)
+        descriptions = _await_descriptions(transport, ledger, inbox, may_regroup)
         return Started(transport, ledger, history, inbox, descriptions)
     except BaseException:
         transport.close(Grace.of(None))
@@ -134,24 +135,25 @@ def _start(
 def _new_transport(
     factories: Sequence[Factory], options: PoolOptions, context: str | None
 ) -> Transport:
+    core = _core.choose()
     if options.num_workers == 0:
         if options.threaded:
-            return LocalThreadsTransport(factories, options.max_concurrency)
-        return LocalTransport(factories)
+            return LocalThreadsTransport(core, factories, options.max_concurrency)
+        return LocalTransport(core, factories)
     threads = Threads(options.max_concurrency) if options.threaded else None
     if options.backend != "shm":
         from shmvec._transport.ray.caller import RayTransport
 
         settings = options.backend if isinstance(options.backend, RayBackend) else RayBackend()
         return RayTransport(
-            len(factories), options.num_workers, settings, options.step_timeout, threads
+            core, len(factories), options.num_workers, settings, options.step_timeout, threads
         )
     from shmvec._transport.shm.caller import ShmTransport  # cannot be imported on Windows
 
     assert context is not None
     wanted = options.num_workers or min(usable_cores(), options.max_concurrency or len(factories))
     groups = split_evenly(len(factories), min(wanted, len(factories)))
-    return ShmTransport(groups, context, factories, options.context is not None, threads)
+    return ShmTransport(core, groups, context, factories, options.context is not None, threads)
 
 
 def _pickle(factories: Sequence[Factory], known: Any) -> Sequence[bytes | None]:
@@ -168,10 +170,12 @@ def _pickle(factories: Sequence[Factory], known: Any) -> Sequence[bytes | None]:
     return [by_identity[id(factory)] for factory in factories]
 
 
-def _await_descriptions(ledger: Ledger, inbox: Inbox, may_regroup: bool) -> list[Description]:
+def _await_descriptions(
+    transport: Transport, ledger: Ledger, inbox: Inbox, may_regroup: bool
+) -> list[Description]:
     answers: dict[int, Any] = ledger.answers
     while ledger.asked:
-        inbox.absorb(inbox.poll(None, 1, False))
+        inbox.absorb(transport.poll(ledger.table, None, 1, False), 0)
         for own in answers.values() if may_regroup else ():
             if isinstance(own[-1], NeedsOwnProcess):
                 raise _NeedsOwnProcessError(own[-1].reason)
@@ -188,6 +192,6 @@ def _await_descriptions(ledger: Ledger, inbox: Inbox, may_regroup: bool) -> list
             stacklevel=7,
         )
     pickled = [data for _, own in sorted(answers.items()) for data in own]
-    ledger.question, ledger.answers = 0, {}
+    ledger.take_answers()
     distinct = {data: pickling.loads(data) for data in set(pickled)}
     return [distinct[data] for data in pickled]

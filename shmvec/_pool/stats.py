@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmvec._core import HOW_TO_SWITCH
+from shmvec._core.words import RESETS, STEPS
 from shmvec._data import ring
 from shmvec._data.trees import Array
 from shmvec._transport.machine import usable_cores
@@ -39,6 +41,7 @@ class Stats:
         busy: For each worker, the share of the time that it ran envs.
         waiting: The share of the time that the caller waited for envs.
         verdict: What limits the speed, and what to change.
+        compiled: Whether the pool uses the compiled core, and not its Python twin.
     """
 
     steps: Array
@@ -51,6 +54,7 @@ class Stats:
     busy: Array
     waiting: float
     verdict: str
+    compiled: bool = False
 
     def __repr__(self) -> str:
         rows = [("worker", "pid", "envs", "busy", "steps", "step", "reset", "slowest", "restarts")]
@@ -71,9 +75,11 @@ class Stats:
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         if len(shown) < len(self.busy):
             lines.append(f"and {len(self.busy) - len(shown)} workers that were less busy")
-        return "\n".join(
-            [*lines, f"You waited for envs {self.waiting:.0%} of the time.", self.verdict]
-        )
+        lines += [
+            HOW_TO_SWITCH[self.compiled],
+            f"You waited for envs {self.waiting:.0%} of the time.",
+        ]
+        return "\n".join([*lines, self.verdict])
 
 
 def _duration(seconds: float) -> str:
@@ -86,7 +92,8 @@ def _duration(seconds: float) -> str:
 class _Moment(NamedTuple):
     wall: float
     waited: float
-    others: float  # the CPU time of this process's other threads
+    computed: float  # the CPU time of this process
+    others: float  # the part of it that is its other threads'
     thread: int
 
 
@@ -106,14 +113,17 @@ class Timekeeper:
     def restart(self) -> None:
         self._start = self._now()
 
-    def note_wait(self, began: float) -> None:
-        self._waited += time.monotonic() - began
+    def note_wait(self, began: float) -> float:
+        """Return the time at which it ended."""
+        now = time.monotonic()
+        self._waited += now - began
         if began > self._review_due:
             self._review()
+        return now
 
     def read(
         self, shared_meters: Array, restarts_by_env: Mapping[int, int], reset: bool
-    ) -> tuple[Array, Array, float, float, bool]:
+    ) -> tuple[Array, Array, float, float, float, bool]:
         """Return the first fields of `Facts`. With `reset`, they next run from now."""
         meters, restarts = shared_meters.copy(), np.zeros(len(shared_meters), np.int64)
         restarts[list(restarts_by_env)] = list(restarts_by_env.values())
@@ -122,7 +132,8 @@ class Timekeeper:
         if reset:
             shared_meters[:, ring.LONGEST] = meters[:, ring.LONGEST] = 0
             self._meters_then, self._restarts_then, self._start = meters, restarts, now
-        return *counts, now.wall - start.wall, now.waited - start.waited, self._crowded(start, now)
+        times = now.wall - start.wall, now.waited - start.waited, now.computed - start.computed
+        return *counts, *times, self._crowded(start, now)
 
     def _review(self) -> None:
         then, now = self._reviewed, self._now()
@@ -144,8 +155,9 @@ class Timekeeper:
         return now.others - then.others - (wall - waited) * (self._cores - 1) > 0.2 * waited
 
     def _now(self) -> _Moment:
-        others = time.process_time() - time.thread_time()
-        return _Moment(time.monotonic(), self._waited, others, threading.get_ident())
+        computed = time.process_time()
+        others = computed - time.thread_time()
+        return _Moment(time.monotonic(), self._waited, computed, others, threading.get_ident())
 
 
 class Facts(NamedTuple):
@@ -155,30 +167,33 @@ class Facts(NamedTuple):
     restarts: Array
     seconds: float
     waited: float
+    computed: float  # the caller's CPU time
     crowded: bool
     worker_of: Array
     pids: Array
     envs_wait: float | None  # the share of their steps
     threaded: bool
     in_process: bool
+    compiled: bool
     noun: str  # what one of the pool's envs is to the user
 
 
 def summarise(facts: Facts) -> Stats:
     meters, workers = facts.meters, len(facts.pids)
-    steps, resets = meters[:, ring.STEPS], meters[:, ring.RESETS]
-    spent = meters[:, ring.STEPS + 1] + meters[:, ring.RESETS + 1]
+    steps, resets = meters[:, STEPS], meters[:, RESETS]
+    spent = meters[:, STEPS + 1] + meters[:, RESETS + 1]
     busy = np.minimum(np.bincount(facts.worker_of, spent, workers) / facts.seconds, 1.0)
     by_itself = facts.in_process and not facts.threaded
     stats = Stats(
         steps.astype(np.int64),
         facts.restarts,
-        meters[:, ring.STEPS + 1] / np.maximum(steps, 1),
-        meters[:, ring.RESETS + 1] / np.maximum(resets, 1),
-        np.maximum(meters[:, ring.STEPS + 2], meters[:, ring.RESETS + 2]),
+        meters[:, STEPS + 1] / np.maximum(steps, 1),
+        meters[:, RESETS + 1] / np.maximum(resets, 1),
+        np.maximum(meters[:, STEPS + 2], meters[:, RESETS + 2]),
         *(facts.worker_of, facts.pids, busy),
         float(busy[0]) if by_itself else min(facts.waited / facts.seconds, 1.0),
         "",
+        facts.compiled,
     )
     return dataclasses.replace(stats, verdict=_verdict(stats, facts, spent))
 
@@ -194,8 +209,8 @@ def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
             "The trainer is the bottleneck: the envs are mostly idle, and more workers will not "
             "help. Raise num_envs for larger batches, or overlap the two with send and recv(k)."
         )
-    resetting = facts.meters[:, ring.RESETS + 1].sum() / spent.sum()
-    if resetting > 0.5 and facts.meters[:, ring.RESETS].sum() > 1.5 * size:
+    resetting = facts.meters[:, RESETS + 1].sum() / spent.sum()
+    if resetting > 0.5 and facts.meters[:, RESETS].sum() > 1.5 * size:
         return (
             f"Resets dominate: they take {resetting:.0%} of the envs' time. Make them cheaper, or "
             "use send and recv(k) with a larger num_workers, so that no env waits for one."
@@ -229,7 +244,22 @@ def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
             "The workers are often idle, as the steps are too short or too uneven to fill them. "
             "Raise num_envs, or use send and recv(k)."
         )
+    if (share := _share_of_cores(stats, facts)) < 0.8:
+        return (
+            f"The envs compute for about {share:.0%} of their cores' time. The rest goes to your "
+            "own code and to handing rows over. Raise num_envs or k for larger batches, or overlap "
+            "the two with send and recv(k)."
+        )
     more = f"Raise num_workers to {min(usable_cores(), size)}."
     return "The envs' own computing is the limit. " + (
         more if len(stats.busy) < min(usable_cores(), size) else "Only more cores would help."
     )
+
+
+def _share_of_cores(stats: Stats, facts: Facts) -> float:
+    """A worker also seems busy while it is pushed off its core, as by the caller."""
+    if facts.in_process:
+        return float(stats.busy[0])
+    cores = usable_cores()
+    by_caller = min(facts.computed / facts.seconds, 1 - stats.waiting)
+    return min(float(stats.busy.sum()), cores - by_caller) / min(cores, len(stats.busy))

@@ -5,13 +5,16 @@ from __future__ import annotations
 import abc
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from shmvec._data.messages import Grace, Message, Reply, Request, Step
+from shmvec._core import Core
+from shmvec._core.arrays import Ids
+from shmvec._core.table import Table
+from shmvec._data.messages import Grace, Reply, Request, Step
 from shmvec._data.pickling import Known
+from shmvec._data.ring import Buffer
 
-# A worker, its tickets in order, and its other replies in order.
-Events: TypeAlias = "list[tuple[int, Sequence[int], Sequence[Message]]]"
+Events: TypeAlias = "list[tuple[int, Reply]]"  # each with its worker, oldest first
 
 
 class CutOff(NamedTuple):
@@ -40,44 +43,37 @@ class Transport(abc.ABC):
     inherits_factories = False
     known: Known | None = None
 
-    def __init__(self, groups: list[range]) -> None:
-        self.groups = groups
+    def __init__(self, core: Core, groups: list[range]) -> None:
+        self.core, self.groups = core, groups
+        self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
 
     def start(self) -> None:  # noqa: B027
         """Start the workers. If it fails halfway, `close` cleans up."""
 
-    def create_ring(self, size: int) -> Any:
+    def create_ring(self, size: int) -> Buffer:
         """Return the buffer that workers will map. Only for a transport that shares memory."""
         raise NotImplementedError
 
     @abc.abstractmethod
     def send(self, worker: int, request: Request) -> None: ...
 
-    def send_all(self, command: int) -> None:
-        """Have every worker step its whole group, with the actions in the ring."""
-        for worker in range(len(self.groups)):
-            self.send(worker, Step(command, None))
-
-    def send_steps(self, command: int, shares: dict[int, list[int]]) -> None:
-        """Have each of these workers step some of its envs, with the actions in the ring."""
-        for worker, env_ids in shares.items():
-            self.send(worker, Step(command, env_ids))
-
-    def barrier(self, command: int) -> int:
-        """Wait briefly for a `send_all`, and take the workers' replies while each is a bare ticket.
-
-        Return how many workers, from the first, have so answered. `poll` finds the rest.
-        """
-        return 0
-
-    def step_all(self, command: int) -> int:
-        self.send_all(command)
-        return self.barrier(command)
+    def send_steps(self, command: int, env_ids: Ids) -> None:
+        """Step these envs, or each whole group, with the actions in the ring."""
+        if env_ids is None:
+            for worker in range(len(self.groups)):
+                self.send(worker, Step(command, None))
+            return
+        shares: dict[int, list[int]] = {}
+        for env_id in env_ids.tolist():
+            shares.setdefault(self.worker_of[env_id], []).append(env_id)
+        for worker, own in shares.items():
+            self.send(worker, Step(command, own))
 
     @abc.abstractmethod
-    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+    def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
         """Wait for `wanted` replies, a failure or a death. It may return early, even with none.
 
+        It may give tickets straight to the table, instead of returning them.
         An `eager` caller has nothing else under way, so that a quick answer is worth a spin.
         """
 
@@ -113,11 +109,6 @@ class Transport(abc.ABC):
 
     def disown(self) -> None:  # noqa: B027
         """Let go in a forked child of the caller, and leave the workers alone."""
-
-
-def sorted_replies(worker: int, replies: list[Reply]) -> tuple[int, list[int], list[Message]]:
-    tickets = [reply for reply in replies if isinstance(reply, int)]
-    return worker, tickets, [reply for reply in replies if not isinstance(reply, int)]
 
 
 def split_evenly(num_envs: int, num_workers: int) -> list[range]:

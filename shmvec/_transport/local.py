@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._core import Core
+from shmvec._core.table import Table
 from shmvec._data.messages import Grace, Reply, Request
 from shmvec._group import activity
-from shmvec._group.group import Group, Host
+from shmvec._group.group import Group
+from shmvec._group.host import Host
 from shmvec._group.threads import ThreadedGroup
-from shmvec._transport.base import CutOff, Events, Transport, sorted_replies
+from shmvec._transport.base import CutOff, Events, Transport
 
 
 class _InProcess(Transport):
@@ -24,13 +27,13 @@ class _InProcess(Transport):
     in_process = True
     inherits_factories = True
 
-    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
-        super().__init__([range(len(factories))])
+    def __init__(self, core: Core, factories: Sequence[Callable[[], Any]]) -> None:
+        super().__init__(core, [range(len(factories))])
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._memory: list[Any] = []
         self._host = Host(
-            self._replies.put,
-            memoryview(bytearray(len(factories))),
+            *(core, self._replies.put, memoryview(bytearray(len(factories))), {}, {}),
+            is_callers=True,
             map_ring=functools.partial(self._memory.__getitem__, 0),
             factories=factories,
         )
@@ -52,15 +55,15 @@ class _InProcess(Transport):
 class LocalTransport(_InProcess):
     """Runs each request as it is sent."""
 
-    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
-        super().__init__(factories)
+    def __init__(self, core: Core, factories: Sequence[Callable[[], Any]]) -> None:
+        super().__init__(core, factories)
         self._group = Group(self.groups[0], activity.new_marks(1), self._host)
 
     def send(self, worker: int, request: Request) -> None:
         self._replies.put(self._group.handle(request))
 
-    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
-        return [sorted_replies(0, self._taken())]
+    def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
+        return [(0, reply) for reply in self._taken()]
 
     def busy(self, worker: int) -> bool:
         return not self._replies.empty()
@@ -77,8 +80,10 @@ class LocalTransport(_InProcess):
 class LocalThreadsTransport(_InProcess):
     """A thread of ours deals each request out, so that no interrupt can leave it half dealt."""
 
-    def __init__(self, factories: Sequence[Callable[[], Any]], permits: int | None) -> None:
-        super().__init__(factories)
+    def __init__(
+        self, core: Core, factories: Sequence[Callable[[], Any]], permits: int | None
+    ) -> None:
+        super().__init__(core, factories)
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._unfinished: deque[None] = deque()
         marks = activity.new_marks(len(factories) + 1)
@@ -94,7 +99,7 @@ class LocalThreadsTransport(_InProcess):
         # One C call, which no interrupt can split.
         next(zip(map(self._unfinished.append, [None]), map(self._requests.put, [request])))  # noqa: B905
 
-    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+    def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
         replies = []
         with contextlib.suppress(queue.Empty):
             replies.append(self._replies.get(timeout=timeout))
@@ -102,7 +107,7 @@ class LocalThreadsTransport(_InProcess):
         for reply in replies:
             if isinstance(reply, BaseException):
                 raise reply
-        return [sorted_replies(0, [reply for reply in replies if reply is not None])]
+        return [(0, reply) for reply in replies if reply is not None]
 
     def busy(self, worker: int) -> bool:
         return bool(self._unfinished)

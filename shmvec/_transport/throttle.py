@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+from shmvec._core.table import Table
 from shmvec._data.messages import Exited, Grace, Request, Reset, Revive, Step
 from shmvec._transport.base import CutOff, Events, Transport
 
@@ -13,7 +14,7 @@ class Throttle(Transport):
     """Wraps a transport. The permits live in the caller, so a dying worker takes none along."""
 
     def __init__(self, inner: Transport, limit: int) -> None:
-        super().__init__(inner.groups)
+        super().__init__(inner.core, inner.groups)
         self.shares_memory = inner.shares_memory
         self.inherits_factories = inner.inherits_factories
         self.known = inner.known
@@ -32,10 +33,10 @@ class Throttle(Transport):
         else:
             self._inner.send(worker, request)
 
-    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
-        events = self._inner.poll(timeout, 1 if self._held else wanted, eager)
-        for worker, _, messages in events:
-            if messages and type(messages[-1]) is Exited:
+    def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
+        events = self._inner.poll(table, timeout, 1 if self._held else wanted, eager)
+        for worker, reply in events:
+            if type(reply) is Exited:
                 self._held.pop(worker, None)
         self._release()
         return events

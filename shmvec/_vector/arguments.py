@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import numbers
 import operator
 import reprlib
@@ -14,6 +15,7 @@ from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._data.actions import LeafBatches
+from shmvec._data.messages import MAX_ENVS
 from shmvec._data.trees import Array, Tree, name_path, walk
 
 
@@ -40,7 +42,10 @@ def as_env_ids(env_ids: Any, num_envs: int) -> list[int]:
     if is_id_array(env_ids):
         return env_ids.tolist()  # type: ignore[no-any-return]
     try:
-        items = [env_ids] if isinstance(env_ids, numbers.Integral) else list(env_ids)
+        given = [env_ids] if isinstance(env_ids, numbers.Integral) else env_ids
+        items = list(itertools.islice(given, (most := max(num_envs, MAX_ENVS)) + 1))
+        if len(items) > most:
+            raise ValueError(f"got more than {most:,} ids for {num_envs} envs")
         if not any(isinstance(item, bool | np.bool_) for item in items):
             return [operator.index(item) for item in items]
     except TypeError:
@@ -111,11 +116,12 @@ class ActionSplitter:
             batch = iterate(batch_space(space, count), batch)  # it has a batched form of its own
         if type(batch) is not np.ndarray or batch.ndim == 0:
             try:
-                batch = list(batch)
+                batch = list(itertools.islice(batch, count + MAX_ENVS))
             except TypeError:
                 name = name_path("actions", leaf.path)
                 raise TypeError(f"{name} must hold one action for each env: {batch!r}") from None
         if len(batch) != count:
             name = name_path("actions", leaf.path)
-            raise ValueError(f"{name} holds {len(batch)} actions for {count} envs")
+            found = "far too many" if len(batch) == count + MAX_ENVS else len(batch)
+            raise ValueError(f"{name} holds {found} actions for {count} envs")
         return batch

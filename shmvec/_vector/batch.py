@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 HAS_INACTIVE_ROWS: Final = "has_inactive_rows"
 # Another: if true, `infos["first"]` says which rows start an episode, as flags alone cannot.
 HAS_FIRST_ROWS: Final = "has_first_rows"
-# Another: if true, the step after an episode's end starts the next one even with autoreset off.
-STARTS_EPISODES: Final = "starts_episodes"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
@@ -26,7 +24,8 @@ class Batch:
         rewards: Zero where `first` is true.
         terminated: As in `step`.
         truncated: As in `step`.
-        first: The row only starts an episode: no action was applied.
+        first: The row only starts an episode: no action was applied. In same-step mode a row
+            that ends one also has the next one's first observation, and is not `first`.
         infos: Gymnasium's layout, with one entry for each row.
     """
 

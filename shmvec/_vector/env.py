@@ -21,7 +21,7 @@ from shmvec._data.trees import Array
 from shmvec._errors import BusyError, ClosedError, NotInFlightError
 from shmvec._group import accessors
 from shmvec._pool.options import PoolOptions, check_count, check_env_ids, check_timeout, listed
-from shmvec._pool.pool import Pool
+from shmvec._pool.pool import ActionCheck, Pool, ResetArguments
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
@@ -106,6 +106,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         self.observation_mode = observation_mode
         self.max_concurrency = max_concurrency
         self._begun: _Begun | None = None
+        self._first: Array  # for wrappers: which rows of the last lock-step start an episode
         self._own_halves = _overridden_halves(type(self))
         with self._pool.closed_on_error():
             self._attach()
@@ -129,7 +130,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         # Only now: a batched Box is larger than its ring, and the ring's check is the clearer.
         self.observation_space = spaces.batched_observation_space(envs, self.observation_mode)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self._split_all = functools.partial(self._split, count=self.num_envs)
+        self._check_actions: ActionCheck = self._split
 
     @property
     def num_workers(self) -> int:
@@ -139,7 +140,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     @property
     def in_flight(self) -> Array:
         """The ids that were sent and not yet received, in order."""
-        return np.array(sorted(self._pool.in_flight()), np.int64)
+        return self._pool.in_flight()
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:
@@ -162,7 +163,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
             self.reset_async(seed=seed, options=options)
             return self.reset_wait()
         self._require_idle("reset")
-        return self._as_reset(self._pool.reset_all(self._reset_arguments(seed, options)))
+        return self._as_reset(self._pool.reset_all(*self._reset_arguments(seed, options)))
 
     def reset_async(
         self,
@@ -171,7 +172,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     ) -> None:
         """Begin a `reset`."""
         self._require_idle("reset_async")
-        self._begin("reset", self._pool.begin_reset_all, self._reset_arguments(seed, options))
+        self._begin("reset", self._pool.begin_reset_all, *self._reset_arguments(seed, options))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Finish a `reset_async`, or raise `multiprocessing.TimeoutError`."""
@@ -184,16 +185,17 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
                 self.step_async(actions)
                 return self.step_wait()
             self._require_idle("step")
-        rows = self._pool.step_all(actions, self._split_all)
+        rows = self._pool.step_all(actions, self._check_actions)
         if rows.blocks or rows.extras:
             return self._as_step(rows)
+        self._first = rows.first
         return rows.obs, rows.rewards, rows.terminated, rows.truncated, {}
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""
         self._require_idle("step_async")
         self._pool.require_all_idle()
-        self._begin("step", self._pool.begin_step_all, self._split_all(actions))
+        self._begin("step", self._pool.begin_step_all, self._check_actions(actions, self.num_envs))
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Finish a `step_async`, or raise `multiprocessing.TimeoutError`."""
@@ -223,11 +225,9 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         """Start a step in some idle envs, by default all, with one action for each id."""
         if self._begun is not None:
             self._require_idle("send")
-        if arguments.is_id_array(env_ids):
-            ids, index = env_ids.tolist(), env_ids
-        else:
-            ids, index = arguments.as_env_ids(env_ids, self.num_envs), None
-        self._pool.send_steps(self._split(actions, len(ids)), ids, index)
+        if not arguments.is_id_array(env_ids):
+            env_ids = arguments.as_env_ids(env_ids, self.num_envs)
+        self._pool.send_steps(actions, env_ids, self._check_actions)
 
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """Return the first `k` envs to be ready, by default all that are in flight.
@@ -310,13 +310,19 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reset_arguments(self, seed: Any, options: Any) -> list[dict[str, Any] | None]:
+    def _reset_arguments(self, seed: Any, options: Any) -> tuple[ResetArguments, list[int]]:
+        """Return those of `Pool.reset_all`."""
         seeds = arguments.seeds_for(seed, range(self.num_envs))
         mask, options = arguments.split_reset_mask(options, self.num_envs)
-        return [
+        each_env = [
             {"seed": each, "options": options} if mask is None or mask[env_id] else None
             for env_id, each in enumerate(seeds)
         ]
+        return each_env, []
+
+    def _row_numbers(self) -> Array:
+        """For wrappers: each env's count of rows, with those that nobody saw."""
+        return self._pool.row_numbers
 
     def _ids(self, env_ids: Any) -> list[int]:
         ids = arguments.as_env_ids(env_ids, self.num_envs)
@@ -335,10 +341,11 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         return tuple(results)
 
     def _as_reset(self, rows: Rows) -> tuple[Any, dict[str, Any]]:
+        self._first = rows.first
         return rows.obs, infos.batched(rows, all_or_none=True)
 
     def _as_step(self, rows: Rows) -> StepResult:
-        batched = infos.batched(rows, all_or_none=True)
+        batched, self._first = infos.batched(rows, all_or_none=True), rows.first
         return rows.obs, rows.rewards, rows.terminated, rows.truncated, batched
 
     def _require_idle(self, method: str) -> None:

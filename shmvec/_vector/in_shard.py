@@ -1,8 +1,9 @@
 """Inside a worker: show a vector env to the pool as one env.
 
-Its observation is a tuple: each leaf's batch, then the rewards, terminated, truncated and first.
-All are padded to the size of the largest shard, so that they fit the ring. Its batched infos travel
-as one value. The shard does its own autoresets, so this env ends only when it is lost to a fault.
+Its observation is a tuple: each leaf's batch, then the rewards, terminated, truncated, first, and
+whether each row is in an episode now. All are padded to the size of the largest shard, so that they
+fit the ring. Its batched infos travel as one value. The shard does its own autoresets, so this env
+ends only when it is lost to a fault.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class ShardFacts(NamedTuple):
 
 
 class Shard:
-    COLUMNS = (np.float64, np.bool_, np.bool_, np.bool_)  # what follows the observation's leaves
+    COLUMNS = (np.float64, *[np.bool_] * 4)  # what follows the observation's leaves
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self.envs = envs = factory()
@@ -53,8 +54,8 @@ class Shard:
             for leaf, name in leaves
         ]
         mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._resets_on_step = mode is AutoresetMode.NEXT_STEP
-        self._due = self._none = np.zeros(self.size, np.bool_)
+        self._mode = mode
+        self._over = self._none = np.zeros(self.size, np.bool_)  # rows that are between episodes
         self._obs: list[Any] | None = None
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> Any:
@@ -65,7 +66,7 @@ class Shard:
 
         def finish(result: Any) -> Any:
             fresh = mask if partial else ~self._none
-            self._due = self._due & ~fresh
+            self._over = self._over & ~fresh
             packed = self._packed(result[0], (np.zeros(self.size), self._none, self._none), fresh)
             for old, new in zip(kept or (), self._obs or (), strict=False):
                 if isinstance(old, np.ndarray) and old[~mask].tobytes() != new[~mask].tobytes():
@@ -106,19 +107,18 @@ class Shard:
 
     def _stepped(self, result: Any) -> Any:
         obs, *scalars, infos = result
-        first = infos["first"] if self.metadata.metadata.get(HAS_FIRST_ROWS) else self._due
-        packed = self._packed(obs, scalars, first)
-        if self._resets_on_step:
-            self._due = (packed[-3] | packed[-2])[: self.size]
-        return packed, 0.0, False, False, boxed(infos)
+        due = self._over if self._mode is AutoresetMode.NEXT_STEP else self._none
+        first = infos["first"] if self.metadata.metadata.get(HAS_FIRST_ROWS) else due
+        return self._packed(obs, scalars, first, stepped=True), 0.0, False, False, boxed(infos)
 
-    def _packed(self, obs: Any, scalars: Any, first: Any) -> tuple[Any, ...]:
+    def _packed(self, obs: Any, scalars: Any, first: Any, stepped: bool = False) -> tuple[Any, ...]:
         values = (*self._trees[0].flatten(obs, "observation"), *scalars)
         parts = [_checked(x, *expected) for x, expected in zip(values, self._expected, strict=True)]
         self._obs = parts[: -len(_SCALARS)]
-        if self.size == self.width:
-            return *parts, first
-        return tuple(padded(part, self.width) for part in (*parts, first))
+        if stepped and self._mode is not AutoresetMode.SAME_STEP:
+            self._over = parts[-2] | parts[-1]
+        parts += first, ~self._over
+        return tuple(parts if self.size == self.width else (padded(x, self.width) for x in parts))
 
 
 def _checked(value: Any, leaf: Leaf, what: str) -> Any:

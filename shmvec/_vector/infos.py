@@ -37,7 +37,7 @@ def batched(rows: Rows, *, all_or_none: bool = False) -> dict[str, Any]:
     """Return the rows' infos. An error blames the envs at fault."""
     try:
         infos = _merged(rows, rows.extras.get(messages.INFO, {})) if rows.extras else {}
-        if rows.blocks and not _add_blocks(infos, rows.blocks, len(rows.env_ids)):
+        if rows.blocks and not _add_blocks(infos, rows.blocks, len(rows.index)):
             return _merged(rows, dict(enumerate(rows.env_infos())))
         return infos
     except _ClashError as clash:
@@ -51,7 +51,7 @@ def _merged(rows: Rows, infos: dict[int, Any]) -> dict[str, Any]:
         row: {"final_obs": obs, "final_info": dict(info), **infos.get(row, {})}
         for row, (obs, info) in rows.finals().items()
     }
-    return merge(len(rows.env_ids), sorted((infos | finals).items()))
+    return merge(len(rows.index), sorted((infos | finals).items()))
 
 
 def _add_blocks(infos: dict[str, Any], blocks: Sequence[Block], size: int) -> bool:

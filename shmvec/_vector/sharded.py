@@ -20,6 +20,7 @@ from shmvec._data.failures import add_note
 from shmvec._data.trees import Array, Leaf, Tree
 from shmvec._errors import NotInFlightError, blame, lost_envs, name_envs
 from shmvec._pool.options import check_count, check_env_ids, check_timeout, listed
+from shmvec._pool.pool import ResetArguments
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
@@ -83,6 +84,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         self._shard_of = np.repeat(np.arange(len(sizes)), sizes)
         self._width, self.num_envs = int(sizes.max()), int(sizes.sum())
         self._all_shards = range(len(sizes))
+        self._meant_to_stay: Array | None = None  # the rows outside the last reset's mask
         self.autoreset_mode = _common_mode([shard.metadata.metadata for shard in shards])
         self.metadata = {**shards[0].metadata.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = shards[0].render_mode
@@ -90,7 +92,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         self.single_observation_space = spaces.observation_space_of(shards, "same")
         self._tree = Tree(self.single_observation_space)
         self._split = arguments.ActionSplitter(self.single_action_space)
-        self._split_all = functools.partial(_by_shard, self._split, sizes.tolist(), self._width)
+        self._check_actions = functools.partial(_by_shard, self._split, sizes.tolist(), self._width)
         widths = [(self._width,)] * len(sizes)
         pool.call(self._kind.set_width, self._all_shards, widths, "construction", "the width")
         scalars = [Leaf((), (), np.dtype(kind)) for kind in self._kind.COLUMNS]
@@ -107,7 +109,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
 
     @property
     def in_flight(self) -> Array:
-        return self._rows_of(sorted(self._pool.in_flight()))
+        return self._rows_of(self._pool.in_flight())
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         with self._naming_rows():
@@ -118,7 +120,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
             if "step" in self._own_halves:
                 return super().step(actions)
             self._require_idle("step")
-            return self._as_step(self._pool.step_all(self._split_all(actions)))
+            return self._as_step(self._pool.step_all(self._check_actions(actions, self.num_envs)))
         except Exception as error:
             self._name_rows(error)
             raise
@@ -137,7 +139,9 @@ class ShardedVectorEnv(AsyncVectorEnv):
         """See `AsyncVectorEnv.send`. The ids must be those of whole shards."""
         self._require_idle("send")
         shards, order = self._whole_shards(env_ids)
-        blocks = _by_shard(self._split, self._sizes[shards].tolist(), self._width, actions, order)
+        blocks = _by_shard(
+            self._split, self._sizes[shards].tolist(), self._width, actions, 0, order
+        )
         with self._naming_rows():
             self._pool.send_steps(blocks, shards)
 
@@ -148,7 +152,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         check_timeout(timeout)
         with self._naming_rows():
             count = k
-            if k and (coming := sorted(self._sizes[list(self._pool.in_flight())].tolist())):
+            if k and (coming := sorted(self._sizes[self._pool.in_flight()].tolist())):
                 totals = list(itertools.accumulate(coming))
                 if k > totals[-1]:
                     raise NotInFlightError(
@@ -212,15 +216,23 @@ class ShardedVectorEnv(AsyncVectorEnv):
     def _called(self, results: list[Any]) -> tuple[Any, ...]:
         return tuple(itertools.chain(*results))
 
-    def _reset_arguments(self, seed: Any, options: Any) -> list[dict[str, Any] | None]:
+    def _reset_arguments(self, seed: Any, options: Any) -> tuple[ResetArguments, list[int]]:
         seeds = self._seeds(seed, self._all_shards, None)
         mask, options = arguments.split_reset_mask(options, self.num_envs)
+        # A shard that was never reset has no episodes to lose.
+        begun = (self._pool.row_numbers > 0)[self._shard_of]
+        self._meant_to_stay = None if mask is None else ~mask & begun
         if mask is None:
-            return [{"seed": each, "options": options} for each in seeds]
-        return [
+            return [{"seed": each, "options": options} for each in seeds], []
+        masks = np.split(mask, self._starts[1:-1])
+        each_shard = [
             {"seed": each, "options": options, "mask": own} if own.any() else None
-            for each, own in zip(seeds, np.split(mask, self._starts[1:-1]), strict=True)
+            for each, own in zip(seeds, masks, strict=True)
         ]
+        return each_shard, [shard for shard, own in enumerate(masks) if not own.all()]
+
+    def _row_numbers(self) -> Array:
+        return self._pool.row_numbers[self._shard_of]
 
     def _seeds(self, seed: Any, shards: Sequence[int], order: Array | None) -> list[Any]:
         if seed is None or isinstance(seed, numbers.Integral):
@@ -271,47 +283,61 @@ class ShardedVectorEnv(AsyncVectorEnv):
             vars(error)["_names_rows"] = True
 
     def _as_reset(self, rows: Rows) -> tuple[Any, dict[str, Any]]:
-        obs, *_, batched = self._joined(rows)
+        obs, _, _, _, self._first, batched = self._joined(rows, repeats=~rows.first)
+        # A shard that was rebuilt can only be reset whole, which costs its other rows' episodes.
+        if self._meant_to_stay is not None and (lost := self._first & self._meant_to_stay).any():
+            batched |= {"restarted": lost, "_restarted": lost.copy()}
         return obs, batched
 
     def _as_step(self, rows: Rows) -> StepResult:
-        obs, rewards, terminated, truncated, _, batched = self._joined(rows)
+        obs, rewards, terminated, truncated, self._first, batched = self._joined(rows)
         return obs, rewards, terminated, truncated, batched
 
     def _as_batch(self, rows: Rows) -> Batch:
         return Batch(self._rows_of(rows.env_ids), *self._joined(rows))
 
-    def _joined(self, rows: Rows) -> tuple[Any, Array, Array, Array, Array, dict[str, Any]]:
-        sizes = [*map(self._sizes.item, rows.env_ids)]
+    def _joined(
+        self, rows: Rows, repeats: Array | None = None
+    ) -> tuple[Any, Array, Array, Array, Array, dict[str, Any]]:
+        """`repeats` marks the shards that a reset left alone."""
+        sizes = self._sizes[rows.index].tolist()
         parts, count = _unpadded(rows.obs, sizes, self._width), len(self._tree.leaves)
-        rewards, terminated, truncated, first = parts[count : count + 4]
-        batched = self._joined_infos(rows, sizes) if rows.blocks or rows.extras else {}
-        if "restarted" in batched:
-            lost = np.repeat(["restarted" in info for info in rows.env_infos()], sizes)
-            rewards[lost], terminated[lost], truncated[lost], first[lost] = 0, False, True, False
-        self._label(batched, parts[count:])
+        rewards, terminated, truncated, first, *_ = columns = parts[count:]
+        batched = self._joined_infos(rows, sizes, columns) if rows.blocks or rows.extras else {}
+        if repeats is not None:
+            first[np.repeat(repeats, sizes)] = False
+        self._label(batched, columns)
         return self._tree.unflatten(parts[:count]), rewards, terminated, truncated, first, batched
 
-    def _joined_infos(self, rows: Rows, sizes: list[int]) -> dict[str, Any]:
-        parts = []
-        for at, own in enumerate(rows.env_infos()):
-            parts.append(own.get(in_shard.INFOS, [{}])[0])
-            if "restarted" in own:
-                parts[at] = parts[at] | self._lost_infos(sizes[at], rows.finals().get(at))
+    def _joined_infos(self, rows: Rows, sizes: list[int], columns: list[Array]) -> dict[str, Any]:
+        own_infos = rows.env_infos()
+        parts = [own.get(in_shard.INFOS, [{}])[0] for own in own_infos]
+        is_lost, starts = ["restarted" in own for own in own_infos], np.cumsum([0, *sizes])
+        for at in itertools.compress(range(len(sizes)), is_lost):
+            final = rows.finals().get(at)
+            own = [column[starts[at] : starts[at + 1]] for column in columns]
+            self._as_lost(own, None if final is None else final[0][len(self._tree.leaves) :])
+            parts[at] = parts[at] | self._lost_infos(own[2], final)
         return infos.concatenate(parts, sizes) if any(parts) else {}
+
+    def _as_lost(self, columns: list[Array], before: Sequence[Array] | None) -> None:
+        """End the episodes that a lost shard's rows were in. No action reached any row.
+
+        In same-step mode the columns are those of its new start, and it had others `before`.
+        """
+        rewards, terminated, truncated, first, *_ = columns
+        playing = (columns if before is None else before)[4][: len(first)]
+        rewards[:], terminated[:], truncated[:], first[:] = 0, False, playing, ~playing
 
     def _label(self, batched: dict[str, Any], columns: list[Array]) -> None:
         """Add the infos that a subclass keeps in `COLUMNS`."""
 
-    def _lost_infos(self, size: int, final: Any) -> dict[str, Any]:
-        info: dict[str, Any] = {"restarted": True}
-        if final is None:
-            return infos.merge(size, enumerate([info] * size))
-        leaves = final[0][: len(self._tree.leaves)]
-        last = [self._tree.unflatten(row) for row in zip(*leaves, strict=True)][:size]
-        return infos.merge(
-            size, enumerate({"final_obs": x, "final_info": info} | info for x in last)
-        )
+    def _lost_infos(self, ended: Array, final: Any) -> dict[str, Any]:
+        each_row: list[dict[str, Any]] = [{"restarted": True} for _ in ended]
+        for row in () if final is None else ended.nonzero()[0]:
+            last = self._tree.unflatten([x[row] for x in final[0][: len(self._tree.leaves)]])
+            each_row[row] = {"final_obs": last, "final_info": {"restarted": True}} | each_row[row]
+        return infos.merge(len(ended), enumerate(each_row))
 
 
 class _Block(gym_spaces.Box):
@@ -346,6 +372,7 @@ def _by_shard(
     sizes: list[int],
     width: int,
     actions: Any,
+    _: int,
     order: Array | None = None,
 ) -> LeafBatches:
     """Return each leaf of the actions with a padded block for each shard."""

@@ -88,7 +88,7 @@ class Game:
 
     def _start(self, obs: dict[Any, Any], infos: dict[Any, Any]) -> dict[int, Any]:
         """Enter the result of the game's reset, and return the infos by row."""
-        _, terminated, truncated, first, active = self._columns
+        _, terminated, truncated, first, _, active = self._columns
         self._playing = self._in_order(self._game.agents)
         for agent in self._playing:
             row = self._rows[agent]
@@ -100,7 +100,7 @@ class Game:
         rows, nest = self._rows, self._actions.unflatten
         actions = {agent: nest([leaf[rows[agent]] for leaf in action]) for agent in before}
         obs, paid, ends, cuts, infos = self._game.step(actions)
-        rewards, terminated, truncated, first, active = self._columns
+        rewards, terminated, truncated, first, _, active = self._columns
         staying = self._game.agents
         present = before if staying == before else self._in_order([*before, *staying])
         self._playing, ended = [], []
@@ -146,6 +146,7 @@ class Game:
 
     def _packed(self, infos: dict[int, Any]) -> tuple[Any, Any]:
         batched = {}
+        self._columns[-2][[self._rows[agent] for agent in self._playing or ()]] = True
         if any(infos.values()):
             batched = batching.merge(len(self._agents), sorted(infos.items()))
             for key in sorted(_LABELS.intersection(batched), reverse=True):

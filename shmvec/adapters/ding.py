@@ -177,7 +177,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         ids = as_env_ids(None if reset_param is None else list(reset_param), self._env_num)
         if len(ids) == self._env_num:
             self._pool.discard()
-        elif stale := sorted(self._pool.in_flight().intersection(ids)):
+        elif stale := sorted(set(self._pool.in_flight().tolist()).intersection(ids)):
             self._pool.recv_envs(stale)
         self._params |= reset_param or {}
         self._finished.difference_update(ids)
@@ -199,7 +199,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             del self._ready_obs[env_id]
         if request is not None:
             return self._timesteps(pool.wait_all(request))  # type: ignore[arg-type]
-        if not pool.in_flight():
+        if not len(pool.in_flight()):
             raise NotInFlightError("step() needs at least one action")
         timesteps: dict[int, Any] = {}
         # A collector can use neither an empty result nor an empty `ready_obs`.

@@ -238,7 +238,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         """Refuse what EnvPool would wait on for ever."""
         if not self.is_async or len(env_ids) >= self._batch_size:
             return
-        coming = len(self._pool.in_flight().union(env_ids))
+        coming = len({*self._pool.in_flight().tolist(), *env_ids})
         if coming < self._batch_size:
             raise NotInFlightError(
                 f"{coming} envs in flight cannot fill batch_size={self._batch_size}"

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._data.trees import Array
+from shmvec._pool.pool import ResetArguments
 from shmvec._vector import arguments
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.adapters._game import Game
@@ -68,14 +69,21 @@ class ParallelVectorEnv(ShardedVectorEnv):
             raise ValueError(f"got {len(seed)} seeds for {len(shards)} games")
         return arguments.seeds_for(seed, shards)
 
-    def _reset_arguments(self, seed: Any, options: Any) -> list[dict[str, Any] | None]:
+    def _reset_arguments(self, seed: Any, options: Any) -> tuple[ResetArguments, list[int]]:
         mask, _ = arguments.split_reset_mask(options, self.num_envs)
         if mask is not None:
             self._whole_shards(np.flatnonzero(mask))
         return super()._reset_arguments(seed, options)
 
+    def _as_lost(self, columns: list[Array], before: Sequence[Array] | None) -> None:
+        """An agent that was in no episode is padding, unless it has just started one."""
+        _, _, truncated, first, playing, active = columns
+        super()._as_lost(columns, before)
+        first &= playing
+        active[:] = truncated | first
+
     def _label(self, batched: dict[str, Any], columns: list[Array]) -> None:
-        *_, truncated, first, active = columns
+        *_, first, _, active = columns
         everyone = np.ones(len(first), np.bool_)
-        batched["active"], batched["_active"] = active | truncated, everyone  # a lost row counts
+        batched["active"], batched["_active"] = active, everyone
         batched["first"], batched["_first"] = first.copy(), everyone.copy()

@@ -12,10 +12,11 @@ from shmvec._data.trees import Array, Tree
 from shmvec._errors import from_signal_handler, lose, lost_envs, still_in_flight
 from shmvec._pool.options import check_count
 from shmvec._vector import arguments
-from shmvec._vector.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS, STARTS_EPISODES, Batch
+from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.wrappers import _rows
+from shmvec.wrappers._tracking import tracker_for
 
 _Self = TypeVar("_Self")
 _Base: Any = VectorWrapper  # its type parameters differ between Gymnasium's versions
@@ -130,15 +131,11 @@ class BatchWrapper(Wrapper):
     def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
         super().__init__(envs)
         self._padded = bool(envs.metadata.get(HAS_INACTIVE_ROWS))
-        self._resets_on_step = self._mode is AutoresetMode.NEXT_STEP or (
-            self._mode is AutoresetMode.DISABLED and STARTS_EPISODES in envs.metadata
-        )
-        self._told_of_firsts = bool(envs.metadata.get(HAS_FIRST_ROWS))
+        self._tracker = tracker_for(layers(envs))
         self._inner_tree = Tree(envs.single_observation_space)
         self._kept: Batch | None = None  # received, and held back by another row's error
         self._repeats: Array | None = None  # during a masked reset, the rows that it leaves alone
         self._everyone: Array = np.arange(0)
-        self._first: Array
         self._fit()
 
     def process_batch(self, batch: Batch) -> Batch:
@@ -161,19 +158,14 @@ class BatchWrapper(Wrapper):
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         mask = options.get("reset_mask") if isinstance(options, Mapping) else None
         try:
-            discarded = self.in_flight if mask is not None and self._obstacle is None else ()
             # A copy, as Gymnasium's own classes take the mask out of the dict.
-            own = options if mask is None else dict(options)
-            obs, infos = self.env.reset(seed=seed, options=own)
+            obs, infos = self.env.reset(seed=seed, options=options if mask is None else {**options})
             self._kept = None
             self._fit()
-            self._lose(np.array(discarded, np.intp))
-            size = len(self._everyone)
-            fresh = np.ones(size, np.bool_) if mask is None else mask.copy()
-            self._first, self._repeats = self._first & ~fresh, None if mask is None else ~mask
-            no = np.zeros(size, np.bool_)
+            first, size = self._tracker.first_of_reset(mask), len(self._everyone)
+            self._repeats, no = None if mask is None else ~first, np.zeros(size, np.bool_)
             batch = self._processed(
-                Batch(self._everyone, obs, np.zeros(size), no, no, fresh, infos)
+                Batch(self._everyone, obs, np.zeros(size), no, no, first, infos)
             )
         except BaseException as error:
             self._learn_of(error)
@@ -188,10 +180,8 @@ class BatchWrapper(Wrapper):
         actions = self.process_actions(actions, self._everyone)
         try:
             obs, rewards, terminated, truncated, infos = self.env.step(actions)
-            first = infos["first"] if self._told_of_firsts else self._first
+            first = self._tracker.first_of_step(terminated, truncated, infos)
             batch = Batch(self._everyone, obs, rewards, terminated, truncated, first, infos)
-            if self._resets_on_step:
-                self._first = self._resets_due(batch)
             batch = self._processed(batch)
         except BaseException as error:
             self._learn_of(error)
@@ -216,8 +206,6 @@ class BatchWrapper(Wrapper):
         beneath = self._first_k_env()
         try:
             batch = beneath.recv(k, timeout) if self._kept is None else self._with_kept(k, timeout)
-            if self._resets_on_step:
-                self._first[batch.env_ids] = self._resets_due(batch)
             return self._processed(batch, keeps_good_rows=True)
         except BaseException as error:
             self._learn_of(error)
@@ -227,7 +215,7 @@ class BatchWrapper(Wrapper):
         """Make what is kept for each env. `ModelRollout` may change their number."""
 
     def _lose(self, env_ids: Array) -> None:
-        """Learn that these envs may have taken a step that never passed through here."""
+        """Learn that these envs have had a row that never passed through here."""
 
     def _real_rows(self, batch: Batch) -> Array | None:
         """Return which rows are neither padding nor repeats, or None if all are real."""
@@ -242,17 +230,18 @@ class BatchWrapper(Wrapper):
         stepped = ~batch.first if real is None else real & ~batch.first
         return stepped if lost is None else stepped & ~lost
 
-    def _resets_due(self, batch: Batch) -> Array:
-        return _rows.as_numpy(batch.terminated | batch.truncated)
-
     def _fit(self) -> None:
         size = self.num_envs
         if size != len(self._everyone):
             self._everyone = np.arange(size)
-            self._first = np.zeros(size, np.bool_)  # whose next lock-step row starts an episode
+            self._tracker.resize(size)
             self._resize(size)
 
     def _processed(self, batch: Batch, keeps_good_rows: bool = False) -> Batch:
+        ids = None if batch.env_ids is self._everyone else batch.env_ids
+        follows_rows = type(self)._lose is not BatchWrapper._lose
+        if follows_rows and (gaps := self._tracker.gaps(ids)) is not None:
+            self._lose(gaps)
         try:
             processed = self.process_batch(batch)
             if not isinstance(processed, Batch):
@@ -266,6 +255,8 @@ class BatchWrapper(Wrapper):
                 kept = _rows.take(self._inner_tree, batch, good.nonzero()[0])
                 self._kept = _rows.join(self._inner_tree, [kept, *filter(None, [self._kept])])
             raise
+        if follows_rows:
+            self._tracker.note_seen(ids)
         return processed
 
     def _with_kept(self, k: int | None, timeout: float | None) -> Batch:
@@ -287,12 +278,9 @@ class BatchWrapper(Wrapper):
             raise still_in_flight(busy)
 
     def _learn_of(self, error: BaseException) -> None:
-        """An error of shmvec's says what it has taken. Any other may have taken anything."""
         if is_interrupt(error):
             self._kept = None
-        unknown = is_interrupt(error) or self._obstacle is not None
-        lost = self._everyone if unknown else np.array(lost_envs(error), np.intp)
-        self._lose(lost[lost < len(self._everyone)])
+        self._tracker.note_error()
 
 
 def is_interrupt(error: BaseException) -> bool:

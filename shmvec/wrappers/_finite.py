@@ -26,7 +26,7 @@ from shmvec._errors import (
 )
 from shmvec._pool.options import check_count, check_env_ids, check_timeout, deadline_of
 from shmvec._vector import arguments
-from shmvec._vector.batch import HAS_INACTIVE_ROWS, STARTS_EPISODES, Batch
+from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers import _rows, _state
 from shmvec.wrappers._base import Wrapper, is_interrupt, layers, require_single_rows
@@ -87,7 +87,7 @@ class FiniteEpisodes(Wrapper):
         check_count("max_steps", max_steps, minimum=1)
         if on_failure not in ("raise", "record"):
             raise ValueError(f"on_failure must be 'raise' or 'record', not {on_failure!r}")
-        self.metadata = {**envs.metadata, HAS_INACTIVE_ROWS: True, STARTS_EPISODES: True}
+        self.metadata = {**envs.metadata, HAS_INACTIVE_ROWS: True}
         self._shard = Shard(dataset, rank, world_size)
         self._to_reset, self._on_result = to_reset, on_result
         self._repeats, self._max_steps = int(repeats), max_steps and int(max_steps)
@@ -103,6 +103,8 @@ class FiniteEpisodes(Wrapper):
         self._results: dict[Key, EpisodeResult] = {}
         self._resuming = False
         self._in_flight = np.zeros(0, np.bool_)  # by env, once a pass has begun
+        self._numbers = np.zeros(self.num_envs, np.int64)  # see _tracking.py
+        self._first: Array
         self._held: dict[int, Batch] = {}  # same-step mode: last rows that wait for their reset
         self._shown: Any = None  # each env's latest observation
         # With failures recorded: envs that cannot step on, and those whose row is to say so.
@@ -192,7 +194,11 @@ class FiniteEpisodes(Wrapper):
         else:
             batch = self._receive_same_step(wanted, timeout)
         self._in_flight[batch.env_ids] = False
+        self._numbers[batch.env_ids] += 1
         return batch
+
+    def _row_numbers(self) -> Array:
+        return self._numbers
 
     def _identity(self) -> _state.Identity:
         shard = self._shard
@@ -210,6 +216,7 @@ class FiniteEpisodes(Wrapper):
         counts = Counter(index for index, _ in results)
         samples = self._shard.begin({each for each in counts if counts[each] == self._repeats})
         self._drain()
+        self._numbers = np.resize(self._numbers, self.num_envs) + 1  # rows may have been dropped
         if not self._resuming:
             self._seed = None if seed is None else int(seed)
         episodes = _episodes(
@@ -360,6 +367,9 @@ class FiniteEpisodes(Wrapper):
     def _lock_step_result(self) -> StepResult:
         batch, size = self.recv(), self.num_envs
         ids = batch.env_ids
+        self._first = _rows.spread(batch.first, ids, size)
+        self._numbers += 1  # padding is a row too
+        self._numbers[ids] -= 1
         if self._shown is None:
             self._shown = _rows.blank_obs(self.single_observation_space, size)
         places = np.arange(size)

@@ -151,11 +151,14 @@ class ModelRollout(Wrapper):
             infos = self._begin(rows, [leaf[rows] for leaf in starts or self._starts or ()])
         else:
             infos = self._begin_from_real(rows, seed, options)
+        self._first = np.ones(self._size, np.bool_) if mask is None else mask.copy()
+        self._numbers[~self._first] += 1
         return self._tree.unflatten([leaf.copy() for leaf in self._state]), infos
 
     def step(self, actions: Any) -> StepResult:
         self._require_idle(self._everyone)
         batch = self._step(actions, self._everyone, False)
+        self._first = batch.first
         return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.infos
 
     def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
@@ -210,6 +213,9 @@ class ModelRollout(Wrapper):
         self._real.close()
         super().close(**kwargs)
 
+    def _row_numbers(self) -> Array:
+        return self._numbers
+
     def _start_episodes(self, env_ids: Any, episodes: arguments.Episodes) -> None:
         if not self._holds_resets:
             self._holds_resets, self._starts = True, None
@@ -235,6 +241,7 @@ class ModelRollout(Wrapper):
             self._size, self._everyone = size, np.arange(size)
             self.observation_space = batch_space(self.single_observation_space, size)
             self.action_space = batch_space(self.single_action_space, size)
+            self._numbers = np.zeros(size, np.int64)  # see _tracking.py
             self._horizons = np.resize(self._limits, size)
         self._state = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._tree.leaves]
         self._steps = np.full(size, -1)  # negative until a row is reset
@@ -277,6 +284,7 @@ class ModelRollout(Wrapper):
         for state, leaf in zip(self._state, leaves, strict=True):
             state[rows] = leaf
         self._steps[rows], self._due[rows] = 0, False
+        self._numbers[rows] += 1
         return {}
 
     def _begin_from_real(self, rows: Array, seed: Any, options: Any) -> dict[str, Any]:
@@ -307,6 +315,7 @@ class ModelRollout(Wrapper):
         for state, leaf in zip(self._state, leaves, strict=True):
             state[at] = leaf
         self._steps[at] += 1
+        self._numbers[at] += 1
         truncated = self._steps[at] >= self._horizons[at]
         first = self._due[at].copy()
         if broken is not None and (broken := broken & ~first).any():
@@ -329,6 +338,7 @@ class ModelRollout(Wrapper):
                 infos |= {"final_info": final_info, "_final_info": anew.copy()}
         if anew.any():
             infos |= _rows.take_infos(self._restart(rows[anew]), rows)
+            self._numbers[rows[anew]] -= 1  # the start is part of the same row
             leaves = [state[rows] for state in self._state]
         obs = self._tree.unflatten(leaves)
         return Batch(rows, obs, rewards, terminated, truncated, first, infos)

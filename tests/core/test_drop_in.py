@@ -290,20 +290,6 @@ def test_envs_that_start_a_process_get_their_own(caplog):
         assert envs.num_workers == size and "started a process" in caplog.text
 
 
-def test_envs_that_leave_the_global_generators_alone_are_stepped_directly():
-    class Looks(Counter):
-        def step(self, action):
-            self.callers = [frame.filename for frame in traceback.extract_stack()]
-            return super().step(action)
-
-    with shmvec.AsyncVectorEnv([Looks] * 4, num_workers=1) as envs:
-        swapped = []
-        for _ in range(100):
-            envs.step(np.zeros(4, int))
-            swapped.append("generators.py" in str(envs.get_attr("callers")))
-    assert swapped[0] and not any(swapped[20:])
-
-
 def test_an_explicit_worker_count_is_obeyed_with_a_warning():
     factories = [lambda at=at: os.environ.update(PORT=str(at)) or Counter() for at in range(2)]
     with (

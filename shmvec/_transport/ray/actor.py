@@ -12,9 +12,11 @@ import queue
 import sys
 from typing import Any
 
+from shmvec._core import Core
 from shmvec._data.messages import Grace, Reply
 from shmvec._group import activity
-from shmvec._group.group import Group, Host
+from shmvec._group.group import Group
+from shmvec._group.host import Host
 from shmvec._group.registry import install_registrations
 from shmvec._group.threads import ThreadedGroup
 
@@ -24,6 +26,7 @@ _COLLECT_SECONDS = 1.0
 class GroupActor:
     def __init__(
         self,
+        core: Core,
         env_ids: range,
         path: list[str],
         registrations: bytes,
@@ -35,7 +38,7 @@ class GroupActor:
         self._transfer = activity.mark_of(activity.TRANSFER, env_ids[0])
         self._marks = marks = activity.new_marks(1 + len(env_ids) * threaded)
         self._replies: queue.SimpleQueue[tuple[Reply, bool]] = queue.SimpleQueue()  # and if last
-        host = Host(self._publish, memoryview(bytearray(len(env_ids))))
+        host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {})
         self._states = host.states
         self._group: Any = (
             ThreadedGroup(env_ids, marks, host, self._finish, lambda _: os._exit(1), permits)

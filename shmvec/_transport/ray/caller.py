@@ -16,6 +16,8 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
+from shmvec._core import Core
+from shmvec._core.table import Table
 from shmvec._data import pickling, script
 from shmvec._data.messages import Exited, Grace, Request, Reset, Step
 from shmvec._errors import ClosedError, ResourceError
@@ -64,6 +66,7 @@ class _Link:
 class RayTransport(Transport):
     def __init__(
         self,
+        core: Core,
         num_envs: int,
         workers: int | None,
         settings: RayBackend,
@@ -72,7 +75,7 @@ class RayTransport(Transport):
     ) -> None:
         self._session = cluster.Session(settings.address)
         workers = workers or cluster.default_workers(settings)
-        super().__init__(split_evenly(num_envs, min(workers, num_envs)))
+        super().__init__(core, split_evenly(num_envs, min(workers, num_envs)))
         self.known = pickling.Known({}, script.Snapshot())
         self._settings, self._threads = settings, threads
         self._step_timeout = step_timeout
@@ -114,7 +117,7 @@ class RayTransport(Transport):
         if not link.pending:
             link.pending.append((link.actor.collect_beside.remote(), True))
 
-    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
+    def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
         events: Events = []
         waited = {
             link.placing or link.pending[0][0]: worker
@@ -225,7 +228,7 @@ class RayTransport(Transport):
         )
         permits = self._threads and self._threads.permits(worker, len(self.groups))
         setup = (self.groups[worker], sys.path, self._registrations, bool(self._threads), permits)
-        return _Link(actor.remote(*setup), node)
+        return _Link(actor.remote(self.core, *setup), node)
 
     def _take(self, worker: int, result: Any, events: Events) -> None:
         link = self._links[worker]
@@ -246,11 +249,11 @@ class RayTransport(Transport):
         link.finished += finished
         if link.finished < link.sent:
             link.pending.append((link.actor.collect_beside.remote(), True))
-        events.append((worker, (), replies))
+        events += [(worker, each) for each in replies]
 
-    def _lose(self, worker: int, how: str, hopeless: bool, events: Events) -> None:
+    def _lose(self, worker: int, cause: str, hopeless: bool, events: Events) -> None:
         self._links[worker].gone = True
-        events.append((worker, (), [Exited(how, hopeless)]))
+        events.append((worker, Exited(cause, hopeless)))
 
     def _not_placed(self, count: int) -> str:
         return (

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import array
+import dataclasses
 import selectors
 import signal
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-import posix_ipc
+import numpy as np
 
-from shmvec._data.messages import WHOLE_GROUP, Exited, Grace, Request
+from shmvec._core import Core
+from shmvec._core.arrays import Ids
+from shmvec._core.table import Table
+from shmvec._core.wire import Hub
+from shmvec._core.words import FINISHED, MESSAGE, SENT, WHOLE_GROUP
+from shmvec._data import messages
+from shmvec._data.messages import Exited, Grace, Request, Step
 from shmvec._group import activity
 from shmvec._transport.base import CutOff, Events, Threads, Transport
 from shmvec._transport.shm import signals, system
 from shmvec._transport.shm.bundle import Bundle
 from shmvec._transport.shm.cores import Cores
 from shmvec._transport.shm.launcher import TemplateProcess
-from shmvec._transport.shm.link import Link
 from shmvec._transport.shm.relay import Relay
-from shmvec._transport.shm.spinner import Spinner
 from shmvec._transport.shm.surroundings import Surroundings, modules_to_import
 from shmvec._transport.shm.template import AT_ONCE, LOOK, Setup
 from shmvec._transport.shm.wiring import (
@@ -36,6 +40,17 @@ from shmvec._transport.shm.wiring import (
 
 _EXIT_CHECK_SECONDS = 0.05  # only the selector shows an exit, so look at it this often anyway
 _LOST_WITH_TEMPLATE = 256 + 255  # in place of an exit code, which only the template could learn
+_NAP_SECONDS = 0.004  # the core's own sleep, which is cheaper than the selector's
+
+
+@dataclasses.dataclass
+class _Link:
+    """One generation of one worker. Requests wait in `backlog` until it is connected."""
+
+    generation: int
+    backlog: list[Request] | None = dataclasses.field(default_factory=list)
+    connected: bool = False
+    gone: bool = False
 
 
 class ShmTransport(Transport):
@@ -47,6 +62,7 @@ class ShmTransport(Transport):
 
     def __init__(
         self,
+        core: Core,
         groups: list[range],
         context: str,
         factories: Sequence[Callable[[], Any]],
@@ -54,16 +70,16 @@ class ShmTransport(Transport):
         threads: Threads | None,
     ) -> None:
         """The `context` was `chosen` by the user, or else by us."""
-        super().__init__(groups)
+        super().__init__(core, groups)
         self._context, self._chosen = context, chosen
         self._factories, self._threads = factories, threads
         self._setup: Any = None
         self._relay: Relay | None = None
-        self._wiring = Wiring(system.Features.detect())
-        self._links: list[Link] = []
+        self._wiring = Wiring(system.Features.detect(), core)
+        self._links: list[_Link] = []
         self._blocks: list[Block] = []
         self._tally: Any = None
-        self._fence: Any = None
+        self._hub: Hub
         self._template: TemplateProcess | None = None
         self._selector: Any = None
         self._all_connected = False
@@ -78,13 +94,15 @@ class ShmTransport(Transport):
             self._selector = selectors.DefaultSelector()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._tally = Tally(control, len(self.groups))
-        self._spinner = Spinner(self._tally.finished_at, Cores(self._tally.cores).offer_own)
         self._blocks = [Block(control, wire) for wire in wiring.wires]
-        self._links = [Link(at, block, self._tally, 1) for at, block in enumerate(self._blocks)]
+        lines, worker_of = tuple(x.line for x in self._blocks), np.array(self.worker_of, np.int64)
+        on_idle = Cores(self._tally.cores).offer_own
+        self._hub = self.core.Hub(
+            self._tally.words, lines, worker_of, wiring.reply_bell.reader, on_idle
+        )
+        self._links = [_Link(1) for _ in self._blocks]
         for block in self._blocks:
             block.status[WANTED] = 1
-        self._fence = posix_ipc.Semaphore(f"{wiring.name}f", posix_ipc.O_CREX)
-        self._fence.unlink()
         for doorbell in (wiring.reply_bell, wiring.status_bell):
             self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
         self._setup = self._new_setup()
@@ -99,71 +117,37 @@ class ShmTransport(Transport):
         if link.backlog is not None:
             link.backlog.append(request)
         elif not link.gone:
-            link.put(request)
+            self._post(worker, request)
 
-    def send_steps(self, command: int, shares: dict[int, list[int]]) -> None:
-        if not self._all_connected:
-            return super().send_steps(command, shares)
-        for worker, env_ids in shares.items():
-            self._links[worker].put_word(-command, array.array("I", env_ids).tobytes())
-        return None
+    def send_steps(self, command: int, env_ids: Ids) -> None:
+        if self._all_connected:
+            self._hub.post_steps(command, env_ids)
+        else:
+            super().send_steps(command, env_ids)
 
-    def send_all(self, command: int) -> None:
-        if not self._all_connected:
-            return super().send_all(command)
-        for link in self._links:
-            outbox = link.outbox
-            outbox.words[link.sent[0] % outbox.cells] = command
-            next(link.posts)
-            if outbox.holds_memory:
-                outbox.trim()
-        return None
-
-    def barrier(self, command: int) -> int:
-        answered, ticket = 0, command | WHOLE_GROUP
-        try:
-            for link in self._links if self._all_connected else ():
-                number, inbox = link.read, link.inbox
-                if link.counted[0] == number and not self._spinner.wait(link.counted, number + 1):
-                    break
-                if link.acquired[0] == number:
-                    next(link.tries)
-                if inbox.words[number % inbox.cells] != ticket:
-                    break
-                link.read = number + 1
-                answered += 1
-        except posix_ipc.BusyError:
-            pass  # counted, and not yet posted
-        return answered
-
-    def poll(self, timeout: float | None, wanted: int = 1, eager: bool = False) -> Events:
-        """This keeps the wake-up rule in `Server.publish`."""
-        tally, awaited = self._tally, wanted
-        for link in self._links:
-            awaited += link.counted[0] if link.gone or not link.connected else link.read
-        if eager and (timeout is None or timeout > 0.001) and self._all_connected:
-            self._spinner.wait(tally.replies, awaited)
-        tally.awaited[0] = awaited
-        self._fence.release()
-        self._fence.acquire()
-        if sum(tally.replies) < awaited and not self._status_changed:
-            self._select(timeout)
-        elif monotonic() > self._select_due:
+    def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
+        hub, nap = self._hub, _NAP_SECONDS if timeout is None else min(timeout, _NAP_SECONDS)
+        if not (self._all_connected and hub.wait(wanted, eager and nap > 0.001, int(nap * 1000))):
+            if hub.arm(wanted) and not self._status_changed:
+                slept = int(nap * 1000) / 1000 * self._all_connected
+                self._select(timeout and timeout - slept)
+            hub.arm(0)
+        if monotonic() > self._select_due:
             self._select(0)
-        tally.awaited[0] = 0
         # Read the exits first: then every reply that was sent before one is taken with it.
         exits = self._look_at_status() if self._status_changed else []
-        events: Events = []
-        for link in self._links:
-            if link.counted[0] != link.read and link.connected:
-                events.append(link.take())
-        return events + exits
+        if not (replies := hub.take(table)):
+            return exits
+        return [
+            (worker, word or messages.loads(self._blocks[worker].replies.read_body(number)))
+            for worker, number, word in replies
+        ] + exits
 
     def busy(self, worker: int) -> bool:
-        link = self._links[worker]
+        link, line = self._links[worker], self._blocks[worker].line
         if link.backlog is not None or link.gone:
             return not link.gone
-        return self._blocks[worker].finished[0] != link.sent[0]
+        return bool(line[FINISHED] != line[SENT])
 
     def activity(self, worker: int) -> list[int] | None:
         if not self._links[worker].connected:
@@ -171,14 +155,14 @@ class ShmTransport(Transport):
         return list(filter(None, self._blocks[worker].marks.tolist()))
 
     def progress(self, worker: int) -> int:
-        return self._blocks[worker].finished[0]
+        return int(self._blocks[worker].line[FINISHED])
 
     def replace(self, worker: int) -> None:
         self._all_connected = False
         block, old = self._blocks[worker], self._links[worker]
-        old.gone = True
-        old.disconnect()
-        self._links[worker] = Link(worker, block, self._tally, block.status[WANTED] + 1)
+        old.gone, old.connected = True, False
+        self._hub.connect(worker, None)
+        self._links[worker] = _Link(block.status[WANTED] + 1)
         block.status[WANTED] += 1
         if self._template is None:
             self._start_template()
@@ -187,7 +171,8 @@ class ShmTransport(Transport):
 
     def recover(self) -> list[int]:
         self._status_changed = True  # its doorbell may have been silenced and not acted on
-        self._tally.awaited[0] = 0
+        self._hub.arm(0)
+        self._hub.nudge()  # a request may have been counted and not posted
         links = enumerate(self._links)
         return [worker for worker, link in links if link.gone or link.backlog is not None]
 
@@ -198,8 +183,8 @@ class ShmTransport(Transport):
         template, blocks = self._template, self._blocks
         if template is not None:
             self._tally.closing[0] = 1
+            self._hub.nudge()
             for block, link in zip(blocks, self._links, strict=True):
-                link.nudge()
                 if not link.connected:  # it has no envs yet, so it needs no grace
                     block.status[WANTED] = 0
             template.end(grace, lambda: [mark for block in blocks for mark in block.closing()])
@@ -217,7 +202,7 @@ class ShmTransport(Transport):
             self._template.close()
             self._template = None
             for worker, link in enumerate(self._links):
-                self._wiring.unlink_semaphores(worker, link.generation)
+                self._wiring.unlink_semaphore(worker, link.generation)
             states = {
                 env_id: state
                 for worker in alive
@@ -236,7 +221,7 @@ class ShmTransport(Transport):
     def disown(self) -> None:
         if self._forking:  # this child is our own template, which needs the wiring
             self._forking = False
-            self._wiring = Wiring(self._wiring.features)
+            self._wiring = Wiring(self._wiring.features, self.core)
         elif self._template is not None:
             self._template.disown()
         if self._relay is not None:
@@ -245,15 +230,14 @@ class ShmTransport(Transport):
         self._release()
 
     def _release(self) -> None:
-        for link in self._links:
-            link.disconnect()
-        held, self._fence, self._selector = (self._fence, self._selector), None, None
-        for each in held:
-            if each is not None:
-                each.close()
+        for worker in range(len(self._links)):  # now, as a traceback may keep the hub alive
+            self._hub.connect(worker, None)
+        vars(self).pop("_hub", None)
+        if self._selector is not None:
+            self._selector.close()
         # Mappings go when their last view does, so a batch that the caller keeps stays readable.
         self._links, self._blocks, self._tally, self._factories = [], [], None, ()
-        self._spinner, self._setup, self._relay, self.known = Spinner(), None, None, None
+        self._selector = self._setup = self._relay = self.known = None
         self._wiring.close()
 
     def _new_setup(self) -> Setup:
@@ -297,7 +281,11 @@ class ShmTransport(Transport):
                 continue
             self._status_changed |= key.data is self._wiring.status_bell
             key.data.silence()
-        self._select_due = monotonic() + _EXIT_CHECK_SECONDS
+        if monotonic() > self._select_due:
+            for block in self._blocks:
+                if block.requests.holds_memory:
+                    block.requests.trim()
+            self._select_due = monotonic() + _EXIT_CHECK_SECONDS
 
     def _look_at_status(self) -> Events:
         exits: Events = []
@@ -305,27 +293,41 @@ class ShmTransport(Transport):
             ended, exit_code = read_exit_word(block.status[EXIT])
             if ended == link.generation and not link.gone:
                 self._all_connected, link.gone = False, True
-                exits.append((worker, (), [Exited(_describe_exit(exit_code))]))
+                exits.append((worker, Exited(_describe_exit(exit_code))))
             elif not (link.connected or link.gone) and block.status[STARTED] == link.generation:
                 self._connect(worker, link)
         self._all_connected = all(link.backlog is None and not link.gone for link in self._links)
         self._status_changed = False
         return exits
 
-    def _connect(self, worker: int, link: Link) -> None:
+    def _connect(self, worker: int, link: _Link) -> None:
         try:
-            names = self._wiring.semaphore_names(worker, link.generation)
-            link.connect(names)
-        except posix_ipc.ExistentialError:
+            self._hub.connect(worker, self._wiring.semaphore_name(worker, link.generation))
+        except FileNotFoundError:
             return  # it has just died, and its exit will ring
-        self._wiring.unlink_semaphores(worker, link.generation)
+        link.connected = True
+        for request in link.backlog or ():
+            self._post(worker, request)
+        link.backlog = None
+        self._wiring.unlink_semaphore(worker, link.generation)
+
+    def _post(self, worker: int, request: Request) -> None:
+        if type(request) is Step and request.actions is None:
+            for env_id in request.env_ids or [WHOLE_GROUP]:
+                self._hub.post(worker, request.command | env_id)
+            return
+        block, data = self._blocks[worker], messages.dumps(request)
+        block.requests.write_body(block.line.item(SENT), data)
+        self._hub.post(worker, MESSAGE)
+        if block.requests.holds_memory:
+            block.requests.trim(len(data))
 
     def _on_template_exit(self) -> None:
         """Its workers die with it, so report their exits in its place."""
         assert self._template is not None
         self._status_changed = True
         for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
-            self._wiring.unlink_semaphores(worker, link.generation)
+            self._wiring.unlink_semaphore(worker, link.generation)
             if read_exit_word(block.status[EXIT])[0] != link.generation:
                 block.status[EXIT] = exit_word(link.generation, _LOST_WITH_TEMPLATE)
         template, self._template = self._template, None

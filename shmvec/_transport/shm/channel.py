@@ -1,22 +1,10 @@
-"""Messages between the caller and one worker: a mailbox and a semaphore in each direction.
-
-Hand-over rule: write the cell, then post; acquire, then read the cell. The semaphore orders the
-memory, also on ARM. The shared counts of messages are only hints of when to acquire.
-
-A cell is never overwritten unread, because a mailbox has more cells than the pool can have
-messages outstanding. So a sender never waits, and no message is ever half sent.
-"""
+"""The pickles that go with a line's words. _core/wire.py has the rules of their hand-over."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, Final
-
-PICKLED: Final = 0  # the word of a cell whose whole message is in its body
 
 _BODY_BYTES = 512
 _HEADER = struct.Struct("qq")  # length, and offset in the spill file or -1
@@ -26,29 +14,19 @@ _LINE = 64
 
 
 def mailbox_bytes(cells: int) -> int:
-    return _LINE + -(-cells // 8) * _LINE + cells * _BODY_BYTES
-
-
-def counted(count: Any, *operations: Callable[[], None]) -> list[Iterator[Any]]:
-    """Return iterators whose `next` does a semaphore operation and adds one to `count[0]`.
-
-    That is one C call. A signal handler runs only between bytecodes, so it cannot part the two.
-    """
-    counting = map(count.__setitem__, itertools.repeat(0), itertools.count(count[0] + 1))
-    return [zip(iter(operation, 0), counting) for operation in operations]  # noqa: B905
+    return _LINE + cells * _BODY_BYTES
 
 
 class Mailbox:
-    """A cycle of cells, each a word and a body. A body too large for its cell is spilled to a file.
+    """A cycle of cells, each with a body. One too large for its cell is spilled to a file.
 
     Messages are numbered from the pool's start, and message n has cell n modulo `cells`.
     """
 
     def __init__(self, memory: memoryview, cells: int, spill: int) -> None:
         self.cells = cells
-        self.words = memory[_LINE:][: cells * 8].cast("q")
         self._unspilled = memory[:8].cast("q")  # the reader has no use for messages before this
-        self._bodies = memory[mailbox_bytes(cells) - cells * _BODY_BYTES : mailbox_bytes(cells)]
+        self._bodies = memory[_LINE : mailbox_bytes(cells)]
         self._spill = spill
         # The writer's own: the number, start and end of each spilled body that may be unread.
         self._spans: deque[tuple[int, int, int]] = deque()

@@ -11,7 +11,7 @@ import secrets
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import posix_ipc
@@ -149,22 +149,6 @@ class Doorbell(NamedTuple):
             os.read(self.reader, 4096)
         except BlockingIOError:
             pass
-
-
-def sleeper_on(name: str) -> Callable[[], None]:
-    """Return a function that waits for a semaphore, and lets a signal handler's exception out.
-
-    posix_ipc's own wait replaces any such exception but KeyboardInterrupt with one of its own.
-    """
-    _LIBC.sem_open.restype = ctypes.c_void_p
-    semaphore = ctypes.c_void_p(_LIBC.sem_open(name.encode(), 0))
-
-    def sleep() -> None:
-        while _LIBC.sem_wait(semaphore):
-            if (number := ctypes.get_errno()) != errno.EINTR:
-                raise OSError(number, os.strerror(number))
-
-    return sleep
 
 
 def die_with_writer(pipe: int) -> None:

@@ -228,7 +228,7 @@ class _Template:
                 os.killpg(child.process.pid, signal.SIGKILL)  # whatever its envs left running
             child.process.close()
             del self._children[worker]
-            self._wiring.unlink_semaphores(worker, child.generation)
+            self._wiring.unlink_semaphore(worker, child.generation)
             self._report_exit(worker, child.generation, exit_code)
 
     def _report_exit(self, worker: int, generation: int, exit_code: int) -> None:

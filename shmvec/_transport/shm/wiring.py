@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import mmap
 import os
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
+import numpy as np
 import posix_ipc
 
+from shmvec._core import Core
+from shmvec._core.arrays import Array
+from shmvec._core.wire import line_words
+from shmvec._core.words import CLOSING, TALLY_WORDS
 from shmvec._group import activity
 from shmvec._transport.shm import system
 from shmvec._transport.shm.channel import Mailbox, mailbox_bytes
@@ -17,7 +23,7 @@ from shmvec._transport.shm.system import Doorbell, Features
 # A worker's status words. Each has one writer and stands alone: none publishes other data.
 # A worker's generation counts how often it has been started.
 WANTED: Final = 0  # by the caller: the generation that should be running
-STARTED: Final = 1  # by the worker: the generation whose semaphores can be opened
+STARTED: Final = 1  # by the worker: the generation whose semaphore can be opened
 EXIT: Final = 2  # by the template: the last generation that ended, and its exit code
 
 _LINE = 64
@@ -32,20 +38,16 @@ def read_exit_word(word: int) -> tuple[int, int]:
 
 
 class Tally:
-    """The start of the control segment, which all workers share. See `Server.publish`."""
+    """The start of the control segment, which all workers share."""
 
-    def __init__(self, control: Any, num_workers: int) -> None:
-        words = memoryview(control)[: _tally_bytes(num_workers)].cast("q")
-        self.awaited = words[0:1]  # by the caller: the sum of `replies` that it sleeps until, or 0
-        self.closing = words[1:2]  # by the caller: the next post is no request, but the end
-        # By any worker: when a request was last finished. It only steers the spin.
-        self.finished_at: Any = memoryview(control)[_LINE : _LINE + 8].cast("d")
-        self.replies = words[_LINE // 8 + 1 :][:num_workers]  # by each worker: how many it has sent
-        self.cores = words[-num_workers - 1 :]  # see cores.py
+    def __init__(self, control: mmap.mmap, num_workers: int) -> None:
+        self.words = np.frombuffer(control, np.int64, TALLY_WORDS)  # see _core/words.py
+        self.closing = self.words[CLOSING:].data
+        self.cores = memoryview(control)[8 * TALLY_WORDS :][: 8 * num_workers + 8].cast("q")
 
 
 def _tally_bytes(num_workers: int) -> int:
-    return _LINE + 2 * (num_workers // 8 + 1) * _LINE
+    return _whole_lines(8 * (TALLY_WORDS + num_workers + 1))
 
 
 class Wire(NamedTuple):
@@ -57,21 +59,25 @@ class Wire(NamedTuple):
     reply_spill: int
     marks: int  # how many; see `ThreadedGroup`
 
+    def line_in(self, control: mmap.mmap) -> Array:
+        """Return the words of _core/wire.py, which follow the status words."""
+        count = line_words(_cells(self.env_ids))
+        return np.frombuffer(control, np.int64, count, self.offset + _LINE)
+
 
 class Block:
     """One worker's part of the control segment."""
 
-    def __init__(self, control: Any, wire: Wire) -> None:
-        memory = memoryview(control)[wire.offset :]
-        cells = _cells(wire.env_ids)
-        self.status = memory[:_LINE].cast("q")
-        self.sent = memory[_LINE:][:8].cast("q")  # by the caller: requests
-        self.finished = memory[2 * _LINE :][:8].cast("q")  # by the worker: requests
-        self.requests = Mailbox(memory[3 * _LINE :], cells, wire.request_spill)
-        rest = memory[3 * _LINE + 2 * mailbox_bytes(cells) :]
-        self.marks = rest[: 8 * wire.marks].cast("q")
-        self.states = rest[8 * wire.marks :][: len(wire.env_ids)]
-        self.replies = Mailbox(memory[3 * _LINE + mailbox_bytes(cells) :], cells, wire.reply_spill)
+    def __init__(self, control: mmap.mmap, wire: Wire) -> None:
+        cells, memory, parts = _cells(wire.env_ids), memoryview(control)[wire.offset :], []
+        for size in _part_bytes(wire.env_ids, wire.marks):
+            parts.append(memory[:size])
+            memory = memory[_whole_lines(size) :]
+        status, _, requests, replies, marks, self.states = parts
+        self.status, self.marks = status.cast("q"), marks.cast("q")
+        self.line = wire.line_in(control)
+        self.requests = Mailbox(requests, cells, wire.request_spill)
+        self.replies = Mailbox(replies, cells, wire.reply_spill)
 
     def closing(self) -> list[int]:
         """Return the marks that show an env inside its own `close`."""
@@ -83,6 +89,7 @@ class Wiring:
     """Descriptors keep their numbers in every process, so this pickles as it is."""
 
     features: Features
+    core: Core
     name: str = dataclasses.field(default_factory=system.unique_name)
     caller_pid: int = dataclasses.field(default_factory=os.getpid)
     wires: list[Wire] = dataclasses.field(default_factory=list)
@@ -111,8 +118,7 @@ class Wiring:
             spills = [self._own(system.new_file(self.features)) for _ in range(2)]
             marks = 1 + len(env_ids) * threaded
             self.wires.append(Wire(env_ids, self.control_bytes, spills[0], spills[1], marks))
-            self.control_bytes += 3 * _LINE + 2 * mailbox_bytes(_cells(env_ids))
-            self.control_bytes += ((8 * marks + len(env_ids)) // _LINE + 1) * _LINE
+            self.control_bytes += sum(map(_whole_lines, _part_bytes(env_ids, marks)))
 
     def passed_on(self) -> set[int]:
         return self.descriptors | {self.relay} - {-1}
@@ -127,15 +133,13 @@ class Wiring:
             self.descriptors.remove(descriptor)  # first, so that it can never be closed twice
             os.close(descriptor)
 
-    def semaphore_names(self, worker: int, generation: int) -> list[str]:
-        """Return the names of the request and reply semaphores."""
-        return [f"{self.name}{end}{worker:x}.{generation:x}" for end in "qr"]
+    def semaphore_name(self, worker: int, generation: int) -> str:
+        return f"{self.name}q{worker:x}.{generation:x}"
 
-    def unlink_semaphores(self, worker: int, generation: int) -> None:
-        """Remove the names. The caller does so once it holds them; the template if it never did."""
-        for name in self.semaphore_names(worker, generation):
-            with contextlib.suppress(posix_ipc.ExistentialError):
-                posix_ipc.unlink_semaphore(name)
+    def unlink_semaphore(self, worker: int, generation: int) -> None:
+        """Remove the name. The caller does so once it holds it; the template if it never did."""
+        with contextlib.suppress(posix_ipc.ExistentialError):
+            posix_ipc.unlink_semaphore(self.semaphore_name(worker, generation))
 
     def _own(self, descriptor: int) -> int:
         self.descriptors.add(descriptor)
@@ -145,3 +149,12 @@ class Wiring:
 def _cells(env_ids: range) -> int:
     """Return more than can be unread: for each env a rebuild, an `Ended` and a row, and a few."""
     return 3 * len(env_ids) + 8
+
+
+def _part_bytes(env_ids: range, marks: int) -> list[int]:
+    cells = _cells(env_ids)
+    return [_LINE, 8 * line_words(cells), *[mailbox_bytes(cells)] * 2, 8 * marks, len(env_ids)]
+
+
+def _whole_lines(size: int) -> int:
+    return size + -size % _LINE

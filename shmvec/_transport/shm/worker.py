@@ -19,7 +19,8 @@ from typing import Any
 from shmvec._data.messages import Grace
 from shmvec._errors import ShmvecError
 from shmvec._group import activity
-from shmvec._group.group import Group, Host
+from shmvec._group.group import Group
+from shmvec._group.host import Host
 from shmvec._group.threads import ThreadedGroup
 from shmvec._transport.base import Threads
 from shmvec._transport.shm import system
@@ -54,10 +55,9 @@ def run_worker(
     system.name_process(f"shmvec-w{worker}")
     block.states[:] = bytes(len(block.states))
     tally = Tally(control, len(wiring.wires))
-    server = Server(wiring, worker, generation, block, tally)
+    server = Server(wiring, worker, generation, control)
     host = Host(
-        server.publish,
-        block.states,
+        *(wiring.core, server.port.publish, block.states, {}, {}),
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
         factories=factories,
@@ -70,7 +70,7 @@ def run_worker(
     else:
         system.allow_all_descriptors()  # each env may hold a connection and an event loop
         permits = threads.permits(worker, len(wiring.wires))
-        group = ThreadedGroup(env_ids, block.marks, host, server.finish, _exit_now, permits)
+        group = ThreadedGroup(env_ids, block.marks, host, server.port.finish, _exit_now, permits)
     _close_when_nudged(group, lambda: tally.closing[0] or block.status[WANTED] != generation)
     block.status[STARTED] = generation
     wiring.status_bell.ring()

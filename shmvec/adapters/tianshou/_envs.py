@@ -203,7 +203,7 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         finally:
             stepping = set(waiting)
             with contextlib.suppress(ShmvecError):  # the error above says why it cannot tell
-                stepping = pool.in_flight()
+                stepping = set(pool.in_flight().tolist())
             self.waiting_id = [each for each in waiting if each in stepping]
             earlier = set(waiting)
             idle = [each for each in self.ready_id if each not in earlier]

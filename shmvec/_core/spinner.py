@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from os import sched_yield
 from time import monotonic
 
@@ -20,12 +20,12 @@ _FORGIVEN_BY = 0.97  # for each hit: it takes about twenty to cancel one lost sl
 class Spinner:
     """When spins keep expiring or losing the core, it sits out twice as many waits each time.
 
-    `happened_at[0]` is the time of the awaited event, if that is known. `on_idle` is called after
+    `happened_at` returns the time of the awaited event, if that is known. `on_idle` is called after
     a spin during which nobody else wanted the core.
     """
 
     def __init__(
-        self, happened_at: Sequence[float] = (0.0,), on_idle: Callable[[], object] = int
+        self, happened_at: Callable[[], float] = float, on_idle: Callable[[], object] = int
     ) -> None:
         self._on_idle = on_idle
         self._happened_at = happened_at
@@ -33,18 +33,18 @@ class Spinner:
         self._penalty = 0.0
         self._misses = 0
 
-    def wait(self, counts: memoryview, total: int) -> bool:
-        """Yield the core until shared counts add up to `total`. Return False to sleep instead."""
+    def wait(self, has_happened: Callable[[], bool]) -> bool:
+        """Yield the core until something has happened. Return False to sleep instead."""
         if self._rest:
             self._rest -= 1
-            return sum(counts) >= total
+            return has_happened()
         laps, spent, now = 0, 0.0, monotonic()
         while spent < _SPIN_SECONDS:
             sched_yield()
             before, now = now, monotonic()
             lap, laps = now - before, laps + 1
-            if sum(counts) >= total:
-                if lap > _SLICE_SECONDS and now - self._happened_at[0] > _LATE_SECONDS:
+            if has_happened():
+                if lap > _SLICE_SECONDS and now - self._happened_at() > _LATE_SECONDS:
                     self._penalty = min(2 * self._penalty + 0.25, _MAX_CROWDED_REST)
                     self._rest = int(self._penalty)
                 else:

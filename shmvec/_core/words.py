@@ -1,0 +1,49 @@
+"""The numbers that the core shares between processes. compiled.c repeats them.
+
+The two commonest messages are one 64-bit *word*, which needs no pickling:
+
+    | request id: 35 bits | encoding: 4 | hold reset: 1 | slot: 3 | env id: 20 |
+
+Without the env id it is a *command*. To a worker, the word says to step that env with its action in
+the ring. The same word comes back as a *ticket*, which says that the env's row is in the ring.
+"""
+
+from typing import Final
+
+WHOLE_GROUP: Final = (1 << 20) - 1  # in place of an env's id, and the mask for one
+SLOT_SHIFT: Final = 20  # the slot of the ring to write
+HOLD_RESET: Final = 1 << 23  # no same-step autoreset: the caller starts every episode
+ENCODING_SHIFT: Final = 24  # how the actions lie in the ring; see _data/actions.py
+ID_STEP: Final = 1 << 28
+LAST_ID: Final = (1 << 63) - ID_STEP
+MESSAGE: Final = 0  # the word of a cell whose content is a pickle
+
+# An env's state in the table of requests.
+IDLE: Final = 0
+OWED: Final = 1
+READY: Final = 2
+FAILED: Final = 3
+
+# What a group is doing; see _group/activity.py.
+STEP_MARK: Final = 1
+RESET_MARK: Final = 2
+
+# Where an env's meter has the count, the total seconds and the longest of its steps, or resets.
+STEPS: Final = 0
+RESETS: Final = 3
+
+# The words of a worker's line. Those with different writers are on different cache lines.
+SENT: Final = 0  # by the caller: how many requests
+ASLEEP: Final = 8  # by the worker: whether it needs a post to notice one
+REPLIED: Final = 16  # by the worker: how many replies
+FINISHED: Final = 17  # by the worker: how many requests it is done with
+CELLS: Final = 24  # from here: a word for each request, then a word and a time for each reply
+
+# The words of the tally, which all workers share.
+AWAITED: Final = 0  # positive while the caller sleeps
+CLOSING: Final = 8
+TALLY_WORDS: Final = 16
+
+
+def slot_of(word: int) -> int:
+    return word >> SLOT_SHIFT & 7
