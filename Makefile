@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ALL := .venv-all/bin
 DING := .venv-ding/bin
+CORE := setup.py shmvec/_core/compiled.c
 TORCH := torch==2.13.0
 # Most of the frameworks' files are never imported.
 INSTALL := pip install -q --no-compile
@@ -14,7 +15,7 @@ IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 # Tests start many interpreters, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all test-release lint soak bench bench-bars
+.PHONY: run test test-twin test-sanitized test-all test-release lint soak bench bench-bars
 .PHONY: quick-core quick-rest frameworks slow ding
 
 run: .venv/ready
@@ -29,6 +30,12 @@ quick-core:
 
 quick-rest:
 	$(BIN)/pytest -q -m 'not alone and not slow' --ignore=tests/core --ignore=tests/frameworks
+
+test-twin: .venv/ready
+	SHMVEC_PURE=1 $(MAKE) --no-print-directory test
+
+test-sanitized: .venv/ready
+	$(BIN)/python -m tests.sanitized
 
 # All that `make test` leaves out.
 test-all: .venv/ready .venv-all/ready .venv-ding/ready
@@ -62,12 +69,14 @@ bench: .venv-all/ready
 bench-bars: .venv-all/ready
 	$(STRICT) $(ALL)/pytest -q benchmarks --benchmark-quiet --timeout=600
 
-.venv/ready: setup.cfg
+# Each editable install compiles the core in place. An old one must not outlive a failed build.
+.venv/ready: setup.cfg $(CORE)
+	rm -f shmvec/_core/compiled.*.so
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e '.[test,lint]' build
 	touch $@
 
-.venv-all/ready: setup.cfg
+.venv-all/ready: setup.cfg $(CORE)
 	$(PYTHON) -m venv .venv-all
 	$(ALL)/$(INSTALL) $(TORCH)
 	$(ALL)/$(INSTALL) $(TORCH) -e '.[frameworks]'

@@ -25,6 +25,12 @@ def test_sb3_adapter(race):
     assert ratio("shmvec", "SubprocVecEnv") >= 8
 
 
+def test_sb3_adapter_against_our_own_class(race):
+    own = partial(subjects.shmvec_subject, CARTPOLE_64)
+    ratio = race({"adapter": partial(peers.sb3, CARTPOLE_64, "shmvec"), "class": own})
+    assert ratio("adapter", "class") >= 0.85
+
+
 def test_tianshou_adapter(race):
     entrants = {
         name: partial(peers.tianshou, CARTPOLE_64, name)

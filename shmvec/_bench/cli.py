@@ -18,6 +18,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import shmvec
+from shmvec import _core
 from shmvec._bench import target, tune
 from shmvec._bench.measure import ROUNDS, cores_in_use, measure
 from shmvec._bench.subjects import (
@@ -57,11 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"shmvec: cannot measure {args.env!r}: {reason}", file=sys.stderr)
         return 1
     report = {"env": args.env, "num_envs": args.num_envs, "cores": usable_cores(), **report}
+    report["compiled"] = _core.choose().compiled
     if args.json:
         print(json.dumps(report, indent=2))
     else:
         if report["too_busy"]:
             print("The machine was too busy to trust these figures. Measure again when it is idle.")
+        print(_core.HOW_TO_SWITCH[report["compiled"]])
         (_print_tuning if args.tune else _print_comparison)(report)
     return 0
 

@@ -6,7 +6,8 @@ that the caller knows. So nothing is converted here, and no code of the user's r
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from time import monotonic
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -27,7 +28,7 @@ from shmvec._core.words import (
 
 # A space's structure: None for a leaf, or a dict or tuple of outlines.
 Outline: TypeAlias = "dict[object, Outline] | tuple[Outline, ...] | None"
-_FLAGS = (bool, np.bool_)
+_FLAGS = frozenset({bool, np.bool_})
 
 
 class Driver(Protocol):
@@ -104,101 +105,113 @@ class Stepper:
         self._terminated, self._truncated, self._first, self._has_final = (
             _scalars(x) for x in (plan.terminated, plan.truncated, plan.first, plan.has_final)
         )
-        self._meters = [_scalars(x) for x in plan.meters[plan.first_row :][: len(plan.members)]]
+        rows = range(plan.first_row, plan.first_row + len(plan.members))
+        self._meters = [_scalars(plan.meters[row]) for row in rows]
+        self._hand_to = None if plan.streams is None else plan.streams.hand_to
+        # Where the observation is one flat array: by slot and env, its place.
+        self._vectors = [
+            [_scalars(leaves[0][row]) for row in rows]
+            if leaves and plan.outline is None and leaves[0].ndim == 2
+            else None
+            for leaves in plan.observations
+        ]
 
     def step(self, word: int, actions: tuple[object, ...] | None = None) -> bool:
         """Step the word's env or group, by default with the actions in the ring.
 
         Return whether the writer had a hand in it.
         """
-        plan, env_id, command = self._plan, word & WHOLE_GROUP, word & ~WHOLE_GROUP
-        start = 0 if env_id == WHOLE_GROUP else env_id - plan.first_id
-        stop = len(plan.members) if env_id == WHOLE_GROUP else start + 1
-        chosen = self._actions(word, start, stop) if actions is None else actions
+        members, first_id, first_row = self._plan[:3]
+        env_id, command = word & WHOLE_GROUP, word & ~WHOLE_GROUP
+        start = 0 if env_id == WHOLE_GROUP else env_id - first_id
+        stop = len(members) if env_id == WHOLE_GROUP else start + 1
+        chosen = actions or self._actions(word, first_row + start, first_row + stop)
         slot, self._unusual = slot_of(word), False
+        mark, hand_to, meters = self._mark, self._hand_to, self._meters
         for index, action in enumerate(chosen, start):
-            seat = plan.members[index]
+            seat = members[index]
             try:
                 if seat.reset_due:
-                    self._put_scalars(plan.first_row + index, 0.0, False, False, True)
-                    self._reset(index, slot, {})
+                    self.reset(command | first_id + index, {}, True)
                     continue
-                result = self._run(index, action, None)
-                if not self._put_step(index, command, slot, result):
+                mark[0] = (first_id + index) << 3 | STEP_MARK
+                if hand_to is not None:
+                    hand_to(index)
+                started = monotonic()
+                try:
+                    result = seat.driver.step(action)
+                finally:
+                    _count(meters[index], STEPS, monotonic() - started)
+                if not self._put_step(seat, index, first_row + index, command, slot, result):
                     self._unusual = True
                     self.writer.write_step(self, seat, command, result)
             except Exception as error:
                 self._unusual = True
                 self.writer.fail(seat, error)
-        self._mark[0] = 0
+        mark[0] = 0
         return self._unusual
 
     def reset(self, word: int, kwargs: dict[str, object], first: bool) -> None:
         """Reset the word's env. Unless the row is a `first` one, it keeps its reward and flags."""
-        index = (word & WHOLE_GROUP) - self._plan.first_id
+        plan, slot = self._plan, slot_of(word)
+        index = (word & WHOLE_GROUP) - plan.first_id
+        seat, row = plan.members[index], plan.first_row + index
         if first:
-            self._put_scalars(self._plan.first_row + index, 0.0, False, False, True)
-        self._reset(index, slot_of(word), kwargs)
-
-    def _actions(self, word: int, start: int, stop: int) -> list[object]:
-        """Each env gets an action of its own. The items of a 1-D array are copies already."""
-        plan = self._plan
-        columns = [
-            list(rows) if rows.ndim == 1 else [row.copy() for row in rows]
-            for leaf in plan.actions[word >> ENCODING_SHIFT & 15]
-            for rows in [leaf[plan.first_row + start : plan.first_row + stop]]
-        ]
-        if plan.action_outline is None:
-            return columns[0]
-        rows = [[column[at] for column in columns] for at in range(stop - start)]
-        return [nest(plan.action_outline, iter(row)) for row in rows]
-
-    def _run(self, index: int, action: object, kwargs: dict[str, object] | None) -> object:
-        """Call the env's `step`, or given `kwargs` its `reset`, and time it."""
-        plan, steps = self._plan, kwargs is None
-        self._mark[0] = (plan.first_id + index) << 3 | (STEP_MARK if steps else RESET_MARK)
-        if plan.streams is not None:
-            plan.streams.hand_to(index)
-        driver, started = plan.members[index].driver, monotonic()
+            self._rewards[row], self._first[row] = 0.0, True
+            self._terminated[row] = self._truncated[row] = self._has_final[row] = False
+        self._mark[0] = (word & WHOLE_GROUP) << 3 | RESET_MARK
+        if self._hand_to is not None:
+            self._hand_to(index)
+        started = monotonic()
         try:
-            return driver.step(action) if kwargs is None else driver.reset(**kwargs)
+            result = seat.driver.reset(**kwargs)
         finally:
-            seconds, meter, at = (
-                monotonic() - started,
-                self._meters[index],
-                STEPS if steps else RESETS,
-            )
-            meter[at] += 1.0
-            meter[at + 1] += seconds
-            if seconds > meter[at + 2]:
-                meter[at + 2] = seconds
-
-    def _reset(self, index: int, slot: int, kwargs: dict[str, object]) -> None:
-        seat, result = self._plan.members[index], self._run(index, None, kwargs)
+            _count(self._meters[index], RESETS, monotonic() - started)
         seat.reset_due = False
-        if not (
-            type(result) is tuple and len(result) == 2 and self._put_view(index, slot, *result)
-        ):
+        is_pair = type(result) is tuple and len(result) == 2
+        if not (is_pair and self._put_view(seat, index, row, slot, *result)):  # type: ignore[misc]
             self._unusual = True
             self.writer.write_reset(seat, slot, result)
 
-    def _put_step(self, index: int, command: int, slot: int, result: object) -> bool:
+    def _actions(self, word: int, start: int, stop: int) -> Iterable[object]:
+        plan = self._plan
+        leaves = plan.actions[word >> ENCODING_SHIFT & 15]
+        if plan.action_outline is None:
+            return _copies(leaves[0], start, stop)
+        columns = [_copies(leaf, start, stop) for leaf in leaves]
+        rows = [[column[at] for column in columns] for at in range(stop - start)]
+        return [nest(plan.action_outline, iter(row)) for row in rows]
+
+    def _put_step(
+        self, seat: Seat, index: int, row: int, command: int, slot: int, result: object
+    ) -> bool:
         if type(result) is not tuple or len(result) != 5:
             return False
         obs, reward, terminated, truncated, info = result
-        plan, kind = self._plan, self._kinds.get(type(reward))
+        kind = self._kinds.get(type(reward))
         if kind is None or type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
             return False
-        row, ended = plan.first_row + index, terminated or truncated
-        try:
-            self._put_scalars(row, float(reward), terminated, truncated, False)
-        except OverflowError:
+        if type(reward) is int and abs(reward) > sys.float_info.max:
             return False
-        self._reward_types[row] = kind
-        if not (ended and plan.same_step) or command & HOLD_RESET:
-            usual = self._put_view(index, slot, obs, info)
-            if usual and ended and plan.next_step:
-                plan.members[index].reset_due = True
+        self._rewards[row] = reward
+        # Neighbouring workers share these cache lines, so an unchanged value is not written.
+        if self._reward_types[row] != kind:
+            self._reward_types[row] = kind
+        if (
+            terminated
+            or truncated
+            or self._terminated[row]
+            or self._truncated[row]
+            or self._first[row]
+        ):
+            self._terminated[row], self._truncated[row] = terminated, truncated
+            self._first[row] = self._has_final[row] = False
+        if not (terminated or truncated):
+            return self._put_view(seat, index, row, slot, obs, info)
+        plan = self._plan
+        if not plan.same_step or command & HOLD_RESET:
+            usual = self._put_view(seat, index, row, slot, obs, info)
+            seat.reset_due = usual and plan.next_step
             return usual
         if plan.finals is None or type(obs) is not np.ndarray:
             return False
@@ -206,30 +219,43 @@ class Stepper:
         if schema_id < 0 or not put(plan.finals, row, obs):
             return False
         self._schemas[row + len(plan.rewards)], self._has_final[row] = schema_id, True
-        self._reset(index, slot, {})
+        self.reset(command | plan.first_id + index, {}, False)
         return True
 
-    def _put_scalars(self, row: int, reward: float, ends: bool, cuts: bool, first: bool) -> None:
-        self._rewards[row], self._terminated[row], self._truncated[row] = reward, ends, cuts
-        self._first[row], self._has_final[row] = first, False
-
-    def _put_view(self, index: int, slot: int, obs: object, info: object) -> bool:
+    def _put_view(self, seat: Seat, index: int, row: int, slot: int, obs: Any, info: Any) -> bool:
         """Write what the env shows: its observation and its info."""
-        plan = self._plan
-        leaves, row = plan.observations[slot], plan.first_row + index
-        if leaves is None or not (plan.checked or type(obs) is np.ndarray):
+        is_empty = type(info) is dict and not info
+        if (schema_id := 0 if is_empty else put_info(self._plan.formats, row, info)) < 0:
             return False
-        if (schema_id := put_info(plan.formats, row, info)) < 0:
-            return False
-        self._schemas[row] = schema_id
-        if plan.outline is None:
-            usual = put(leaves[0], row, obs)
+        if self._schemas[row] != schema_id:
+            self._schemas[row] = schema_id
+        if (vectors := self._vectors[slot]) and type(obs) is np.ndarray:
+            try:
+                vectors[index][:] = obs  # it refuses any other shape or dtype
+            except (TypeError, ValueError, NotImplementedError):
+                return False
         else:
-            usual = _put_tree(plan.outline, obs, iter(leaves), row)
-        if usual:
-            seat = plan.members[index]
-            seat.obs, seat.slot = obs, slot
-        return usual
+            leaves = self._plan.observations[slot]
+            if leaves is None or not (self._plan.checked or type(obs) is np.ndarray):
+                return False
+            if not _put_tree(self._plan.outline, obs, iter(leaves), row):
+                return False
+        seat.obs, seat.slot = obs, slot
+        return True
+
+
+def _count(meter: Any, at: int, seconds: float) -> None:
+    meter[at] += 1.0
+    meter[at + 1] += seconds
+    if seconds > meter[at + 2]:
+        meter[at + 2] = seconds
+
+
+def _copies(leaf: Array, start: int, stop: int) -> list[object]:
+    """Each env gets an action of its own. The items of a 1-D array are copies already."""
+    if leaf.ndim == 1:
+        return [leaf[row] for row in range(start, stop)]
+    return [leaf[row].copy() for row in range(start, stop)]
 
 
 def _scalars(array: Array) -> Any:

@@ -18,7 +18,8 @@ class Table:
     """
 
     def __init__(self, starts: Array, commands: Array, numbers: Array, states: Array) -> None:
-        self._starts = starts.tolist()
+        self._groups = [range(*bounds) for bounds in itertools.pairwise(starts.tolist())]
+        self._state_of, self._command_of = states.data, commands.data  # quicker for one env
         self._commands, self._numbers, self._states = commands, numbers, states
         self._ready: dict[int, None] = {}  # oldest first
         self.in_flight = self.owed = self.ready = 0
@@ -38,23 +39,19 @@ class Table:
     def enter(self, command: int, env_ids: Ids) -> None:
         """An env that is in flight already is being asked again for the same row."""
         rows = ... if env_ids is None else env_ids
-        self._numbers[rows] += self._states[rows] == IDLE
+        self._numbers[rows] += self._states[rows] == IDLE if self.in_flight else 1
         self._commands[rows] = command
         self._set_states(env_ids, OWED)
 
     def accept(self, worker: int, ticket: int) -> None:
         """Make the ticket's rows ready, if they are owed for its request."""
         env_id, command = ticket & WHOLE_GROUP, ticket & ~WHOLE_GROUP
-        if env_id == WHOLE_GROUP:
-            start, stop = self._starts[worker : worker + 2]
-            states = self._states[start:stop]
-            (found,) = ((states == OWED) & (self._commands[start:stop] == command)).nonzero()
-            states[found] = READY
-            self._ready.update(dict.fromkeys((found + start).tolist()))
-        elif self._states.item(env_id) == OWED and self._commands.item(env_id) == command:
-            self._states[env_id], self._ready[env_id] = READY, None
-        self.owed -= len(self._ready) - self.ready
-        self.ready = len(self._ready)
+        states, commands, ready = self._state_of, self._command_of, self._ready
+        for each in self._groups[worker] if env_id == WHOLE_GROUP else (env_id,):
+            if states[each] == OWED and commands[each] == command:
+                states[each], ready[each] = READY, None
+        self.owed -= len(ready) - self.ready
+        self.ready = len(ready)
 
     def fail(self, env_ids: Ids) -> None:
         self._set_states(env_ids, FAILED)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +14,30 @@ from shmvec._data.trees import Array
 
 _PYTHON_KINDS = (int, float, bool)
 
-Keys: TypeAlias = tuple[tuple[str, type], ...]
-# The rows that share a schema: their mask, or None if they are all the rows; the keys, with their
-# values' types; and a column for each key, which is zero in the other rows.
-Block: TypeAlias = "tuple[Array | None, Keys, list[Array]]"
+
+class _Plan:
+    """How to read one schema: a column and then its mask for each key, as Gymnasium has them."""
+
+    def __init__(self, schema: InfoSchema, ring: Ring, all_true: Array) -> None:
+        fields = schema.format_in(ring.info_rows).fields
+        self.kinds = dict(schema.keys)
+        self.names = [name for key, _, _ in fields for name in (key, f"_{key}")]
+        self.sources = tuple(source for _, _, column in fields for source in (column, all_true))
+
+
+class Block(NamedTuple):
+    """The infos of the rows that share a schema."""
+
+    mask: Array | None  # None if they are all the rows
+    kinds: dict[str, type]  # each key's exact type
+    columns: dict[str, Array]  # with masks, and zero in the other rows
 
 
 class InfoColumns:
     def __init__(self, core: Core, ring: Ring) -> None:
         self._gather, self._ring = core.gather, ring
-        self.plans: dict[int, tuple[Keys, tuple[Array, ...]]] = {}  # keys and columns, by schema
+        self.plans: dict[int, _Plan] = {}
+        self._all_true = np.ones(len(ring.info_schemas), np.bool_)
         self._announced: dict[int, dict[int, None]] = {}  # each worker's schemas, oldest first
 
     def learn(self, worker: int, schemas: list[InfoSchema]) -> None:
@@ -33,8 +47,7 @@ class InfoColumns:
             own.pop(schema.id, None)
             own[schema.id] = None
             if schema.id not in self.plans:
-                fields = schema.format_in(self._ring.info_rows).fields
-                self.plans[schema.id] = schema.keys, tuple(column for *_, column in fields)
+                self.plans[schema.id] = _Plan(schema, self._ring, self._all_true)
         if len(own) > 3 * MAX_SCHEMAS:
             self._announced[worker] = dict.fromkeys(list(own)[-2 * MAX_SCHEMAS :])
             in_use = set(self._ring.info_schemas.tolist()).union(*self._announced.values())
@@ -44,31 +57,32 @@ class InfoColumns:
         """Return copies of these rows, in the order of each schema's first row."""
         (schemas,) = self._gather((self._ring.info_schemas,), index)
         listed = schemas.tolist()
-        if listed and listed[0] and listed.count(listed[0]) == len(listed):  # as they mostly do
-            keys, columns = self.plans[listed[0]]
-            return [(None, keys, self._gather(columns, index))]
-        blocks: list[Block] = []
+        blocks = []
         for schema in filter(None, dict.fromkeys(listed)):
-            (keys, columns), mask = self.plans[schema], schemas == schema
-            copies, others = self._gather(columns, index), (~mask).nonzero()[0]
-            for copy in copies:
-                copy[others] = 0
-            blocks.append((mask, keys, copies))
+            plan, mask = self.plans[schema], None
+            copies = self._gather(plan.sources, index)
+            if listed.count(schema) < len(listed):
+                mask = schemas == schema
+                (others,) = (~mask).nonzero()
+                for copy in copies:
+                    copy[others] = 0
+            blocks.append(Block(mask, plan.kinds, dict(zip(plan.names, copies, strict=True))))
         return blocks
 
 
 def per_env(size: int, blocks: Sequence[Block]) -> list[Any]:
     """Return each row's info, with every value in its original type."""
     infos: list[Any] = [{} for _ in range(size)]
-    for mask, keys, columns in blocks:
+    for mask, kinds, columns in blocks:
         rows = np.arange(size) if mask is None else mask.nonzero()[0]
         values = [
-            column[rows].tolist() if kind in _PYTHON_KINDS else _items(kind, column[rows])
-            for (_, kind), column in zip(keys, columns, strict=True)
+            columns[key][rows].tolist()
+            if kind in _PYTHON_KINDS
+            else _items(kind, columns[key][rows])
+            for key, kind in kinds.items()
         ]
-        names = [key for key, _ in keys]
         for row, own in zip(rows.tolist(), zip(*values, strict=True), strict=True):
-            infos[row] = dict(zip(names, own, strict=True))
+            infos[row] = dict(zip(kinds, own, strict=True))
     return infos
 
 

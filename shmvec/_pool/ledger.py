@@ -102,8 +102,6 @@ class Ledger:
         """Return how many replies it takes at least to end all steps and resets."""
         if not (self.lock_step and self.table.owed):
             return self.table.owed
-        if self.table.owed == len(self.everyone):
-            return len(self.groups)
         return int(np.count_nonzero(np.add.reduceat(self._states == OWED, self._starts[:-1])))
 
     def owed(self, env_ids: Iterable[int]) -> list[int]:

@@ -214,7 +214,8 @@ class Pool:
     def _finish_lock_step(self, deadline: float | None) -> Rows | None:
         ledger, table = self._ledger, self._table
         while table.owed:
-            if not self._poll(ledger.replies_owed(), deadline, True) and table.owed:
+            wanted = len(ledger.groups) if table.owed == self.num_envs else ledger.replies_owed()
+            if not self._poll(wanted, deadline, True) and table.owed:
                 return None
         if ledger.faults:
             self._fail(None)

@@ -7,7 +7,6 @@ that would change a value. Then the dtype widens, to `object` if nothing narrowe
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -56,15 +55,18 @@ def _merged(rows: Rows, infos: dict[int, Any]) -> dict[str, Any]:
 
 def _add_blocks(infos: dict[str, Any], blocks: Sequence[Block], size: int) -> bool:
     """Add the infos that came by columns. Return False if a key's types disagree."""
-    for own, keys, columns in blocks:
-        mask = _all_true(size) if own is None else own
-        for (key, kind), values in zip(keys, columns):  # noqa: B905
-            column, mask_key = values, "_" + key
-            if kind is np.bool_:  # which Gymnasium holds as objects
-                column = np.empty(size, object)
-                column[mask] = np.fromiter(values[mask], object)
+    for _, kinds, columns in blocks:
+        for key in [key for key, kind in kinds.items() if kind is np.bool_]:
+            mask, objects = columns["_" + key], np.empty(size, object)  # as Gymnasium holds them
+            objects[mask] = np.fromiter(columns[key][mask], object)
+            columns = columns | {key: objects}
+        if infos.keys().isdisjoint(columns):
+            infos |= columns
+            continue
+        for key in kinds:
+            column, mask, mask_key = columns[key], columns["_" + key], "_" + key
             if key not in infos and mask_key not in infos:
-                infos[key], infos[mask_key] = column, mask.copy()
+                infos[key], infos[mask_key] = column, mask
                 continue
             known = infos.get(key)
             alike = type(known) is np.ndarray and known.dtype == column.dtype
@@ -72,13 +74,8 @@ def _add_blocks(infos: dict[str, Any], blocks: Sequence[Block], size: int) -> bo
                 return False
             infos[key] = merged = infos[key].copy()
             merged[mask] = column[mask]
-            infos[mask_key] |= mask
+            infos[mask_key] = infos[mask_key] | mask
     return True
-
-
-@functools.lru_cache(maxsize=64)
-def _all_true(size: int) -> Array:
-    return np.ones(size, np.bool_)
 
 
 def merge(size: int, infos: Iterable[_Item]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
     def step_async(self, actions: Any) -> None:
         if self.waiting:
             raise BusyError("cannot begin a step while another awaits its `step_wait`", "step")
-        self._request = self._pool.begin_step_all(self._one_for_each(actions))
+        self._request = self._pool.begin_step_all(actions, self._one_for_each)
         self.waiting = True
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
@@ -89,7 +89,7 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
         for row, (obs, info) in finals.items():
             self.reset_infos[row], infos[row] = infos[row], info
             del self.reset_infos[row]["TimeLimit.truncated"]
-            info["TimeLimit.truncated"] = bool(rows.truncated[row] and not rows.terminated[row])
+            info["TimeLimit.truncated"] = rows.truncated.item(row) and not rows.terminated.item(row)
             info["terminal_observation"] = obs
         rewards = np.asarray(rows.env_rewards())
         if rewards.dtype.kind != "f":  # PPO adds to them in place
@@ -130,11 +130,11 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
         names = (wrapper_class.__module__, wrapper_class.__name__)
         return self._call(_in_worker.is_wrapped, indices, "env_is_wrapped", *names)
 
-    def _one_for_each(self, actions: Any) -> Any:
+    def _one_for_each(self, actions: Any, count: int) -> Any:
         """SB3 gives one action for each env, whatever the space. A dict of batches works too."""
         if isinstance(actions, Mapping):
-            return self._split(actions, self.num_envs)
-        return self._listed(actions, self.num_envs)
+            return self._split(actions, count)
+        return self._listed(actions, count)
 
     def _call(
         self, function: Any, indices: _Indices, method: str, *args: Any, setting: str | None = None

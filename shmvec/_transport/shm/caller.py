@@ -40,7 +40,7 @@ from shmvec._transport.shm.wiring import (
 
 _EXIT_CHECK_SECONDS = 0.05  # only the selector shows an exit, so look at it this often anyway
 _LOST_WITH_TEMPLATE = 256 + 255  # in place of an exit code, which only the template could learn
-_NAP_SECONDS = 0.004  # the core's own sleep, which is cheaper than the selector's
+_NAP_MILLISECONDS = 4  # the core's own sleep, which is cheaper than the selector's
 
 
 @dataclasses.dataclass
@@ -126,11 +126,12 @@ class ShmTransport(Transport):
             super().send_steps(command, env_ids)
 
     def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
-        hub, nap = self._hub, _NAP_SECONDS if timeout is None else min(timeout, _NAP_SECONDS)
-        if not (self._all_connected and hub.wait(wanted, eager and nap > 0.001, int(nap * 1000))):
+        hub, nap = self._hub, _NAP_MILLISECONDS
+        if timeout is not None:
+            nap, eager = min(int(timeout * 1000), nap), eager and timeout > 0.001
+        if not (self._all_connected and hub.wait(wanted, eager, nap)):
             if hub.arm(wanted) and not self._status_changed:
-                slept = int(nap * 1000) / 1000 * self._all_connected
-                self._select(timeout and timeout - slept)
+                self._select(timeout and timeout - nap / 1000 * self._all_connected)
             hub.arm(0)
         if monotonic() > self._select_due:
             self._select(0)
