@@ -62,28 +62,28 @@ _RESOURCES = ("_transport", "_inbox", "_history", "_actions", "_lender", "_reade
 def _operation(method: _Method) -> _Method:
     """Run a method of `Pool` in its own turn, on sound bookkeeping. It takes no keywords.
 
-    Turn rule: a call takes the turn by putting a token into an empty dict, which is atomic. A
-    signal handler runs only at a call or in a loop, and neither stands between an exception and
-    the giving back. So no interrupt can leave the turn taken.
+    Turn rule: a call takes the turn by putting a token into an empty dict, which is atomic. It
+    gives it back in two places, one after the other, so that no interrupt can leave it taken.
     """
 
     @functools.wraps(method)
     def in_turn(self: Pool, *args: Any) -> Any:
         turn, token = self._turn, [threading.get_ident()]
         try:
-            if turn.setdefault(0, token) is not token:
-                self._refuse_turn()
-            if self._working or self._closed_because:
-                self._start_afresh()
-            result = method(self, *args)
-            self._working = False
-            del turn[0]
-            return result
-        except BaseException:
+            try:
+                if turn.setdefault(0, token) is not token:
+                    self._refuse_turn()
+                if self._working or self._closed_because:
+                    self._start_afresh()
+                result = method(self, *args)
+                self._working = False
+                return result
+            finally:
+                if 0 in turn and turn[0] is token:
+                    del turn[0]
+        finally:
             if 0 in turn and turn[0] is token:
                 del turn[0]
-            raise
-        finally:
             if self._left_to_release and not turn:
                 self.close(0.0, asked=False)
 

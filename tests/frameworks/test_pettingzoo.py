@@ -123,10 +123,10 @@ def test_a_rebuilt_game_truncates_its_own_rows(mode):
     with ParallelVectorEnv([Dropped] * 2, mode, on_error="restart") as envs:
         envs.reset()
         obs, rewards, terminated, truncated, infos = envs.step([1, 2, 0, 8, 2, 0])
-    lost = [False] * 3 + [True] * 3
-    assert truncated.tolist() == infos["restarted"].tolist() == lost
+    assert infos["restarted"].tolist() == [False] * 3 + [True] * 3
+    assert truncated.tolist() == [False] * 3 + [True, True, False]  # "c" had not joined
     assert rewards.tolist() == [1, 2, 0, 0, 0, 0] and terminated.nonzero()[0].tolist() == [1]
-    assert infos["active"].tolist() == [True, True, False, True, True, True]
+    assert infos["active"].tolist() == [True, True, False] * 2
     assert not infos["first"].any() and obs[:, 0].tolist() == [1, 1, 0, 0, 0, 0]
 
 
