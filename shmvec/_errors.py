@@ -40,6 +40,10 @@ class NotPicklableError(ShmvecError, TypeError):
     """A value cannot travel between processes."""
 
 
+class FactoryNotPortableError(NotPicklableError):
+    """A factory needs something that exists only in the caller's process."""
+
+
 class ResourceError(ShmvecError, OSError):
     """The machine or cluster lacks something that the pool needs."""
 

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Final, TypeAlias
 
 from shmvec._data import pickling
-from shmvec._group.registry import export_registrations, install_registrations
+from shmvec._inherit.registry import export_registrations, install_registrations
 
 ROUNDS: Final = 11
 TURN_SECONDS: Final = 0.2

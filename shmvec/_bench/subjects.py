@@ -18,9 +18,9 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._bench.measure import Run, Subject, serve, timed
 from shmvec._data.trees import Tree
+from shmvec._processes.thread_limits import limit_loaded_libraries
 from shmvec._transport.base import split_evenly
 from shmvec._transport.machine import usable_cores
-from shmvec._transport.thread_limits import limit_loaded_libraries
 from shmvec._vector.env import AsyncVectorEnv
 
 SHMVEC: Final = "shmvec"

@@ -143,6 +143,9 @@ class Exited(NamedTuple):
     hopeless: bool = False  # whether a replacement would fare no better
 
 
+NOT_FORKED: Final = "was not forked, as importing its envs' modules started threads"  # a cause
+
+
 class Grace(NamedTuple):
     """Seconds that a close allows."""
 

@@ -39,6 +39,37 @@ class Known(NamedTuple):
     script: script.Snapshot | None
 
 
+class TooLargeError(Exception):
+    pass
+
+
+class LimitedFile(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        self._room = limit
+
+    def write(self, data: Any) -> int:
+        self._room -= len(data)
+        if self._room < 0:
+            raise TooLargeError
+        return super().write(data)
+
+
+def know(classes: list[type]) -> Known:
+    """Return the record for workers that will have these as their `known_objects`."""
+    for cls in classes:
+        note_sent(cls)
+    return Known({id(cls): number for number, cls in enumerate(classes)}, script.Snapshot())
+
+
+def set_attributes(obj: object, state: Any) -> None:
+    """Do what unpickling does for a class with no `__setstate__`, without looking for one."""
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in (slots or {}).items():
+        object.__setattr__(obj, name, value)
+
+
 def _sent_class(token: int) -> type:
     return _sent_classes[token]
 
@@ -73,7 +104,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if obj is _global_generator(of_numpy := type(obj) is np.random.RandomState):
             return _global_generator, (of_numpy,)  # as after `from random import choice`
-        if not isinstance(obj, type):
+        if hasattr(kind := type(obj), "__getattr__") and _has_no_hooks(kind):
+            # Looking for `__setstate__` on the empty object could recurse without end.
+            return *(*obj.__reduce_ex__(_PROTOCOL), None, None, None)[:5], set_attributes
+        if not issubclass(kind, type):
             return self._bound_to_script(obj, super().reducer_override(obj))
         if self.known is not None and id(obj) in self.known.numbers:
             return _known_object, (self.known.numbers[id(obj)],)
@@ -102,6 +136,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         arguments = (code, _ScriptGlobals(), *rest)
         return make, arguments, (setter, state), None, None, script.set_function_state
+
+
+def _has_no_hooks(kind: Any) -> bool:
+    is_plain = kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
+    return is_plain and not (
+        hasattr(kind, "__setstate__") or issubclass(kind, type | types.ModuleType)
+    )
 
 
 class _Unpickler(pickle.Unpickler):

@@ -8,12 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import signal
 import sys
 import sysconfig
-from typing import Any
+import types
+from typing import Any, Final
 
 import numpy as np
 
+# Timers that a process sets for itself, as a reward function does to limit a solver.
+TIMER_SIGNALS: Final = [
+    getattr(signal, name) for name in ("SIGALRM", "SIGPROF", "SIGVTALRM") if hasattr(signal, name)
+]
 _SMALL = 10_000  # bytes
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _in_this_worker: dict[str, Any] = {"__name__": "__main__"}
@@ -34,13 +40,34 @@ def shared_globals() -> dict[str, Any]:
     return _in_this_worker
 
 
-def is_users_module(module: Any) -> bool:
+def is_users_module(module: object) -> bool:
     """Return whether a module is of the user's own project: neither the script nor installed."""
-    names = getattr(module, "__dict__", {})
+    names = vars(module) if issubclass(type(module), types.ModuleType) else {}
     file, package = names.get("__file__"), str(names.get("__name__")).partition(".")[0]
     if not isinstance(file, str) or package in ("__main__", "shmvec"):
         return False
     return not (file.startswith(_INSTALLED) or "-packages/" in file)
+
+
+def is_module_space(space: dict[object, object]) -> bool:
+    name = space.get("__name__")
+    return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is space
+
+
+def module_objects(own: bool = True) -> dict[int, tuple[str, tuple[str, ...]]]:
+    """Return, by `id`, the module and name of what imported modules hold, the user's if `own`."""
+    found: dict[int, tuple[str, tuple[str, ...]]] = {}
+    for module_name, module in reversed(list(sys.modules.items())):  # so that the first import wins
+        is_users = is_users_module(module)
+        if not issubclass(type(module), types.ModuleType) or (is_users and not own):
+            continue
+        if vars(module) is own_globals() or module_name == "builtins":
+            continue
+        for name, value in list(vars(module).items()):
+            found[id(value)] = module_name, (name,)
+            if is_users and issubclass(type(value), type) and value.__module__ == module_name:
+                found |= {id(x): (module_name, (name, key)) for key, x in vars(value).items()}
+    return found
 
 
 def set_function_state(function: Any, packed: tuple[Any, Any]) -> None:
@@ -79,4 +106,8 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     if kind in (list, tuple, set, frozenset, dict):
         items = [*value, *value.values()] if kind is dict and len(value) < 100 else value
         return depth < 3 and len(value) < 100 and all(is_plain(each, depth + 1) for each in items)
-    return kind in (int, float, bool, type(None)) or (kind is str and len(value) < _SMALL)
+    return is_plain_atom(value) and (kind is not str or len(value) < _SMALL)
+
+
+def is_plain_atom(value: object) -> bool:
+    return type(value) in (int, float, bool, type(None), str)

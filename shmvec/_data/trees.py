@@ -43,7 +43,7 @@ def walk(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def is_tensor(value: Any) -> bool:
     """Return whether a value is one of torch's, without importing torch."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def name_path(root: str, path: Path) -> str:

@@ -10,17 +10,12 @@ from typing import Any, NamedTuple
 from gymnasium import Wrapper
 from gymnasium.vector import VectorEnv
 
-from shmvec._errors import NotPicklableError, ShmvecError
-from shmvec._group.registry import RegistrationError
+from shmvec._errors import FactoryNotPortableError, ShmvecError
 
 ONE_PER_PROCESS_HINT = (
     "Another env was already built in the same process, and some simulators allow only one per "
     "process. If this is one of them, pass num_workers=num_envs."
 )
-
-
-class FactoryNotPortableError(NotPicklableError):
-    """A factory needs something that exists only in the caller's process."""
 
 
 class Description(NamedTuple):
@@ -48,16 +43,15 @@ def describe(env: Any) -> Description:
 def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
     try:
         return load(source)
+    except FactoryNotPortableError:
+        raise
     except Exception as error:
         raise FactoryNotPortableError(f"a worker cannot unpickle the factory: {error!r}") from error
 
 
 def build(make: Callable[[], Any], cores: dict[int, Any]) -> Any:
     """Return a new env whose core is none of the group's `cores`, and add it to those."""
-    try:
-        env = make()
-    except RegistrationError as error:
-        raise FactoryNotPortableError(str(error)) from error
+    env = make()
     if not (hasattr(env, "step") and hasattr(env, "reset")):
         raise TypeError(f"a factory must return an env, but one returned {env!r}")
     claim = [core_of(env)]  # of this call alone, as other threads may be building too

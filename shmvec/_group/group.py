@@ -111,7 +111,8 @@ class Group:
             case Build():
                 self._entropy = request.entropy
                 results = self._build(request)
-                self._host.after_build()
+                if self._host.factories is not None:
+                    self._host.factories.after_build()
             case Attach(_, layout):
                 members = list(self._members.values())
                 self._loop = Loop(members, layout, self._mark, self._host, self._streams)
@@ -131,8 +132,12 @@ class Group:
 
     def _build(self, request: Build) -> list[Any]:
         results: list[Any] = []
-        watch = SharingWatch() if len(self._members) > 1 and request.entropy else None
-        need = None
+        factories, watch = self._host.factories, None
+        if len(self._members) > 1 and request.entropy:
+            watch = SharingWatch(factories.kept() if factories else [])
+        need = factories.obstacle() if factories else None
+        if need and request.may_regroup:
+            return [need]
         distinct: dict[bytes, bytes] = {}  # equal descriptions then pickle as one
         # Unpickling a class resets its attributes, so do all of it before any env exists.
         makers = []
@@ -160,8 +165,8 @@ class Group:
 
     def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
         self._mark[0] = activity.mark_of(activity.BUILD, env_id)
-        if pickled is None:
-            return building.load_factory(self._host.factories.__getitem__, env_id)
+        if pickled is None and self._host.factories is not None:
+            return building.load_factory(self._host.factories.factory, env_id)
         return building.load_factory(pickling.loads, pickled)
 
     def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shmvec._core import Core
 from shmvec._data.info_schema import InfoSchema
-from shmvec._data.messages import Reply
+from shmvec._data.messages import NeedsOwnProcess, Reply
 from shmvec._data.ring import Buffer
 from shmvec._group.awaiting import EventLoop
+
+
+class Factories(Protocol):
+    def factory(self, env_id: int) -> Callable[[], Any]: ...
+
+    def obstacle(self) -> NeedsOwnProcess | None:
+        """Return why envs that share a process would share what their factories capture."""
+
+    def kept(self) -> list[object]:
+        """Return what their copies refer to, and so share."""
+
+    def after_build(self) -> None: ...
 
 
 class Host(NamedTuple):
@@ -22,6 +34,6 @@ class Host(NamedTuple):
     is_callers: bool = False  # whether the process is, and with it the global generators
     streams: bool = False  # whether `publish` delivers at once
     map_ring: Callable[[], Buffer | None] = lambda: None
-    factories: Any = ()  # of the whole pool, where they are here already
-    after_build: Callable[[], None] = lambda: None
+    factories: Factories | None = None  # of the whole pool, where they are here already
+    on_new_thread: Callable[[], None] = lambda: None
     event_loop: EventLoop | None = None  # for a group of one env on a thread

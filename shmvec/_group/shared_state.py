@@ -25,7 +25,7 @@ _SETTINGS_PACKAGES = ("argparse", "types")
 
 def of_process() -> Picture:
     picture: Picture = {f"the variable {name}": value for name, value in os.environ.items()}
-    picture["the working folder"] = os.getcwd()
+    picture["the working folder"] = os.stat(".")[1:3]  # it may have been removed
     if "torch" in sys.modules:
         picture["torch's seed"] = sys.modules["torch"].initial_seed()
     return picture
@@ -42,9 +42,21 @@ def classes_of(env: Any) -> set[type]:
     return set() if env is None else classes_of(wrapped_by(env)).union(type(env).__mro__)
 
 
-def of_own_code(code: Iterable[Any]) -> Picture:
+def own_modules_with(objects: list[object]) -> list[str]:
+    """Return the user's modules that hold any of these objects as data."""
+    wanted = {
+        id(each) for each in objects if not callable(each) and type(each) is not types.ModuleType
+    }
+    spaces = _own(list(sys.modules.values())) if wanted else {}
+    return [
+        name for name, space in spaces.items() if not wanted.isdisjoint(map(id, space.values()))
+    ]
+
+
+def of_own_code(code: Iterable[Any], more_modules: list[str]) -> Picture:
     """The globals and class attributes of the script, and of the user's modules behind `code`."""
-    modules = _own(sys.modules.get(getattr(each, "__module__", "")) for each in code)
+    names = [*more_modules, *(getattr(each, "__module__", "") for each in code)]
+    modules = _own(map(sys.modules.get, names))
     spaces = {"__main__": script.shared_globals()} | modules
     spaces |= _own(_values(spaces))
     classes = [each for each in (*code, *_values(spaces)) if issubclass(type(each), type)]

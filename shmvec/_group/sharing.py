@@ -32,7 +32,9 @@ def global_simulator() -> NeedsOwnProcess | None:
 class SharingWatch:
     """One change of shared state harms nobody, as it may fill a cache. A second one counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: list[object]) -> None:
+        """`kept` are the objects that the factories refer to, and the envs have not copied."""
+        self._homes = shared_state.own_modules_with(kept)
         self._builds = self._steps = 0
         self._waits_on = _children() | _sockets()
         self._code: list[Any] = []  # the first env's classes and factory
@@ -75,7 +77,10 @@ class SharingWatch:
         self._picture = {}
 
     def _changes(self, picture: shared_state.Picture) -> list[str]:
-        before, self._picture = self._picture, picture | shared_state.of_own_code(self._code)
+        before, self._picture = (
+            self._picture,
+            picture | shared_state.of_own_code(self._code, self._homes),
+        )
         return [name for name, now in self._picture.items() if before and before.get(name) != now]
 
 

@@ -117,6 +117,7 @@ class ThreadedGroup:
                 thread.join(0.05)
 
     def _live(self, group: Group, loop: EventLoop, requests: queue.SimpleQueue[Any]) -> None:
+        self._host.on_new_thread()
         while (item := requests.get()) is not None:
             part, job, at = item
             try:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import warnings
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any, NamedTuple
 
 from shmvec import _core
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, combine
-from shmvec._data.messages import Build, Grace, NeedsOwnProcess
-from shmvec._errors import from_signal_handler, lost_envs
-from shmvec._group.building import Description, FactoryNotPortableError
+from shmvec._data.messages import NOT_FORKED, Build, Grace, NeedsOwnProcess
+from shmvec._errors import FactoryNotPortableError, ResourceError, from_signal_handler
+from shmvec._group.building import Description
 from shmvec._group.generators import callers_entropy
 from shmvec._group.sharing import global_simulator
+from shmvec._inherit import fallback
+from shmvec._inherit.inheritance import Start
 from shmvec._pool.history import History
 from shmvec._pool.inbox import Inbox
 from shmvec._pool.ledger import Ledger
@@ -49,41 +51,10 @@ def start(factories: Sequence[Factory], options: PoolOptions) -> Started:
                 f"env_fns[{env_id}] must be a function that returns an env: {factory!r}"
             )
     if options.backend != "shm" or options.num_workers == 0 or options.context is not None:
-        return _start_grouped(factories, options, options.context)
-    from shmvec._transport.shm import forking  # cannot be imported on Windows
-
-    reason = forking.reason_to_start_clean()
-    if reason is None:
-        _log.info("Forking the workers from this process, which is safe now.")
-        return _start_grouped(factories, options, "fork")
-    _log.info("Starting the workers in a clean interpreter, because %s.", reason)
-    try:
-        return _start_grouped(factories, options, "forkserver")
-    except FactoryNotPortableError as error:
-        _warn_of_fork(str(error))
-        return _start_grouped(factories, options, "fork")
-    except Exception as error:
-        if not lost_envs(error) or from_signal_handler(error):
-            raise
-        failure = error
-    try:
-        started = _start_grouped(factories, options, "fork")
-    except Exception as error:
-        raise (error if from_signal_handler(error) else failure) from failure.__cause__
-    try:
-        _warn_of_fork(f"a factory failed in a clean worker and works in a fork ({failure!r})")
-    except BaseException:
-        started.transport.close(Grace.of(None))
-        raise
-    return started
-
-
-def _warn_of_fork(reason: str) -> None:
-    warnings.warn(
-        f"shmvec is forking its workers from this process, because {reason}. Forking is unsafe "
-        "once threads run; pass context='fork' to choose it without this warning.",
-        RuntimeWarning,
-        stacklevel=5,
+        return _start_grouped(factories, options, Start(options.context or "", chosen=True))
+    return fallback.start_by_default(
+        lambda way: _start_grouped(factories, options, way),
+        lambda started: started.transport.close(Grace.of(None)),
     )
 
 
@@ -91,26 +62,40 @@ class _NeedsOwnProcessError(Exception):
     pass
 
 
-def _start_grouped(
-    factories: Sequence[Factory], options: PoolOptions, context: str | None
-) -> Started:
+class _NotForkedError(Exception):
+    pass
+
+
+def _start_grouped(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Started:
     """Start with the default groups, and again with an env in each if the envs need that."""
-    may_regroup = options.num_workers is None and options.backend == "shm" and not options.threaded
+    is_default = options.num_workers is None and options.backend == "shm" and not options.threaded
+    way = way._replace(may_regroup=is_default and _has_room_for(len(factories)))
+    while True:
+        try:
+            if way.may_regroup and (need := global_simulator()):
+                raise _NeedsOwnProcessError(need.reason)
+            return _start(factories, options, way)
+        except _NeedsOwnProcessError as error:
+            _log.info("Giving each env a process of its own, because %s.", str(error))
+            options = dataclasses.replace(options, num_workers=len(factories))
+            way = way._replace(may_regroup=False)
+        except _NotForkedError:
+            _log.info("Each worker imports the envs' modules itself, as that starts threads.")
+            way = way._replace(preloads=False)
+
+
+def _has_room_for(num_workers: int) -> bool:
+    from shmvec._transport.shm import system, wiring  # cannot be imported on Windows
+
     try:
-        if may_regroup and (need := global_simulator()):
-            raise _NeedsOwnProcessError(need.reason)
-        return _start(factories, options, context, may_regroup)
-    except _NeedsOwnProcessError as error:
-        _log.info("Giving each env a process of its own, because %s.", str(error))
-    return _start(
-        factories, dataclasses.replace(options, num_workers=len(factories)), context, False
-    )
+        wiring.check_room(num_workers, system.Features.detect())
+    except ResourceError:
+        return False
+    return True
 
 
-def _start(
-    factories: Sequence[Factory], options: PoolOptions, context: str | None, may_regroup: bool
-) -> Started:
-    transport = _new_transport(factories, options, context)
+def _start(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Started:
+    transport = _new_transport(factories, options, way)
     try:
         inherits = transport.inherits_factories
         pickled = [None] * len(factories) if inherits else _pickle(factories, transport.known)
@@ -120,21 +105,19 @@ def _start(
         entropy = None if transport.in_process else callers_entropy()
         ledger, history = Ledger(transport.core, transport.groups), History(pickled, entropy)
         inbox = Inbox(transport, ledger, history)
-        build = Build(ledger.new_id(), (), entropy, may_regroup)
+        build = Build(ledger.new_id(), (), entropy, way.may_regroup)
         shares = [pickled[group.start : group.stop] for group in transport.groups]
         ledger.ask({worker: build._replace(factories=own) for worker, own in enumerate(shares)})
         for worker, request in ledger.asked.items():
             transport.send(worker, request)
-        descriptions = _await_descriptions(transport, ledger, inbox, may_regroup)
+        descriptions = _await_descriptions(transport, ledger, inbox, way)
         return Started(transport, ledger, history, inbox, descriptions)
     except BaseException:
         transport.close(Grace.of(None))
         raise
 
 
-def _new_transport(
-    factories: Sequence[Factory], options: PoolOptions, context: str | None
-) -> Transport:
+def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Transport:
     core = _core.choose()
     if options.num_workers == 0:
         if options.threaded:
@@ -148,12 +131,12 @@ def _new_transport(
         return RayTransport(
             core, len(factories), options.num_workers, settings, options.step_timeout, threads
         )
-    from shmvec._transport.shm.caller import ShmTransport  # cannot be imported on Windows
+    from shmvec._processes.launcher import Launcher  # these cannot be imported on Windows
+    from shmvec._transport.shm.caller import ShmTransport
 
-    assert context is not None
     wanted = options.num_workers or min(usable_cores(), options.max_concurrency or len(factories))
     groups = split_evenly(len(factories), min(wanted, len(factories)))
-    return ShmTransport(core, groups, context, factories, options.context is not None, threads)
+    return ShmTransport(core, groups, Launcher(factories, way, threads), options.threaded)
 
 
 def _pickle(factories: Sequence[Factory], known: Any) -> Sequence[bytes | None]:
@@ -171,27 +154,28 @@ def _pickle(factories: Sequence[Factory], known: Any) -> Sequence[bytes | None]:
 
 
 def _await_descriptions(
-    transport: Transport, ledger: Ledger, inbox: Inbox, may_regroup: bool
+    transport: Transport, ledger: Ledger, inbox: Inbox, way: Start
 ) -> list[Description]:
     answers: dict[int, Any] = ledger.answers
+    seen, since = None, monotonic()
     while ledger.asked:
-        inbox.absorb(transport.poll(ledger.table, None, 1, False), 0)
-        for own in answers.values() if may_regroup else ():
+        inbox.absorb(transport.poll(ledger.table, way.patience and 0.25, 1, False), 0)
+        for own in answers.values() if way.may_regroup else ():
             if isinstance(own[-1], NeedsOwnProcess):
                 raise _NeedsOwnProcessError(own[-1].reason)
         if failures := [x for own in answers.values() for x in own if isinstance(x, Failure)]:
             raise combine(failures)
         if ledger.deaths:
-            raise ledger.deaths[0]
-    needs = [own.pop() for own in answers.values() if isinstance(own[-1], NeedsOwnProcess)]
-    for need in [need for need in needs if need.changes_results][:1]:
-        warnings.warn(
-            f"Several envs share each worker, but {need.reason}. That can change their results. "
-            f"Pass num_workers={len(ledger.everyone)} to give each env a process of its own.",
-            RuntimeWarning,
-            stacklevel=7,
-        )
-    pickled = [data for _, own in sorted(answers.items()) for data in own]
+            raise _NotForkedError if NOT_FORKED in str(ledger.deaths[0]) else ledger.deaths[0]
+        if way.patience:
+            if (now := [transport.activity(worker) for worker in ledger.asked]) != seen:
+                seen, since = now, monotonic()
+            elif monotonic() > since + way.patience:
+                raise fallback.StuckForkError
+    results = [each for _, own in sorted(answers.items()) for each in own]
+    for need in [x for x in results if isinstance(x, NeedsOwnProcess) and x.changes_results][:1]:
+        fallback.warn_of_sharing(need, len(ledger.everyone))
+    pickled = [each for each in results if isinstance(each, bytes)]
     ledger.take_answers()
     distinct = {data: pickling.loads(data) for data in set(pickled)}
     return [distinct[data] for data in pickled]

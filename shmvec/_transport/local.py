@@ -22,6 +22,25 @@ from shmvec._group.threads import ThreadedGroup
 from shmvec._transport.base import CutOff, Events, Transport
 
 
+class _AsTheyAre:
+    """As in `SyncVectorEnv`, the envs share what their factories capture with the caller."""
+
+    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
+        self._factories = factories
+
+    def factory(self, env_id: int) -> Callable[[], Any]:
+        return self._factories[env_id]
+
+    def obstacle(self) -> None:
+        return None
+
+    def kept(self) -> list[object]:
+        return []
+
+    def after_build(self) -> None:
+        pass
+
+
 class _InProcess(Transport):
     shares_memory = True
     in_process = True
@@ -35,7 +54,7 @@ class _InProcess(Transport):
             *(core, self._replies.put, memoryview(bytearray(len(factories))), {}, {}),
             is_callers=True,
             map_ring=functools.partial(self._memory.__getitem__, 0),
-            factories=factories,
+            factories=_AsTheyAre(factories),
         )
 
     def create_ring(self, size: int) -> Any:

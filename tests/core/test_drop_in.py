@@ -40,7 +40,24 @@ PACKAGE = {
     "gymnasium.register('Maze-v0', 'mazes.env:Maze', kwargs={'name': 5})",
     "env.py": "from tests.envs import Counter\nWALLS = 1\nclass Maze(Counter):\n"
     "    SIZE = 1\n"
-    "    def observe(self, _): return super().observe(0) * 0 + self.name * WALLS * self.SIZE",
+    "    def observe(self, _): return super().observe(0) * 0 + self.name * WALLS * self.SIZE\n"
+    + textwrap.dedent("""
+        import argparse, threading, types
+        SETTINGS, ARGS = types.SimpleNamespace(gravity=1), argparse.Namespace(level=0)
+        LOCK = threading.Lock()
+        loaded, LEVELS, BY_NAME = False, [], {}
+        def load():
+            global loaded
+            with LOCK:
+                if not loaded:
+                    LEVELS.extend({"visits": 0} for _ in range(7))
+                    BY_NAME["first"], loaded = LEVELS[0], True
+        class Loaded(Counter):
+            def observe(self, _, settings=SETTINGS):
+                load()
+                linked = BY_NAME["first"] is LEVELS[0] and settings is SETTINGS
+                parts = len(LEVELS), settings.gravity, ARGS.level, LEVELS[0]["visits"], linked
+                return super().observe(0) * 0 + sum(x * 10**at for at, x in enumerate(parts))"""),
 }
 SCRIPTS = {
     "a global that each factory sets": """
@@ -150,6 +167,84 @@ SCRIPTS = {
             def look(self): return "OMPI_COMM_WORLD_RANK" in os.environ
         def tell_all(): return [x.terminate() for x in psutil.Process().children(True)]
         result = seen([Env] * 4, tell_all)""",
+    "a module's data, whole": """
+        import argparse, mazes.env as own
+        own.load()
+        own.SETTINGS.gravity, own.ARGS.level = 2, 3
+        own.BY_NAME["first"]["visits"] = 4
+        result = seen([own.Loaded] * 4)""",
+    "a module's data that cannot travel": """
+        import mazes.env as own
+        own.load(), own.LEVELS.append(x for x in "an open reader")
+        result = seen([own.Loaded] * 4)""",
+    "a module that only the factory imports": """
+        import mazes.env
+        mazes.env.SETTINGS.gravity = 5
+        def make():
+            from mazes import env
+            return env.Loaded()
+        result = seen([make] * 4)""",
+    "captured simulators, items and views": """
+        class Simulator:
+            time = 0
+            def reset(self): pass
+            def step(self): self.time += 1; return self.time
+        class Env(Shows):
+            def look(self):
+                simulator, tasks, (grid, row) = self.name
+                tasks[0]["visits"] += 1
+                row += 1
+                return simulator.step() + tasks[0]["visits"] + grid.sum()
+        simulator, tasks = Simulator(), [{"visits": 0} for _ in range(10_000)]
+        simulator.time, grid = 10, np.zeros((300, 300))
+        views = grid, grid[1]
+        result = seen([lambda: Env((simulator, tasks, views))] * 4)""",
+    "captures that cannot be copied, or only at great cost": """
+        class Env(Shows):
+            def look(self):
+                return next(self.name) if hasattr(self.name, "send") else self.name.pop()[0]
+        def each(held): return seen([lambda: Env(held)] * 4)
+        result = each(x for x in range(9)) + each([[at] for at in range(300_000)])""",
+    "sentinels, and an object that forwards its attributes": """
+        import dataclasses, functools, types, mazes.env
+        UNSET = object()
+        class Config:
+            def __init__(self, inner): self.inner = inner
+            def __getattr__(self, name): return getattr(self.inner, name)
+        class Env(Shows):
+            def look(self):
+                ours, modules, librarys, config = self.name
+                same = ours is UNSET, modules is mazes.env.SETTINGS, librarys is dataclasses.MISSING
+                return sum(same) + config.gravity
+        config = Config(types.SimpleNamespace(gravity=5))
+        held = UNSET, mazes.env.SETTINGS, dataclasses.MISSING, config
+        result = seen([functools.partial(Env, held)] * 4)""",
+    "a timer's handler": """
+        def give_up(*_): raise TimeoutError
+        timers = signal.SIGALRM, signal.SIGPROF, signal.SIGVTALRM
+        for number in timers: signal.signal(number, give_up)
+        class Env(Shows):
+            def look(self):
+                try:
+                    return signal.raise_signal(self.name) or 0
+                except TimeoutError:
+                    return 1
+        result = seen([lambda number=number: Env(number) for number in timers])""",
+    "a library's settings": """
+        import decimal
+        decimal.getcontext().prec = 3
+        class Env(Shows):
+            def look(self): return decimal.Decimal(1) / 3
+        result = seen([Env] * 2)""",
+    "a late draw, and another bit generator": """
+        from random import random, seed as seed_random
+        np.random.set_bit_generator(np.random.PCG64(1))
+        class Env(Shows):
+            def reset(self, *, seed=None, options=None):
+                np.random.set_bit_generator(np.random.SFC64(seed)), seed_random(seed)
+                return super().reset(seed=seed)
+            def look(self): return np.random.randn() + random()
+        result = seen([Env] * 4)""",
     "a slow close": """
         class Env(Shows):
             look = int

@@ -17,8 +17,8 @@ from shmvec._data.messages import Grace, Reply
 from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._group.host import Host
-from shmvec._group.registry import install_registrations
 from shmvec._group.threads import ThreadedGroup
+from shmvec._inherit.registry import install_registrations
 
 _COLLECT_SECONDS = 1.0
 

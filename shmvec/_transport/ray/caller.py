@@ -21,7 +21,7 @@ from shmvec._core.table import Table
 from shmvec._data import pickling, script
 from shmvec._data.messages import Exited, Grace, Request, Reset, Step
 from shmvec._errors import ClosedError, ResourceError
-from shmvec._group.registry import export_registrations
+from shmvec._inherit.registry import export_registrations
 from shmvec._transport.base import CutOff, Events, Threads, Transport, split_evenly
 from shmvec._transport.ray import cluster
 from shmvec._transport.ray.actor import GroupActor

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import selectors
 import signal
-from collections.abc import Callable, Sequence
+import socket
+from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,18 +19,16 @@ from shmvec._core.wire import Hub
 from shmvec._core.words import FINISHED, MESSAGE, SENT, WHOLE_GROUP
 from shmvec._data import messages
 from shmvec._data.messages import Exited, Grace, Request, Step
+from shmvec._data.pickling import Known
 from shmvec._group import activity
-from shmvec._transport.base import CutOff, Events, Threads, Transport
-from shmvec._transport.shm import signals, system
-from shmvec._transport.shm.bundle import Bundle
+from shmvec._transport.base import CutOff, Events, Transport
+from shmvec._transport.shm import system
 from shmvec._transport.shm.cores import Cores
-from shmvec._transport.shm.launcher import TemplateProcess
-from shmvec._transport.shm.relay import Relay
-from shmvec._transport.shm.surroundings import Surroundings, modules_to_import
-from shmvec._transport.shm.template import AT_ONCE, LOOK, Setup
 from shmvec._transport.shm.wiring import (
     EXIT,
+    LOST_WITH_TEMPLATE,
     STARTED,
+    UNSAFE_TO_FORK,
     WANTED,
     Block,
     Tally,
@@ -39,8 +38,32 @@ from shmvec._transport.shm.wiring import (
 )
 
 _EXIT_CHECK_SECONDS = 0.05  # only the selector shows an exit, so look at it this often anyway
-_LOST_WITH_TEMPLATE = 256 + 255  # in place of an exit code, which only the template could learn
 _NAP_MILLISECONDS = 4  # the core's own sleep, which is cheaper than the selector's
+
+
+class Template(Protocol):
+    """The process that starts and ends the workers; see _processes/launcher.py."""
+
+    socket: socket.socket
+    forks: bool
+
+    def start(self) -> None: ...
+
+    def look(self) -> None: ...
+
+    def end(self, grace: Grace, closing: Callable[[], list[int]] = ...) -> None: ...
+
+    def close(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+class Launcher(Protocol):
+    def prepare(self, wiring: Wiring) -> Known: ...
+
+    def new_template(self) -> Template: ...
+
+    def close(self, in_fork: bool) -> None: ...
 
 
 @dataclasses.dataclass
@@ -60,27 +83,15 @@ class ShmTransport(Transport):
 
     inherits_factories = True
 
-    def __init__(
-        self,
-        core: Core,
-        groups: list[range],
-        context: str,
-        factories: Sequence[Callable[[], Any]],
-        chosen: bool,
-        threads: Threads | None,
-    ) -> None:
-        """The `context` was `chosen` by the user, or else by us."""
+    def __init__(self, core: Core, groups: list[range], launcher: Launcher, threaded: bool) -> None:
         super().__init__(core, groups)
-        self._context, self._chosen = context, chosen
-        self._factories, self._threads = factories, threads
-        self._setup: Any = None
-        self._relay: Relay | None = None
+        self._launcher, self._threaded = launcher, threaded
         self._wiring = Wiring(system.Features.detect(), core)
         self._links: list[_Link] = []
         self._blocks: list[Block] = []
         self._tally: Any = None
         self._hub: Hub
-        self._template: TemplateProcess | None = None
+        self._template: Template | None = None
         self._selector: Any = None
         self._all_connected = False
         self._select_due = 0.0
@@ -90,7 +101,7 @@ class ShmTransport(Transport):
     def start(self) -> None:
         wiring = self._wiring
         with system.standard_streams_taken():
-            wiring.open(self.groups, self._threads is not None)
+            wiring.open(self.groups, self._threaded)
             self._selector = selectors.DefaultSelector()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._tally = Tally(control, len(self.groups))
@@ -105,7 +116,7 @@ class ShmTransport(Transport):
             block.status[WANTED] = 1
         for doorbell in (wiring.reply_bell, wiring.status_bell):
             self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
-        self._setup = self._new_setup()
+        self.known = self._launcher.prepare(wiring)
         self._start_template()
 
     def create_ring(self, size: int) -> Any:
@@ -168,7 +179,7 @@ class ShmTransport(Transport):
         if self._template is None:
             self._start_template()
         else:
-            self._template.order(LOOK)
+            self._template.look()
 
     def recover(self) -> list[int]:
         self._status_changed = True  # its doorbell may have been silenced and not acted on
@@ -214,8 +225,7 @@ class ShmTransport(Transport):
                 [env_id for env_id in states if states[env_id] & activity.CUT_SHORT],
                 [env_id for env_id in states if states[env_id] & activity.OPEN],
             )
-        if self._relay is not None:
-            self._relay.close()
+        self._launcher.close(in_fork=False)
         self._release()
         return cut_off
 
@@ -225,8 +235,7 @@ class ShmTransport(Transport):
             self._wiring = Wiring(self._wiring.features, self.core)
         elif self._template is not None:
             self._template.disown()
-        if self._relay is not None:
-            self._relay.close(in_fork=True)
+        self._launcher.close(in_fork=True)
         self._template = None
         self._release()
 
@@ -237,39 +246,16 @@ class ShmTransport(Transport):
         if self._selector is not None:
             self._selector.close()
         # Mappings go when their last view does, so a batch that the caller keeps stays readable.
-        self._links, self._blocks, self._tally, self._factories = [], [], None, ()
-        self._selector = self._setup = self._relay = self.known = None
+        self._links, self._blocks, self._tally = [], [], None
+        self._selector = self.known = None
         self._wiring.close()
-
-    def _new_setup(self) -> Setup:
-        wiring, forks = self._wiring, self._context == "fork"
-        bundle = Bundle(self._factories, forks, wiring.arrays, copies=not (forks and self._chosen))
-        self.known, modules, surroundings = bundle.known, modules_to_import(bundle), None
-        if not forks:
-            surroundings = Surroundings.of_caller(modules, bundle.known, not self._chosen)
-            if surroundings.routes.need_a_relay:
-                with system.standard_streams_taken():
-                    self._relay = Relay()
-                wiring.relay = self._relay.far_end.fileno()
-        spawn = self._context == "spawn"
-        return Setup(
-            wiring,
-            -1,
-            [],
-            spawn,
-            bundle,
-            self._threads,
-            modules,
-            signals.with_handlers(),
-            surroundings,
-        )
 
     def _start_template(self) -> None:
         with system.standard_streams_taken():
-            self._template = template = TemplateProcess()
-            self._forking = self._context == "fork"
+            self._template = template = self._launcher.new_template()
+            self._forking = template.forks
             try:
-                template.start(self._setup)
+                template.start()
             finally:
                 self._forking = False
         self._selector.register(template.socket, selectors.EVENT_READ)
@@ -330,15 +316,17 @@ class ShmTransport(Transport):
         for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
             self._wiring.unlink_semaphore(worker, link.generation)
             if read_exit_word(block.status[EXIT])[0] != link.generation:
-                block.status[EXIT] = exit_word(link.generation, _LOST_WITH_TEMPLATE)
+                block.status[EXIT] = exit_word(link.generation, LOST_WITH_TEMPLATE)
         template, self._template = self._template, None
         self._selector.unregister(template.socket)
-        template.end(AT_ONCE)
+        template.end(Grace.of(0.0))
         template.close()
 
 
 def _describe_exit(exit_code: int) -> str:
-    if exit_code == _LOST_WITH_TEMPLATE:
+    if exit_code == UNSAFE_TO_FORK:
+        return messages.NOT_FORKED
+    if exit_code == LOST_WITH_TEMPLATE:
         return "was lost with the process that starts the workers, which was killed or crashed"
     if exit_code >= 0:
         return f"exited with code {exit_code}"

@@ -26,6 +26,10 @@ WANTED: Final = 0  # by the caller: the generation that should be running
 STARTED: Final = 1  # by the worker: the generation whose semaphore can be opened
 EXIT: Final = 2  # by the template: the last generation that ended, and its exit code
 
+# In place of an exit code.
+UNSAFE_TO_FORK: Final = 256 + 254  # the worker was never started
+LOST_WITH_TEMPLATE: Final = 256 + 255
+
 _LINE = 64
 
 
@@ -97,17 +101,13 @@ class Wiring:
     control: int = -1
     control_bytes: int = 0
     ring: int = -1  # empty until the workers have reported their spaces
-    arrays: int = -1  # see bundle.py
-    relay: int = -1  # see relay.py
+    arrays: int = -1  # see _inherit/array_file.py
+    relay: int = -1  # see _processes/relay.py
     reply_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009
     status_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009 - a worker has started or ended
 
     def open(self, groups: list[range], threaded: bool) -> None:
-        # Two files for each worker, and two descriptors in the template, which inherits our limit.
-        # Where semaphores are not in /dev/shm, as on macOS, each takes one too.
-        per_worker = 4 if self.features.eventfd else 6
-        system.check_descriptor_room(per_worker * len(groups) + 28)
-        system.check_semaphore_room(2 * len(groups) + 1)
+        check_room(len(groups), self.features)
         self.control = self._own(system.new_segment(self.features))
         self.ring = self._own(system.new_segment(self.features))
         self.arrays = self._own(system.new_file(self.features))
@@ -144,6 +144,13 @@ class Wiring:
     def _own(self, descriptor: int) -> int:
         self.descriptors.add(descriptor)
         return descriptor
+
+
+def check_room(num_workers: int, features: Features) -> None:
+    # Two files for each worker, and two descriptors in the template, which inherits our limit.
+    # Where semaphores are not in /dev/shm, as on macOS, each takes one too.
+    system.check_descriptor_room((4 if features.eventfd else 6) * num_workers + 28)
+    system.check_semaphore_room(2 * num_workers + 1)
 
 
 def _cells(env_ids: range) -> int:

@@ -24,15 +24,17 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, Final
 
-from shmvec._data import script
 from shmvec._data.messages import Grace
+from shmvec._inherit import forking
+from shmvec._inherit.inheritance import Inheritance
+from shmvec._processes import own
+from shmvec._processes.relay import Routes
+from shmvec._processes.signals import Shield
+from shmvec._processes.worker import run_worker
 from shmvec._transport.base import Threads
-from shmvec._transport.shm import forking, system
-from shmvec._transport.shm.bundle import Bundle
-from shmvec._transport.shm.signals import Shield
-from shmvec._transport.shm.surroundings import Surroundings, import_modules
 from shmvec._transport.shm.wiring import (
     EXIT,
+    UNSAFE_TO_FORK,
     WANTED,
     Block,
     Tally,
@@ -40,7 +42,6 @@ from shmvec._transport.shm.wiring import (
     exit_word,
     read_exit_word,
 )
-from shmvec._transport.shm.worker import run_worker
 
 # One order from the caller: a `Grace` with which to close, or LOOK to read the WANTED words.
 ORDER: Final = struct.Struct("dd")
@@ -61,28 +62,33 @@ class Setup:
     orders: int  # a socket to the caller; each side sees the other's end as end-of-file
     command: list[str]  # starts a clean interpreter at `main`
     spawn: bool  # whether each worker is a clean interpreter too
-    factories: Bundle
+    inheritance: Inheritance
     threads: Threads | None
-    modules: list[str]  # to import once
     handled_signals: list[int]  # by the caller, which so decides what they mean for the pool
-    surroundings: Surroundings | None  # for a clean start
+    routes: Routes | None  # for a clean start
 
 
 def main(descriptor: int, *worker: int) -> None:
     """Enter a clean interpreter: as the template, or as a worker if its numbers are given."""
     with open(descriptor, "rb", closefd=False) as file, mmap.mmap(file.fileno(), 0) as content:
         setup: Setup = pickle.loads(content)
-    assert setup.surroundings is not None
+    assert setup.inheritance.surroundings is not None
     for inherited in (descriptor, *setup.wiring.passed_on()):
         os.set_inheritable(inherited, False)
-    setup.surroundings.install_before_imports()
+    setup.inheritance.surroundings.install_before_imports()
     if worker:
         index, generation, template_pid, lifeline = worker
         os.set_inheritable(lifeline, False)
         Shield(setup.handled_signals, setup.wiring.caller_pid).lower_in_forks()
-        _prepare_factories(setup)
+        _open_inheritance(setup, setup.wiring.wires[index].env_ids)
         run_worker(
-            setup.wiring, index, generation, template_pid, lifeline, setup.factories, setup.threads
+            setup.wiring,
+            index,
+            generation,
+            template_pid,
+            lifeline,
+            setup.inheritance,
+            setup.threads,
         )
     else:
         run_template(setup, descriptor)
@@ -96,26 +102,36 @@ def run_template(setup: Setup, setup_file: int) -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # printing from a background group is fine
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # reading the terminal fails, and stops nobody
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    system.name_process("shmvec-template")
+    own.name_process("shmvec-template")
     multiprocessing.current_process().daemon = False  # envs may start processes
     for name in [name for name in os.environ if name.startswith(("OMPI_", "PMI_"))]:
         del os.environ[name]  # or an env that uses MPI would pose as the caller's rank
+    may_start = True
     if not setup.spawn:
+        loaded = len(sys.modules)
         with _ending_with(setup.wiring.caller_pid):
-            _prepare_factories(setup)
-        # The imports may have started something that a fork would break.
-        setup.spawn = setup_file >= 0 and sys.platform == "linux" and bool(forking.hazard(False))
-    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning, "multiprocessing")
+            _open_inheritance(setup, None)
+        # Rule 1 again, as the imports may have started threads.
+        if (
+            sys.platform == "linux"
+            and len(sys.modules) > loaded
+            and setup.inheritance.preloads
+            and forking.hazard()
+        ):
+            setup.spawn = may_start = (
+                setup_file >= 0
+            )  # a fork has nothing to start a clean one from
+    warnings.filterwarnings(
+        "ignore", ".*(use of fork|os.fork.. was called)", module="multiprocessing"
+    )
     gc.freeze()  # a collection would touch, and so copy, the pages that workers share
-    _Template(setup, setup_file, shield).run()
+    _Template(setup, setup_file, shield, may_start).run()
 
 
-def _prepare_factories(setup: Setup) -> None:
-    script.adopt_own_globals()
-    import_modules(setup.modules)
-    if setup.surroundings is not None:
-        setup.surroundings.install_after_imports(setup.wiring.relay)
-    setup.factories.open()
+def _open_inheritance(setup: Setup, env_ids: range | None) -> None:
+    setup.inheritance.open(env_ids)
+    if setup.routes is not None:
+        setup.routes.install(setup.wiring.relay)
 
 
 @contextlib.contextmanager
@@ -162,7 +178,8 @@ class _Child:
 
 
 class _Template:
-    def __init__(self, setup: Setup, file: int, shield: Shield) -> None:
+    def __init__(self, setup: Setup, file: int, shield: Shield, may_start: bool) -> None:
+        self._may_start = may_start
         self._setup = setup
         self._shield = shield
         self._wiring = wiring = setup.wiring
@@ -242,6 +259,9 @@ class _Template:
             if self._closing or worker in self._children or generation <= self._started[worker]:
                 continue
             self._started[worker] = generation
+            if not self._may_start:
+                self._report_exit(worker, generation, UNSAFE_TO_FORK)
+                return True
             process = multiprocessing.get_context("fork").Process(
                 target=self._become_worker,
                 args=(worker, generation, os.getpid()),
@@ -288,6 +308,6 @@ class _Template:
             generation,
             template_pid,
             lifeline,
-            self._setup.factories,
+            self._setup.inheritance,
             self._setup.threads,
         )

@@ -12,15 +12,12 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
 from shmvec._data import pickling, script
+from shmvec._errors import FactoryNotPortableError
 
 # By env id: the fields that Gymnasium reads when it searches, and the pickled spec or why not.
 Registrations: TypeAlias = "dict[str, tuple[dict[str, Any], bytes | str]]"
 
 _SEARCH_FIELDS = ("id", "namespace", "name", "version")
-
-
-class RegistrationError(Exception):
-    """A registration that the caller made cannot be had in this process."""
 
 
 def export_registrations(known: pickling.Known | None = None) -> Registrations:
@@ -81,11 +78,13 @@ class _LazySpec(EnvSpec):
             return fields[name]
         content = fields["_content"]
         if isinstance(content, str):
-            raise RegistrationError(content)
+            raise FactoryNotPortableError(content)
         try:
             spec = pickling.loads(content)
         except Exception as error:
-            raise RegistrationError(f"the registration of {fields['id']}: {error!r}") from error
+            raise FactoryNotPortableError(
+                f"the registration of {fields['id']}: {error!r}"
+            ) from error
         fields.clear()
         fields.update(vars(spec))
         self.__class__ = type(spec)

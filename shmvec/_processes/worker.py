@@ -20,12 +20,12 @@ from shmvec._data.messages import Grace
 from shmvec._errors import ShmvecError
 from shmvec._group import activity
 from shmvec._group.group import Group
-from shmvec._group.host import Host
+from shmvec._group.host import Factories, Host
 from shmvec._group.threads import ThreadedGroup
+from shmvec._processes import own
+from shmvec._processes.thread_limits import limit_this_thread
 from shmvec._transport.base import Threads
-from shmvec._transport.shm import system
 from shmvec._transport.shm.server import Server
-from shmvec._transport.shm.surroundings import check_late_modules
 from shmvec._transport.shm.wiring import STARTED, WANTED, Block, Tally, Wiring
 
 _ORPHAN_CHECK_SECONDS = 0.25
@@ -39,20 +39,20 @@ def run_worker(
     generation: int,
     template_pid: int,
     lifeline: int,
-    factories: Any,
+    factories: Factories,
     threads: Threads | None,
 ) -> None:
     """Serve requests until told to close."""
     _follow_template(wiring, template_pid, lifeline)
     _prepare_for_people()
-    system.keep_freed_memory()
+    own.keep_freed_memory()
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable(sys.__stderr__ or 2)
     wiring.close(keep=wiring.descriptors_of(worker))
     control = mmap.mmap(wiring.control, wiring.control_bytes)
     block = Block(control, wiring.wires[worker])
     block.marks[:] = activity.new_marks(len(block.marks))
-    system.name_process(f"shmvec-w{worker}")
+    own.name_process(f"shmvec-w{worker}")
     block.states[:] = bytes(len(block.states))
     tally = Tally(control, len(wiring.wires))
     server = Server(wiring, worker, generation, control)
@@ -61,14 +61,14 @@ def run_worker(
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
         factories=factories,
-        after_build=check_late_modules,
+        on_new_thread=limit_this_thread,
     )
     env_ids, pid = wiring.wires[worker].env_ids, os.getpid()
     group: Group | ThreadedGroup
     if threads is None:
         group = Group(env_ids, block.marks, host)
     else:
-        system.allow_all_descriptors()  # each env may hold a connection and an event loop
+        own.allow_all_descriptors()  # each env may hold a connection and an event loop
         permits = threads.permits(worker, len(wiring.wires))
         group = ThreadedGroup(env_ids, block.marks, host, server.port.finish, _exit_now, permits)
     _close_when_nudged(group, lambda: tally.closing[0] or block.status[WANTED] != generation)
@@ -90,14 +90,14 @@ def _exit_now(error: BaseException) -> None:
     code = getattr(error, "code", 1)
     if not isinstance(error, SystemExit):
         traceback.print_exception(error)
-    system.flush_streams()
+    own.flush_streams()
     os._exit(code if isinstance(code, int) else int(code is not None))
 
 
 def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
     """The template ends its workers if the caller dies. This covers the template's own death."""
     if wiring.features.death_signal:
-        system.die_with_writer(lifeline)
+        own.die_with_writer(lifeline)
         if os.getppid() != template_pid:
             os._exit(1)
         return
@@ -116,7 +116,7 @@ def _close_when_nudged(group: Group | ThreadedGroup, is_ending: Callable[[], Any
     def on_signal(*_: Any) -> None:
         if os.getpid() == pid and is_ending():
             group.close(_WHEN_NUDGED)
-            system.flush_streams()
+            own.flush_streams()
             os._exit(0)
 
     pid = os.getpid()

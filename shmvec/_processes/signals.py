@@ -9,6 +9,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from shmvec._data.script import TIMER_SIGNALS
+
 # Scripts often set handlers for these only once they have their envs.
 _FROM_SCHEDULERS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 
@@ -23,8 +25,11 @@ class Shield:
     def __init__(self, handled: list[int], caller_pid: int) -> None:
         self._handled, self._caller_pid = {*handled, *with_handlers(), signal.SIGINT}, caller_pid
         fatal = {each for each in _FROM_SCHEDULERS if signal.getsignal(each) == signal.SIG_DFL}
+        # A timer is meant for the process that set it, so an inherited handler stays.
+        timers = {each for each in TIMER_SIGNALS if callable(signal.getsignal(each))}
         self._before = {
-            number: signal.signal(number, self._on_signal) for number in self._handled | fatal
+            number: signal.signal(number, self._on_signal)
+            for number in (self._handled | fatal) - timers
         }
         self._forking = threading.local()
 

@@ -13,33 +13,75 @@ import subprocess
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any, NoReturn
 
 from shmvec._data.messages import Grace
-from shmvec._transport.shm import system, template
-from shmvec._transport.thread_limits import limit_loaded_libraries, thread_limits
+from shmvec._data.pickling import Known
+from shmvec._inherit import forking
+from shmvec._inherit.captures import Factory
+from shmvec._inherit.inheritance import Inheritance, Start
+from shmvec._processes import own, signals, template
+from shmvec._processes.relay import Relay, Routes
+from shmvec._processes.thread_limits import limit_loaded_libraries, thread_limits
+from shmvec._transport.base import Threads
+from shmvec._transport.shm import system
+from shmvec._transport.shm.wiring import Wiring
 
 _REAP_MARGIN_SECONDS = 0.6
+
+
+class Launcher:
+    """Starts the templates of one pool: the first, and another if that is lost."""
+
+    def __init__(self, factories: Sequence[Factory], start: Start, threads: Threads | None) -> None:
+        self._factories, self._start, self._threads = factories, start, threads
+        self._setup: template.Setup | None = None
+        self._relay: Relay | None = None
+
+    def prepare(self, wiring: Wiring) -> Known:
+        groups, start = [wire.env_ids for wire in wiring.wires], self._start
+        inheritance = Inheritance(self._factories, groups, start, wiring.arrays)
+        routes = None if start.context == "fork" else Routes.of_caller()
+        if routes is not None and routes.need_a_relay:
+            with system.standard_streams_taken():
+                self._relay = Relay()
+            wiring.relay = self._relay.far_end.fileno()
+        spawn, handled = start.context == "spawn", signals.with_handlers()
+        self._setup = template.Setup(
+            wiring, -1, [], spawn, inheritance, self._threads, handled, routes
+        )
+        return inheritance.known
+
+    def new_template(self) -> TemplateProcess:
+        assert self._setup is not None
+        return TemplateProcess(self._setup)
+
+    def close(self, in_fork: bool) -> None:
+        if self._relay is not None:
+            self._relay.close(in_fork)
+        self._factories, self._setup, self._relay = (), None, None
 
 
 class TemplateProcess:
     """`socket` becomes readable when the template has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, setup: template.Setup) -> None:
+        self.forks = setup.routes is None
+        self._setup = setup
         self.socket, self._far_end = socket.socketpair()
         self.socket.setblocking(False)
         self._popen: subprocess.Popen[bytes] | None = None
         self._pid: int | None = None
 
-    def start(self, setup: template.Setup) -> None:
-        setup = dataclasses.replace(setup, orders=self._far_end.fileno(), command=_command())
+    def start(self) -> None:
+        setup = dataclasses.replace(self._setup, orders=self._far_end.fileno(), command=_command())
         # The child inherits the mask, which covers it until it has left our process group.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            if setup.surroundings is None:
+            if self.forks:
                 self._fork(setup)
             else:
                 self._execute(setup)
@@ -47,7 +89,11 @@ class TemplateProcess:
             self._far_end.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def order(self, grace: Grace) -> None:
+    def look(self) -> None:
+        """Have it read which generation of each worker is wanted."""
+        self._order(template.LOOK)
+
+    def _order(self, grace: Grace) -> None:
         with contextlib.suppress(OSError):  # it has ended, which the socket will show
             self.socket.send(template.ORDER.pack(*grace), getattr(socket, "MSG_NOSIGNAL", 0))
 
@@ -57,7 +103,7 @@ class TemplateProcess:
         It gets longer for as long as `closing` shows envs inside their own `close`.
         """
         if self._pid is not None:
-            self.order(grace)
+            self._order(grace)
             margin = 2 * template.NUDGE_SECONDS + template.TERMINATE_SECONDS + _REAP_MARGIN_SECONDS
             deadline = monotonic() + grace.stuck + margin
             seen: list[int] = []
@@ -101,7 +147,8 @@ class TemplateProcess:
             self._pid = self._popen.pid
 
     def _fork(self, setup: template.Setup) -> None:
-        system.flush_streams()
+        own.flush_streams()
+        forking.end_idle_pools()  # the user may have chosen the fork, or packing woken one
         with warnings.catch_warnings():  # it counts native threads too, which are idle pools
             warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
             pid = os.fork()
@@ -126,7 +173,7 @@ def _run_forked(setup: template.Setup) -> NoReturn:
 def _command() -> list[str]:
     """Return a command that starts like this interpreter did, but does not run `__main__`."""
     path = [entry for entry in sys.path if isinstance(entry, str)]
-    path.append(str(Path(__file__).parents[3]))  # in case the working folder has changed since
+    path.append(str(Path(__file__).parents[2]))  # in case the working folder has changed since
     code = (
         f"import sys; sys.path[:] = {path!r}; from {template.__name__} import main; "
         "main(*map(int, sys.argv[1:]))"

@@ -1,0 +1,1 @@
+"""What an env inherits from the caller: the four rules of docs/workers.md."""

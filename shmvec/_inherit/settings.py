@@ -1,0 +1,92 @@
+"""Libraries' settings, which a fork would inherit and a clean template has to be told."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from shmvec._data import pickling, script
+from shmvec._errors import NotPicklableError
+from shmvec._inherit.import_hooks import when_imported
+
+_log = logging.getLogger("shmvec")
+
+
+def _set_torch(torch: Any, values: tuple[str, bool, bool, str]) -> None:
+    dtype, deterministic, warn_only, precision = values
+    torch.set_default_dtype(getattr(torch, dtype.removeprefix("torch.")))
+    if deterministic:  # asking costs seconds of imports
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    if precision != torch.get_float32_matmul_precision():
+        torch.set_float32_matmul_precision(precision)
+
+
+def _set_jax(jax: Any, values: dict[str, object]) -> None:
+    own = jax.config.values
+    for name in values.keys() & own.keys():
+        if own[name] != values[name]:
+            jax.config.update(name, values[name])
+
+
+def _plain(values: Any) -> dict[str, object]:
+    return {name: value for name, value in dict.items(values) if script.is_plain(value)}
+
+
+# By module: how to read its settings, and how to set them.
+_LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
+    "sys": (lambda x: x.getrecursionlimit(), lambda x, limit: x.setrecursionlimit(limit)),
+    "decimal": (lambda x: x.getcontext(), lambda x, context: x.setcontext(context)),
+    "numpy": (lambda x: x.geterr(), lambda x, values: x.seterr(**values)),
+    "torch": (
+        lambda x: (
+            *(str(x.get_default_dtype()), x.are_deterministic_algorithms_enabled()),
+            *(x.is_deterministic_algorithms_warn_only_enabled(), x.get_float32_matmul_precision()),
+        ),
+        _set_torch,
+    ),
+    "jax": (lambda x: _plain(x.config.values), _set_jax),
+    "sklearn": (lambda x: x.get_config(), lambda x, values: x.set_config(**values)),
+    "matplotlib": (lambda x: _plain(x.rcParams), lambda x, values: dict.update(x.rcParams, values)),
+    "pandas": (
+        lambda x: x._config.config._global_config,
+        lambda x, values: x._config.config._global_config.update(values),
+    ),
+    "omegaconf": (
+        lambda x: x.basecontainer.BaseContainer._resolvers,
+        lambda x, values: x.basecontainer.BaseContainer._resolvers.update(values),
+    ),
+    "hydra.core.hydra_config": (
+        lambda x: x.HydraConfig.instance().cfg,
+        lambda x, config: setattr(x.HydraConfig.instance(), "cfg", config),
+    ),
+}
+
+
+def read_settings(known: pickling.Known) -> dict[str, bytes | None]:
+    """Return each loaded library's, or None for those that cannot travel."""
+    found: dict[str, bytes | None] = {}
+    for name in _LIBRARIES.keys() & sys.modules.keys():
+        found[name] = None
+        with contextlib.suppress(AttributeError, RuntimeError, NotPicklableError):
+            found[name] = pickling.dumps(_LIBRARIES[name][0](sys.modules[name]), name, known=known)
+    return found
+
+
+def install_settings(settings: dict[str, bytes | None]) -> None:
+    """Each library gets its own as it is imported, so before any code uses it."""
+
+    def install(module: Any) -> None:
+        name = module.__name__
+        try:
+            _LIBRARIES[name][1](module, pickling.loads(settings[name] or b""))
+        except Exception:
+            _log.warning(
+                'The workers lack the settings of %s. If the envs need them, pass context="fork".',
+                name,
+            )
+
+    for name in settings:
+        when_imported(name, install)

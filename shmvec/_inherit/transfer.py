@@ -1,0 +1,305 @@
+"""Rule 3: in a clean start, the data of the user's own modules arrives whole.
+
+It is pickled as one graph with the factories, and put in place once the template has imported those
+modules. The template is then like a fork of the caller. What cannot travel is named.
+"""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import io
+import logging
+import signal
+import sys
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from shmvec._data import pickling, script
+from shmvec._data.faithful import (
+    FaithfulPickler,
+    Memory,
+    is_users_class,
+    reduce_function,
+    state_of,
+    tie_to_other_processes,
+)
+from shmvec._errors import FactoryNotPortableError, from_signal_handler
+from shmvec._inherit.array_file import LARGE_BYTES, ArrayFile, Place
+from shmvec._inherit.captures import Factory
+from shmvec._inherit.survey import Survey
+
+_log = logging.getLogger("shmvec")
+_GYMNASIUMS = ("gymnasium", "gymnasium.core", "gymnasium.wrappers.common")
+_UNNAMED_BYTES = 1 << 20  # of one value that no code of the envs' names, such as a replay buffer
+_MISSING = object()
+
+
+class Path(NamedTuple):
+    """A module's attribute, or one of its classes' or functions'."""
+
+    module: str
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return ".".join((self.module, *self.names))
+
+    def owner(self) -> Any:
+        found = importlib.import_module(self.module)
+        for name in self.names[:-1]:
+            found = vars(found).get(name, _MISSING) if found is not _MISSING else found
+        return found
+
+    def value(self) -> Any:
+        owner, name = self.owner(), self.names[-1]
+        if owner is _MISSING or type(owner) is types.FunctionType:
+            return getattr(owner, name, _MISSING)
+        return vars(owner).get(name, _MISSING)
+
+
+class Transfer:
+    """Made in the caller, and opened in the template. Modules' data goes only `with_modules`."""
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        survey: Survey,
+        known: pickling.Known,
+        arrays: ArrayFile,
+        with_modules: bool,
+    ) -> None:
+        self.own = own = survey.own_modules if with_modules else []
+        self._left: dict[Path, object] = {}  # what cannot travel, in outline
+        self._uncarried = {
+            name: {path: value for path, value in _attributes(name) if script.is_plain(value)}
+            for name, module in list(sys.modules.items())
+            if with_modules and name not in own and script.is_users_module(module)
+        }
+        homes = {key: Path(*home) for key, home in script.module_objects(own=False).items()}
+        anchors: dict[int, Path] = {}
+        values = dict(self._own_data(survey, known, homes, anchors))
+        for name in {*survey.modules, *_GYMNASIUMS}.difference(own) if with_modules else ():
+            values |= _library_changes(name)
+        handlers = {each: signal.getsignal(each) for each in script.TIMER_SIGNALS}
+        handlers = {number: each for number, each in handlers.items() if _is_users_code(each)}
+        file = io.BytesIO()
+        try:
+            sender = _Sender(file, known, arrays, own, homes, anchors)
+            sender.factories = list(factories)
+            graph = values, handlers, sender.factories, survey.classes
+            self._pickled = pickling.dump_with(sender, file, graph)
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
+            raise FactoryNotPortableError(f"a factory cannot be pickled: {error}") from error
+
+    def open(self, arrays: ArrayFile) -> tuple[list[Factory], list[type], dict[int, Any]]:
+        """Return the factories, their classes and the timers' handlers, and set modules' data."""
+        read, pickled, self._pickled = arrays.reader(stays_unchanged=True), self._pickled, b""
+        try:
+            values, handlers, factories, classes = pickling.loads(
+                pickled, lambda found: read(found) if type(found) is Place else found.value()
+            )
+        except Exception as error:
+            raise FactoryNotPortableError(
+                f"a worker cannot unpickle a factory: {error!r}"
+            ) from error
+        for path, outline in self._left.items():
+            if _outline(path.value()) != outline:
+                raise FactoryNotPortableError(f"{path} cannot be pickled, and no import makes it")
+        for path, value in values.items():
+            if (owner := path.owner()) is not _MISSING and not _is_same(path.value(), value):
+                setattr(owner, path.names[-1], value)
+        self._uncarried = {k: v for k, v in self._uncarried.items() if k not in sys.modules}
+        return factories, classes, handlers
+
+    def check_late_modules(self) -> None:
+        """After the build: name the changes to a module that a factory found in some other way."""
+        for name in [name for name in self._uncarried if name in sys.modules]:
+            values = self._uncarried.pop(name).items()
+            if changed := [
+                str(path) for path, value in values if not _is_same(path.value(), value)
+            ]:
+                _log.warning(
+                    "These have other values in this worker than in your process: %s. If you "
+                    'changed them, pass context="fork", or set them in the factory.',
+                    ", ".join(changed),
+                )
+
+    def _own_data(
+        self,
+        survey: Survey,
+        known: pickling.Known,
+        homes: dict[int, Path],
+        anchors: dict[int, Path],
+    ) -> Iterator[tuple[Path, object]]:
+        """Yield what travels. What stays as its import made it goes into `anchors`."""
+        found = [pair for name in self.own for pair in _attributes(name)]
+        for path, value in found:
+            if type(value) is object or (id(value) in homes and not script.is_plain_atom(value)):
+                anchors.setdefault(id(value), path)
+        for path, value in found:
+            is_named = path.names[-1] in survey.words or path.names[-1].startswith("__")
+            if anchors.get(id(value)) == path:
+                continue
+            try:
+                if not script.is_plain_atom(value):
+                    file = pickling.LimitedFile(_UNNAMED_BYTES)
+                    _Sender(file, known, None, self.own, homes, anchors).dump(value)
+            except pickling.TooLargeError:
+                if not is_named:
+                    continue
+            except Exception as error:
+                if from_signal_handler(error):
+                    raise
+                anchors.setdefault(id(value), path)
+                if is_named:
+                    self._left[path] = _outline(value)
+                continue
+            yield path, value
+
+
+def _attributes(module: str) -> Iterator[tuple[Path, Any]]:
+    """Yield a module's data, its classes' and its functions' defaults, and any replaced code."""
+
+    def within(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[Path, Any]]:
+        for name, value in list(vars(owner).items()):
+            path, kind = Path(module, (*names, name)), type(value)
+            if kind is types.FunctionType and (_is_the_scripts(value) or value.__name__ != name):
+                yield path, value
+            elif kind is types.FunctionType and value.__module__ == module:
+                for part in ("__defaults__", "__kwdefaults__"):
+                    if getattr(value, part) and not script.is_plain(getattr(value, part)):
+                        yield Path(module, (*path.names, part)), getattr(value, part)
+            elif issubclass(kind, type):
+                is_here = value.__module__ == module and value.__qualname__ == ".".join(path.names)
+                if is_here and not issubclass(value, enum.Enum):
+                    yield from within(value, path.names)
+                elif not is_here and value.__name__ != name and not name.startswith("__"):
+                    yield path, value
+            elif not (str(name).startswith(("__", "_abc_")) or _is_machinery(kind)):
+                yield path, value
+
+    return within(sys.modules[module], ()) if module in sys.modules else iter(())
+
+
+def _is_machinery(kind: type) -> bool:
+    return hasattr(kind, "__get__") or issubclass(kind, types.ModuleType)
+
+
+def _library_changes(module: str) -> dict[Path, object]:
+    """Of an env's library, only public constants and the script's own functions travel."""
+    if module.partition(".")[0] in (
+        "__main__",
+        "numpy",
+        "torch",
+        "shmvec",
+        *sys.stdlib_module_names,
+    ):
+        return {}
+    return {
+        path: value
+        for path, value in _attributes(module)
+        if _is_the_scripts(value) or (not path.names[-1].startswith("_") and script.is_plain(value))
+    }
+
+
+def _is_the_scripts(value: object) -> bool:
+    return type(value) is types.FunctionType and value.__globals__ is script.own_globals()
+
+
+def _is_users_code(value: object) -> bool:
+    module = sys.modules.get(getattr(getattr(value, "func", value), "__module__", ""))
+    return module is sys.modules["__main__"] or script.is_users_module(module)
+
+
+def _is_same(own: object, callers: object) -> bool:
+    if own is callers:
+        return True
+    return type(own) is type(callers) and script.is_plain_atom(own) and own == callers
+
+
+def _outline(value: object, depth: int = 0) -> object:
+    """Return what two processes can compare of a value that cannot be pickled."""
+    kind = type(value)
+    if script.is_plain_atom(value):
+        return repr(value)
+    if kind.__module__.startswith("multiprocessing") or (
+        tie_to_other_processes(value) and kind.__name__ != "memmap"
+    ):
+        return id(value), "of one process"
+    parts: Iterable[object] = ()
+    if isinstance(value, dict | list | tuple) and depth < 3:
+        parts = value.values() if isinstance(value, dict) else value
+    elif (is_users_class(kind) or kind.__name__.endswith("Namespace")) and depth < 3:
+        parts = (state_of(value)[0] or {}).values()
+    return kind.__name__, [_outline(part, depth + 1) for part in parts]
+
+
+class _Space(NamedTuple):
+    """Unpickles as a module's globals."""
+
+    module: str
+
+    def value(self) -> dict[str, object]:
+        return vars(importlib.import_module(self.module))
+
+
+class _Sender(FaithfulPickler):
+    """Without `arrays` it only tries, and charges the file for what it would have stored."""
+
+    def __init__(
+        self,
+        file: io.BytesIO,
+        known: pickling.Known,
+        arrays: ArrayFile | None,
+        own: list[str],
+        homes: dict[int, Path],
+        anchors: dict[int, Path],
+    ) -> None:
+        super().__init__(file, pickling.Known({}, known.script))
+        self._arrays, self._own, self._homes, self._anchors = arrays, own, homes, anchors
+        self._places: dict[int, Place] = {}
+        self._stored = 0
+        self.factories: list[Factory] = []
+
+    def persistent_id(self, obj: Any) -> Place | Path | _Space | None:
+        if (
+            obj is self.factories
+        ):  # a lock that is no module's is meant to be shared with the caller
+            self.renews_locks = False
+        if type(obj) is _SpaceOf:
+            return _Space(obj.module)
+        if type(obj) is Memory and len(obj.content) >= LARGE_BYTES:
+            if id(obj) not in self._places:
+                self._stored += len(obj.content)
+                if self._arrays is None and self._stored > _UNNAMED_BYTES:
+                    raise pickling.TooLargeError
+                self._places[id(obj)] = (
+                    self._arrays.place(obj.content) if self._arrays else Place(0, 0)
+                )
+            return self._places[id(obj)]
+        if id(obj) in self._homes and _is_sentinel(obj):
+            return self._homes[id(obj)]
+        return self._anchors.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if reason := tie_to_other_processes(obj):
+            raise TypeError(f"it holds {reason}, which belongs to this process")
+        reduced = super().reducer_override(obj)
+        by_value = type(obj) is types.FunctionType and reduced is not NotImplemented
+        if by_value and (module := obj.__globals__.get("__name__")) in self._own:
+            return reduce_function(obj, _SpaceOf(module))
+        return reduced
+
+
+class _SpaceOf:
+    def __init__(self, module: str) -> None:
+        self.module = module
+
+
+def _is_sentinel(obj: object) -> bool:
+    kind = type(obj)
+    is_bare = kind.__new__ is object.__new__ and not issubclass(kind, type)
+    return is_bare and not any(state_of(obj))

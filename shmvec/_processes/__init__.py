@@ -1,0 +1,1 @@
+"""Starting, watching and ending the template and the workers."""

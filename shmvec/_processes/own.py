@@ -1,0 +1,47 @@
+"""What a template or a worker does to its own process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+
+
+def die_with_writer(pipe: int) -> None:
+    """Have Linux kill this whole process group as soon as a pipe has no writer left."""
+    import fcntl
+
+    own = os.open(f"/proc/self/fd/{pipe}", os.O_RDONLY | os.O_NONBLOCK)  # an owner of its own
+    fcntl.fcntl(own, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def name_process(name: str) -> None:
+    """For `top`, which shows 15 characters."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)
+
+
+def keep_freed_memory() -> None:
+    """Spare an env the page faults of temporary arrays that go back to the system after each step.
+
+    glibc keeps up to twice the size of the largest block that it has seen freed. This one's pages
+    are never touched.
+    """
+    bytes(8 << 20)
+
+
+def allow_all_descriptors() -> None:
+    import resource
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
