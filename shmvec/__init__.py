@@ -1,16 +1,15 @@
 """Run reinforcement-learning environments in parallel, through shared memory."""
 
 from shmvec import wrappers
+from shmvec._episodes.passes import EpisodeResult
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
+from shmvec._evaluate.evaluate import evaluate
 from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
-from shmvec._vector.batch import Batch
+from shmvec._vector.batch import Batch, Transitions
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec.wrappers._evaluate import evaluate
-from shmvec.wrappers._pass import EpisodeResult
-from shmvec.wrappers._transitions import Transitions
 
 __version__ = "0.2.0"
 

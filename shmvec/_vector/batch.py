@@ -1,4 +1,4 @@
-"""What first-k stepping returns."""
+"""The batches that users get."""
 
 from __future__ import annotations
 
@@ -52,3 +52,25 @@ class Batch:
         fields["env_ids"], fields["obs"], fields["rewards"] = env_ids, obs, rewards
         fields["terminated"], fields["truncated"] = terminated, truncated
         fields["first"], fields["infos"] = first, infos
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transitions:
+    """One row for each real step, in the order of completion.
+
+    Attributes:
+        next_obs: The final observation where the episode ended, in every autoreset mode.
+        extras: What was sent along with each action.
+    """
+
+    env_ids: NDArray[Any]
+    obs: Any
+    actions: Any
+    rewards: NDArray[Any]
+    next_obs: Any
+    terminated: NDArray[Any]
+    truncated: NDArray[Any]
+    extras: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.env_ids)

@@ -20,9 +20,9 @@ from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, spaces
+from shmvec._vector.batch_rows import take_actions
 from shmvec._vector.env import StepResult
 from shmvec.adapters import _atari, _tasks
-from shmvec.wrappers._rows import take_actions
 
 __all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
 

@@ -11,12 +11,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from shmvec._data.trees import Array, Tree
 from shmvec._errors import from_signal_handler, lose, lost_envs, still_in_flight
 from shmvec._pool.options import check_count
-from shmvec._vector import arguments
+from shmvec._vector import arguments, batch_rows
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
+from shmvec._vector.batch_rows import lost_rows
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec.wrappers import _rows
-from shmvec.wrappers._tracking import tracker_for
+from shmvec._vector.tracking import tracker_for
 
 _Self = TypeVar("_Self")
 _Base: Any = VectorWrapper  # its type parameters differ between Gymnasium's versions
@@ -252,8 +252,8 @@ class BatchWrapper(Wrapper):
             if not keeps_good_rows or good.all():
                 lose(error, batch.env_ids.tolist())
             elif good.any():
-                kept = _rows.take(self._inner_tree, batch, good.nonzero()[0])
-                self._kept = _rows.join(self._inner_tree, [kept, *filter(None, [self._kept])])
+                kept = batch_rows.take(self._inner_tree, batch, good.nonzero()[0])
+                self._kept = batch_rows.join(self._inner_tree, [kept, *filter(None, [self._kept])])
             raise
         if follows_rows:
             self._tracker.note_seen(ids)
@@ -265,10 +265,10 @@ class BatchWrapper(Wrapper):
         assert kept is not None
         count = len(kept.env_ids)
         if k is not None and k < count:
-            self._kept = _rows.take(tree, kept, np.arange(k, count))
-            return _rows.take(tree, kept, np.arange(k))
+            self._kept = batch_rows.take(tree, kept, np.arange(k, count))
+            return batch_rows.take(tree, kept, np.arange(k))
         more = len(self.env.in_flight) if k is None else k - count
-        batch = _rows.join(tree, [kept, self.env.recv(more, timeout)]) if more else kept
+        batch = batch_rows.join(tree, [kept, self.env.recv(more, timeout)]) if more else kept
         self._kept = None
         return batch
 
@@ -285,22 +285,3 @@ class BatchWrapper(Wrapper):
 
 def is_interrupt(error: BaseException) -> bool:
     return not isinstance(error, Exception) or from_signal_handler(error)
-
-
-def final_rows(batch: Batch) -> Array | None:
-    """Return which rows have a `final_obs`, or None if none has.
-
-    ale-py gives one for every row as soon as any has ended, and no mask.
-    """
-    if "final_obs" not in batch.infos:
-        return None
-    ended: Array = _rows.as_numpy(batch.terminated | batch.truncated)
-    return ended & _rows.as_numpy(batch.infos.get("_final_obs", ended))
-
-
-def lost_rows(batch: Batch) -> Array | None:
-    """Return which rows only report an episode lost to a fault, or None if none does."""
-    if "restarted" not in batch.infos:
-        return None
-    lost: Array = _rows.as_numpy(batch.truncated) & batch.infos["restarted"].astype(np.bool_)
-    return lost

@@ -11,8 +11,8 @@ from gymnasium.vector import VectorEnv
 
 from shmvec._data.trees import Array
 from shmvec._vector.batch import Batch
+from shmvec._vector.batch_rows import as_numpy
 from shmvec.wrappers._base import BatchWrapper, layers
-from shmvec.wrappers._rows import as_numpy
 
 _KEPT_EPISODES = 100
 

@@ -15,6 +15,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._data.trees import Array, Tree
+from shmvec._episodes import state as saved_state
+from shmvec._episodes.dataset import Shard
+from shmvec._episodes.passes import NO_SAMPLE, Episode, EpisodeResult, Key, Pass
 from shmvec._errors import (
     BadValueError,
     ReentryError,
@@ -25,14 +28,11 @@ from shmvec._errors import (
     was_restarted,
 )
 from shmvec._pool.options import check_count, check_env_ids, check_timeout, deadline_of
-from shmvec._vector import arguments
+from shmvec._vector import arguments, batch_rows
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import StepResult
-from shmvec.wrappers import _rows, _state
 from shmvec.wrappers._base import Wrapper, is_interrupt, layers, require_single_rows
-from shmvec.wrappers._dataset import Shard
 from shmvec.wrappers._episode_statistics import RecordEpisodeStatistics
-from shmvec.wrappers._pass import NO_SAMPLE, Episode, EpisodeResult, Key, Pass
 
 _log = logging.getLogger("shmvec")
 LABELS: Final = ("sample_index", "sample_repeat", "active")
@@ -103,7 +103,7 @@ class FiniteEpisodes(Wrapper):
         self._results: dict[Key, EpisodeResult] = {}
         self._resuming = False
         self._in_flight = np.zeros(0, np.bool_)  # by env, once a pass has begun
-        self._numbers = np.zeros(self.num_envs, np.int64)  # see _tracking.py
+        self._numbers = np.zeros(self.num_envs, np.int64)  # see _vector/tracking.py
         self._first: Array
         self._held: dict[int, Batch] = {}  # same-step mode: last rows that wait for their reset
         self._shown: Any = None  # each env's latest observation
@@ -127,11 +127,11 @@ class FiniteEpisodes(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what it takes to resume this pass. Unfinished episodes will start again."""
-        return _state.dump(self._seed, self._identity(), self.results)
+        return saved_state.dump(self._seed, self._identity(), self.results)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `reset` or `send_reset` resume a pass over the same dataset."""
-        self._seed, self._results = _state.load(state, self._identity())
+        self._seed, self._results = saved_state.load(state, self._identity())
         self._resuming, self._pass, self._in_flight[:] = True, None, False
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -177,7 +177,7 @@ class FiniteEpisodes(Wrapper):
         checked = self._split(actions, len(ids))
         broken = running & np.isin(index, list(self._broken))
         rows = (running & ~broken).nonzero()[0]
-        self._step(_rows.take_actions(self._action_tree, checked, rows), index[rows])
+        self._step(batch_rows.take_actions(self._action_tree, checked, rows), index[rows])
         self._report_lost(index[broken].tolist())
         self._start(index[~running].tolist())
 
@@ -200,10 +200,12 @@ class FiniteEpisodes(Wrapper):
     def _row_numbers(self) -> Array:
         return self._numbers
 
-    def _identity(self) -> _state.Identity:
+    def _identity(self) -> saved_state.Identity:
         shard = self._shard
         size = shard.dataset_size()
-        return _state.Identity(shard.rank, shard.world_size, size, self._repeats, self._max_steps)
+        return saved_state.Identity(
+            shard.rank, shard.world_size, size, self._repeats, self._max_steps
+        )
 
     def _begin_pass(self, seed: Any, options: Any) -> None:
         if seed is not None and not isinstance(seed, numbers.Integral):
@@ -316,14 +318,14 @@ class FiniteEpisodes(Wrapper):
             ids, self._unreported = self._unreported[:count], self._unreported[count:]
             no, obs = (
                 np.zeros(len(ids), np.bool_),
-                _rows.blank_obs(self.single_observation_space, len(ids)),
+                batch_rows.blank_obs(self.single_observation_space, len(ids)),
             )
             infos = {"restarted": ~no, "_restarted": ~no} if ids else {}
             lost = Batch(
                 np.array(ids, np.int64), obs, np.zeros(len(ids)), no, ~no, no.copy(), infos
             )
             parts.append(lost)
-        return parts[0] if len(parts) == 1 else _rows.join(self._tree, parts)
+        return parts[0] if len(parts) == 1 else batch_rows.join(self._tree, parts)
 
     def _report_lost(self, env_ids: list[int]) -> None:
         self._unreported += env_ids
@@ -338,10 +340,10 @@ class FiniteEpisodes(Wrapper):
             ids = batch.env_ids.tolist()
             special = np.isin(ids, [*ended, *self._held])
             plain = (~special).nonzero()[0]
-            done = [_rows.take(self._tree, batch, plain) if special.any() else batch]
+            done = [batch_rows.take(self._tree, batch, plain) if special.any() else batch]
             restarted = self._start(ended)
             for row in special.nonzero()[0]:
-                single = _rows.take(self._tree, batch, np.array([row]))
+                single = batch_rows.take(self._tree, batch, np.array([row]))
                 if ids[row] in restarted:
                     self._held[ids[row]] = single
                 elif ids[row] in ended:
@@ -351,11 +353,11 @@ class FiniteEpisodes(Wrapper):
             parts += done
             count -= sum(len(part.env_ids) for part in done)
             if count == 0 or left == 0.0:
-                return _rows.join(self._tree, parts)
+                return batch_rows.join(self._tree, parts)
 
     def _with_reset(self, last: Batch, first: Batch | None) -> Batch:
         """Return an episode's last row with the next one's observation, if there is a next."""
-        finals = _rows.single_observations(self._tree, last.obs, np.array([0]), 1)
+        finals = batch_rows.single_observations(self._tree, last.obs, np.array([0]), 1)
         infos = {} if first is None else first.infos
         infos |= {"final_obs": finals, "final_info": last.infos}
         infos |= {"_final_obs": np.ones(1, np.bool_), "_final_info": np.ones(1, np.bool_)}
@@ -367,21 +369,21 @@ class FiniteEpisodes(Wrapper):
     def _lock_step_result(self) -> StepResult:
         batch, size = self.recv(), self.num_envs
         ids = batch.env_ids
-        self._first = _rows.spread(batch.first, ids, size)
+        self._first = batch_rows.spread(batch.first, ids, size)
         self._numbers += 1  # padding is a row too
         self._numbers[ids] -= 1
         if self._shown is None:
-            self._shown = _rows.blank_obs(self.single_observation_space, size)
+            self._shown = batch_rows.blank_obs(self.single_observation_space, size)
         places = np.arange(size)
         places[ids] = np.arange(size, size + len(ids))
-        both = _rows.join_obs(self._tree, [self._shown, batch.obs])
-        self._shown, obs = (_rows.take_obs(self._tree, both, places) for _ in range(2))
-        infos = _rows.spread(batch.infos, ids, size)
-        active = _rows.spread(np.ones(len(ids), np.bool_), ids, size)
+        both = batch_rows.join_obs(self._tree, [self._shown, batch.obs])
+        self._shown, obs = (batch_rows.take_obs(self._tree, both, places) for _ in range(2))
+        infos = batch_rows.spread(batch.infos, ids, size)
+        active = batch_rows.spread(np.ones(len(ids), np.bool_), ids, size)
         index, repeat = (infos.pop(key, np.zeros(size, np.int64)) for key in LABELS[:2])
         _label(infos, np.where(active, index, NO_SAMPLE), repeat)
         rewards, terminated, truncated = (
-            _rows.spread(each, ids, size)
+            batch_rows.spread(each, ids, size)
             for each in (batch.rewards, batch.terminated, batch.truncated)
         )
         return obs, rewards, terminated, truncated, infos

@@ -19,14 +19,13 @@ from shmvec._errors import (
     lost_envs,
     still_in_flight,
 )
+from shmvec._model.dynamics import Dynamics, add_non_finite, column
+from shmvec._model.real_envs import RealEnvs
 from shmvec._pool.options import check_count, check_env_ids, check_timeout
-from shmvec._vector import arguments
+from shmvec._vector import arguments, batch_rows
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
-from shmvec.wrappers import _rows
 from shmvec.wrappers._base import BatchWrapper, Wrapper, is_interrupt, layers, require_single_rows
-from shmvec.wrappers._dynamics import Dynamics, add_non_finite, column
-from shmvec.wrappers._real_envs import RealEnvs
 
 _NEED_REAL_STEPS = (
     "FiniteEpisodes",
@@ -183,7 +182,7 @@ class ModelRollout(Wrapper):
             for row, own in zip(rows, arguments.seeds_for(seed, rows.tolist()), strict=True):
                 seeds[row] = own
             infos = self._restart(rows, None if seed is None else seeds, options)
-            self._queue_starts(rows, _rows.take_infos(infos, rows))
+            self._queue_starts(rows, batch_rows.take_infos(infos, rows))
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Step these rows at once, with one model call. The results wait for `recv`."""
@@ -202,12 +201,12 @@ class ModelRollout(Wrapper):
             raise NotInFlightError(f"cannot wait for {k} rows: only {waiting} are in flight")
         if not self._queue:
             self._queue_starts(self._everyone[:0], {})
-        batch = _rows.join(self._tree, self._queue)
+        batch = batch_rows.join(self._tree, self._queue)
         self._queue.clear()
         if k is None or k == waiting:
             return batch
-        self._queue.append(_rows.take(self._tree, batch, np.arange(k, waiting)))
-        return _rows.take(self._tree, batch, np.arange(k))
+        self._queue.append(batch_rows.take(self._tree, batch, np.arange(k, waiting)))
+        return batch_rows.take(self._tree, batch, np.arange(k))
 
     def close(self, **kwargs: Any) -> None:
         self._real.close()
@@ -241,7 +240,7 @@ class ModelRollout(Wrapper):
             self._size, self._everyone = size, np.arange(size)
             self.observation_space = batch_space(self.single_observation_space, size)
             self.action_space = batch_space(self.single_action_space, size)
-            self._numbers = np.zeros(size, np.int64)  # see _tracking.py
+            self._numbers = np.zeros(size, np.int64)  # see _vector/tracking.py
             self._horizons = np.resize(self._limits, size)
         self._state = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._tree.leaves]
         self._steps = np.full(size, -1)  # negative until a row is reset
@@ -288,7 +287,7 @@ class ModelRollout(Wrapper):
         return {}
 
     def _begin_from_real(self, rows: Array, seed: Any, options: Any) -> dict[str, Any]:
-        mask = _rows.spread(np.ones(len(rows), np.bool_), rows, self._size)
+        mask = batch_rows.spread(np.ones(len(rows), np.bool_), rows, self._size)
         # A masked reset keeps the other envs' random streams where the real ones would be.
         if not mask.all() and self._real.were_reset:
             options = {**(options or {}), "reset_mask": mask}
@@ -330,14 +329,16 @@ class ModelRollout(Wrapper):
             anew = terminated | truncated
             if anew.any():
                 ended = np.flatnonzero(anew)
-                finals = _rows.single_observations(
+                finals = batch_rows.single_observations(
                     self._tree, self._tree.unflatten(leaves), ended, len(rows)
                 )
-                final_info = _rows.spread(_rows.take_infos(infos, ended), ended, len(rows))
+                final_info = batch_rows.spread(
+                    batch_rows.take_infos(infos, ended), ended, len(rows)
+                )
                 infos |= {"final_obs": finals, "_final_obs": anew.copy()}
                 infos |= {"final_info": final_info, "_final_info": anew.copy()}
         if anew.any():
-            infos |= _rows.take_infos(self._restart(rows[anew]), rows)
+            infos |= batch_rows.take_infos(self._restart(rows[anew]), rows)
             self._numbers[rows[anew]] -= 1  # the start is part of the same row
             leaves = [state[rows] for state in self._state]
         obs = self._tree.unflatten(leaves)

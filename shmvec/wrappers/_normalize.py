@@ -13,12 +13,12 @@ from gymnasium.vector.utils import batch_space
 
 from shmvec._data.trees import FIXED_SPACES, Array, Path, name_path, walk
 from shmvec._errors import is_number
+from shmvec._statistics import statistics as _statistics
+from shmvec._statistics.moments import require_finite
+from shmvec._statistics.statistics import FilePath, Statistics
 from shmvec._vector.batch import Batch
-from shmvec.wrappers import _statistics
-from shmvec.wrappers._base import BatchWrapper, final_rows, lost_rows
-from shmvec.wrappers._moments import require_finite
-from shmvec.wrappers._rows import as_numpy
-from shmvec.wrappers._statistics import FilePath, Statistics
+from shmvec._vector.batch_rows import as_numpy, final_rows, lost_rows
+from shmvec.wrappers._base import BatchWrapper
 
 
 class Normalizer(BatchWrapper):

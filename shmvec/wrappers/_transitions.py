@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,35 +11,13 @@ from gymnasium.vector import VectorEnv
 
 from shmvec._data.actions import LeafBatches
 from shmvec._data.trees import Array, Tree, is_tensor
-from shmvec._vector import arguments
-from shmvec._vector.batch import Batch
+from shmvec._vector import arguments, batch_rows
+from shmvec._vector.batch import Batch, Transitions
+from shmvec._vector.batch_rows import final_rows
 from shmvec._vector.env import StepResult
-from shmvec.wrappers import _rows
-from shmvec.wrappers._base import BatchWrapper, final_rows
+from shmvec.wrappers._base import BatchWrapper
 
 _NOWHERE = -1
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Transitions:
-    """One row for each real step, in the order of completion.
-
-    Attributes:
-        next_obs: The final observation where the episode ended, in every autoreset mode.
-        extras: What was sent along with each action.
-    """
-
-    env_ids: Array
-    obs: Any
-    actions: Any
-    rewards: Array
-    next_obs: Any
-    terminated: Array
-    truncated: Array
-    extras: dict[str, Any]
-
-    def __len__(self) -> int:
-        return len(self.env_ids)
 
 
 class _Log:
@@ -57,8 +34,10 @@ class _Log:
     def cut(self, kept: Array, *wanted: Array) -> tuple[_Log, Array, list[list[Any]]]:
         """Return a log of only the `kept` places, their new places, and the `wanted` leaves."""
         columns = zip(*(leaves for _, leaves in self.batches), strict=True)
-        leaves, live = [_rows.join_leaves(parts) for parts in columns], kept != _NOWHERE
-        found = [[_rows.take_leaf(leaf, at) for leaf in leaves] for at in (kept[live], *wanted)]
+        leaves, live = [batch_rows.join_leaves(parts) for parts in columns], kept != _NOWHERE
+        found = [
+            [batch_rows.take_leaf(leaf, at) for leaf in leaves] for at in (kept[live], *wanted)
+        ]
         rest, places = _Log(), kept.copy()
         if live.any():
             places[live] = rest.add(found[0], int(live.sum()))
@@ -101,7 +80,7 @@ class RecordTransitions(BatchWrapper):
         """Return the transitions that were completed since the last `take`."""
         if not self._steps:
             return self._none()
-        columns = [_rows.join_leaves(column) for column in zip(*self._steps, strict=True)]
+        columns = [batch_rows.join_leaves(column) for column in zip(*self._steps, strict=True)]
         ids, rewards, terminated, truncated, before, after, sent = columns
         observations, shown_at, (obs, next_obs) = self._observations.cut(
             self._shown_at, before, after
@@ -124,12 +103,12 @@ class RecordTransitions(BatchWrapper):
             self._note_sent(ids, *self._before_sending)
         self._before_sending = None
         leaves = self._inner_tree.flatten(batch.obs, "observation")
-        shown = after = self._observations.add(list(map(_rows.copy_leaf, leaves)), len(ids))
+        shown = after = self._observations.add(list(map(batch_rows.copy_leaf, leaves)), len(ids))
         if (final := final_rows(batch)) is not None:
             ended = final.nonzero()[0]
             finals = [self._inner_tree.flatten(infos["final_obs"][at], "final_obs") for at in ended]
             after = shown.copy()
-            stacked = [_rows.stack_like(*each) for each in zip(leaves, zip(*finals))]  # noqa: B905
+            stacked = [batch_rows.stack_like(*each) for each in zip(leaves, zip(*finals))]  # noqa: B905
             after[ended] = self._observations.add(stacked, len(ended)) if len(ended) else 0
         before, sent = self._shown_at[ids], self._sent_at[ids]
         rows = (self._stepped_rows(batch) & (before != _NOWHERE) & (sent != _NOWHERE)).nonzero()[0]
@@ -157,7 +136,7 @@ class RecordTransitions(BatchWrapper):
         if extras is not None and not isinstance(extras, Mapping):
             raise TypeError(f"extras must be a dict with a row for each action, not {extras!r}")
         if is_tensor(actions) and len(actions) == count:
-            leaves = [_rows.copy_leaf(actions)]
+            leaves = [batch_rows.copy_leaf(actions)]
         else:
             split = self._split(actions, count)
             parts = split.leaves if type(split) is LeafBatches else [split]
@@ -204,8 +183,8 @@ class RecordTransitions(BatchWrapper):
             self._sent_at[env_ids] = self._sends.add(leaves, len(env_ids))
 
     def _none(self) -> Transitions:
-        obs = _rows.blank_obs(self.env.single_observation_space, 0)
-        actions, no = _rows.blank_obs(self.env.single_action_space, 0), np.zeros(0, np.bool_)
+        obs = batch_rows.blank_obs(self.env.single_observation_space, 0)
+        actions, no = batch_rows.blank_obs(self.env.single_action_space, 0), np.zeros(0, np.bool_)
         leaves = [np.zeros(0)] * len(self._extra_paths)
         if self._sends.batches:
             leaves = [x[:0] for x in self._sends.batches[0][1][len(self._action_tree.leaves) :]]
@@ -242,7 +221,7 @@ def _row_count(values: Any) -> int | None:
 
 def _as_rows(values: Any) -> Any:
     if hasattr(values, "shape"):
-        return _rows.copy_leaf(values)
+        return batch_rows.copy_leaf(values)
     if all(isinstance(each, int | float | np.number | np.bool_) for each in values):
         return np.array(values)
     return np.fromiter(copy.deepcopy(list(values)), object, len(values))

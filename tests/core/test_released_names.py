@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,11 @@ def check(module_name):
 @pytest.mark.parametrize("module", ["shmvec", "shmvec.wrappers", "shmvec.adapters.envpool"])
 def test_released_names(module):
     check(module)
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_objects_that_a_release_pickled_still_load(release):
+    sample = Path(__file__).parents[1] / f"wrappers/samples/objects-{release}.pickle"
+    statistics, (result,) = pickle.loads(sample.read_bytes())
+    assert statistics.count == 2 and statistics.normalize(statistics.mean).tolist() == [0] * 4
+    assert (result.index, result.episode_return, result.error) == (0, 11, None)

@@ -14,11 +14,11 @@ from tianshou.utils import RunningMeanStd
 
 from shmvec._data.trees import Array, Path
 from shmvec._errors import BadValueError
+from shmvec._statistics.moments import Moments, require_finite
+from shmvec._statistics.statistics import replaced
 from shmvec._vector.arguments import as_env_ids
 from shmvec.adapters.tianshou._envs import Step, objects
 from shmvec.adapters.tianshou._finite import FiniteVectorEnv
-from shmvec.wrappers._moments import Moments, require_finite
-from shmvec.wrappers._statistics import replaced
 
 # Which wrapper keeps which statistics up to date, by their id.
 _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

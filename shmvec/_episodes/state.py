@@ -9,8 +9,8 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from shmvec._episodes.passes import EpisodeResult, Key
 from shmvec._errors import BadValueError
-from shmvec.wrappers._pass import EpisodeResult, Key
 
 STATE_VERSION: Final = 1
 _DEFAULTS = {"repeats": 1, "max_steps": None, "repeat": 0, "error": None, "steps": None}

@@ -14,7 +14,7 @@ import numpy as np
 
 from shmvec._data.trees import Array, Path, name_path
 from shmvec._errors import BadValueError, is_number
-from shmvec.wrappers._moments import Moments, require_finite
+from shmvec._statistics.moments import Moments, require_finite
 
 FORMAT_VERSION: Final = 1
 _FORMAT_NAME = "shmvec statistics"

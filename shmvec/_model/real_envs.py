@@ -12,8 +12,8 @@ import numpy as np
 from shmvec._data.trees import Array, Tree
 from shmvec._errors import BadValueError
 from shmvec._group.building import wrapped_by
+from shmvec._vector import batch_rows
 from shmvec._vector.env import AsyncVectorEnv, run_in_envs
-from shmvec.wrappers import _rows
 
 _LIMIT = "_max_episode_steps"
 
@@ -67,7 +67,7 @@ class RealEnvs:
                 name,
                 len(at),
                 trees,
-                [_rows.take_obs(*pair, at) for pair in zip(trees, batches, strict=True)],
+                [batch_rows.take_obs(*pair, at) for pair in zip(trees, batches, strict=True)],
             )
             for at in places
         ]
@@ -116,7 +116,7 @@ def _apply(env: Any, name: str, count: int, trees: list[Tree], batches: list[Any
     """
     method, everyone = _find(env, name), np.arange(count)
     columns = [
-        _rows.single_observations(tree, batch, everyone, count)
+        batch_rows.single_observations(tree, batch, everyone, count)
         for tree, batch in zip(trees, batches, strict=True)
     ]
     try:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from shmvec._data.trees import FIXED_SPACES, Array, Tree, checked, name_path, walk
 from shmvec._errors import BadValueError
-from shmvec.wrappers import _rows
+from shmvec._vector import batch_rows
 
 
 class Prediction(NamedTuple):
@@ -99,7 +99,7 @@ class Dynamics:
                 for each in self._ask(
                     model,
                     [leaf[rows] for leaf in leaves],
-                    _rows.take_obs(self.action_tree, actions, rows),
+                    batch_rows.take_obs(self.action_tree, actions, rows),
                 )
             ]
             for model, rows in zip(models, places, strict=True)

@@ -7,18 +7,14 @@ import math
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError, was_restarted
-from shmvec._vector.batch import Batch
+from shmvec._vector.batch import Batch, Transitions
+from shmvec._vector.batch_rows import as_numpy, lost_rows
 from shmvec._vector.infos import row_of
-from shmvec.wrappers._base import lost_rows
-from shmvec.wrappers._rows import as_numpy
-
-if TYPE_CHECKING:
-    from shmvec.wrappers._transitions import Transitions
 
 MAX_RERUNS: Final = 5
 NO_SAMPLE: Final = -1

@@ -9,8 +9,9 @@ import numpy as np
 
 from shmvec._data.trees import Tree
 from shmvec._errors import BadValueError
-from shmvec.wrappers import _rows
-from shmvec.wrappers._transitions import RecordTransitions, Transitions
+from shmvec._vector import batch_rows
+from shmvec._vector.batch import Transitions
+from shmvec.wrappers._transitions import RecordTransitions
 
 _SCALARS = {
     "env_ids": np.int64,
@@ -59,11 +60,13 @@ class EpisodeSteps:
     def _rows_of(self, steps: Transitions, rows: Any) -> Transitions:
         fields = {name: getattr(steps, name)[rows] for name in _SCALARS}
         for name, tree in self._trees.items():
-            fields[name] = _rows.take_obs(tree, getattr(steps, name), rows)
+            fields[name] = batch_rows.take_obs(tree, getattr(steps, name), rows)
         return Transitions(**fields, extras={})
 
     def _joined(self, parts: list[Transitions]) -> Transitions:
-        fields = {name: _rows.join_leaves([getattr(x, name) for x in parts]) for name in _SCALARS}
+        fields = {
+            name: batch_rows.join_leaves([getattr(x, name) for x in parts]) for name in _SCALARS
+        }
         for name, tree in self._trees.items():
-            fields[name] = _rows.join_obs(tree, [getattr(part, name) for part in parts])
+            fields[name] = batch_rows.join_obs(tree, [getattr(part, name) for part in parts])
         return Transitions(**fields, extras={})

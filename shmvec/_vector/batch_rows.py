@@ -131,3 +131,22 @@ def take_infos(infos: dict[str, Any], rows: Array) -> dict[str, Any]:
     for key in [key for key in infos if f"_{key}" in infos and not taken[f"_{key}"].any()]:
         del taken[key], taken[f"_{key}"]
     return taken
+
+
+def final_rows(batch: Batch) -> Array | None:
+    """Return which rows have a `final_obs`, or None if none has.
+
+    ale-py gives one for every row as soon as any has ended, and no mask.
+    """
+    if "final_obs" not in batch.infos:
+        return None
+    ended: Array = as_numpy(batch.terminated | batch.truncated)
+    return ended & as_numpy(batch.infos.get("_final_obs", ended))
+
+
+def lost_rows(batch: Batch) -> Array | None:
+    """Return which rows only report an episode lost to a fault, or None if none does."""
+    if "restarted" not in batch.infos:
+        return None
+    lost: Array = as_numpy(batch.truncated) & batch.infos["restarted"].astype(np.bool_)
+    return lost

@@ -18,17 +18,18 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._data.failures import add_note
 from shmvec._data.trees import Tree
+from shmvec._episodes import state as saved_state
+from shmvec._episodes.dataset import size_of
+from shmvec._episodes.passes import EpisodeResult, Key
+from shmvec._evaluate.episode_steps import EpisodeSteps
+from shmvec._evaluate.log import Log
 from shmvec._pool.options import check_count
+from shmvec._vector import batch_rows
 from shmvec._vector.arguments import ActionSplitter
 from shmvec._vector.batch import Batch
-from shmvec.wrappers import _rows, _state
 from shmvec.wrappers._base import Wrapper, layers
-from shmvec.wrappers._dataset import size_of
-from shmvec.wrappers._episode_steps import EpisodeSteps
 from shmvec.wrappers._finite import LABELS, FiniteEpisodes
-from shmvec.wrappers._log import Log
 from shmvec.wrappers._normalize import Normalizer
-from shmvec.wrappers._pass import EpisodeResult, Key
 from shmvec.wrappers._transitions import RecordTransitions
 
 _logger = logging.getLogger("shmvec")
@@ -95,7 +96,7 @@ def evaluate(
     book.steps, book.moved = EpisodeSteps(top) if keep_steps else None, beneath.moved
     with contextlib.ExitStack() as stack:
         if log is not None:
-            identity = _state.Identity(0, 1, size, int(repeats), max_steps and int(max_steps))
+            identity = saved_state.Identity(0, 1, size, int(repeats), max_steps and int(max_steps))
             book.resume(stack.enter_context(contextlib.closing(Log(log, seed, identity))))
             done: list[Any] = [
                 vars(each) | {"info": {}, "steps": None} for each in book.results.values()
@@ -140,15 +141,15 @@ def _run(
         obs, ids, ended = (
             batch.obs,
             batch.env_ids,
-            _rows.as_numpy(batch.terminated | batch.truncated),
+            batch_rows.as_numpy(batch.terminated | batch.truncated),
         )
         over = ids[ended]
         if len(over):
             book.on_ends(batch, ended)
             show()
             rows = (~ended).nonzero()[0]
-            batch = _rows.take(tree, batch, rows) if takes_batch else batch
-            obs, ids = batch.obs if takes_batch else _rows.take_obs(tree, obs, rows), ids[rows]
+            batch = batch_rows.take(tree, batch, rows) if takes_batch else batch
+            obs, ids = batch.obs if takes_batch else batch_rows.take_obs(tree, obs, rows), ids[rows]
         if len(ids):
             started = time.perf_counter()
             actions = policy(_for_policy(batch, book.moved) if takes_batch else obs)

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec._data.trees import Array
 from shmvec._vector.batch import HAS_FIRST_ROWS
-from shmvec.wrappers._rows import as_numpy
+from shmvec._vector.batch_rows import as_numpy
 
 
 class Source(Protocol):

@@ -13,10 +13,10 @@ from typing import Any, Final
 import numpy as np
 
 from shmvec._data.trees import is_tensor
+from shmvec._episodes import state as saved_state
+from shmvec._episodes.passes import EpisodeResult, Key
 from shmvec._errors import BadValueError, ShmvecError
-from shmvec.wrappers import _state
-from shmvec.wrappers._pass import EpisodeResult, Key
-from shmvec.wrappers._transitions import Transitions
+from shmvec._vector.batch import Transitions
 
 LOG_VERSION: Final = 1
 _FORMAT_NAME = "shmvec evaluation log"
@@ -32,7 +32,7 @@ class Log:
     only a last line that was cut short.
     """
 
-    def __init__(self, path: Any, seed: int | None, identity: _state.Identity) -> None:
+    def __init__(self, path: Any, seed: int | None, identity: saved_state.Identity) -> None:
         import fcntl
 
         self.results: dict[Key, EpisodeResult] = {}
@@ -118,7 +118,7 @@ class Log:
             result = EpisodeResult(**fields)
         except (KeyError, TypeError) as error:
             raise self._refusal(number, f"is damaged: it is not a result ({error})") from None
-        _state.check_result(result, self._identity, f"line {number} of {self._path}")
+        saved_state.check_result(result, self._identity, f"line {number} of {self._path}")
         self.results[result.index, result.repeat] = result
 
     def _refusal(self, number: int, problem: str) -> BadValueError:

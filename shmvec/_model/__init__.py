@@ -1,0 +1,1 @@
+"""What `ModelRollout` needs of a model and of the real envs."""

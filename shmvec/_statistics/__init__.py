@@ -1,0 +1,1 @@
+"""The running statistics behind the normalisers."""
