@@ -210,9 +210,9 @@ class Stepper:
             return self._put_view(seat, index, row, slot, obs, info)
         plan = self._plan
         if not plan.same_step or command & HOLD_RESET:
-            usual = self._put_view(seat, index, row, slot, obs, info)
-            seat.reset_due = usual and plan.next_step
-            return usual
+            written = self._put_view(seat, index, row, slot, obs, info)
+            seat.reset_due = written and plan.next_step
+            return written
         if plan.finals is None or type(obs) is not np.ndarray:
             return False
         schema_id = put_info(plan.formats, row + len(plan.rewards), info)

@@ -26,7 +26,8 @@ OBS: Final = "observation"  # pickled leaves of no fixed shape, or a whole unche
 FINAL: Final = "final observation or info"  # observation, whether that is raw, and info or None
 REWARD: Final = "reward"  # pickled, if it is no plain number
 FLAGS: Final = "done flags"  # pickled, if an unchecked env has them for each agent
-Extras: TypeAlias = "dict[str, Any]"
+Ending: TypeAlias = tuple[bytes, bool, bytes | None]
+Extras: TypeAlias = "dict[str, bytes | Ending]"
 
 
 class Step(NamedTuple):
@@ -46,7 +47,7 @@ class Reset(NamedTuple):
     announces_anew: bool  # its infos' schemas, as an interrupted caller may have dropped a reply
 
 
-class Call(NamedTuple):
+class RunFunction(NamedTuple):
     """`function(env, *arguments)` for some envs."""
 
     id: int
@@ -77,6 +78,9 @@ class NeedsOwnProcess(NamedTuple):
 
     reason: str
     changes_results: bool
+
+
+Result: TypeAlias = bytes | Failure | NeedsOwnProcess  # of one env; bytes are a pickle
 
 
 class Attach(NamedTuple):
@@ -126,7 +130,7 @@ class Answer(NamedTuple):
     """The reply to any request that writes no rows."""
 
     request: int
-    results: list[Any]  # pickled, or a `Failure`
+    results: list[Result]
     pid: int
 
 
@@ -157,8 +161,8 @@ class Grace(NamedTuple):
         return cls(2.5, 60.0) if timeout is None else cls(timeout, 0.0)
 
 
-Question: TypeAlias = Call | Build | Attach | Revive  # what gets an `Answer`
-Request: TypeAlias = Step | Reset | Question
+Query: TypeAlias = RunFunction | Build | Attach | Revive  # what gets an `Answer`
+Request: TypeAlias = Step | Reset | Query
 Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message
 

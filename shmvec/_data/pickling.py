@@ -28,8 +28,8 @@ _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 _received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
-# In a worker: the classes and large objects that came with its pool's factories, by number.
-known_objects: list[Any] = []
+# In a worker: the classes that came with its pool's factories, by number.
+known_objects: list[type] = []
 
 
 class Known(NamedTuple):
@@ -152,20 +152,22 @@ class _Unpickler(pickle.Unpickler):
         return self.resolve(reference)
 
 
-def dumps_by_value(value: Any, *, to_caller: bool = False, known: Known | None = None) -> bytes:
+def dumps_by_value(value: object, *, to_caller: bool = False, known: Known | None = None) -> bytes:
     """Pickle anything that cloudpickle can, such as a lambda or a class defined in a notebook."""
     file = io.BytesIO()
     return dump_with(Pickler(file, to_caller, known), file, value)
 
 
-def dump_with(pickler: Pickler, file: io.BytesIO, value: Any) -> bytes:
+def dump_with(pickler: Pickler, file: io.BytesIO, value: object) -> bytes:
     file.write(_WITH_CLASSES)
     pickler.dump(value)
     pickler.dump(dict(pickler.classes))
     return file.getvalue()
 
 
-def dumps(value: Any, what: str, *, to_caller: bool = False, known: Known | None = None) -> bytes:
+def dumps(
+    value: object, what: str, *, to_caller: bool = False, known: Known | None = None
+) -> bytes:
     """Pickle `value` the fastest way that is right. `what` names it if it cannot be pickled."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         # Several times faster than numpy's own reduction for small arrays.
@@ -204,7 +206,7 @@ def loads(data: bytes, persistent_load: Callable[[Any], Any] | None = None) -> A
     return value
 
 
-def _unpicklable_key(value: Any, depth: int = 0) -> str:
+def _unpicklable_key(value: object, depth: int = 0) -> str:
     if isinstance(value, dict) and depth < sys.getrecursionlimit() // 100:
         for key, item in value.items():
             try:

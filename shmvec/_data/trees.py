@@ -29,7 +29,7 @@ class Leaf(NamedTuple):
     dtype: np.dtype[Any] | None = None
 
 
-def walk(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def walk(space: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Yield the path and space of each leaf."""
     if isinstance(space, spaces.Dict):
         for key, child in space.spaces.items():
@@ -41,7 +41,7 @@ def walk(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, space
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Return whether a value is one of torch's, without importing torch."""
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -54,7 +54,7 @@ def name_path(root: str, path: Path) -> str:
 class Tree:
     """The structure of a space. It holds no space, so later edits to one cannot reach it."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: object) -> None:
         self.leaves = [
             Leaf(path, tuple(leaf.shape or ()), np.dtype(leaf.dtype))
             if isinstance(leaf, FIXED_SPACES)
@@ -65,7 +65,7 @@ class Tree:
         self.is_leaf = self.outline is None
         self.is_fixed = all(leaf.dtype is not None for leaf in self.leaves)
 
-    def flatten(self, value: Any, what: str) -> list[Any]:
+    def flatten(self, value: object, what: str) -> list[Any]:
         """Return the value at each leaf. `what` names `value` if its structure is wrong."""
         if self.is_leaf:
             return [value]
@@ -105,7 +105,7 @@ def _flatten(outline: Any, value: Any, what: str, path: Path, found: list[Any]) 
             _flatten(child, item, what, (*path, key), found)
 
 
-def checked(value: Any, leaf: Leaf, what: str) -> Array:
+def checked(value: object, leaf: Leaf, what: str) -> Array:
     """Return `value` in the leaf's dtype. Rounding to a float dtype is the one change allowed."""
     dtype = leaf.dtype
     assert dtype is not None

@@ -17,15 +17,16 @@ from shmvec._data.messages import (
     Answer,
     Attach,
     Build,
-    Call,
     Entropy,
     Grace,
-    Question,
+    Query,
     Reply,
     Request,
     Reset,
+    Result,
     Revival,
     Revive,
+    RunFunction,
     Step,
     Waiting,
 )
@@ -99,12 +100,12 @@ class Group:
         loop = self._loop
         return loop.step_word(request) if isinstance(request, int) else loop.step(request)
 
-    def _handle_rare(self, request: Reset | Question) -> Reply:
-        results: list[Any] = []
+    def _handle_rare(self, request: Reset | Query) -> Reply:
+        results: list[Result] = []
         match request:
             case Reset():
                 return self._loop.reset(request)
-            case Call():
+            case RunFunction():
                 results = self._call(request)
                 if self._sharing is not None:
                     self._sharing.after_call()
@@ -130,8 +131,8 @@ class Group:
         if self._streams is not None:
             self._streams.hand_to(member.env_id - self._first_id)
 
-    def _build(self, request: Build) -> list[Any]:
-        results: list[Any] = []
+    def _build(self, request: Build) -> list[Result]:
+        results: list[Result] = []
         factories, watch = self._host.factories, None
         if len(self._members) > 1 and request.entropy:
             watch = SharingWatch(factories.kept() if factories else [])
@@ -184,7 +185,7 @@ class Group:
             member.driver = Awaited(member.env, loop)
         self._host.states[member.env_id - self._first_id] = activity.OPEN
 
-    def _awaited(self, value: Any) -> Any:
+    def _awaited(self, value: object) -> object:
         loop = self._host.event_loop
         return value if loop is None else loop.result_of(value)
 
@@ -207,8 +208,8 @@ class Group:
             self._close(member, activity.CLOSE)
             member.env = member.driver = Unbuilt(error)
 
-    def _call(self, call: Call) -> list[bytes | Failure]:
-        results: list[bytes | Failure] = []
+    def _call(self, call: RunFunction) -> list[Result]:
+        results: list[Result] = []
         for env_id, pickled in zip(call.env_ids, call.arguments, strict=True):
             member = self._members[env_id]
             self._enter(member, activity.CALL)

@@ -22,7 +22,6 @@ from shmvec._data.messages import (
     Answer,
     Attach,
     Build,
-    Call,
     Done,
     Entropy,
     Grace,
@@ -30,6 +29,7 @@ from shmvec._data.messages import (
     Request,
     Reset,
     Revive,
+    RunFunction,
     Step,
     Waiting,
 )
@@ -66,8 +66,8 @@ class ThreadedGroup:
         self._lock = threading.Lock()
         self._told_of_waiting = False
         self._requests = 0
-        self._untouched: Any = None  # the global generators' states, as seeded
-        self._queues: dict[int, queue.SimpleQueue[Any]] = {}
+        self._untouched: object = None  # the global generators' states, as seeded
+        self._queues: dict[int, queue.SimpleQueue[tuple[Request, _Job, int] | None]] = {}
         self._threads: dict[int, threading.Thread] = {}
         self._map_ring = functools.cache(host.map_ring)
         own = host._replace(publish=self._publish, streams=True, map_ring=self._map_ring)
@@ -116,7 +116,12 @@ class ThreadedGroup:
                     break
                 thread.join(0.05)
 
-    def _live(self, group: Group, loop: EventLoop, requests: queue.SimpleQueue[Any]) -> None:
+    def _live(
+        self,
+        group: Group,
+        loop: EventLoop,
+        requests: queue.SimpleQueue[tuple[Request, _Job, int] | None],
+    ) -> None:
         self._host.on_new_thread()
         while (item := requests.get()) is not None:
             part, job, at = item
@@ -156,7 +161,7 @@ class ThreadedGroup:
             case Reset(command, ids, arguments, anew):
                 pairs = zip(ids or self._env_ids, arguments, strict=True)
                 return [(each, Reset(command, ids and [each], [own], anew)) for each, own in pairs]
-            case Call():
+            case RunFunction():
                 return [
                     (each, request._replace(env_ids=[each], arguments=[own]))
                     for each, own in zip(request.env_ids, request.arguments, strict=True)

@@ -16,7 +16,7 @@ from shmvec._core.words import HOLD_RESET, WHOLE_GROUP, slot_of
 from shmvec._data import messages, pickling
 from shmvec._data.failures import Failure
 from shmvec._data.info_schema import MAX_SCHEMAS, InfoSchema, schema_of
-from shmvec._data.messages import Done, Ended, Extras, Reply
+from shmvec._data.messages import Done, Ended, Ending, Extras, Reply
 from shmvec._data.ring import HOME_SLOT, REWARD_TYPES, Ring
 from shmvec._data.trees import Array, as_number, checked
 from shmvec._errors import BadValueError
@@ -238,7 +238,7 @@ class RowWriter:
         finally:
             self._mark[0] = doing
 
-    def _add(self, member: Member, key: str, value: object) -> None:
+    def _add(self, member: Member, key: str, value: bytes | Ending) -> None:
         self._extras.setdefault(member.env_id, {})[key] = value
 
 

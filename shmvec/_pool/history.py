@@ -36,7 +36,7 @@ class History:
         self._episode_over = np.zeros(len(factories), np.bool_)
         self.has_row = np.zeros(len(factories), np.bool_)
 
-    def note_seed(self, env_id: int, seed: Any) -> None:
+    def note_seed(self, env_id: int, seed: object) -> None:
         if isinstance(seed, (int, np.integer)) and seed >= 0:
             self._seeds[env_id] = int(seed)
             self._rebuilds.pop(env_id, None)
@@ -70,7 +70,8 @@ class History:
         ledger.drop_last_steps(index)
         if self._pickled or any(messages.OBS in each for each in ledger.extras.values()):
             for env_id in index.tolist():
-                self._pickled[env_id] = ledger.extras.get(env_id, {}).get(messages.OBS)
+                found = ledger.extras.get(env_id, {}).get(messages.OBS)
+                self._pickled[env_id] = found if isinstance(found, bytes) else None
         if self._faults:
             # Progress is a real step: neither a reset nor the row that reports a lost episode.
             for env_id in set(index.tolist()) - self._just_rebuilt:

@@ -21,7 +21,7 @@ class Inbox:
         self.recovery = Recovery(transport, ledger, history)
         self.watch: HangWatch | None = None
         self.waiting_share: float | None = None  # of the envs' steps, once it is large
-        self.has_news_of_waiting = False
+        self.must_warn_of_waiting = False
         self.pids = [0] * len(transport.groups)
         self._ledger = ledger
         self._history = history
@@ -60,7 +60,7 @@ class Inbox:
                 return [message]
             case Waiting(share):
                 self.waiting_share = share
-                self.has_news_of_waiting |= len(self._ledger.groups[worker]) > 1
+                self.must_warn_of_waiting |= len(self._ledger.groups[worker]) > 1
         return ()
 
     def _on_done(self, worker: int, done: Done) -> list[Failure]:

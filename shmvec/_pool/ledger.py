@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from shmvec._core import Core
 from shmvec._core.arrays import Array, Ids
 from shmvec._core.words import HOLD_RESET, ID_STEP, LAST_ID, OWED, SLOT_SHIFT, WHOLE_GROUP, slot_of
 from shmvec._data.failures import Failure
-from shmvec._data.messages import Done, Extras, Question
+from shmvec._data.messages import Done, Extras, Query, Result
 from shmvec._errors import StepTimeoutError, WorkerDiedError
 
 Fault: TypeAlias = Failure | StepTimeoutError | WorkerDiedError
@@ -44,9 +44,9 @@ class Ledger:
         self.last_steps: dict[int, bytes] = {}  # from an `Ended`
         self.extras: dict[int, Extras] = {}
         # Each worker's unanswered request that writes no rows, and the answers that are awaited.
-        self.asked: dict[int, Question] = {}
+        self.asked: dict[int, Query] = {}
         self.awaited_id = 0
-        self.answers: dict[int, list[Any] | StepTimeoutError] = {}
+        self.answers: dict[int, list[Result] | StepTimeoutError] = {}
         self.unsettled: set[int] = set()  # workers that may be busy with forgotten requests
         self.needs_reset: set[int] = set()
         self.never_reset = set(self.everyone)
@@ -141,27 +141,27 @@ class Ledger:
 
     # Requests that write no rows.
 
-    def ask(self, requests: Mapping[int, Question]) -> None:
+    def ask(self, requests: Mapping[int, Query]) -> None:
         """Enter one request's part for each of some workers. Earlier answers no longer count."""
         self.answers = {}
         self.asked.update(requests)
         self.awaited_id = next((request.id for request in requests.values()), 0)
 
     def accept_answer(
-        self, worker: int, request: int, results: list[Any] | StepTimeoutError
+        self, worker: int, request: int, results: list[Result] | StepTimeoutError
     ) -> None:
         if worker in self.asked and self.asked[worker].id == request:
             del self.asked[worker]
             if request == self.awaited_id:
                 self.answers[worker] = results
 
-    def to_ask_again(self, worker: int) -> Question | None:
+    def to_ask_again(self, worker: int) -> Query | None:
         """Return what a replaced worker must be sent again, and drop what nobody awaits."""
         if worker in self.asked and self.asked[worker].id != self.awaited_id:
             del self.asked[worker]
         return self.asked.get(worker)
 
-    def take_answers(self) -> dict[int, list[Any] | StepTimeoutError]:
+    def take_answers(self) -> dict[int, list[Result] | StepTimeoutError]:
         answers, self.answers, self.awaited_id = self.answers, {}, 0
         return answers
 

@@ -57,7 +57,7 @@ def check_count(name: str, value: Any, *, minimum: int) -> None:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
 
 
-def check_timeout(timeout: Any) -> None:
+def check_timeout(timeout: float | None) -> None:
     if timeout is not None and not (is_number(timeout) and timeout >= 0):
         raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
 

@@ -22,7 +22,7 @@ import numpy as np
 from shmvec._core.arrays import Array, Ids
 from shmvec._core.words import ENCODING_SHIFT, HOLD_RESET, SLOT_SHIFT
 from shmvec._data.actions import NOT_IN_RING, ActionRing
-from shmvec._data.messages import Attach, Grace, Question, Reset, Step
+from shmvec._data.messages import Attach, Grace, Query, Reset, Step
 from shmvec._data.ring import HOME_SLOT, Layout, Ring, ring_bytes
 from shmvec._data.trees import Tree
 from shmvec._errors import (
@@ -123,8 +123,8 @@ class Pool:
 
     def attach(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: object,
+        action_space: object,
         autoreset: str,
         *,
         copy: bool = True,
@@ -332,7 +332,7 @@ class Pool:
             flags = self._lender.choose() << SLOT_SHIFT if self._lends else HOME_SLOT
         elif ledger.needs_reset:
             self._require_reset(ledger.needs_reset.intersection(env_ids.tolist()))
-        if self._inbox.has_news_of_waiting:
+        if self._inbox.must_warn_of_waiting:
             self._warn_of_waiting()
         encoding = self._actions.write(actions, env_ids)
         if encoding == NOT_IN_RING and check is not None:
@@ -432,7 +432,7 @@ class Pool:
         self._ask({worker: call.request(worker) for worker in call.positions})
         return call
 
-    def _ask(self, requests: Mapping[int, Question]) -> None:
+    def _ask(self, requests: Mapping[int, Query]) -> None:
         self._ledger.ask(requests)
         for worker, request in requests.items():
             self._transport.send(worker, request)
@@ -445,7 +445,7 @@ class Pool:
         return call.results(answers, self._history)
 
     @_operation
-    def note_seeds(self, seeds: Sequence[Any]) -> None:
+    def note_seeds(self, seeds: Sequence[object]) -> None:
         """Tell of seeds that a call gave the envs, so that a rebuilt env's derives from them."""
         for env_id, seed in enumerate(seeds):
             self._history.note_seed(env_id, seed)
@@ -525,7 +525,7 @@ class Pool:
 
     def _warn_of_waiting(self) -> None:
         """Before an operation changes anything, as a warning may be made an error."""
-        share, self._inbox.has_news_of_waiting = self._inbox.waiting_share, False
+        share, self._inbox.must_warn_of_waiting = self._inbox.waiting_share, False
         if share and self._may_warn:
             self._may_warn = False
             text = reports.waiting(share, self.num_envs, self.num_workers)

@@ -66,7 +66,7 @@ class Reader:
     """Reading changes nothing, so rows can be read again without one that turned out bad."""
 
     def __init__(
-        self, core: Core, ring: Ring, lender: Lender, observation_space: Any, detailed: bool
+        self, core: Core, ring: Ring, lender: Lender, observation_space: object, detailed: bool
     ) -> None:
         self._gather, self._ring, self._lender, self._detailed = core.gather, ring, lender, detailed
         self._reward_shape: tuple[int, ...] = ()
@@ -161,7 +161,7 @@ class Reader:
         for row, own in extras.items():
             for key, data in own.items():
                 try:
-                    value = self._final(*data) if key == messages.FINAL else pickling.loads(data)
+                    value = self._final(*data) if isinstance(data, tuple) else pickling.loads(data)
                 except Exception as error:
                     if from_signal_handler(error):
                         raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from shmvec._data.failures import Failure, add_note
 from shmvec._data.messages import (
@@ -15,7 +14,7 @@ from shmvec._data.messages import (
     Revive,
     Step,
 )
-from shmvec._errors import blame, mark_restarted
+from shmvec._errors import StepTimeoutError, WorkerDiedError, blame, mark_restarted
 from shmvec._group import activity
 from shmvec._pool import reports
 from shmvec._pool.history import MAX_RESTARTS_WITHOUT_PROGRESS, History
@@ -95,7 +94,9 @@ class Recovery:
         for worker in sorted(self._being_rebuilt):
             self._replace(worker)
 
-    def _restarted(self, worker: int, marks: list[int], error: Any) -> bool:
+    def _restarted(
+        self, worker: int, marks: list[int], error: WorkerDiedError | StepTimeoutError
+    ) -> bool:
         if not (self.restarts and self._can_replay(self._ledger.owed(self._groups[worker]))):
             return False
         at_work = {env_id: operation for operation, env_id in map(activity.read_mark, marks)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from shmvec._data.failures import Failure, add_note, combine
 from shmvec._errors import (
@@ -63,7 +62,9 @@ def hang(worker: int, group: range, marks: list[int], step_timeout: float) -> St
     return blame(error, [activity.read_mark(mark)[1] for mark in marks] or group, lost=group)
 
 
-def faults(found: Iterable[Any], lost: Iterable[int]) -> Exception:
+def faults(
+    found: Iterable[Failure | StepTimeoutError | WorkerDiedError], lost: Iterable[int]
+) -> Exception:
     """Return one error that names every env that failed or hung. A hang decides its type."""
     distinct = list(dict.fromkeys(found))
     failures = [each for each in distinct if isinstance(each, Failure)]

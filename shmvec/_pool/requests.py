@@ -82,10 +82,10 @@ class EnvCall:
                 for env_id, arguments in zip(self._env_ids, self._arguments, strict=True)
             ]
 
-    def request(self, worker: int) -> messages.Call:
+    def request(self, worker: int) -> messages.RunFunction:
         env_ids = [self._env_ids[at] for at in self.positions[worker]]
         arguments = [self._arguments[at] for at in self.positions[worker]]
-        return messages.Call(self.id, env_ids, self._function, arguments, self._label)
+        return messages.RunFunction(self.id, env_ids, self._function, arguments, self._label)
 
     def results(self, answers: dict[int, Any], history: History) -> list[Any]:
         """Return a result for each id, from each worker's answer or the error in its place."""

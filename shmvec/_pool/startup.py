@@ -139,7 +139,7 @@ def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Star
     return ShmTransport(core, groups, Launcher(factories, way, threads), options.threaded)
 
 
-def _pickle(factories: Sequence[Factory], known: Any) -> Sequence[bytes | None]:
+def _pickle(factories: Sequence[Factory], known: pickling.Known | None) -> Sequence[bytes | None]:
     by_identity: dict[int, bytes] = {}
     for env_id, factory in enumerate(factories):
         if id(factory) not in by_identity:

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -105,8 +105,8 @@ class Timekeeper:
         self._num_workers = num_workers
         self._cores = usable_cores()
         self._start = self._reviewed = self._now()
-        self._meters_then: Any = 0
-        self._restarts_then: Any = 0
+        self._meters_then: Array | int = 0
+        self._restarts_then: Array | int = 0
         self._crowded_reviews = 0
         self._warned = False
 

@@ -15,6 +15,7 @@ import numpy as np
 from shmvec._core import Core
 from shmvec._core.table import Table
 from shmvec._data.messages import Grace, Reply, Request
+from shmvec._data.ring import Buffer
 from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._group.host import Host
@@ -49,7 +50,7 @@ class _InProcess(Transport):
     def __init__(self, core: Core, factories: Sequence[Callable[[], Any]]) -> None:
         super().__init__(core, [range(len(factories))])
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._memory: list[Any] = []
+        self._memory: list[Buffer] = []
         self._host = Host(
             *(core, self._replies.put, memoryview(bytearray(len(factories))), {}, {}),
             is_callers=True,
@@ -57,7 +58,7 @@ class _InProcess(Transport):
             factories=_AsTheyAre(factories),
         )
 
-    def create_ring(self, size: int) -> Any:
+    def create_ring(self, size: int) -> Buffer:
         self._memory.append(np.zeros(size, np.uint8).data)
         return self._memory[0]
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
 
 from shmvec._core.table import Table
 from shmvec._data.messages import Exited, Grace, Request, Reset, Revive, Step
+from shmvec._data.ring import Buffer
 from shmvec._transport.base import CutOff, Events, Transport
 
 
@@ -23,7 +23,7 @@ class Throttle(Transport):
         self._held: dict[int, deque[Request]] = {}  # in the order in which they began to wait
         self._permits: set[int] = set()
 
-    def create_ring(self, size: int) -> Any:
+    def create_ring(self, size: int) -> Buffer:
         return self._inner.create_ring(size)
 
     def send(self, worker: int, request: Request) -> None:

@@ -7,8 +7,8 @@ import itertools
 import numbers
 import operator
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from gymnasium.spaces import Space
@@ -17,6 +17,10 @@ from gymnasium.vector.utils import batch_space, iterate
 from shmvec._data.actions import LeafBatches
 from shmvec._data.messages import MAX_ENVS
 from shmvec._data.trees import Array, Tree, name_path, walk
+
+EnvIds: TypeAlias = int | Iterable[int] | None
+Seed: TypeAlias = int | Sequence[int | None] | Array | None
+Options: TypeAlias = Mapping[str, Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,18 +35,18 @@ class Episodes:
     handles_faults: bool = False
 
 
-def is_id_array(env_ids: Any) -> bool:
+def is_id_array(env_ids: object) -> TypeGuard[Array]:
     return type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind in "iu"
 
 
-def as_env_ids(env_ids: Any, num_envs: int) -> list[int]:
+def as_env_ids(env_ids: EnvIds, num_envs: int) -> list[int]:
     """Return ids as a list. None means all of them; their range is the pool's to check."""
     if env_ids is None:
         return list(range(num_envs))
     if is_id_array(env_ids):
         return env_ids.tolist()  # type: ignore[no-any-return]
     try:
-        given = [env_ids] if isinstance(env_ids, numbers.Integral) else env_ids
+        given: Any = [env_ids] if isinstance(env_ids, numbers.Integral) else env_ids
         items = list(itertools.islice(given, (most := max(num_envs, MAX_ENVS)) + 1))
         if len(items) > most:
             raise ValueError(f"got more than {most:,} ids for {num_envs} envs")
@@ -66,7 +70,7 @@ def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
     return [int(each) if isinstance(each, np.integer) else each for each in seed]
 
 
-def value_for_each(values: Any, count: int) -> Sequence[Any]:
+def value_for_each(values: object, count: int) -> Sequence[object]:
     """A list or tuple holds one value for each env, and anything else is everyone's."""
     if not isinstance(values, list | tuple):
         return [values] * count

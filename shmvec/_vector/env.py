@@ -26,6 +26,7 @@ from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, spaces
+from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import Batch
 
 StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
@@ -155,7 +156,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     def reset(
         self,
         *,
-        seed: int | Sequence[int | None] | None = None,
+        seed: Seed = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `options["reset_mask"]`. Work in flight is discarded."""
@@ -167,7 +168,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
 
     def reset_async(
         self,
-        seed: int | Sequence[int | None] | None = None,
+        seed: Seed = None,
         options: dict[str, Any] | None = None,
     ) -> None:
         """Begin a `reset`."""
@@ -203,8 +204,8 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
 
     def send_reset(
         self,
-        env_ids: Any = None,
-        seed: int | Sequence[int | None] | None = None,
+        env_ids: EnvIds = None,
+        seed: Seed = None,
         options: dict[str, Any] | None = None,
     ) -> None:
         """Start resetting some idle envs, by default all. Their rows arrive through `recv`.
@@ -221,7 +222,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
             seeds = arguments.seeds_for(seed, ids)
             self._pool.send_resets(ids, [{"seed": each, "options": options} for each in seeds])
 
-    def send(self, actions: Any, env_ids: Any = None) -> None:
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step in some idle envs, by default all, with one action for each id."""
         if self._begun is not None:
             self._require_idle("send")
@@ -258,18 +259,18 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         """Finish a `call_async`, or raise `multiprocessing.TimeoutError`."""
         return self._called(self._finish("call", self._pool.wait_call, timeout))
 
-    def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call_on(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`call` for some envs, with the results in their order. It waits for no other worker."""
         self._require_idle("call")
         return self._called(
             self._pool.call(*self._method_call(name, args, kwargs, self._ids(env_ids)))
         )
 
-    def get_attr(self, name: str, env_ids: Any = None) -> tuple[Any, ...]:
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Read an attribute of some envs, by default all. As in Gymnasium, a callable is called."""
         return self.call(name) if env_ids is None else self.call_on(env_ids, name)
 
-    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
+    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
         """Set an attribute of some envs, by default all. A list or tuple has a value for each."""
         self._require_idle("set_attr")
         ids = self._ids(env_ids)
@@ -310,7 +311,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reset_arguments(self, seed: Any, options: Any) -> tuple[ResetArguments, list[int]]:
+    def _reset_arguments(self, seed: Seed, options: Any) -> tuple[ResetArguments, list[int]]:
         """Return those of `Pool.reset_all`."""
         seeds = arguments.seeds_for(seed, range(self.num_envs))
         mask, options = arguments.split_reset_mask(options, self.num_envs)
@@ -324,7 +325,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         """For wrappers: each env's count of rows, with those that nobody saw."""
         return self._pool.row_numbers
 
-    def _ids(self, env_ids: Any) -> list[int]:
+    def _ids(self, env_ids: EnvIds) -> list[int]:
         ids = arguments.as_env_ids(env_ids, self.num_envs)
         check_env_ids(list(set(ids)), self.num_envs)
         return ids

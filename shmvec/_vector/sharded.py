@@ -25,6 +25,7 @@ from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, in_shard, infos, spaces
+from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 
@@ -111,7 +112,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
     def in_flight(self) -> Array:
         return self._rows_of(self._pool.in_flight())
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         with self._naming_rows():
             return super().reset(seed=seed, options=options)
 
@@ -125,7 +126,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
             self._name_rows(error)
             raise
 
-    def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
+    def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: Any = None) -> None:
         """See `AsyncVectorEnv.send_reset`. The ids must be those of whole shards."""
         self._require_idle("send_reset")
         if isinstance(options, Mapping) and "reset_mask" in options:
@@ -135,7 +136,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         with self._naming_rows():
             self._pool.send_resets(shards, [{"seed": each, "options": options} for each in seeds])
 
-    def send(self, actions: Any, env_ids: Any = None) -> None:
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """See `AsyncVectorEnv.send`. The ids must be those of whole shards."""
         self._require_idle("send")
         shards, order = self._whole_shards(env_ids)
@@ -161,7 +162,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
                 count = 1 + sum(total < k for total in totals)
             return self._pool.recv(count, timeout, self._as_batch)
 
-    def get_attr(self, name: str, env_ids: Any = None) -> tuple[Any, ...]:
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Read an attribute of each row's env. A shard with no envs of its own answers for all."""
         self._require_idle("get_attr")
         ids = self._ids(env_ids)
@@ -171,7 +172,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         by_row = dict(zip(self._rows_of(shards).tolist(), found, strict=True))
         return tuple(by_row[row] for row in ids)
 
-    def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call_on(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """See `AsyncVectorEnv.call_on`. The ids must be those of whole shards."""
         self._require_idle("call_on")
         shards, order = self._whole_shards(env_ids)
@@ -179,7 +180,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
             found = self._called(self._pool.call(*self._method_call(name, args, kwargs, shards)))
         return found if order is None else tuple(found[at] for at in np.argsort(order))
 
-    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
+    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
         """See `AsyncVectorEnv.set_attr`. The ids must be those of whole shards."""
         self._require_idle("set_attr")
         shards, order = self._whole_shards(env_ids)
@@ -216,7 +217,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
     def _called(self, results: list[Any]) -> tuple[Any, ...]:
         return tuple(itertools.chain(*results))
 
-    def _reset_arguments(self, seed: Any, options: Any) -> tuple[ResetArguments, list[int]]:
+    def _reset_arguments(self, seed: Seed, options: Any) -> tuple[ResetArguments, list[int]]:
         seeds = self._seeds(seed, self._all_shards, None)
         mask, options = arguments.split_reset_mask(options, self.num_envs)
         # A shard that was never reset has no episodes to lose.
@@ -234,14 +235,14 @@ class ShardedVectorEnv(AsyncVectorEnv):
     def _row_numbers(self) -> Array:
         return self._pool.row_numbers[self._shard_of]
 
-    def _seeds(self, seed: Any, shards: Sequence[int], order: Array | None) -> list[Any]:
+    def _seeds(self, seed: Seed, shards: Sequence[int], order: Array | None) -> list[Any]:
         if seed is None or isinstance(seed, numbers.Integral):
             return arguments.seeds_for(seed, self._starts[list(shards)].tolist())
         listed_seeds = arguments.seeds_for(seed, self._rows_of(shards).tolist())
         rows = iter(listed_seeds if order is None else [listed_seeds[at] for at in order])
         return [list(itertools.islice(rows, self._sizes[shard])) for shard in shards]
 
-    def _whole_shards(self, env_ids: Any) -> tuple[list[int], Array | None]:
+    def _whole_shards(self, env_ids: EnvIds) -> tuple[list[int], Array | None]:
         """Return the shards, and if the ids are not in their rows' order, the order that is."""
         if env_ids is None:
             return list(self._all_shards), None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 from shmvec._data.trees import Array
 from shmvec._pool.pool import ResetArguments
 from shmvec._vector import arguments
+from shmvec._vector.arguments import Seed
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.adapters._game import Game
 
@@ -64,12 +64,12 @@ class ParallelVectorEnv(ShardedVectorEnv):
         states = self._ask_shards("state")
         return np.stack(states) if isinstance(states[0], np.ndarray) else tuple(states)
 
-    def _seeds(self, seed: Any, shards: Sequence[int], order: Array | None) -> list[Any]:
-        if not (seed is None or isinstance(seed, numbers.Integral)) and len(seed) != len(shards):
+    def _seeds(self, seed: Seed, shards: Sequence[int], order: Array | None) -> list[Any]:
+        if isinstance(seed, Sized) and len(seed) != len(shards):
             raise ValueError(f"got {len(seed)} seeds for {len(shards)} games")
         return arguments.seeds_for(seed, shards)
 
-    def _reset_arguments(self, seed: Any, options: Any) -> tuple[ResetArguments, list[int]]:
+    def _reset_arguments(self, seed: Seed, options: Any) -> tuple[ResetArguments, list[int]]:
         mask, _ = arguments.split_reset_mask(options, self.num_envs)
         if mask is not None:
             self._whole_shards(np.flatnonzero(mask))

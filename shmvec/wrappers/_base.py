@@ -11,7 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from shmvec._data.trees import Array, Tree
 from shmvec._errors import from_signal_handler, lose, lost_envs, still_in_flight
 from shmvec._pool.options import check_count
+from shmvec._pool.stats import Stats
 from shmvec._vector import arguments, batch_rows
+from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.batch_rows import lost_rows
 from shmvec._vector.env import AsyncVectorEnv, StepResult
@@ -71,11 +73,11 @@ class Wrapper(_Base):  # type: ignore[misc]
         """See `AsyncVectorEnv.in_flight`."""
         return self._first_k_env().in_flight  # type: ignore[no-any-return]
 
-    def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
+    def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: Any = None) -> None:
         """See `AsyncVectorEnv.send_reset`."""
         self._first_k_env().send_reset(env_ids, seed, options)
 
-    def send(self, actions: Any, env_ids: Any = None) -> None:
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """See `AsyncVectorEnv.send`."""
         self._first_k_env().send(actions, env_ids)
 
@@ -87,21 +89,21 @@ class Wrapper(_Base):  # type: ignore[misc]
         """See `AsyncVectorEnv.call`."""
         return self.unwrapped.call(name, *args, **kwargs)
 
-    def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call_on(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """See `AsyncVectorEnv.call_on`."""
         return self.unwrapped.call_on(env_ids, name, *args, **kwargs)
 
-    def get_attr(self, name: str, env_ids: Any = None) -> Any:
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> Any:
         """See `AsyncVectorEnv.get_attr`."""
         return self.unwrapped.get_attr(name, *(() if env_ids is None else (env_ids,)))
 
-    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
+    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
         """See `AsyncVectorEnv.set_attr`."""
         self.unwrapped.set_attr(name, values, *(() if env_ids is None else (env_ids,)))
 
-    def stats(self, reset: bool = False) -> Any:
+    def stats(self, reset: bool = False) -> Stats:
         """See `AsyncVectorEnv.stats`."""
-        return self.unwrapped.stats(reset)
+        return self.unwrapped.stats(reset)  # type: ignore[no-any-return]
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -155,7 +157,7 @@ class BatchWrapper(Wrapper):
         beneath = super().in_flight
         return beneath if self._kept is None else np.union1d(beneath, self._kept.env_ids)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         mask = options.get("reset_mask") if isinstance(options, Mapping) else None
         try:
             # A copy, as Gymnasium's own classes take the mask out of the dict.
@@ -188,13 +190,13 @@ class BatchWrapper(Wrapper):
             raise
         return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.infos
 
-    def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
+    def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: Any = None) -> None:
         if self._kept is not None:
             self._require_idle(arguments.as_env_ids(env_ids, self.num_envs))
         super().send_reset(env_ids, seed, options)
         self._fit()
 
-    def send(self, actions: Any, env_ids: Any = None) -> None:
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         beneath = self._first_k_env()
         if not arguments.is_id_array(env_ids):
             env_ids = np.array(arguments.as_env_ids(env_ids, self.num_envs), np.int64)
@@ -272,7 +274,7 @@ class BatchWrapper(Wrapper):
         self._kept = None
         return batch
 
-    def _require_idle(self, env_ids: Any) -> None:
+    def _require_idle(self, env_ids: Array | list[int]) -> None:
         assert self._kept is not None
         if busy := np.intersect1d(self._kept.env_ids, env_ids).tolist():
             raise still_in_flight(busy)

@@ -8,7 +8,7 @@ import logging
 import numbers
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 import numpy as np
@@ -29,6 +29,7 @@ from shmvec._errors import (
 )
 from shmvec._pool.options import check_count, check_env_ids, check_timeout, deadline_of
 from shmvec._vector import arguments, batch_rows
+from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers._base import Wrapper, is_interrupt, layers, require_single_rows
@@ -134,7 +135,7 @@ class FiniteEpisodes(Wrapper):
         self._seed, self._results = saved_state.load(state, self._identity())
         self._resuming, self._pass, self._in_flight[:] = True, None, False
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Start a pass. With a `reset_mask`, start the next samples of those envs instead."""
         mask, options = arguments.split_reset_mask(options, self.num_envs)
         if mask is None or self._pass is None:
@@ -155,14 +156,14 @@ class FiniteEpisodes(Wrapper):
         self.send(actions)
         return self._lock_step_result()
 
-    def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
+    def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: Any = None) -> None:
         """Start a pass. With `env_ids`, once a pass is on, start their next samples instead."""
         ids = self._checked_ids(env_ids)
         if env_ids is None or self._pass is None:
             self._begin_pass(seed, options)
         self._start(list(range(self.num_envs)) if env_ids is None else ids)
 
-    def send(self, actions: Any, env_ids: Any = None) -> None:
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Step these envs. One that has finished starts its next sample, or else stays idle."""
         current = self._current()
         if arguments.is_id_array(env_ids) and not self._broken:
@@ -207,7 +208,7 @@ class FiniteEpisodes(Wrapper):
             shard.rank, shard.world_size, size, self._repeats, self._max_steps
         )
 
-    def _begin_pass(self, seed: Any, options: Any) -> None:
+    def _begin_pass(self, seed: Seed, options: Any) -> None:
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise TypeError(
                 f"a pass takes one integer seed, to which each index is added: {seed!r}"
@@ -253,13 +254,13 @@ class FiniteEpisodes(Wrapper):
             ) from self._pass.failure
         return self._pass
 
-    def _checked_ids(self, env_ids: Any) -> list[int]:
+    def _checked_ids(self, env_ids: EnvIds) -> list[int]:
         ids = arguments.as_env_ids(env_ids, self.num_envs)
         check_env_ids(ids, self.num_envs)
         self._require_idle(ids)
         return ids
 
-    def _require_idle(self, env_ids: Any) -> None:
+    def _require_idle(self, env_ids: Iterable[int]) -> None:
         if self._pass is not None and (busy := [each for each in env_ids if self._in_flight[each]]):
             raise still_in_flight(busy)
 

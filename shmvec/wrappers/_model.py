@@ -23,6 +23,7 @@ from shmvec._model.dynamics import Dynamics, add_non_finite, column
 from shmvec._model.real_envs import RealEnvs
 from shmvec._pool.options import check_count, check_env_ids, check_timeout
 from shmvec._vector import arguments, batch_rows
+from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
 from shmvec.wrappers._base import BatchWrapper, Wrapper, is_interrupt, layers, require_single_rows
@@ -131,7 +132,7 @@ class ModelRollout(Wrapper):
         failed = [each for error in self._errors for each in lost_envs(error)]
         return np.unique(np.array([*waiting, *failed], np.int64))
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Start every row, or those in `reset_mask`, from a real reset or from `start_obs`."""
         given = options.get("start_obs") if isinstance(options, Mapping) else None
         starts = None if given is None else self._checked_starts(given)
@@ -160,7 +161,7 @@ class ModelRollout(Wrapper):
         self._first = batch.first
         return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.infos
 
-    def send_reset(self, env_ids: Any = None, seed: Any = None, options: Any = None) -> None:
+    def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: Any = None) -> None:
         """See `AsyncVectorEnv.send_reset`. `start_obs` holds one row for each id."""
         if isinstance(options, arguments.Episodes):
             self._start_episodes(env_ids, options)
@@ -184,7 +185,7 @@ class ModelRollout(Wrapper):
             infos = self._restart(rows, None if seed is None else seeds, options)
             self._queue_starts(rows, batch_rows.take_infos(infos, rows))
 
-    def send(self, actions: Any, env_ids: Any = None) -> None:
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Step these rows at once, with one model call. The results wait for `recv`."""
         rows = self._idle_rows(env_ids)
         if len(rows):
@@ -215,7 +216,7 @@ class ModelRollout(Wrapper):
     def _row_numbers(self) -> Array:
         return self._numbers
 
-    def _start_episodes(self, env_ids: Any, episodes: arguments.Episodes) -> None:
+    def _start_episodes(self, env_ids: EnvIds, episodes: arguments.Episodes) -> None:
         if not self._holds_resets:
             self._holds_resets, self._starts = True, None
             self._allocate(self._real.count)
@@ -246,8 +247,8 @@ class ModelRollout(Wrapper):
         self._steps = np.full(size, -1)  # negative until a row is reset
         self._due = np.zeros(size, np.bool_)  # for an autoreset on the next step
 
-    def _seed(self, seed: Any) -> None:
-        entropy = [int(each) for each in np.ravel(seed) if each is not None]
+    def _seed(self, seed: Seed) -> None:
+        entropy = [int(each) for each in np.array(seed, object).ravel() if each is not None]
         if entropy:
             # The extra word keeps this stream apart from that of the env with the same seed.
             self._rng = np.random.default_rng([*entropy, 1])
@@ -263,7 +264,7 @@ class ModelRollout(Wrapper):
             raise BadValueError("start_obs must hold at least one row, and only finite values")
         return starts
 
-    def _idle_rows(self, env_ids: Any) -> Array:
+    def _idle_rows(self, env_ids: EnvIds) -> Array:
         ids = arguments.as_env_ids(env_ids, self._size)
         check_env_ids(ids, self._size)
         self._require_idle(ids)
@@ -286,7 +287,7 @@ class ModelRollout(Wrapper):
         self._numbers[rows] += 1
         return {}
 
-    def _begin_from_real(self, rows: Array, seed: Any, options: Any) -> dict[str, Any]:
+    def _begin_from_real(self, rows: Array, seed: Seed, options: Any) -> dict[str, Any]:
         mask = batch_rows.spread(np.ones(len(rows), np.bool_), rows, self._size)
         # A masked reset keeps the other envs' random streams where the real ones would be.
         if not mask.all() and self._real.were_reset:
@@ -296,7 +297,7 @@ class ModelRollout(Wrapper):
         self._begin(rows, [leaf[rows] for leaf in self._tree.flatten(obs, "observation")])
         return infos  # type: ignore[no-any-return]
 
-    def _restart(self, rows: Array, seed: Any = None, options: Any = None) -> dict[str, Any]:
+    def _restart(self, rows: Array, seed: Seed = None, options: Any = None) -> dict[str, Any]:
         """Start new episodes, and return infos with a place for every row."""
         if self._starts is None:
             return self._begin_from_real(rows, seed, options)

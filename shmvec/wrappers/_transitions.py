@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from shmvec._data.actions import LeafBatches
 from shmvec._data.trees import Array, Tree, is_tensor
 from shmvec._vector import arguments, batch_rows
+from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import Batch, Transitions
 from shmvec._vector.batch_rows import final_rows
 from shmvec._vector.env import StepResult
@@ -68,7 +69,7 @@ class RecordTransitions(BatchWrapper):
         return super().step(actions)
 
     def send(
-        self, actions: Any, env_ids: Any = None, extras: Mapping[str, Any] | None = None
+        self, actions: Any, env_ids: EnvIds = None, extras: Mapping[str, Any] | None = None
     ) -> None:
         """As usual. `extras` holds a row for each action, and comes back with its transition."""
         ids = np.array(arguments.as_env_ids(env_ids, self.num_envs), np.int64)
@@ -120,7 +121,7 @@ class RecordTransitions(BatchWrapper):
             self._observations, self._shown_at, _ = self._observations.cut(self._shown_at)
         return batch
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._before_sending = None
         return super().reset(seed=seed, options=options)
 

@@ -20,6 +20,7 @@ from shmvec._core.words import FINISHED, MESSAGE, SENT, WHOLE_GROUP
 from shmvec._data import messages
 from shmvec._data.messages import Exited, Grace, Request, Step
 from shmvec._data.pickling import Known
+from shmvec._data.ring import Buffer
 from shmvec._group import activity
 from shmvec._transport.base import CutOff, Events, Transport
 from shmvec._transport.shm import system
@@ -89,7 +90,7 @@ class ShmTransport(Transport):
         self._wiring = Wiring(system.Features.detect(), core)
         self._links: list[_Link] = []
         self._blocks: list[Block] = []
-        self._tally: Any = None
+        self._tally: Tally
         self._hub: Hub
         self._template: Template | None = None
         self._selector: Any = None
@@ -119,7 +120,7 @@ class ShmTransport(Transport):
         self.known = self._launcher.prepare(wiring)
         self._start_template()
 
-    def create_ring(self, size: int) -> Any:
+    def create_ring(self, size: int) -> Buffer:
         with system.standard_streams_taken():
             return system.reserve(self._wiring.ring, size, self._wiring.features)
 
@@ -246,7 +247,8 @@ class ShmTransport(Transport):
         if self._selector is not None:
             self._selector.close()
         # Mappings go when their last view does, so a batch that the caller keeps stays readable.
-        self._links, self._blocks, self._tally = [], [], None
+        self._links, self._blocks = [], []
+        vars(self).pop("_tally", None)
         self._selector = self.known = None
         self._wiring.close()
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import mmap
-from typing import Any
+from typing import cast
 
 import posix_ipc
 
 from shmvec._core.words import MESSAGE
 from shmvec._data import messages
-from shmvec._data.messages import Done, Request
+from shmvec._data.messages import Done, Message, Request
 from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._group.threads import ThreadedGroup
@@ -53,10 +53,10 @@ class Server:
         self._block.marks[0] = self._transfer
         return messages.loads(self._block.requests.read_body(number))  # type: ignore[no-any-return]
 
-    def _write(self, number: int, reply: Any) -> bool:
+    def _write(self, number: int, reply: object) -> bool:
         outbox, mark = self._block.replies, self._writing
         doing, mark[0] = mark[0], self._transfer
-        data = messages.dumps(reply)
+        data = messages.dumps(cast(Message, reply))
         outbox.write_body(number, data)
         outbox.trim(len(data))
         mark[0], self._last_size = doing, len(data)
