@@ -44,6 +44,10 @@ class FactoryNotPortableError(NotPicklableError):
     """A factory needs something that exists only in the caller's process."""
 
 
+class SnapshotError(ShmvecError, ValueError):
+    """Something cannot be saved, or a snapshot does not fit."""
+
+
 class ResourceError(ShmvecError, OSError):
     """The machine or cluster lacks something that the pool needs."""
 

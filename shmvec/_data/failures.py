@@ -10,7 +10,13 @@ from typing import Any
 from gymnasium.error import UnregisteredEnv
 
 from shmvec._data import pickling
-from shmvec._errors import BadValueError, NotPicklableError, blame, from_signal_handler
+from shmvec._errors import (
+    BadValueError,
+    NotPicklableError,
+    SnapshotError,
+    blame,
+    from_signal_handler,
+)
 
 suggest_fork = False  # true in a worker that was started clean only because a fork was unsafe
 _MISSING_SETUP = (LookupError, NameError, AttributeError, ImportError, OSError, UnregisteredEnv)
@@ -30,7 +36,7 @@ class Failure:
         self.summary = f"{type(error).__name__}: {self.message}"
         self.traceback = "".join(traceback.format_exception(error))
         # A value that we refuse is no crash: rebuilding the env would only hide it.
-        self.crashed = not isinstance(error, BadValueError | NotPicklableError)
+        self.crashed = not isinstance(error, BadValueError | NotPicklableError | SnapshotError)
         self.env_intact = isinstance(error, NotPicklableError)
         self.remark: str | None = None
         self.hint = _hint(operation, error)

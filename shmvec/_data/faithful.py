@@ -107,6 +107,12 @@ def state_of(obj: object) -> tuple[dict[str, object] | None, dict[str, object]]:
     return None, slots
 
 
+def is_sentinel(obj: object) -> bool:
+    """Return whether an object has nothing but its identity."""
+    kind: Any = type(obj)
+    return kind.__new__ is object.__new__ and not any(state_of(obj))
+
+
 def is_users_class(kind: type) -> bool:
     module = kind.__module__
     return module == "__main__" or script.is_users_module(sys.modules.get(module))

@@ -12,6 +12,8 @@ from shmvec._data.ring import INFO_ROW_BYTES
 
 MAX_SCHEMAS: Final = 256  # in one group: an env that keeps inventing keys has its infos pickled
 
+PICKLED_INFO: Final = 2  # in the place of an id, all of which are odd; 0 is an empty info
+
 _NUMBERS = frozenset({bool, int, float, *(np.dtype(char).type for char in "?bBhHiIlLefd")})
 
 

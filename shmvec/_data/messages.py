@@ -9,7 +9,7 @@ User values inside the other messages are bytes already, so a message itself alw
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -30,6 +30,9 @@ Ending: TypeAlias = tuple[bytes, bool, bytes | None]
 Extras: TypeAlias = "dict[str, bytes | Ending]"
 
 
+RESTORED: Final = b""
+
+
 class Step(NamedTuple):
     """Step some envs, each of which is answered alone, or with no ids the whole group at once."""
 
@@ -39,7 +42,10 @@ class Step(NamedTuple):
 
 
 class Reset(NamedTuple):
-    """The same for resets. An env whose arguments are None only repeats its observation."""
+    """The same for resets. An env whose arguments are None only repeats its observation.
+
+    One with `RESTORED` shows the row that a restore has just given it.
+    """
 
     command: int
     env_ids: Sequence[int] | None
@@ -64,6 +70,16 @@ class Entropy(NamedTuple):
     numpy: int
     torch: int
     bit_generator: type[np.random.BitGenerator]
+
+
+class RunOnGroup(NamedTuple):
+    """`function(group, members, arguments, shared)`, which returns a result for each member."""
+
+    id: int
+    env_ids: list[int]
+    function: Callable[..., list[Result]]  # one of ours
+    arguments: Sequence[object]  # one for each env
+    shared: object
 
 
 class Build(NamedTuple):
@@ -100,6 +116,7 @@ class Revival(NamedTuple):
     env_id: int
     factory: bytes | None
     settings: list[tuple[bytes, bytes]]  # the calls that set attributes, to make again
+    reset_options: bytes | None
     seed: int | None  # for its next reset that brings none
     last_obs: bytes | None  # the last observation that reached the pool
     last_step: bytes | None  # from an `Ended` whose row never came
@@ -161,7 +178,7 @@ class Grace(NamedTuple):
         return cls(2.5, 60.0) if timeout is None else cls(timeout, 0.0)
 
 
-Query: TypeAlias = RunFunction | Build | Attach | Revive  # what gets an `Answer`
+Query: TypeAlias = RunFunction | RunOnGroup | Build | Attach | Revive  # what gets an `Answer`
 Request: TypeAlias = Step | Reset | Query
 Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message

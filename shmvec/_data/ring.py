@@ -15,6 +15,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from shmvec._core.words import RESETS, STEPS
+from shmvec._data import pickling
 from shmvec._data.trees import Array, Leaf, Tree
 
 Buffer: TypeAlias = mmap.mmap | memoryview
@@ -83,6 +84,14 @@ class Ring:
         shape = self.layout.actions.leaves[index].shape
         rows = self.view(("actions", index))[:, : _bytes(shape, dtype)].view(dtype)
         return rows.reshape(len(rows), *shape)
+
+    def open_ending(self, obs: bytes, plain: bool, info: bytes | None) -> tuple[Any, Any]:
+        """Return the final observation and info of a same-step ending that came as an extra."""
+        leaf = self.layout.observations.leaves[0] if plain else None
+        return (
+            pickling.loads(obs) if leaf is None else np.ndarray(leaf.shape, leaf.dtype, obs).copy(),
+            {} if info is None else pickling.loads(info),
+        )
 
     def copy_out(self, slot: int, rows: Any, info_bytes: int) -> list[bytes]:
         """Return copies of some rows, for `copy_in` on another ring."""

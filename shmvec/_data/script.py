@@ -54,12 +54,14 @@ def is_module_space(space: dict[object, object]) -> bool:
     return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is space
 
 
-def module_objects(own: bool = True) -> dict[int, tuple[str, tuple[str, ...]]]:
-    """Return, by `id`, the module and name of what imported modules hold, the user's if `own`."""
+def module_objects(
+    own: bool = True, libraries: bool = True
+) -> dict[int, tuple[str, tuple[str, ...]]]:
+    """Return, by `id`, the module and name of what imported modules hold, the user's or others."""
     found: dict[int, tuple[str, tuple[str, ...]]] = {}
     for module_name, module in reversed(list(sys.modules.items())):  # so that the first import wins
         is_users = is_users_module(module)
-        if not issubclass(type(module), types.ModuleType) or (is_users and not own):
+        if not issubclass(type(module), types.ModuleType) or not (own if is_users else libraries):
             continue
         if vars(module) is own_globals() or module_name == "builtins":
             continue

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import numbers
 import reprlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,6 +45,30 @@ def walk(space: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def is_tensor(value: object) -> bool:
     """Return whether a value is one of torch's, without importing torch."""
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def digest_of(value: object) -> str:
+    """Return a hash of nested numbers, text and arrays that every process agrees on.
+
+    Anything else counts by its type alone.
+    """
+    hashed = hashlib.sha256()
+    waiting = [value]
+    while waiting:
+        each: Any = waiting.pop()
+        each = each.detach().cpu().numpy() if is_tensor(each) else each
+        if isinstance(each, Mapping):
+            each = list(each.items())
+        if isinstance(each, np.ndarray | np.generic) and not each.dtype.hasobject:
+            hashed.update(repr(each.shape).encode() + each.tobytes())
+        elif isinstance(each, list | tuple | np.ndarray):
+            waiting += each.ravel().tolist() if isinstance(each, np.ndarray) else each
+        elif hasattr(type(each), "__array__"):
+            waiting.append(np.asarray(each))
+        else:
+            is_plain = each is None or isinstance(each, int | float | str | bytes)
+            hashed.update(ascii(each if is_plain else type(each).__name__).encode())
+    return hashed.hexdigest()
 
 
 def name_path(root: str, path: Path) -> str:

@@ -12,6 +12,8 @@ from gymnasium.vector import VectorEnv
 
 from shmvec._errors import FactoryNotPortableError, ShmvecError
 
+# The attributes by which wrappers, vector envs, games and our own stand-ins hold what is beneath.
+_LINKS = ("env", "envs", "aec_env", "par_env", "game")
 ONE_PER_PROCESS_HINT = (
     "Another env was already built in the same process, and some simulators allow only one per "
     "process. If this is one of them, pass num_workers=num_envs."
@@ -26,6 +28,7 @@ class Description(NamedTuple):
     metadata: Any
     render_mode: Any
     kind: str  # "vector", "game" or "single"
+    layers: tuple[str, ...]  # the names of their classes
 
 
 def describe(env: Any) -> Description:
@@ -34,10 +37,13 @@ def describe(env: Any) -> Description:
         if hasattr(type(env), "state") and callable(getattr(env, "action_space", None))
         else "single"
     )
-    fields = {name: getattr(env, name, None) for name in Description._fields[:-1]}
+    fields = {name: getattr(env, name, None) for name in Description._fields[:-2]}
     if kind == "game":  # its spaces are methods
         fields |= {"observation_space": None, "action_space": None}
-    return Description(**fields, kind="vector" if isinstance(env, VectorEnv) else kind)
+    names = tuple(type(layer).__name__ for layer in layers_of(env))
+    return Description(
+        **fields, kind="vector" if isinstance(env, VectorEnv) else kind, layers=names
+    )
 
 
 def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
@@ -76,6 +82,25 @@ def wrapped_by(env: Any) -> Any:
     with contextlib.suppress(AttributeError):
         return object.__getattribute__(env, "env") if isinstance(env, Wrapper) else None
     return None
+
+
+def has_hooks(layer: object) -> bool:
+    return all(callable(getattr(type(layer), name, None)) for name in ("save_state", "load_state"))
+
+
+def layers_of(env: object) -> list[Any]:
+    """Return an env and all that it wraps, outermost first. Hooks speak for what is beneath."""
+    found, waiting = {}, [env]
+    while waiting:
+        layer = waiting.pop()
+        if id(layer) in found or not all(hasattr(type(layer), x) for x in ("step", "reset")):
+            continue
+        found[id(layer)] = layer
+        for name in () if has_hooks(layer) else _LINKS:
+            with contextlib.suppress(Exception):
+                inner = object.__getattribute__(layer, name)
+                waiting += reversed(inner) if type(inner) is list else [inner]
+    return list(found.values())
 
 
 def core_of(env: Any) -> Any:

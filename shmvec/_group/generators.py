@@ -9,16 +9,21 @@ from __future__ import annotations
 import ctypes
 import gc
 import hashlib
+import itertools
 import pickle
 import random
 import sys
+from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.utils import seeding
 
 from shmvec._core import Core
 from shmvec._core.streams import Streams
 from shmvec._data.messages import Entropy
 from shmvec._data.trees import Array
+from shmvec._group.building import has_hooks
 
 
 def callers_entropy() -> Entropy:
@@ -42,6 +47,43 @@ def seed_for(entropy: Entropy, env_id: int, rebuilds: int, with_torch: bool) -> 
     np.random.seed(_seed(entropy.numpy, env_id, rebuilds))
     if with_torch and "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(_seed(entropy.torch, env_id, rebuilds))
+
+
+def save() -> tuple[object, type, object]:
+    bits = type(np.random.mtrand.get_bit_generator())
+    return random.getstate(), bits, np.random.get_state(legacy=False)
+
+
+def load(state: Any) -> None:
+    python, bits, numpy = state
+    random.setstate(python)
+    if type(np.random.mtrand.get_bit_generator()) is not bits:
+        np.random.mtrand.set_bit_generator(bits(0))
+    np.random.set_state(numpy)
+
+
+def start_anew(layers: list[Any], seed: int, with_globals: bool) -> None:
+    """Seed an env's `np_random` as a reset would. A shard's next env gets the next seed."""
+    seeds = itertools.count(seed)
+    if with_globals:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+    for layer in layers:
+        if hasattr(type(layer), "_start_anew"):  # a `Replayable`, which must note it
+            layer._start_anew(next(seeds), False)
+            continue
+        core = layer.unwrapped if has_hooks(layer) and hasattr(layer, "unwrapped") else layer
+        names = getattr(core, "__dict__", {})
+        is_env = isinstance(core, gymnasium.Env) and not isinstance(core, gymnasium.Wrapper)
+        old = names.get("_np_random", names.get("np_random"))
+        if is_env or isinstance(old, np.random.Generator):
+            new, names["_np_random_seed"] = seeding.np_random(next(seeds))
+            if old is not None and type(getattr(old, "bit_generator", None)) is type(
+                new.bit_generator
+            ):
+                old.bit_generator.state = new.bit_generator.state  # others may hold it too
+            else:
+                names["np_random" if "np_random" in names else "_np_random"] = new
 
 
 def new_streams(core: Core, count: int) -> Streams:

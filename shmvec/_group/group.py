@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmvec._core.stepper import Stepper
@@ -27,6 +27,7 @@ from shmvec._data.messages import (
     Revival,
     Revive,
     RunFunction,
+    RunOnGroup,
     Step,
     Waiting,
 )
@@ -55,7 +56,11 @@ class Group:
         if len(env_ids) > 1 and not host.is_callers:
             self._streams = generators.new_streams(host.core, len(env_ids))
         self._sharing: SharingWatch | None = None
-        self._loop: Loop
+        self._pickled_factories: dict[int, bytes | None] = {}
+        self.is_threaded = host.event_loop is not None
+        self.shares_generators = self.is_threaded or host.is_callers  # the global ones
+        self.checked_kinds = host.checked_kinds
+        self.loop: Loop
         self._probe = WaitProbe()
         self.stepper: Stepper | None = None  # once there is a ring
 
@@ -63,7 +68,7 @@ class Group:
         """Run one request, or a word, and return its last reply."""
         if not isinstance(request, int | Step):
             return self._handle_rare(request)
-        stepper = self._loop.stepper
+        stepper = self.loop.stepper
         if stepper.quota:
             stepper.quota -= 1
             return self._step(request)
@@ -78,7 +83,7 @@ class Group:
 
     def recover(self) -> None:
         """Forget a request that was interrupted halfway, as only an in-process one can be."""
-        self._loop.writer.forget()
+        self.loop.writer.forget()
 
     def close(self, grace: Grace | None = None) -> None:
         """Close each env once. This may interrupt a stuck env, or another `close`.
@@ -97,18 +102,20 @@ class Group:
         self._mark[0] = activity.IDLE
 
     def _step(self, request: int | Step) -> Reply:
-        loop = self._loop
+        loop = self.loop
         return loop.step_word(request) if isinstance(request, int) else loop.step(request)
 
     def _handle_rare(self, request: Reset | Query) -> Reply:
         results: list[Result] = []
         match request:
             case Reset():
-                return self._loop.reset(request)
+                return self.loop.reset(request)
             case RunFunction():
                 results = self._call(request)
                 if self._sharing is not None:
                     self._sharing.after_call()
+            case RunOnGroup(_, env_ids, function, arguments, shared):
+                results = function(self, [self._members[x] for x in env_ids], arguments, shared)
             case Build():
                 self._entropy = request.entropy
                 results = self._build(request)
@@ -116,8 +123,8 @@ class Group:
                     self._host.factories.after_build()
             case Attach(_, layout):
                 members = list(self._members.values())
-                self._loop = Loop(members, layout, self._mark, self._host, self._streams)
-                self.stepper = self._loop.stepper
+                self.loop = Loop(members, layout, self._mark, self._host, self._streams)
+                self.stepper = self.loop.stepper
             case Revive():
                 self._entropy = request.entropy
                 for revival in request.revivals:
@@ -125,7 +132,7 @@ class Group:
         self._mark[0] = activity.IDLE
         return Answer(request.id, results, os.getpid())
 
-    def _enter(self, member: Member, operation: int) -> None:
+    def enter(self, member: Member, operation: int) -> None:
         """Before any of an env's code runs, other than by the stepper."""
         self._mark[0] = activity.mark_of(operation, member.env_id)
         if self._streams is not None:
@@ -166,26 +173,46 @@ class Group:
 
     def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
         self._mark[0] = activity.mark_of(activity.BUILD, env_id)
+        self._pickled_factories[env_id] = pickled
         if pickled is None and self._host.factories is not None:
             return building.load_factory(self._host.factories.factory, env_id)
         return building.load_factory(pickling.loads, pickled)
 
     def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:
-        self._enter(member, activity.BUILD)
+        self.enter(member, activity.BUILD)
         if self._entropy is not None:
             is_first = member.env_id == self._first_id
             generators.seed_for(self._entropy, member.env_id, rebuilds, with_torch=is_first)
+        self._make(member, make)
+        self._host.states[member.env_id - self._first_id] = activity.OPEN
+
+    def _make(self, member: Member, make: Callable[[], Any]) -> None:
         loop = self._host.event_loop
         if loop is None:
-            member.env = member.driver = building.build(make, self._host.cores)
+            member.env = member.base_driver = building.build(make, self._host.cores)
             refuse_coroutines(member.env)
         else:
             member.env = building.build(functools.partial(loop.build, make), self._host.cores)
             loop.hide_coroutines(member.env)
-            member.driver = Awaited(member.env, loop)
-        self._host.states[member.env_id - self._first_id] = activity.OPEN
+            member.base_driver = Awaited(member.env, loop)
+        member.driver = member.with_options()
 
-    def _awaited(self, value: object) -> object:
+    @contextlib.contextmanager
+    def spare_for(self, member: Member) -> Iterator[Member]:
+        """Build one more env from a member's factory, and close it afterwards."""
+        spare = Member(member.env_id)
+        spare.options = member.options
+        make = self._load_factory(member.env_id, self._pickled_factories[member.env_id])
+        self.enter(member, activity.CALL)
+        self._make(spare, make)
+        try:
+            yield spare
+        finally:
+            self._host.cores.pop(id(building.core_of(spare.env)), None)
+            with contextlib.suppress(Exception):
+                self.awaited(spare.env.close())
+
+    def awaited(self, value: object) -> object:
         loop = self._host.event_loop
         return value if loop is None else loop.result_of(value)
 
@@ -197,7 +224,7 @@ class Group:
                 None if pickled is None else pickling.loads(pickled)
                 for pickled in (revival.last_obs, revival.last_step)
             )
-            member.slot = None
+            member.slot, member.options, member.restored = None, revival.reset_options, None
             make = self._load_factory(member.env_id, revival.factory)
             self._build_env(member, make, revival.rebuilds)
             for function, arguments in revival.settings:
@@ -206,13 +233,13 @@ class Group:
             member.reset_due = revival.episode_over
         except Exception as error:
             self._close(member, activity.CLOSE)
-            member.env = member.driver = Unbuilt(error)
+            member.env = member.base_driver = member.driver = Unbuilt(error)
 
     def _call(self, call: RunFunction) -> list[Result]:
         results: list[Result] = []
         for env_id, pickled in zip(call.env_ids, call.arguments, strict=True):
             member = self._members[env_id]
-            self._enter(member, activity.CALL)
+            self.enter(member, activity.CALL)
             try:
                 result = self._call_one(member, call.function, pickled)
                 what = f"the result of {call.label}"
@@ -224,7 +251,7 @@ class Group:
     def _call_one(self, member: Member, function: bytes, arguments: bytes) -> object:
         """A call that fails on a rebuilt env, as `render` does, is made again after its reset."""
         try:
-            return self._awaited(pickling.loads(function)(member.env, *pickling.loads(arguments)))
+            return self.awaited(pickling.loads(function)(member.env, *pickling.loads(arguments)))
         except Exception:
             started = False
             with contextlib.suppress(Exception):
@@ -235,13 +262,23 @@ class Group:
 
     def _close(self, member: Member, operation: int) -> None:
         env = member.env
-        member.env = member.driver = Unbuilt(ShmvecError(f"env {member.env_id} was closed"))
+        member.env = member.base_driver = member.driver = Unbuilt(
+            ShmvecError(f"env {member.env_id} was closed")
+        )
         self._host.cores.pop(id(building.core_of(env)), None)
         if not isinstance(env, Unbuilt) and hasattr(env, "close"):
-            self._enter(member, operation)
+            self.enter(member, operation)
             try:
-                self._awaited(env.close())
+                self.awaited(env.close())
             except Exception:
                 _log.warning("env %d raised while closing", member.env_id, exc_info=True)
         if not isinstance(env, Unbuilt):
             self._host.states[member.env_id - self._first_id] = 0
+
+
+def set_reset_options(
+    _group: Group, members: list[Member], options: list[bytes | None], _shared: None
+) -> list[Result]:
+    for member, own in zip(members, options, strict=True):
+        member.set_options(own)
+    return [b""] * len(members)

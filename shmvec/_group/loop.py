@@ -12,7 +12,7 @@ from shmvec._core.streams import Streams
 from shmvec._core.words import WHOLE_GROUP, slot_of
 from shmvec._data import pickling
 from shmvec._data.actions import ActionViews, unpack
-from shmvec._data.messages import Reply, Reset, Step
+from shmvec._data.messages import RESTORED, Reply, Reset, Step
 from shmvec._data.ring import REWARD_TYPES, Layout, Ring
 from shmvec._group import activity
 from shmvec._group.host import Host
@@ -104,7 +104,9 @@ class Loop:
 
         def reset_one(at: int) -> None:
             member, pickled = members[at], arguments[at]
-            if pickled is not None:
+            if pickled == RESTORED:
+                writer.show_restored(member, slot_of(command))
+            elif pickled is not None:
                 try:
                     self._mark[0] = activity.mark_of(activity.TRANSFER, member.env_id)
                     self.stepper.reset(command | member.env_id, pickling.loads(pickled), True)

@@ -2,26 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from shmvec._core.stepper import Driver
+from shmvec._data import pickling
 from shmvec._data.trees import Array
 from shmvec._errors import ShmvecError
+
+# An observation, its info, the final observation and info of a same-step ending or None, and
+# whether the row ended an episode.
+LatestRow: TypeAlias = tuple[object, object, tuple[object, object] | None, bool]
 
 
 class Member:
     """The env, and what the group remembers about its last row."""
 
-    __slots__ = ("driver", "env", "env_id", "meter", "obs", "reset_due", "row", "slot")
+    __slots__ = (
+        "base_driver",
+        "driver",
+        "env",
+        "env_id",
+        "meter",
+        "obs",
+        "options",
+        "reset_due",
+        "restored",
+        "row",
+        "slot",
+    )
 
     def __init__(self, env_id: int) -> None:
         self.env_id = self.row = env_id
         self.env: Any = Unbuilt(ShmvecError(f"env {env_id} was never built"))
-        self.driver: Driver = self.env  # what is stepped and reset: the env, or a stand-in for it
+        self.base_driver: Driver = self.env  # the env, or what awaits its coroutines
+        self.driver: Driver = self.env  # what is stepped and reset: that, or a stand-in for it
+        self.options: bytes | None = None  # pickled; every reset gets them
+        self.restored: LatestRow | None = None  # until it has been shown
         self.obs: object = None  # its last observation
         self.slot: int | None = None  # where that was written
         self.reset_due = False
         self.meter: Array
+
+    def set_options(self, options: bytes | None) -> None:
+        self.options = options
+        if not isinstance(self.driver, LostEpisode):
+            self.driver = self.with_options()
+
+    def with_options(self) -> Driver:
+        return _WithOptions(self.base_driver, self.options) if self.options else self.base_driver
+
+
+class _WithOptions:
+    def __init__(self, driver: Driver, options: bytes) -> None:
+        self._driver, self._options = driver, options
+
+    def step(self, action: object) -> object:
+        return self._driver.step(action)
+
+    def reset(self, **kwargs: Any) -> object:
+        """Each reset gets a copy, as an env may change them."""
+        options = {**pickling.loads(self._options), **(kwargs.get("options") or {})}
+        return self._driver.reset(**kwargs | {"options": options})
 
 
 class LostEpisode:
@@ -33,8 +74,8 @@ class LostEpisode:
     def __init__(self, member: Member, seed: int | None, last_step: object) -> None:
         self.last_step = last_step
         self.labels_reset = False  # in same-step mode, the reset's info says it too
-        self._member, self._rebuilt, self._seed = member, member.driver, seed
-        self._early_start: object = None
+        self._member, self.seed = member, seed
+        self.early_start: object = None
 
     def step(self, action: object) -> object:
         self._member.meter[0] -= 1  # this is none of the env's steps
@@ -42,23 +83,23 @@ class LostEpisode:
 
     def start_early(self) -> bool:
         """Make the first reset now and keep its result, unless that has been done."""
-        if self._early_start is not None:
+        if self.early_start is not None:
             return False
-        self._early_start = self._reset({})
+        self.early_start = self._reset({})
         return True
 
     def reset(self, **kwargs: Any) -> object:
         self.last_step, labels, self.labels_reset = None, self.labels_reset, False
-        result: Any = self._early_start
+        result: Any = self.early_start
         if result is None or any(value is not None for value in kwargs.values()):
             result = self._reset(kwargs)
-        self._member.driver = self._rebuilt
+        self._member.driver = self._member.with_options()
         return (result[0], {**(result[1] or {}), "restarted": True}) if labels else result
 
     def _reset(self, kwargs: dict[str, object]) -> object:
-        if kwargs.get("seed") is None and self._seed is not None:
-            kwargs["seed"] = self._seed
-        return self._rebuilt.reset(**kwargs)
+        if kwargs.get("seed") is None and self.seed is not None:
+            kwargs["seed"] = self.seed
+        return self._member.with_options().reset(**kwargs)
 
 
 class Unbuilt:

@@ -30,6 +30,7 @@ from shmvec._data.messages import (
     Reset,
     Revive,
     RunFunction,
+    RunOnGroup,
     Step,
     Waiting,
 )
@@ -161,9 +162,10 @@ class ThreadedGroup:
             case Reset(command, ids, arguments, anew):
                 pairs = zip(ids or self._env_ids, arguments, strict=True)
                 return [(each, Reset(command, ids and [each], [own], anew)) for each, own in pairs]
-            case RunFunction():
+            case RunFunction() | RunOnGroup():
+                whole: Any = request
                 return [
-                    (each, request._replace(env_ids=[each], arguments=[own]))
+                    (each, whole._replace(env_ids=[each], arguments=[own]))
                     for each, own in zip(request.env_ids, request.arguments, strict=True)
                 ]
             case Build():

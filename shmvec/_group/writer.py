@@ -15,14 +15,14 @@ from shmvec._core.stepper import Stepper
 from shmvec._core.words import HOLD_RESET, WHOLE_GROUP, slot_of
 from shmvec._data import messages, pickling
 from shmvec._data.failures import Failure
-from shmvec._data.info_schema import MAX_SCHEMAS, InfoSchema, schema_of
+from shmvec._data.info_schema import MAX_SCHEMAS, PICKLED_INFO, InfoSchema, schema_of
 from shmvec._data.messages import Done, Ended, Ending, Extras, Reply
 from shmvec._data.ring import HOME_SLOT, REWARD_TYPES, Ring
 from shmvec._data.trees import Array, as_number, checked
-from shmvec._errors import BadValueError
+from shmvec._errors import BadValueError, SnapshotError
 from shmvec._group import activity
 from shmvec._group.host import Host
-from shmvec._group.member import LostEpisode, Member
+from shmvec._group.member import LatestRow, LostEpisode, Member
 
 _BOOLS = (bool, np.bool_)
 _REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
@@ -47,7 +47,7 @@ class RowWriter:
         self._failures: list[Failure] = []
         self._new_schemas: list[InfoSchema] = []
         self._info_bytes = 0  # the widest info row so far
-        self._last_loose: dict[int, bytes] = {}  # each env's leaves of no fixed shape
+        self._last_extras: dict[tuple[int, str], Any] = {}  # each env's latest of each key
 
     def reply(self, word: int) -> Reply:
         """Return the word as a ticket if the ring holds all, and else a `Done`."""
@@ -113,17 +113,69 @@ class RowWriter:
         """
         owners = Counter(address for each in self._members for address in self._addresses(each))
         for member in members:
+            self._last_extras.pop((member.env_id, messages.FINAL), None)
             shared, row = any(owners[at] > 1 for at in self._addresses(member)), member.row
             if member.slot is not None and (shared or member.slot == HOME_SLOT):
                 for source, place in zip(self._slots[member.slot], self._slots[slot], strict=True):
                     if place is not None:
                         place[row] = source[row]
                 if not self._tree.is_fixed:
-                    self._add(member, messages.OBS, self._last_loose[member.env_id])
+                    self._add(member, messages.OBS, self._last_extras[member.env_id, messages.OBS])
             else:
                 self._observation(member, slot, member.obs)
             member.slot = slot if shared or member.slot == slot else None
             self._ring.info_schemas[row] = self._ring.first[row] = self._ring.has_final[row] = 0
+
+    def latest(self, member: Member) -> LatestRow:
+        """Return an env's latest row from what was written, which nothing has changed since."""
+        ring, row, last = self._ring, member.row, self._last_extras
+        obs, final = member.obs, None
+        ended = bool(member.reset_due or ring.terminated[row] or ring.truncated[row])
+        if member.slot is not None and (member.slot == HOME_SLOT or self._shares_buffer(member)):
+            is_fixed = self._tree.is_fixed
+            loose = iter(() if is_fixed else pickling.loads(last[member.env_id, messages.OBS]))
+            leaves = [next(loose) if x is None else x[row].copy() for x in self._slots[member.slot]]
+            obs = self._tree.unflatten(leaves)
+        if ring.finals is not None and ring.has_final[row]:
+            final = ring.finals[row, ...].copy(), self._info_in(row + len(ring.finals), None)
+        elif ended:
+            ending = last.get((member.env_id, messages.FINAL))
+            final = ending and ring.open_ending(*ending)
+        return obs, self._info_in(row, last.get((member.env_id, messages.INFO))), final, ended
+
+    def show_restored(self, member: Member, slot: int) -> None:
+        ring, row, restored = self._ring, member.row, member.restored
+        member.restored = None
+        try:
+            if restored is None:
+                raise SnapshotError(f"env {member.env_id} was lost while it was being restored")
+            obs, info, final, ended = restored
+            self._last_extras.pop((member.env_id, messages.FINAL), None)
+            ring.rewards[row], ring.terminated[row] = 0.0, ended
+            ring.truncated[row] = ring.first[row] = ring.has_final[row] = False
+            if final is not None:
+                last_obs, last_info = (self._dumps(member, each, "last step") for each in final)
+                self._add(member, messages.FINAL, (last_obs, False, last_info))
+            self._show(member, slot, obs, info)
+        except Exception as error:
+            self.fail(member, error, "restore")
+
+    def _shares_buffer(self, member: Member) -> bool:
+        """A neighbour is enough to tell."""
+        others = [each for each in self._members[:2] if each is not member][:1]
+        return any(self._addresses(member) & self._addresses(each) for each in others)
+
+    def _info_in(self, row: int, pickled: bytes | None) -> object:
+        schema_id = self._ring.info_schemas[row]
+        if schema_id == PICKLED_INFO and pickled is not None:
+            return pickling.loads(pickled)
+        for schema in list(self._host.schemas.values()):
+            if schema is not None and schema.id == schema_id:
+                return {
+                    key: column[row, ...].copy() if kind is np.ndarray else kind(column[row])
+                    for key, kind, column in schema.format_in(self._ring.info_rows).fields
+                }
+        return {}
 
     def _addresses(self, member: Member) -> set[int]:
         try:
@@ -156,8 +208,7 @@ class RowWriter:
             else:
                 _copy(rows[member.row, ...], checked(value, leaf, what))
         if not self._tree.is_fixed:
-            self._last_loose[member.env_id] = pickled = self._dumps(member, loose, "observation")
-            self._add(member, messages.OBS, pickled)
+            self._add(member, messages.OBS, self._dumps(member, loose, "observation"))
 
     def _reward(self, member: Member, reward: Any) -> None:
         code = _REWARD_CODES.get(type(reward))
@@ -215,6 +266,7 @@ class RowWriter:
             schema_id = put_info(self.formats, row, info)
         if schema_id < 0 and info:
             self._add(member, messages.INFO, self._dumps(member, _as_mapping(member, info), "info"))
+            schema_id = PICKLED_INFO
         self._ring.info_schemas[row] = max(schema_id, 0)
 
     def _announce(self, info: dict[object, Any]) -> bool:
@@ -240,6 +292,7 @@ class RowWriter:
 
     def _add(self, member: Member, key: str, value: bytes | Ending) -> None:
         self._extras.setdefault(member.env_id, {})[key] = value
+        self._last_extras[member.env_id, key] = value
 
 
 def _as_mapping(member: Member, info: object) -> Mapping[object, object]:

@@ -20,6 +20,7 @@ from shmvec._data import pickling, script
 from shmvec._data.faithful import (
     FaithfulPickler,
     Memory,
+    is_sentinel,
     is_users_class,
     reduce_function,
     state_of,
@@ -280,7 +281,7 @@ class _Sender(FaithfulPickler):
                     self._arrays.place(obj.content) if self._arrays else Place(0, 0)
                 )
             return self._places[id(obj)]
-        if id(obj) in self._homes and _is_sentinel(obj):
+        if id(obj) in self._homes and is_sentinel(obj):
             return self._homes[id(obj)]
         return self._anchors.get(id(obj))
 
@@ -297,9 +298,3 @@ class _Sender(FaithfulPickler):
 class _SpaceOf:
     def __init__(self, module: str) -> None:
         self.module = module
-
-
-def _is_sentinel(obj: object) -> bool:
-    kind = type(obj)
-    is_bare = kind.__new__ is object.__new__ and not issubclass(kind, type)
-    return is_bare and not any(state_of(obj))

@@ -26,8 +26,10 @@ class History:
         self.ring: Ring  # once the envs have been built
         self._factories = factories
         self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
+        self.reset_options: dict[int, bytes | None] = {}
         self._seeds: dict[int, int] = {}
         self._rebuilds: Counter[int] = Counter()  # since the last seed
+        self._builds: Counter[int] = Counter()  # beyond the first, also before a snapshot
         self.restarts: Counter[int] = Counter()
         self._faults: Counter[Hashable] = Counter()
         self._just_rebuilt: set[int] = set()
@@ -50,6 +52,30 @@ class History:
         if call is not None:
             settings[name] = call
         return replaced
+
+    def settings_of(self, env_id: int) -> list[tuple[str, tuple[bytes, bytes]]]:
+        return list(self._settings.get(env_id, {}).items())
+
+    def record_of(self, env_id: int) -> dict[str, Any]:
+        """Return what a snapshot keeps of an env, but for its settings and its row."""
+        return {
+            "seed": self._seeds.get(env_id),
+            "rebuilds": self._rebuilds[env_id],
+            "builds": self._builds[env_id],
+            "faults": self._faults[env_id],
+            "just rebuilt": env_id in self._just_rebuilt,
+        }
+
+    def adopt(
+        self, env_id: int, record: dict[str, Any], settings: dict[str, tuple[bytes, bytes]]
+    ) -> None:
+        self._settings[env_id] = settings
+        self._seeds.pop(env_id, None)
+        self.note_seed(env_id, record["seed"])
+        self._rebuilds[env_id], self._builds[env_id] = record["rebuilds"], record["builds"]
+        self._faults.pop(env_id, None)
+        self._faults.update({env_id: record["faults"]} if record["faults"] else {})
+        (self._just_rebuilt.add if record["just rebuilt"] else self._just_rebuilt.discard)(env_id)
 
     def record(self, ledger: Ledger, index: Array) -> None:
         """Copy rows as they arrive: a worker may die while writing the next, and the caller may
@@ -93,6 +119,7 @@ class History:
     def revival(self, env_id: int, last_step: bytes | None) -> Revival:
         self._rebuilds[env_id] += 1
         self.restarts[env_id] += 1
+        self._builds[env_id] += 1
         if last_step is None:
             self._just_rebuilt.add(env_id)
         seed = None
@@ -103,11 +130,12 @@ class History:
             env_id,
             self._factories[env_id],
             list(self._settings.get(env_id, {}).values()),
+            self.reset_options.get(env_id),
             seed,
             self._last_obs(env_id) if self.has_row[env_id] else None,
             last_step,
             bool(self._episode_over[env_id]),
-            self.restarts[env_id],
+            self._builds[env_id],
         )
 
     def _last_obs(self, env_id: int) -> bytes:

@@ -58,7 +58,7 @@ class InfoColumns:
         (schemas,) = self._gather((self._ring.info_schemas,), index)
         listed = schemas.tolist()
         blocks = []
-        for schema in filter(None, dict.fromkeys(listed)):
+        for schema in [each for each in dict.fromkeys(listed) if each & 1]:
             plan, mask = self.plans[schema], None
             copies = self._gather(plan.sources, index)
             if listed.count(schema) < len(listed):

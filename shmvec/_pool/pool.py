@@ -22,7 +22,7 @@ import numpy as np
 from shmvec._core.arrays import Array, Ids
 from shmvec._core.words import ENCODING_SHIFT, HOLD_RESET, SLOT_SHIFT
 from shmvec._data.actions import NOT_IN_RING, ActionRing
-from shmvec._data.messages import Attach, Grace, Query, Reset, Step
+from shmvec._data.messages import RESTORED, Attach, Grace, Query, Reset, Result, RunOnGroup, Step
 from shmvec._data.ring import HOME_SLOT, Layout, Ring, ring_bytes
 from shmvec._data.trees import Tree
 from shmvec._errors import (
@@ -36,14 +36,16 @@ from shmvec._errors import (
     name_envs,
     still_in_flight,
 )
+from shmvec._group import group
 from shmvec._pool import reports, startup
 from shmvec._pool.hangs import HangWatch
+from shmvec._pool.history import History
 from shmvec._pool.ledger import as_ids
 from shmvec._pool.lending import Lender, slot_count
 from shmvec._pool.lifetime import Lifetime
 from shmvec._pool.options import PoolOptions, check_env_ids, check_timeout, deadline_of
 from shmvec._pool.reader import Reader, Rows
-from shmvec._pool.requests import EnvCall, Splitter
+from shmvec._pool.requests import EnvCall, Splitter, in_order
 from shmvec._pool.stats import Facts, Stats, Timekeeper, summarise
 
 _log = logging.getLogger("shmvec")
@@ -443,6 +445,85 @@ class Pool:
             return None
         answers, self._working = ledger.take_answers(), False
         return call.results(answers, self._history)
+
+    @_operation
+    def run_on_groups(
+        self,
+        function: Callable[..., list[Result]],
+        env_ids: Sequence[int],
+        arguments: Sequence[object],
+        shared_by: Callable[[list[int]], object],
+    ) -> list[Any]:
+        """Make a `RunOnGroup` in these envs' workers. Return each env's bytes, or its fault."""
+        ledger, positions = self._ledger, self._splitter.positions(env_ids)
+        self._wait(lambda: self._workers_behind(positions, discarding=False))
+        request_id, requests = ledger.new_id(), {}
+        for worker, own in positions.items():
+            ids, each = [env_ids[at] for at in own], [arguments[at] for at in own]
+            requests[worker] = RunOnGroup(request_id, ids, function, each, shared_by(ids))
+        self._working = True
+        self._ask(requests)
+        self._wait(lambda: len(positions) - len(ledger.answers), eager=True)
+        return in_order(positions, ledger.take_answers())
+
+    def set_reset_options(
+        self, env_ids: list[int], options: Sequence[Mapping[str, Any] | None]
+    ) -> None:
+        self.require_open()
+        distinct = {id(each): each for each in options}
+        pickled = {key: self._pickled_options(each) for key, each in distinct.items()}
+        each_env = [pickled[id(each)] for each in options]
+        self._history.reset_options.update(zip(env_ids, each_env, strict=True))
+        results = self.run_on_groups(group.set_reset_options, env_ids, each_env, lambda _: None)
+        if faults := [each for each in results if not isinstance(each, bytes)]:
+            raise reports.faults(faults, lost=())
+
+    def _pickled_options(self, options: Mapping[str, Any] | None) -> bytes | None:
+        return self._splitter.dumps(dict(options), "the reset options") if options else None
+
+    # For snapshots.
+
+    @property
+    def history(self) -> History:
+        return self._history
+
+    @_operation
+    def require_open(self) -> None:
+        """Every operation does."""
+
+    @_operation
+    def require_at_rest(self, env_ids: list[int], in_known_state: bool = True) -> None:
+        self._idle(env_ids)
+        if in_known_state:
+            self._require_reset(self._ledger.never_reset.intersection(env_ids), "never been reset")
+            self._require_reset(self._ledger.needs_reset.intersection(env_ids))
+
+    @_operation
+    def unsettle(self, env_ids: list[int]) -> set[int]:
+        """Have these envs need a reset from now on, and return those that did already."""
+        before = (self._ledger.needs_reset | self._ledger.never_reset).intersection(env_ids)
+        self._ledger.need_reset(env_ids)
+        return before
+
+    def show_restored(self, env_ids: list[int]) -> Rows:
+        self._send_restored(env_ids)
+        return self.recv_envs(env_ids)
+
+    @_operation
+    def _send_restored(self, env_ids: list[int]) -> None:
+        self._hold_reset, self._inbox.recovery.reports_faults = 0, False
+        count = len(env_ids)
+        self._post_resets(self._idle(env_ids), [None] * count, [RESTORED] * count, HOME_SLOT)
+
+    def adopt_history(
+        self, env_id: int, record: dict[str, Any], settings: Any, options: Any
+    ) -> None:
+        dumps = functools.partial(self._splitter.dumps, what="an attribute")
+        calls = {
+            name: (dumps(function), dumps(arguments)) for name, function, arguments in settings
+        }
+        self._history.adopt(env_id, record, calls)
+        self._history.reset_options[env_id] = self._pickled_options(options)
 
     @_operation
     def note_seeds(self, seeds: Sequence[object]) -> None:

@@ -161,7 +161,11 @@ class Reader:
         for row, own in extras.items():
             for key, data in own.items():
                 try:
-                    value = self._final(*data) if isinstance(data, tuple) else pickling.loads(data)
+                    value = (
+                        self._ring.open_ending(*data)
+                        if isinstance(data, tuple)
+                        else pickling.loads(data)
+                    )
                 except Exception as error:
                     if from_signal_handler(error):
                         raise
@@ -173,13 +177,6 @@ class Reader:
             message = f"{name_envs(unreadable)}: its {key} cannot be unpickled: {cause!r}"
             raise blame(NotPicklableError(message), sorted(unreadable)) from cause
         return opened
-
-    def _final(self, obs: bytes, plain: bool, info: bytes | None) -> tuple[Any, Any]:
-        leaf = self._tree.leaves[0] if plain else None
-        return (
-            pickling.loads(obs) if leaf is None else np.ndarray(leaf.shape, leaf.dtype, obs).copy(),
-            {} if info is None else pickling.loads(info),
-        )
 
 
 def _batcher(space: Any) -> Callable[[list[Any]], Any]:

@@ -89,13 +89,10 @@ class EnvCall:
 
     def results(self, answers: dict[int, Any], history: History) -> list[Any]:
         """Return a result for each id, from each worker's answer or the error in its place."""
-        results: list[Any] = [None] * len(self._env_ids)
-        for worker, positions in self.positions.items():
-            own = answers[worker]
-            for at, answer in zip(positions, own if type(own) is list else itertools.repeat(own)):  # noqa: B905
-                results[at] = answer
-                if self._setting is not None and isinstance(answer, Failure):
-                    history.swap_setting(self._env_ids[at], self._setting, self._replaced[at])
+        results = in_order(self.positions, answers)
+        for at, answer in enumerate(results):
+            if self._setting is not None and isinstance(answer, Failure):
+                history.swap_setting(self._env_ids[at], self._setting, self._replaced[at])
         if faults := [each for each in results if type(each) is not bytes]:
             raise reports.faults(faults, lost=())
         return list(map(self._load, self._env_ids, results))
@@ -108,3 +105,13 @@ class EnvCall:
                 raise
             message = f"env {env_id}: the result of {self._label} cannot be unpickled: {error!r}"
             raise blame(NotPicklableError(message), [env_id], lost=()) from error
+
+
+def in_order(positions: dict[int, list[int]], answers: dict[int, Any]) -> list[Any]:
+    """Return a result for each position, from its worker's answer or the error in its place."""
+    results: list[Any] = [None] * sum(map(len, positions.values()))
+    for worker, own in positions.items():
+        answer = answers[worker]
+        for at, result in zip(own, answer if type(answer) is list else itertools.repeat(answer)):  # noqa: B905
+            results[at] = result
+    return results

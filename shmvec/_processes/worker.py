@@ -57,7 +57,7 @@ def run_worker(
     tally = Tally(control, len(wiring.wires))
     server = Server(wiring, worker, generation, control)
     host = Host(
-        *(wiring.core, server.port.publish, block.states, {}, {}),
+        *(wiring.core, server.port.publish, block.states, {}, {}, set()),
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
         factories=factories,

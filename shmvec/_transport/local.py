@@ -52,7 +52,7 @@ class _InProcess(Transport):
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._memory: list[Buffer] = []
         self._host = Host(
-            *(core, self._replies.put, memoryview(bytearray(len(factories))), {}, {}),
+            *(core, self._replies.put, memoryview(bytearray(len(factories))), {}, {}, set()),
             is_callers=True,
             map_ring=functools.partial(self._memory.__getitem__, 0),
             factories=_AsTheyAre(factories),

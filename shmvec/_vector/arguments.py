@@ -79,6 +79,18 @@ def value_for_each(values: object, count: int) -> Sequence[object]:
     return values
 
 
+def options_for_each(options: object, count: int) -> Sequence[Options]:
+    each_env: Sequence[Any] = options if isinstance(options, list | tuple) else [options] * count
+    if len(each_env) != count:
+        raise ValueError(f"got a list of {len(each_env)} reset options for {count} envs")
+    for each in each_env:
+        if each is not None and not isinstance(each, Mapping):
+            raise TypeError(f"reset options must be a dict or None, not {reprlib.repr(each)}")
+        if each and "reset_mask" in each:
+            raise ValueError("a reset_mask belongs to one call of reset(), and cannot last")
+    return each_env
+
+
 def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
     """Return `reset_mask`, if any, and the other options. The caller's dict is left as it is."""
     if not isinstance(options, Mapping) or "reset_mask" not in options:

@@ -24,9 +24,11 @@ from shmvec._pool.options import PoolOptions, check_count, check_env_ids, check_
 from shmvec._pool.pool import ActionCheck, Pool, ResetArguments
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
+from shmvec._snapshot import pools
+from shmvec._snapshot.stored import Snapshot
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, spaces
-from shmvec._vector.arguments import EnvIds, Seed
+from shmvec._vector.arguments import EnvIds, Options, Seed
 from shmvec._vector.batch import Batch
 
 StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
@@ -279,6 +281,56 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         pairs = [(name, value) for value in arguments.value_for_each(values, len(ids))]
         each_env = pairs[:1] * len(ids) if one else pairs
         self._pool.call(accessors.set_through_wrappers, ids, each_env, f"set_attr({name!r})", name)
+
+    def snapshot(self, env_ids: EnvIds = None, check: bool = True) -> bytes:
+        """Return the exact state of some idle envs, by default all.
+
+        With `check`, each kind of env is tried once, by real steps, to see that it comes back.
+        """
+        return self._take_snapshot(env_ids, check).to_bytes()
+
+    def restore(
+        self, state: bytes, env_ids: EnvIds = None, seed: int | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Load a snapshot from a trusted source, and return the envs' latest rows.
+
+        It holds an env for each id, or one that all of them get. With a `seed`, env i's random
+        generators start anew from `seed + i`.
+        """
+        snapshot = Snapshot.from_bytes(state)
+        pools.require_wrappers(snapshot, [])
+        return self._restore_snapshot(snapshot, env_ids, seed)
+
+    def set_reset_options(
+        self, options: Options | Sequence[Options], env_ids: EnvIds = None
+    ) -> None:
+        """Give every later reset of these envs some options: one dict, or one for each id.
+
+        Autoresets get them too. A reset's own options go over them, key by key. None clears them.
+        """
+        self._require_idle("set_reset_options")
+        ids = arguments.as_env_ids(env_ids, self.num_envs)
+        check_env_ids(ids, self.num_envs)
+        self._pool.set_reset_options(ids, arguments.options_for_each(options, len(ids)))
+
+    def _take_snapshot(self, env_ids: EnvIds, check: bool) -> Snapshot:
+        self._require_idle("snapshot")
+        ids = arguments.as_env_ids(env_ids, self.num_envs)
+        return pools.take(self._pool, ids, self._facts(), check)
+
+    def _restore_snapshot(
+        self, snapshot: Snapshot, env_ids: EnvIds, seed: object
+    ) -> tuple[Any, dict[str, Any]]:
+        self._require_idle("restore")
+        ids = arguments.as_env_ids(env_ids, self.num_envs)
+        seeds = arguments.seeds_for(pools.checked_seed(seed), ids)
+        pools.require_fit(snapshot, self._pool, ids, self._facts())
+        rows = pools.restore(snapshot, self._pool, ids, seeds)
+        return rows.obs, infos.batched(rows, all_or_none=True)
+
+    def _facts(self) -> dict[str, object]:
+        """Return what another pool must share with this one, to take its snapshots."""
+        return {"autoreset mode": self.autoreset_mode.value, "kind of pool": "env"}
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since construction, or since the last `reset`."""

@@ -14,9 +14,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Final, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 
-from shmvec._data.trees import Leaf, Tree, checked
+from shmvec._data.trees import Leaf, Tree, checked, walk
 from shmvec._errors import BadValueError
 from shmvec._vector.batch import HAS_FIRST_ROWS
 
@@ -82,6 +84,11 @@ class Shard:
         actions = self._trees[1].unflatten([leaf[: self.size] for leaf in action])
         return _then(self.envs.step(actions), self._stepped)
 
+    @property
+    def block_action_space(self) -> spaces.Space[Any]:
+        """The space of what `step` takes."""
+        return block_space(self.action_space, self.width)
+
     def close(self) -> Any:
         return self.envs.close()
 
@@ -127,6 +134,10 @@ def _checked(value: Any, leaf: Leaf, what: str) -> Any:
     if len(value) != leaf.shape[0]:
         raise BadValueError(f"{what} has {len(value)} rows; expected {leaf.shape[0]}")
     return tuple(value)
+
+
+def block_space(space: object, width: int) -> spaces.Space[Any]:
+    return spaces.Tuple(batch_space(leaf, width) for _, leaf in walk(space))
 
 
 def padded(leaf: Any, width: int) -> Any:

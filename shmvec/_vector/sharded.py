@@ -23,9 +23,11 @@ from shmvec._pool.options import check_count, check_env_ids, check_timeout, list
 from shmvec._pool.pool import ResetArguments
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
+from shmvec._snapshot import pools
+from shmvec._snapshot.stored import Snapshot
 from shmvec._transport.ray_options import RayBackend
-from shmvec._vector import arguments, in_shard, infos, spaces
-from shmvec._vector.arguments import EnvIds, Seed
+from shmvec._vector import arguments, batch_rows, in_shard, infos, spaces
+from shmvec._vector.arguments import EnvIds, Options, Seed
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 
@@ -199,6 +201,37 @@ class ShardedVectorEnv(AsyncVectorEnv):
         stats = self._pool.stats(reset, self._noun)
         wide = {name: getattr(stats, name)[self._shard_of] for name in _PER_ROW}
         return dataclasses.replace(stats, **wide)
+
+    def set_reset_options(
+        self, options: Options | Sequence[Options], env_ids: EnvIds = None
+    ) -> None:
+        raise TypeError(
+            f"a {self._noun} resets itself, so shmvec cannot give its resets options. Set them "
+            "on it with set_attr or call."
+        )
+
+    def _take_snapshot(self, env_ids: EnvIds, check: bool) -> Snapshot:
+        self._require_idle("snapshot")
+        with self._naming_rows():
+            return pools.take(self._pool, self._whole_shards(env_ids)[0], self._facts(), check)
+
+    def _restore_snapshot(
+        self, snapshot: Snapshot, env_ids: EnvIds, seed: object
+    ) -> tuple[Any, dict[str, Any]]:
+        self._require_idle("restore")
+        shards, order = self._whole_shards(env_ids)
+        seeds = self._seeds(pools.checked_seed(seed), shards, None)
+        with self._naming_rows():
+            pools.require_fit(snapshot, self._pool, shards, self._facts())
+            batch = self._as_batch(pools.restore(snapshot, self._pool, shards, seeds))
+        batch = batch if order is None else batch_rows.take(self._tree, batch, np.argsort(order))
+        return batch.obs, batch.infos
+
+    def _facts(self) -> dict[str, object]:
+        return super()._facts() | {
+            "kind of pool": self._noun,
+            "largest number of rows": self._width,
+        }
 
     def _ask_shards(self, name: str) -> list[Any]:
         self._require_idle(name)

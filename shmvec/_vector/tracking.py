@@ -52,6 +52,10 @@ class Tracker:
         rows = ... if env_ids is None else env_ids
         self._expected[rows] = self._source._row_numbers()[rows] + 1
 
+    def behind(self) -> Array:
+        """Return the idle envs whose latest row was missed."""
+        return np.flatnonzero(self._source._row_numbers() + 1 != self._expected)
+
     def note_error(self) -> None:
         """The counts will show what it took."""
 

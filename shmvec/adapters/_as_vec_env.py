@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,12 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._data.trees import Tree
-from shmvec._errors import NotInFlightError
+from shmvec._errors import NotInFlightError, SnapshotError
+from shmvec._snapshot.stored import Snapshot
+from shmvec._vector.arguments import EnvIds
 from shmvec._vector.infos import row_of
+from shmvec.wrappers import _stack
+from shmvec.wrappers._base import layers
 
 
 def as_vec_env(envs: VectorEnv[Any, Any, Any]) -> VecEnv:
@@ -28,7 +33,23 @@ def as_vec_env(envs: VectorEnv[Any, Any, Any]) -> VecEnv:
     return _FromGymnasium(envs)
 
 
-class _FromGymnasium(VecEnv):  # type: ignore[misc]
+class _WrapperInTheWayError(SnapshotError, AttributeError):
+    pass
+
+
+class SnapshotVecEnv(VecEnv):  # type: ignore[misc]
+    def getattr_depth_check(self, name: str, already_found: bool) -> Any:
+        """SB3's wrappers call this before they pass a method on, which would leave them out."""
+        if name in ("snapshot", "restore"):
+            wrapper = type(sys._getframe(1).f_locals.get("self")).__name__
+            raise _WrapperInTheWayError(
+                f"{wrapper} cannot be in a snapshot. Save it by SB3's own means, and call "
+                f"unwrapped.{name}() for the envs."
+            )
+        return super().getattr_depth_check(name, already_found)
+
+
+class _FromGymnasium(SnapshotVecEnv):
     def __init__(self, envs: Any) -> None:
         self.gymnasium_envs = envs
         self._actions: Any = None
@@ -78,6 +99,15 @@ class _FromGymnasium(VecEnv):  # type: ignore[misc]
     def stats(self, reset: bool = False) -> Any:
         """See `shmvec.AsyncVectorEnv.stats`."""
         return self.gymnasium_envs.unwrapped.stats(reset)
+
+    def snapshot(self, env_ids: EnvIds = None, check: bool = True) -> bytes:
+        """See `shmvec.AsyncVectorEnv.snapshot`."""
+        return _stack.take(list(layers(self.gymnasium_envs)), env_ids, check).to_bytes()
+
+    def restore(self, state: bytes, env_ids: EnvIds = None, seed: int | None = None) -> Any:
+        """See `shmvec.AsyncVectorEnv.restore`. It returns the observations alone."""
+        stack = list(layers(self.gymnasium_envs))
+        return _stack.restore(stack, Snapshot.from_bytes(state), env_ids, seed)[0]
 
     def get_images(self) -> Sequence[Any]:
         return list(self.gymnasium_envs.render())

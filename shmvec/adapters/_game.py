@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 
@@ -26,7 +27,7 @@ class Game:
     COLUMNS = (*in_shard.Shard.COLUMNS, np.bool_)
 
     def __init__(self, factory: Callable[[], Any], mode: AutoresetMode) -> None:
-        self._game = game = factory()
+        self.game = game = factory()
         _check_kind(game)
         self._agents = agents = list(game.possible_agents)
         self._rows = {agent: row for row, agent in enumerate(agents)}
@@ -49,7 +50,7 @@ class Game:
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> tuple[Any, Any]:
         """A `mask` can only be of the whole game."""
         self._clear()
-        return self._packed(self._start(*self._game.reset(seed=seed, options=options)))
+        return self._packed(self._start(*self.game.reset(seed=seed, options=options)))
 
     def step(self, action: Any) -> Any:
         if self._playing is None:
@@ -58,28 +59,32 @@ class Game:
         if self._playing:
             infos = self._play(self._playing, action)
         elif self._mode is AutoresetMode.NEXT_STEP:
-            infos = self._start(*self._game.reset())
+            infos = self._start(*self.game.reset())
         else:
             infos = {}
         packed, boxed = self._packed(infos)
         return packed, 0.0, False, False, boxed
 
+    @property
+    def block_action_space(self) -> Space[Any]:
+        return in_shard.block_space(self.action_space, len(self._agents))
+
     def close(self) -> None:
-        if hasattr(self._game, "close"):
-            self._game.close()
+        if hasattr(self.game, "close"):
+            self.game.close()
 
     def set_width(self, width: int) -> None:
         """All games have the same agents, so none is padded."""
 
     def ask(self, name: str) -> Any:
-        answer = getattr(self._game, name)()
+        answer = getattr(self.game, name)()
         return (answer,) if name == "render" else answer
 
     def call_for_rows(self, name: str, args: Any, kwargs: Any) -> list[Any]:
-        return [in_shard.one_answer(self._game, name, args, kwargs)] * len(self._agents)
+        return [in_shard.one_answer(self.game, name, args, kwargs)] * len(self._agents)
 
     def set_for_rows(self, name: str, values: list[Any]) -> None:
-        core = getattr(self._game, "unwrapped", self._game)
+        core = getattr(self.game, "unwrapped", self.game)
         setattr(core, name, in_shard.one_value(name, values))
 
     def _clear(self) -> None:
@@ -89,7 +94,7 @@ class Game:
     def _start(self, obs: dict[Any, Any], infos: dict[Any, Any]) -> dict[int, Any]:
         """Enter the result of the game's reset, and return the infos by row."""
         _, terminated, truncated, first, _, active = self._columns
-        self._playing = self._in_order(self._game.agents)
+        self._playing = self._in_order(self.game.agents)
         for agent in self._playing:
             row = self._rows[agent]
             active[row], first[row] = True, not (terminated[row] or truncated[row])
@@ -99,9 +104,9 @@ class Game:
     def _play(self, before: list[Any], action: Any) -> dict[int, Any]:
         rows, nest = self._rows, self._actions.unflatten
         actions = {agent: nest([leaf[rows[agent]] for leaf in action]) for agent in before}
-        obs, paid, ends, cuts, infos = self._game.step(actions)
+        obs, paid, ends, cuts, infos = self.game.step(actions)
         rewards, terminated, truncated, first, _, active = self._columns
-        staying = self._game.agents
+        staying = self.game.agents
         present = before if staying == before else self._in_order([*before, *staying])
         self._playing, ended = [], []
         for agent in present:
@@ -122,7 +127,7 @@ class Game:
                 last = self._observations.unflatten([copy.copy(leaf[row]) for leaf in self._shown])
                 own[row] = {"final_obs": last, "final_info": copy.deepcopy(own.get(row, {}))}
             if not self._playing:
-                for row, info in self._start(*self._game.reset()).items():
+                for row, info in self._start(*self.game.reset()).items():
                     own[row] = (own[row] if row in ended else {}) | info
         return own
 

@@ -10,26 +10,33 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shmvec._errors import BusyError, NotInFlightError, needing_extra
+from shmvec._errors import BusyError, NotInFlightError, needing_extra, still_in_flight
 from shmvec._group import accessors
 from shmvec._pool.options import PoolOptions, check_env_ids
 from shmvec._pool.pool import Pool
 from shmvec._pool.stats import Stats
+from shmvec._snapshot import pools
+from shmvec._snapshot.stored import Snapshot
 from shmvec._transport.ray_options import RayBackend
-from shmvec._vector.arguments import ActionSplitter, as_env_ids
+from shmvec._vector.arguments import (
+    ActionSplitter,
+    Options,
+    as_env_ids,
+    options_for_each,
+    seeds_for,
+)
 from shmvec.adapters import _in_worker
 
 with needing_extra("sb3", "stable_baselines3"):
-    from stable_baselines3.common.vec_env import VecEnv
-
-    from shmvec.adapters._as_vec_env import as_vec_env
+    from shmvec.adapters._as_vec_env import SnapshotVecEnv, as_vec_env
 
 __all__ = ["SubprocVecEnv", "as_vec_env"]
 
+_FACTS: dict[str, object] = {"autoreset mode": "SameStep", "kind of pool": "env"}
 _Indices = None | int | Iterable[int]
 
 
-class SubprocVecEnv(VecEnv):  # type: ignore[misc]
+class SubprocVecEnv(SnapshotVecEnv):
     """SB3's class of this name. The keyword arguments are those of `shmvec.AsyncVectorEnv`."""
 
     def __init__(
@@ -103,6 +110,32 @@ class SubprocVecEnv(VecEnv):  # type: ignore[misc]
     def stats(self, reset: bool = False) -> Stats:
         """See `shmvec.AsyncVectorEnv.stats`."""
         return self._pool.stats(reset)
+
+    def snapshot(self, env_ids: _Indices = None, check: bool = True) -> bytes:
+        """See `shmvec.AsyncVectorEnv.snapshot`."""
+        return pools.take(self._pool, self._idle_ids(env_ids), _FACTS, check).to_bytes()
+
+    def restore(self, state: bytes, env_ids: _Indices = None, seed: int | None = None) -> Any:
+        """See `shmvec.AsyncVectorEnv.restore`. It returns the observations alone."""
+        snapshot, ids = Snapshot.from_bytes(state), self._idle_ids(env_ids)
+        seeds = seeds_for(pools.checked_seed(seed), ids)
+        pools.require_wrappers(snapshot, [])
+        pools.require_fit(snapshot, self._pool, ids, _FACTS)
+        return pools.restore(snapshot, self._pool, ids, seeds).obs
+
+    def set_reset_options(
+        self, options: Options | Sequence[Options], env_ids: _Indices = None
+    ) -> None:
+        """See `shmvec.AsyncVectorEnv.set_reset_options`."""
+        ids = self._idle_ids(env_ids)
+        self._pool.set_reset_options(ids, options_for_each(options, len(ids)))
+
+    def _idle_ids(self, env_ids: _Indices) -> list[int]:
+        ids = as_env_ids(env_ids, self.num_envs)
+        check_env_ids(ids, self.num_envs)
+        if self.waiting:
+            raise still_in_flight(ids)
+        return ids
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":

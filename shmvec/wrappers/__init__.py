@@ -8,6 +8,7 @@ from shmvec.wrappers._episode_statistics import RecordEpisodeStatistics
 from shmvec.wrappers._finite import FiniteEpisodes
 from shmvec.wrappers._model import ModelRollout
 from shmvec.wrappers._normalize import NormalizeObservation, NormalizeReward
+from shmvec.wrappers._replayable import Replayable
 from shmvec.wrappers._transitions import RecordTransitions
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "NormalizeReward",
     "RecordEpisodeStatistics",
     "RecordTransitions",
+    "Replayable",
     "Statistics",
 ]
 

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from shmvec._data.trees import Array, Tree
-from shmvec._errors import from_signal_handler, lose, lost_envs, still_in_flight
+from shmvec._errors import (
+    ResetNeededError,
+    SnapshotError,
+    from_signal_handler,
+    lose,
+    lost_envs,
+    still_in_flight,
+)
 from shmvec._pool.options import check_count
 from shmvec._pool.stats import Stats
+from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import arguments, batch_rows
-from shmvec._vector.arguments import EnvIds, Seed
+from shmvec._vector.arguments import EnvIds, Options, Seed
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.batch_rows import lost_rows
 from shmvec._vector.env import AsyncVectorEnv, StepResult
+from shmvec._vector.latest import LatestRows
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec._vector.tracking import tracker_for
+from shmvec.wrappers import _stack
 
 _Self = TypeVar("_Self")
 _Base: Any = VectorWrapper  # its type parameters differ between Gymnasium's versions
@@ -101,6 +111,22 @@ class Wrapper(_Base):  # type: ignore[misc]
         """See `AsyncVectorEnv.set_attr`."""
         self.unwrapped.set_attr(name, values, *(() if env_ids is None else (env_ids,)))
 
+    def snapshot(self, env_ids: EnvIds = None, check: bool = True) -> bytes:
+        """See `AsyncVectorEnv.snapshot`. It holds the whole pool and its wrappers."""
+        return _stack.take(list(layers(self)), env_ids, check).to_bytes()
+
+    def restore(
+        self, state: bytes, env_ids: EnvIds = None, seed: int | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """See `AsyncVectorEnv.restore`. The rows are as this wrapper gave them."""
+        return _stack.restore(list(layers(self)), Snapshot.from_bytes(state), env_ids, seed)
+
+    def set_reset_options(
+        self, options: Options | Sequence[Options], env_ids: EnvIds = None
+    ) -> None:
+        """See `AsyncVectorEnv.set_reset_options`."""
+        self.unwrapped.set_reset_options(options, env_ids)
+
     def stats(self, reset: bool = False) -> Stats:
         """See `AsyncVectorEnv.stats`."""
         return self.unwrapped.stats(reset)  # type: ignore[no-any-return]
@@ -127,8 +153,17 @@ class BatchWrapper(Wrapper):
     """A vector wrapper that is written once, for lock-step, first-k and `evaluate` alike.
 
     Override `process_batch`, `process_actions` or both. If they change a space, set it in
-    `__init__`, as in any Gymnasium wrapper.
+    `__init__`, as in any Gymnasium wrapper. A snapshot holds its attributes, or if it has the
+    methods `save_state()` and `load_state(state)`, that state.
     """
+
+    def __init_subclass__(cls, changes: tuple[str, ...] | None = None, **kwargs: Any) -> None:
+        """Our own wrappers say which of "obs" and "infos" they change, to keep no others."""
+        super().__init_subclass__(**kwargs)
+        if "process_batch" in vars(cls):
+            cls._changes = ("obs", "infos") if changes is None else changes
+
+    _changes: tuple[str, ...] = ()
 
     def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
         super().__init__(envs)
@@ -219,6 +254,31 @@ class BatchWrapper(Wrapper):
     def _lose(self, env_ids: Array) -> None:
         """Learn that these envs have had a row that never passed through here."""
 
+    def _prepare_to_save(self) -> tuple[Any, dict[str, Any]] | None:
+        """Return its latest rows, if they differ from those beneath."""
+        if (obstacle := first_k_obstacle(self)) is not None:
+            raise SnapshotError(f"a snapshot cannot pass through {obstacle}")
+        self._lose(self._tracker.behind())
+        rows = self._latest.rows(Tree(self.single_observation_space), "obs" in self._changes)
+        if self._changes and rows is None:
+            raise ResetNeededError(f"call reset() first: {type(self).__name__} has seen no rows")
+        return rows
+
+    def _after_load(
+        self, before: dict[str, Any], seconds: float, beneath: Any, saved: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return its latest rows. `before` has its old attributes. The clock moved `seconds`."""
+        self._tracker.resize(self.num_envs)
+        if not self._changes:
+            return beneath  # type: ignore[no-any-return]
+        obs, no = (
+            (saved if "obs" in self._changes else beneath)[0],
+            np.zeros(self.num_envs, np.bool_),
+        )
+        batch = Batch(self._everyone, obs, np.zeros(self.num_envs), no, no, no, saved[1])
+        self._latest.note(batch, True, "obs" in self._changes)
+        return obs, saved[1]
+
     def _real_rows(self, batch: Batch) -> Array | None:
         """Return which rows are neither padding nor repeats, or None if all are real."""
         real = batch.infos.get("active") if self._padded else None
@@ -237,6 +297,7 @@ class BatchWrapper(Wrapper):
         if size != len(self._everyone):
             self._everyone = np.arange(size)
             self._tracker.resize(size)
+            self._latest = LatestRows(size)
             self._resize(size)
 
     def _processed(self, batch: Batch, keeps_good_rows: bool = False) -> Batch:
@@ -259,6 +320,8 @@ class BatchWrapper(Wrapper):
             raise
         if follows_rows:
             self._tracker.note_seen(ids)
+        if self._changes:
+            self._latest.note(processed, ids is None, "obs" in self._changes)
         return processed
 
     def _with_kept(self, k: int | None, timeout: float | None) -> Batch:

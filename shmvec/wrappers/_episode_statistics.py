@@ -17,7 +17,7 @@ from shmvec.wrappers._base import BatchWrapper, layers
 _KEPT_EPISODES = 100
 
 
-class RecordEpisodeStatistics(BatchWrapper):
+class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
     """Adds `infos["episode"]`, with "r", "l" and "t", to each row that ends an episode.
 
     An episode is left out if one of its steps was lost to an error.
@@ -44,6 +44,12 @@ class RecordEpisodeStatistics(BatchWrapper):
 
     def _lose(self, env_ids: Array) -> None:
         self._complete[env_ids] = False
+
+    def _after_load(
+        self, before: dict[str, Any], seconds: float, *others: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        self._started += seconds
+        return super()._after_load(before, seconds, *others)
 
     def process_batch(self, batch: Batch) -> Batch:
         ids, now = batch.env_ids, time.perf_counter()

@@ -33,6 +33,12 @@ class Normalizer(BatchWrapper):
         """Replace the statistics with saved ones. The wrapper's own settings stay."""
         _statistics.adopt(self.statistics, Statistics.load(path), str(path))
 
+    def _after_load(self, before: dict[str, Any], *others: Any) -> tuple[Any, dict[str, Any]]:
+        """Others may hold the statistics, so the object stays."""
+        vars(before["statistics"]).update(vars(self.statistics))
+        self.statistics = before["statistics"]
+        return super()._after_load(before, *others)
+
 
 class NormalizeObservation(Normalizer):
     """Shifts and scales observations to zero mean and unit variance, as float32.
@@ -92,7 +98,7 @@ class NormalizeObservation(Normalizer):
         return Batch(ids, obs, batch.rewards, *flags, infos)
 
 
-class NormalizeReward(Normalizer):
+class NormalizeReward(Normalizer, changes=()):
     """Scales rewards so that each episode's running discounted return has unit variance.
 
     Args:

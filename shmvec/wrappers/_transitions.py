@@ -45,7 +45,7 @@ class _Log:
         return rest, places, found[1:]
 
 
-class RecordTransitions(BatchWrapper):
+class RecordTransitions(BatchWrapper, changes=()):
     """Records each real step: never a reset row, padding, or the row that ends a lost episode.
 
     Put it on top of other wrappers, as it records what passes here. It works in first-k, and in

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import shmvec
 from tests import leaks, scripts
 from tests.conformance import ConformanceWithWorkers
+from tests.core.test_snapshots import Noisy, assert_resumes
 from tests.core.test_threads import Threads
 from tests.envs import HANG, KILL, RAISE, Counter, Faulty, counters
 from tests.frameworks import require
@@ -55,6 +57,11 @@ class TestOnRay(ConformanceWithWorkers):
         backend = shmvec.RayBackend(num_gpus=1, schedule_timeout=1)
         with pytest.raises(shmvec.ShmvecError, match=r"1 s.*'GPU': 1.*Free.*'GPU': 0"):
             shmvec.AsyncVectorEnv([Counter], backend=backend)
+
+    def test_a_snapshot_moves_between_back_ends(self, options):
+        make = partial(shmvec.AsyncVectorEnv, [partial(Noisy, gymnasium.spaces.Discrete(9))] * 3)
+        assert_resumes(make, partial(make, **options), before=[3, 2])
+        assert_resumes(partial(make, **options), make, before=[3, 2])
 
     def test_the_adapters(self):
         from shmvec.adapters import envpool, sb3, tianshou

@@ -38,7 +38,7 @@ class GroupActor:
         self._transfer = activity.mark_of(activity.TRANSFER, env_ids[0])
         self._marks = marks = activity.new_marks(1 + len(env_ids) * threaded)
         self._replies: queue.SimpleQueue[tuple[Reply, bool]] = queue.SimpleQueue()  # and if last
-        host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {})
+        host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {}, set())
         self._states = host.states
         self._group: Any = (
             ThreadedGroup(env_ids, marks, host, self._finish, lambda _: os._exit(1), permits)

@@ -1,0 +1,1 @@
+"""Save envs exactly, and load them again."""

@@ -1,0 +1,133 @@
+"""In the caller: take a pool's snapshot, and restore one once it is known to fit."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from shmvec._data import pickling
+from shmvec._data.messages import Entropy
+from shmvec._data.trees import digest_of, walk
+from shmvec._errors import SnapshotError
+from shmvec._group.building import Description
+from shmvec._pool import reports
+from shmvec._pool.pool import Pool
+from shmvec._pool.reader import Rows
+from shmvec._snapshot import envs
+from shmvec._snapshot.stored import Blobs, Snapshot
+
+_BOUNDS = ("low", "high", "n", "start", "nvec", "min_length", "max_length")
+
+
+def take(pool: Pool, env_ids: list[int], facts: dict[str, object], check: bool) -> Snapshot:
+    """`facts` are what a pool must share with this one to take the snapshot."""
+    if not env_ids:
+        raise ValueError("a snapshot needs at least one env")
+    pool.require_at_rest(env_ids)
+    settings = [pool.history.settings_of(env_id) for env_id in env_ids]
+    results = pool.run_on_groups(envs.save, env_ids, settings, lambda _: envs.Saving(bool(check)))
+    if faults := [each for each in results if not isinstance(each, bytes)]:
+        raise reports.faults(faults, lost=())
+    entropy = pool.history.entropy
+    snapshot = Snapshot(facts, [], {}, entropy and tuple(entropy))
+    kinds = _kinds(pool.descriptions)
+    for env_id, result in zip(env_ids, results, strict=True):
+        recipe, used, new = pickle.loads(result)
+        snapshot.blobs |= new
+        history = pool.history.record_of(env_id)
+        snapshot.envs.append(
+            {"kind": kinds[env_id], "recipe": recipe, "blobs": used, "history": history}
+        )
+    return snapshot
+
+
+def require_fit(
+    snapshot: Snapshot, pool: Pool, env_ids: list[int], facts: dict[str, object]
+) -> None:
+    pool.require_at_rest(env_ids, False)
+    for name, value in facts.items():
+        if snapshot.pool.get(name) != value:
+            raise SnapshotError(
+                f"the snapshot's {name} is {snapshot.pool.get(name)}, but this pool's is {value}"
+            )
+    if len(snapshot.envs) not in (1, len(env_ids)):
+        raise SnapshotError(
+            f"the snapshot holds {len(snapshot.envs)} envs, so it cannot be restored into "
+            f"{len(env_ids)}. It must hold one for each id, or one for all."
+        )
+    kinds = _kinds(pool.descriptions)
+    for env_id, saved in zip(env_ids, itertools.cycle(snapshot.envs)):
+        for name, value in kinds[env_id].items():
+            if saved["kind"][name] != value:
+                raise SnapshotError(
+                    f"the snapshot's {name} is {saved['kind'][name]}, but env {env_id} has {value}"
+                )
+
+
+def restore(
+    snapshot: Snapshot, pool: Pool, env_ids: list[int], seeds: Sequence[int | None]
+) -> Rows:
+    """Return the envs' latest rows. `require_fit` comes first."""
+    saved = dict(zip(env_ids, itertools.cycle(snapshot.envs)))
+    is_a_resume = len(snapshot.envs) == len(env_ids) == pool.num_envs
+    unknown = pool.unsettle(env_ids)
+    parts = [
+        envs.Loading(saved[env_id]["recipe"], seed, env_id in unknown, is_a_resume)
+        for env_id, seed in zip(env_ids, seeds, strict=True)
+    ]
+
+    def blobs_for(own: list[int]) -> Blobs:
+        return Blobs({key: snapshot.blobs[key] for env_id in own for key in saved[env_id]["blobs"]})
+
+    results = pool.run_on_groups(envs.load, env_ids, parts, blobs_for)
+    loaded = {
+        x: result for x, result in zip(env_ids, results, strict=True) if type(result) is bytes
+    }
+    rows = pool.show_restored(list(loaded))
+    for env_id, seed in zip(env_ids, seeds, strict=True):
+        if env_id in loaded:
+            settings, options = pickling.loads(loaded[env_id])
+            pool.adopt_history(env_id, saved[env_id]["history"], settings, options)
+            pool.history.note_seed(env_id, seed)
+    if is_a_resume and snapshot.entropy and pool.history.entropy:
+        pool.history.entropy = Entropy(*snapshot.entropy)
+    if faults := [each for each in results if not isinstance(each, bytes)]:
+        raise reports.faults(faults, lost=())
+    return rows
+
+
+def require_wrappers(snapshot: Snapshot, names: list[str]) -> None:
+    if (saved := [each["name"] for each in snapshot.wrappers]) != names:
+        raise SnapshotError(f"the snapshot has the vector wrappers {saved}, but here are {names}")
+
+
+def checked_seed(seed: object) -> int | None:
+    if seed is not None and not (isinstance(seed, numbers.Integral) and int(seed) >= 0):
+        raise ValueError(f"seed must be None or an integer of at least 0, not {seed!r}")
+    return None if seed is None else int(seed)
+
+
+def _kinds(descriptions: list[Description]) -> list[dict[str, object]]:
+    """Return what an env must share with a saved one. Equal descriptions are one object."""
+    distinct = {
+        id(each): {
+            "observation space": _outline(each.observation_space),
+            "action space": _outline(each.action_space),
+            "stack of wrappers and env": list(each.layers),
+            "number of rows": getattr(each.metadata, "size", 1),
+        }
+        for each in {id(each): each for each in descriptions}.values()
+    }
+    return [distinct[id(each)] for each in descriptions]
+
+
+def _outline(space: Any) -> list[str]:
+    """Return text that no version of a library changes."""
+    return [
+        f"{''.join(f'{key}: ' for key in path)}{type(leaf).__name__} {leaf.shape} {leaf.dtype} "
+        f"(bounds {digest_of([getattr(leaf, name, None) for name in _BOUNDS])[:8]})"
+        for path, leaf in walk(space)
+    ]
