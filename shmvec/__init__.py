@@ -1,6 +1,8 @@
 """Run reinforcement-learning environments in parallel, through shared memory."""
 
 from shmvec import wrappers
+from shmvec._collect.collector import Collector
+from shmvec._collect.rollout import Decision, Rollout
 from shmvec._episodes.passes import EpisodeResult
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
 from shmvec._evaluate.evaluate import evaluate
@@ -16,8 +18,11 @@ __version__ = "0.2.0"
 __all__ = [
     "AsyncVectorEnv",
     "Batch",
+    "Collector",
+    "Decision",
     "EpisodeResult",
     "RayBackend",
+    "Rollout",
     "ShardedVectorEnv",
     "ShmvecError",
     "Stats",

@@ -42,6 +42,7 @@ CELLS: Final = 24  # from here: a word for each request, then a word and a time 
 # The words of the tally, which all workers share.
 AWAITED: Final = 0  # positive while the caller sleeps
 CLOSING: Final = 8
+CANCELLED: Final = 9  # the id of a long request that the caller has given up
 TALLY_WORDS: Final = 16
 
 

@@ -46,10 +46,11 @@ class ActionViews(dict[int, tuple[Array, ...]]):
 class ActionRing:
     """The caller's end of the actions' way to their envs."""
 
-    def __init__(self, core: Core, ring: Ring) -> None:
+    def __init__(self, core: Core, ring: Ring, is_at_hand: bool = False) -> None:
+        """Even a ring that is not shared will do, if it `is_at_hand` for the envs."""
         self._scatter, self._views = core.scatter, ActionViews(ring)
         self._tree = tree = ring.layout.actions
-        self._fits = ring.layout.shared and all(
+        self._fits = (ring.layout.shared or is_at_hand) and all(
             leaf.dtype is not None and leaf.dtype.itemsize <= ACTION_ITEM_BYTES
             for leaf in tree.leaves
         )

@@ -80,6 +80,7 @@ class RunOnGroup(NamedTuple):
     function: Callable[..., list[Result]]  # one of ours
     arguments: Sequence[object]  # one for each env
     shared: object
+    runs_envs: bool = False
 
 
 class Build(NamedTuple):
@@ -184,6 +185,10 @@ Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message
 
 _KINDS = get_args(Request | Message)
+
+
+def runs_envs(request: Request) -> bool:
+    return isinstance(request, Step | Reset) or (type(request) is RunOnGroup and request.runs_envs)
 
 
 def dumps(message: Request | Message) -> bytes:

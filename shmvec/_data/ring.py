@@ -107,7 +107,10 @@ class Ring:
         arrays = self._results(slot, len(copies[0]) // len(rows))
         for array, data in zip(arrays, copies[:-1], strict=True):
             array[index] = np.ndarray((len(rows), *array.shape[1:]), array.dtype, data)
-        old, new = self.meters[index], np.frombuffer(copies[-1]).reshape(len(rows), -1)
+        self.add_meters(index, np.frombuffer(copies[-1]).reshape(len(rows), -1))
+
+    def add_meters(self, index: Array, new: Array) -> None:
+        old = self.meters[index]
         total = old + new
         total[:, LONGEST] = np.maximum(old, new)[:, LONGEST]
         self.meters[index] = total

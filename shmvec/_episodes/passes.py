@@ -13,7 +13,7 @@ import numpy as np
 
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError, was_restarted
 from shmvec._vector.batch import Batch, Transitions
-from shmvec._vector.batch_rows import as_numpy, lost_rows
+from shmvec._vector.batch_rows import alike, as_numpy, lost_rows
 from shmvec._vector.infos import row_of
 
 MAX_RERUNS: Final = 5
@@ -109,7 +109,8 @@ class Pass:
     def account(self, batch: Batch) -> list[int]:
         """Add a batch to its episodes, truncate them at `max_steps`, and return those ended."""
         ids, terminated = batch.env_ids, as_numpy(batch.terminated)
-        self._returns[ids] += as_numpy(batch.rewards)
+        self._returns, rewards = alike(self._returns, 1, as_numpy(batch.rewards))
+        self._returns[ids] += rewards
         self._lengths[ids] += 1  # from -1, as the first row is no step
         lost, truncated = lost_rows(batch), as_numpy(batch.truncated)
         if self._max_steps is not None:
@@ -181,7 +182,8 @@ class Pass:
     ) -> None:
         index, repeat = key = self._vacate(env_id).key
         self._losses.pop(key, None)
-        total, length = self._returns.item(env_id), self._lengths.item(env_id)
+        total, length = self._returns[env_id], self._lengths.item(env_id)
+        total = total.copy() if total.ndim else total.item()
         self._finish(
             EpisodeResult(index, total, length, terminated, truncated, info, repeat, error)
         )

@@ -6,6 +6,7 @@ late one only delays a check.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Final
 
 from shmvec._core import words
@@ -42,4 +43,9 @@ def mark_of(operation: int, env_id: int) -> int:
 
 def read_mark(mark: int) -> tuple[int, int]:
     """Return the operation and the env's id."""
-    return mark & 7, mark >> 3
+    return mark & 7, mark >> 3 & words.WHOLE_GROUP
+
+
+def with_count(mark: int, meter: Sequence[float]) -> int:
+    """Return a mark that also differs from one step of its env to the next."""
+    return mark | int(meter[words.STEPS] + meter[words.RESETS]) << 32

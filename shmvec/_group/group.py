@@ -59,7 +59,8 @@ class Group:
         self._pickled_factories: dict[int, bytes | None] = {}
         self.is_threaded = host.event_loop is not None
         self.shares_generators = self.is_threaded or host.is_callers  # the global ones
-        self.checked_kinds = host.checked_kinds
+        self.checked_kinds, self.core = host.checked_kinds, host.core
+        self._request_id = 0
         self.loop: Loop
         self._probe = WaitProbe()
         self.stepper: Stepper | None = None  # once there is a ring
@@ -81,9 +82,13 @@ class Group:
             self._sharing.after_step()
         return reply
 
+    def is_cancelled(self) -> bool:
+        """Return whether the caller has given up the long request that is under way."""
+        return self._host.is_cancelled(self._request_id)
+
     def recover(self) -> None:
         """Forget a request that was interrupted halfway, as only an in-process one can be."""
-        self.loop.writer.forget()
+        self.loop.writer.take_news()
 
     def close(self, grace: Grace | None = None) -> None:
         """Close each env once. This may interrupt a stuck env, or another `close`.
@@ -114,7 +119,8 @@ class Group:
                 results = self._call(request)
                 if self._sharing is not None:
                     self._sharing.after_call()
-            case RunOnGroup(_, env_ids, function, arguments, shared):
+            case RunOnGroup(request_id, env_ids, function, arguments, shared):
+                self._request_id = request_id
                 results = function(self, [self._members[x] for x in env_ids], arguments, shared)
             case Build():
                 self._entropy = request.entropy
@@ -132,10 +138,10 @@ class Group:
         self._mark[0] = activity.IDLE
         return Answer(request.id, results, os.getpid())
 
-    def enter(self, member: Member, operation: int) -> None:
-        """Before any of an env's code runs, other than by the stepper."""
+    def enter(self, member: Member, operation: int, for_env: bool = True) -> None:
+        """Before an env's code runs other than by the stepper, and before work without limit."""
         self._mark[0] = activity.mark_of(operation, member.env_id)
-        if self._streams is not None:
+        if self._streams is not None and for_env:
             self._streams.hand_to(member.env_id - self._first_id)
 
     def _build(self, request: Build) -> list[Result]:

@@ -37,4 +37,5 @@ class Host(NamedTuple):
     map_ring: Callable[[], Buffer | None] = lambda: None
     factories: Factories | None = None  # of the whole pool, where they are here already
     on_new_thread: Callable[[], None] = lambda: None
+    is_cancelled: Callable[[int], bool] = lambda _request_id: False
     event_loop: EventLoop | None = None  # for a group of one env on a thread

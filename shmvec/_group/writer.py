@@ -63,12 +63,13 @@ class RowWriter:
             ids = list(env_ids or range(first, first + len(self._members)))
             rows = [env_id - first for env_id in ids]
             copies.append((ids, self._ring.copy_out(HOME_SLOT, rows, self._info_bytes)))
-        done = Done(command, env_ids, self._extras, self._failures, self._new_schemas, copies)
-        self.forget()
-        return done
+        return Done(command, env_ids, *self.take_news(), copies)
 
-    def forget(self) -> None:
+    def take_news(self) -> tuple[dict[int, Extras], list[Failure], list[InfoSchema]]:
+        """Return what the rows since the last call have beside the ring."""
+        news = self._extras, self._failures, self._new_schemas
         self._extras, self._failures, self._new_schemas = {}, [], []
+        return news
 
     def fail(self, member: Member, error: Exception, operation: str | None = None) -> None:
         """The env's row is void, and the next reply must say why."""

@@ -46,20 +46,20 @@ class ArrayFile:
 
         def read(place: Place) -> Array:
             if not mapped:
-                mapped.append(_private_map(self._descriptor))
+                mapped.append(map_file(self._descriptor, os.fstat(self._descriptor).st_size))
                 self._mappings += mapped * stays_unchanged
             return mapped[0][place.offset :][: place.size]
 
         return read
 
 
-def _private_map(descriptor: int) -> Array:
-    """Python's own `mmap` would hold a descriptor for each env."""
-    libc, size = ctypes.CDLL(None, use_errno=True), os.fstat(descriptor).st_size
+def map_file(descriptor: int, size: int, sharing: int | None = None) -> Array:
+    """Map privately by default. Python's own `mmap` would hold a descriptor for each mapping."""
+    libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_ssize_t
     rights = mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.mmap(None, size, rights, mmap.MAP_PRIVATE, descriptor, 0)
+    address = libc.mmap(None, size, rights, sharing or mmap.MAP_PRIVATE, descriptor, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_char * size).from_address(address)

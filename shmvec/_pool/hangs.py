@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from time import monotonic
 
+from shmvec._data.trees import Array
 from shmvec._group import activity
 from shmvec._pool.ledger import Ledger
 from shmvec._transport.base import Transport
@@ -21,10 +22,15 @@ class HangWatch:
     """
 
     def __init__(
-        self, transport: Transport, ledger: Ledger, step_timeout: float, build_seconds: float
+        self,
+        transport: Transport,
+        ledger: Ledger,
+        meters: Array,
+        step_timeout: float,
+        build_seconds: float,
     ) -> None:
         self._transport = transport
-        self._ledger = ledger
+        self._ledger, self._meters = ledger, meters
         self.step_timeout = step_timeout
         self.interval = min(max(step_timeout / 16, 0.001), 0.25)
         self._longest_gap = max(step_timeout / 10, 0.005)
@@ -56,8 +62,11 @@ class HangWatch:
                 continue
             own, left = {}, {}
             for mark in marks or [activity.IDLE]:
-                request = self._ledger.commands.item(activity.read_mark(mark)[1])
-                key = worker, mark, request if marks else transport.progress(worker)
+                env_id = activity.read_mark(mark)[1]
+                request = (
+                    self._ledger.commands.item(env_id) if marks else transport.progress(worker)
+                )
+                key = worker, activity.with_count(mark, self._meters[env_id].tolist()), request
                 known = self._seconds.get(key)
                 own[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
                 left[mark] = self._limits[activity.read_mark(mark)[0]] - own[key]

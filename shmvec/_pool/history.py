@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from shmvec._core.words import STEPS
 from shmvec._data import messages, pickling
 from shmvec._data.messages import Entropy, Revival
 from shmvec._data.ring import Ring
@@ -34,6 +35,8 @@ class History:
         self._faults: Counter[Hashable] = Counter()
         self._just_rebuilt: set[int] = set()
         self._leaves: list[Any] = []
+        self._after_rollout: dict[int, object] = {}  # observations that are newer than those
+        self._steps_at_fault: dict[int, float] = {}
         self._pickled: dict[int, bytes | None] = {}
         self._episode_over = np.zeros(len(factories), np.bool_)
         self.has_row = np.zeros(len(factories), np.bool_)
@@ -91,6 +94,8 @@ class History:
             if array is not None:
                 kept[rows] = array[rows]
         self.has_row[rows] = True
+        for env_id in index.tolist() if self._after_rollout else ():
+            self._after_rollout.pop(env_id, None)
         if ring.layout.autoreset == "NextStep":
             self._episode_over[rows] = ring.terminated[rows] | ring.truncated[rows]
         ledger.drop_last_steps(index)
@@ -106,6 +111,21 @@ class History:
                     self._faults.pop(("worker", ledger.worker_of[env_id]), None)
         if self._just_rebuilt:
             self._just_rebuilt.difference_update(index.tolist())
+
+    def note_latest(self, env_ids: range, observations: Sequence[object]) -> None:
+        """Keep the observations with which a rollout in a worker ended."""
+        self._after_rollout.update(zip(env_ids, observations, strict=False))
+
+    def note_progress(self, worker: int, env_ids: Sequence[int]) -> None:
+        for key in [*env_ids, ("worker", worker)] if env_ids else ():
+            self._faults.pop(key, None)
+        self._just_rebuilt.difference_update(env_ids)
+
+    def note_death_in_rollout(self, worker: int, group: range) -> None:
+        """No row has told of progress meanwhile, but the meters can."""
+        steps = self.ring.meters[:, STEPS]
+        self.note_progress(worker, [x for x in group if steps[x] > self._steps_at_fault.get(x, 0)])
+        self._steps_at_fault.update({env_id: steps[env_id] for env_id in group})
 
     def allows_restart(self, worker: int, culprit: int | None) -> bool:
         """Count a fault against its env, or against its worker if no env was running."""
@@ -139,6 +159,8 @@ class History:
         )
 
     def _last_obs(self, env_id: int) -> bytes:
+        if env_id in self._after_rollout:
+            return pickling.dumps(self._after_rollout[env_id], "the last observation")
         layout, pickled = self.ring.layout, self._pickled.get(env_id)
         if pickled is not None and not layout.checked:
             return pickled

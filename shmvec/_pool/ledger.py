@@ -88,6 +88,11 @@ class Ledger:
         for env_id in self.last_steps.keys() & env_ids.tolist() if self.last_steps else ():
             del self.last_steps[env_id]
 
+    def note_unseen_rows(self) -> None:
+        """Every env has had rows that no request stands for."""
+        self.enter(None, 0)
+        self.remove(None)
+
     def need_reset(self, env_ids: Iterable[int]) -> None:
         self.needs_reset.update(env_ids)
 
@@ -170,12 +175,15 @@ class Ledger:
     def note_death(self, error: WorkerDiedError) -> None:
         self.deaths.append(error)
 
+    def unsettle(self) -> None:
+        self.unsettled.update(range(len(self.groups)))
+
     def settle(self, is_busy: Callable[[int], bool]) -> None:
         self.unsettled = set(filter(is_busy, self.unsettled))
 
     def forget_all(self) -> None:
         """Start afresh after an interrupt, which may have left any entry half made."""
         self.needs_reset.update(self.everyone)
-        self.unsettled.update(range(len(self.groups)))
+        self.unsettle()
         self.remove(None)
         self.asked, self.awaited_id, self.answers = {}, 0, {}

@@ -22,6 +22,7 @@ import numpy as np
 from shmvec._core.arrays import Array, Ids
 from shmvec._core.words import ENCODING_SHIFT, HOLD_RESET, SLOT_SHIFT
 from shmvec._data.actions import NOT_IN_RING, ActionRing
+from shmvec._data.failures import Failure
 from shmvec._data.messages import RESTORED, Attach, Grace, Query, Reset, Result, RunOnGroup, Step
 from shmvec._data.ring import HOME_SLOT, Layout, Ring, ring_bytes
 from shmvec._data.trees import Tree
@@ -105,6 +106,8 @@ class Pool:
         self._closed_because = ""
         self._look_due = 0.0
         self._hold_reset = 0
+        self.holds_resets = False  # while true, no step makes a same-step autoreset
+        self._long_request = 0
         began = monotonic()
         started = startup.start(factories, options)
         self._transport, self._ledger, self._history, self._inbox, self.descriptions = started
@@ -117,7 +120,7 @@ class Pool:
         self._is_guarded = False  # whether each poll needs the inbox, even if it brings no message
         self._longest_poll: float | None = None
         self.row_numbers = self._ledger.numbers  # see `Table`; only to be read
-        self.options = options
+        self.options, self.groups = options, self._ledger.groups
         self.num_envs = len(factories)
         self.num_workers = 0 if self._transport.in_process else len(self._transport.groups)
         self._may_warn = self.num_workers > 0 and not (options.max_concurrency or options.threaded)
@@ -162,7 +165,7 @@ class Pool:
         inbox.recovery.restarts = self._is_guarded = layout.restarts
         if self.options.step_timeout is not None:
             timeout = self.options.step_timeout
-            inbox.watch = HangWatch(transport, ledger, timeout, self._build_seconds)
+            inbox.watch = HangWatch(transport, ledger, ring.meters, timeout, self._build_seconds)
             self._is_guarded, self._longest_poll = True, inbox.watch.interval
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
@@ -334,6 +337,8 @@ class Pool:
             flags = self._lender.choose() << SLOT_SHIFT if self._lends else HOME_SLOT
         elif ledger.needs_reset:
             self._require_reset(ledger.needs_reset.intersection(env_ids.tolist()))
+        if self.holds_resets:
+            flags |= HOLD_RESET
         if self._inbox.must_warn_of_waiting:
             self._warn_of_waiting()
         encoding = self._actions.write(actions, env_ids)
@@ -481,6 +486,60 @@ class Pool:
     def _pickled_options(self, options: Mapping[str, Any] | None) -> bytes | None:
         return self._splitter.dumps(dict(options), "the reset options") if options else None
 
+    # For rollouts in the workers.
+
+    @_operation
+    def run_rollouts(
+        self, function: Callable[..., list[Result]], tasks: Mapping[int, object]
+    ) -> dict[int, bytes]:
+        """Return each of these workers' first result. The first fault ends them all."""
+        ledger, groups = self._ledger, self.groups
+        self._require_all_idle()
+        self._wait(lambda: self._workers_behind(tasks, discarding=False))
+        self._working, self._long_request = True, ledger.new_id()
+        ledger.note_unseen_rows()
+
+        def faults() -> list[Any]:
+            answers = [x if type(x) is list else [x] for x in ledger.answers.values()]
+            return [each for answer in answers for each in answer if not isinstance(each, bytes)]
+
+        try:
+            self._ask(
+                {
+                    worker: RunOnGroup(
+                        self._long_request, [*groups[worker]], function, (), task, True
+                    )
+                    for worker, task in tasks.items()
+                }
+            )
+            self._wait(lambda: int(len(ledger.answers) < len(tasks) and not faults()))
+        finally:
+            if len(ledger.answers) < len(tasks):
+                self._transport.cancel(self._long_request)
+        if found := faults():
+            ledger.take_answers()
+            ledger.need_reset(ledger.everyone)
+            ledger.unsettle()
+            self._raise(reports.faults(found, lost=ledger.everyone))
+        return {worker: own[0] for worker, own in ledger.take_answers().items()}  # type: ignore[index,misc]
+
+    @_operation
+    def after_rollout(
+        self, worker: int, meters: Array | None, made_progress: list[int], crashes: list[Failure]
+    ) -> None:
+        """Take note of a worker's rollout, and rebuild the envs that crashed in it."""
+        self._working = True
+        if meters is not None:
+            self._history.ring.add_meters(as_ids(self.groups[worker]), meters)
+        self._history.note_progress(worker, made_progress)
+        for failure in crashes:
+            if not self._inbox.recovery.rebuild(worker, failure):
+                self._ledger.need_reset(self._ledger.everyone)
+                self._raise(reports.faults([failure], lost=self._ledger.everyone))
+
+    def note_policy_time(self, seconds: float) -> None:
+        self._clock.in_policy += seconds
+
     # For snapshots.
 
     @property
@@ -499,7 +558,7 @@ class Pool:
             self._require_reset(self._ledger.needs_reset.intersection(env_ids))
 
     @_operation
-    def unsettle(self, env_ids: list[int]) -> set[int]:
+    def spoil(self, env_ids: list[int]) -> set[int]:
         """Have these envs need a reset from now on, and return those that did already."""
         before = (self._ledger.needs_reset | self._ledger.never_reset).intersection(env_ids)
         self._ledger.need_reset(env_ids)

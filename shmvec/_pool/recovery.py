@@ -13,6 +13,7 @@ from shmvec._data.messages import (
     Reset,
     Revive,
     Step,
+    runs_envs,
 )
 from shmvec._errors import StepTimeoutError, WorkerDiedError, blame, mark_restarted
 from shmvec._group import activity
@@ -44,22 +45,26 @@ class Recovery:
     def on_failure(self, worker: int, failure: Failure) -> None:
         env_id = failure.env_id
         crashed = self.restarts and failure.crashed and not failure.is_the_callers()
-        if crashed and self._can_replay([env_id]):
-            if self.reports_faults or self._history.allows_restart(worker, env_id):
-                _log.warning(
-                    "Rebuilding env %d, which raised during %s:\n%s",
-                    *(env_id, failure.operation, failure.traceback.rstrip()),
-                )
-                self._revive(worker, [env_id])
-                if not self.reports_faults:
-                    return self._replay(worker, [env_id])
-                failure.restarted = True
-            else:
-                failure.remark = _GAVE_UP
+        if crashed and self._can_replay([env_id]) and self.rebuild(worker, failure):
+            if not self.reports_faults:
+                return self._replay(worker, [env_id])
+            failure.restarted = True
         self._ledger.fail([env_id], failure)
         if not failure.env_intact:
             self._ledger.need_reset([env_id])
         return None
+
+    def rebuild(self, worker: int, failure: Failure) -> bool:
+        """Return False if the env has crashed too often for that."""
+        if not (self.reports_faults or self._history.allows_restart(worker, failure.env_id)):
+            failure.remark = _GAVE_UP
+            return False
+        _log.warning(
+            "Rebuilding env %d, which raised during %s:\n%s",
+            *(failure.env_id, failure.operation, failure.traceback.rstrip()),
+        )
+        self._revive(worker, [failure.env_id])
+        return True
 
     def on_exit(self, worker: int, exited: Exited) -> None:
         ledger, marks = self._ledger, self._transport.activity(worker) or []
@@ -102,6 +107,8 @@ class Recovery:
         at_work = {env_id: operation for operation, env_id in map(activity.read_mark, marks)}
         in_episodes = [each for each in at_work if at_work[each] in (activity.STEP, activity.RESET)]
         reported = self._ledger.owed(in_episodes) if self.reports_faults else []
+        if worker in self._ledger.asked and runs_envs(self._ledger.asked[worker]):
+            self._history.note_death_in_rollout(worker, self._groups[worker])
         culprit = next(iter(at_work)) if len(at_work) == 1 else None
         if not (reported or self._history.allows_restart(worker, culprit)):
             add_note(error, _GAVE_UP)

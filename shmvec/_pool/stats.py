@@ -41,6 +41,7 @@ class Stats:
         busy: For each worker, the share of the time that it ran envs.
         waiting: The share of the time that the caller waited for envs.
         verdict: What limits the speed, and what to change.
+        policy: The share of the time that a collector or an evaluation spent in its policy.
         compiled: Whether the pool uses the compiled core, and not its Python twin.
     """
 
@@ -55,6 +56,7 @@ class Stats:
     waiting: float
     verdict: str
     compiled: bool = False
+    policy: float = 0.0
 
     def __repr__(self) -> str:
         rows = [("worker", "pid", "envs", "busy", "steps", "step", "reset", "slowest", "restarts")]
@@ -79,6 +81,7 @@ class Stats:
             HOW_TO_SWITCH[self.compiled],
             f"You waited for envs {self.waiting:.0%} of the time.",
         ]
+        lines += [f"The policy ran for {self.policy:.0%} of it."] * bool(self.policy)
         return "\n".join([*lines, self.verdict])
 
 
@@ -92,6 +95,7 @@ def _duration(seconds: float) -> str:
 class _Moment(NamedTuple):
     wall: float
     waited: float
+    in_policy: float
     computed: float  # the CPU time of this process
     others: float  # the part of it that is its other threads'
     thread: int
@@ -101,7 +105,7 @@ class Timekeeper:
     """The caller's side, and the moment from which counts and shares run."""
 
     def __init__(self, num_workers: int) -> None:
-        self._waited = self._review_due = 0.0
+        self._waited = self._review_due = self.in_policy = 0.0
         self._num_workers = num_workers
         self._cores = usable_cores()
         self._start = self._reviewed = self._now()
@@ -123,7 +127,7 @@ class Timekeeper:
 
     def read(
         self, shared_meters: Array, restarts_by_env: Mapping[int, int], reset: bool
-    ) -> tuple[Array, Array, float, float, float, bool]:
+    ) -> tuple[Array, Array, float, float, float, float, bool]:
         """Return the first fields of `Facts`. With `reset`, they next run from now."""
         meters, restarts = shared_meters.copy(), np.zeros(len(shared_meters), np.int64)
         restarts[list(restarts_by_env)] = list(restarts_by_env.values())
@@ -132,8 +136,8 @@ class Timekeeper:
         if reset:
             shared_meters[:, ring.LONGEST] = meters[:, ring.LONGEST] = 0
             self._meters_then, self._restarts_then, self._start = meters, restarts, now
-        times = now.wall - start.wall, now.waited - start.waited, now.computed - start.computed
-        return *counts, *times, self._crowded(start, now)
+        wall, waited, in_policy, computed = np.subtract(now[:4], start[:4]).tolist()
+        return *counts, wall, waited, in_policy, computed, self._crowded(start, now)
 
     def _review(self) -> None:
         then, now = self._reviewed, self._now()
@@ -157,7 +161,9 @@ class Timekeeper:
     def _now(self) -> _Moment:
         computed = time.process_time()
         others = computed - time.thread_time()
-        return _Moment(time.monotonic(), self._waited, computed, others, threading.get_ident())
+        return _Moment(
+            time.monotonic(), self._waited, self.in_policy, computed, others, threading.get_ident()
+        )
 
 
 class Facts(NamedTuple):
@@ -167,6 +173,7 @@ class Facts(NamedTuple):
     restarts: Array
     seconds: float
     waited: float
+    in_policy: float
     computed: float  # the caller's CPU time
     crowded: bool
     worker_of: Array
@@ -194,6 +201,7 @@ def summarise(facts: Facts) -> Stats:
         float(busy[0]) if by_itself else min(facts.waited / facts.seconds, 1.0),
         "",
         facts.compiled,
+        min(facts.in_policy / facts.seconds, 1.0),
     )
     return dataclasses.replace(stats, verdict=_verdict(stats, facts, spent))
 
@@ -202,6 +210,12 @@ def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
     size, noun = len(spent), facts.noun
     if not stats.steps.any():
         return "No env has stepped yet."
+    if stats.policy > 0.5:
+        return (
+            f"The policy is the bottleneck: it runs for {stats.policy:.0%} of the time, so quicker "
+            "envs will not help. Raise num_envs for larger batches, or if it waits on a server, "
+            "make it `async def` for evaluate."
+        )
     if facts.crowded:
         return _SPINNING
     if stats.waiting < 0.35 and stats.busy.max() < 0.8:

@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from shmvec._core.words import CANCELLED
 from shmvec._data.messages import Grace
 from shmvec._errors import ShmvecError
 from shmvec._group import activity
@@ -61,6 +62,9 @@ def run_worker(
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
         factories=factories,
+        is_cancelled=lambda request_id: (
+            tally.closing[0] != 0 or tally.words[CANCELLED] == request_id
+        ),
         on_new_thread=limit_this_thread,
     )
     env_ids, pid = wiring.wires[worker].env_ids, os.getpid()

@@ -73,7 +73,7 @@ def restore(
     """Return the envs' latest rows. `require_fit` comes first."""
     saved = dict(zip(env_ids, itertools.cycle(snapshot.envs)))
     is_a_resume = len(snapshot.envs) == len(env_ids) == pool.num_envs
-    unknown = pool.unsettle(env_ids)
+    unknown = pool.spoil(env_ids)
     parts = [
         envs.Loading(saved[env_id]["recipe"], seed, env_id in unknown, is_a_resume)
         for env_id, seed in zip(env_ids, seeds, strict=True)

@@ -185,8 +185,22 @@ class Statistics:
 
 
 def adopt(statistics: Statistics, other: Statistics, source: str) -> None:
+    if statistics._kind == other._kind == "reward":  # it may not have seen its objectives yet
+        moments_of(statistics, (), other._moments[()].mean.shape)
     statistics._require_alike(other, source)
     statistics._moments = {path: other._moments[path] for path in statistics._moments}
+
+
+def moments_of(statistics: Statistics, path: Path, shape: tuple[int, ...]) -> Moments:
+    """Those of rewards take the shape of the first that they are shown."""
+    moments = statistics._moments[path]
+    if moments.mean.shape != shape and statistics._kind == "reward" and not moments.count:
+        moments = statistics._moments[path] = Moments(shape)
+    return moments
+
+
+def chosen_leaves(statistics: Statistics, obs: Any, rows: Array) -> dict[Path, Array]:
+    return {path: statistics._leaf(obs, path)[rows] for path in statistics._moments}
 
 
 def check_final(statistics: Statistics, obs: Any, env_id: int) -> None:
@@ -215,7 +229,12 @@ def observe(statistics: Statistics, obs: Any, env_ids: Array, counted: Array | b
 
 def scale_rewards(statistics: Statistics, rewards: Array, returns: Array | None) -> Any:
     """Take in discounted returns, if any, and scale the rewards."""
-    moments = statistics._moments[()]
+    moments = moments_of(statistics, (), rewards.shape[1:])
+    if moments.mean.shape != rewards.shape[1:]:
+        if rewards.ndim > 1 or rewards.any():
+            shapes = f"the shape {rewards.shape[1:]}, but the statistics have {moments.mean.shape}"
+            raise BadValueError(f"a reward has {shapes}")
+        return rewards  # of rows that took no step
     if returns is not None:
         moments.update(returns)
     return statistics._scaled(rewards.astype(np.float64), moments)

@@ -97,6 +97,9 @@ class Transport(abc.ABC):
     def recover(self) -> list[int]:
         """Go on after an interrupt anywhere. Return the workers that must be replaced."""
 
+    def cancel(self, request_id: int) -> None:  # noqa: B027
+        """Have the workers end a long request soon. They still answer it."""
+
     def wake(self) -> None:  # noqa: B027
         """From another thread or a signal handler, make a `poll` return soon."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from shmvec._core.table import Table
-from shmvec._data.messages import Exited, Grace, Request, Reset, Revive, Step
+from shmvec._data.messages import Exited, Grace, Request, Revive, runs_envs
 from shmvec._data.ring import Buffer
 from shmvec._transport.base import CutOff, Events, Transport
 
@@ -27,7 +27,7 @@ class Throttle(Transport):
         return self._inner.create_ring(size)
 
     def send(self, worker: int, request: Request) -> None:
-        if isinstance(request, Step | Reset) or worker in self._held:
+        if runs_envs(request) or worker in self._held:
             self._held.setdefault(worker, deque()).append(request)
             self._release()
         else:
@@ -66,6 +66,9 @@ class Throttle(Transport):
         stale = self._inner.recover()
         self._held.clear()
         return [*stale, *doubtful]
+
+    def cancel(self, request_id: int) -> None:
+        self._inner.cancel(request_id)
 
     def wake(self) -> None:
         self._inner.wake()

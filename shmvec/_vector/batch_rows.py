@@ -150,3 +150,38 @@ def lost_rows(batch: Batch) -> Array | None:
         return None
     lost: Array = as_numpy(batch.truncated) & batch.infos["restarted"].astype(np.bool_)
     return lost
+
+
+def row_count(values: Any) -> int | None:
+    is_scalar = isinstance(values, str) or getattr(values, "ndim", None) == 0
+    return len(values) if hasattr(values, "__len__") and not is_scalar else None
+
+
+def as_rows(values: Any) -> Any:
+    if hasattr(values, "shape"):
+        return copy_leaf(values)
+    if all(isinstance(each, int | float | np.number | np.bool_) for each in values):
+        return np.array(values)
+    return np.fromiter(copy.deepcopy(list(values)), object, len(values))
+
+
+def with_rewards(store: Array, axes: int, at: Any, rewards: Any) -> Array:
+    """Write rewards to a store with so many leading axes, and return it.
+
+    Until an env has stepped, rewards are plain zeros, even if they have several objectives. So
+    either side widens to the other.
+    """
+    rewards = as_numpy(rewards)
+    if rewards.ndim - 1 != store.ndim - axes:
+        store, rewards = alike(store, axes, rewards)
+    store[at] = rewards
+    return store
+
+
+def alike(store: Array, axes: int, rewards: Array) -> tuple[Array, Array]:
+    """Return a store and a batch of rewards with the same objectives; see `with_rewards`."""
+    if store.ndim - axes < rewards.ndim - 1:
+        return np.zeros((*store.shape, *rewards.shape[1:])), rewards
+    if store.ndim - axes > rewards.ndim - 1:
+        return store, np.zeros((len(rewards), *store.shape[axes:]))
+    return store, rewards

@@ -109,6 +109,9 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         self.observation_mode = observation_mode
         self.max_concurrency = max_concurrency
         self._begun: _Begun | None = None
+        # For a collector: the rows that await a reset after a restore, and a tap on the rewards.
+        self._over: Array
+        self._on_rewards: Callable[[Array | slice, Array], None] | None = None
         self._first: Array  # for wrappers: which rows of the last lock-step start an episode
         self._own_halves = _overridden_halves(type(self))
         with self._pool.closed_on_error():
@@ -189,7 +192,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
                 return self.step_wait()
             self._require_idle("step")
         rows = self._pool.step_all(actions, self._check_actions)
-        if rows.blocks or rows.extras:
+        if rows.blocks or rows.extras or self._on_rewards:
             return self._as_step(rows)
         self._first = rows.first
         return rows.obs, rows.rewards, rows.terminated, rows.truncated, {}
@@ -243,7 +246,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
             check_count("k", k, minimum=0)
         if timeout is not None:
             check_timeout(timeout)
-        return self._pool.recv(k, timeout, _as_batch)
+        return self._pool.recv(k, timeout, self._as_batch)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, found through its wrappers, or read an attribute."""
@@ -326,6 +329,8 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         seeds = arguments.seeds_for(pools.checked_seed(seed), ids)
         pools.require_fit(snapshot, self._pool, ids, self._facts())
         rows = pools.restore(snapshot, self._pool, ids, seeds)
+        self._over = rows.terminated.copy()
+        self._over[list(rows.finals())] = False
         return rows.obs, infos.batched(rows, all_or_none=True)
 
     def _facts(self) -> dict[str, object]:
@@ -399,7 +404,16 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
 
     def _as_step(self, rows: Rows) -> StepResult:
         batched, self._first = infos.batched(rows, all_or_none=True), rows.first
+        if self._on_rewards is not None:
+            self._on_rewards(slice(None), rows.rewards)
         return rows.obs, rows.rewards, rows.terminated, rows.truncated, batched
+
+    def _as_batch(self, rows: Rows) -> Batch:
+        batched = infos.batched(rows) if rows.blocks or rows.extras else {}
+        if self._on_rewards is not None:
+            self._on_rewards(rows.index, rows.rewards)
+        flags = rows.terminated, rows.truncated, rows.first
+        return Batch(rows.index, rows.obs, rows.rewards, *flags, batched)
 
     def _require_idle(self, method: str) -> None:
         if self.closed:
@@ -456,9 +470,3 @@ def run_in_envs(
 ) -> list[Any]:
     """Return `function(env, *arguments)` of each env, from inside its worker."""
     return envs._pool.call(function, env_ids, each_env, label)
-
-
-def _as_batch(rows: Rows) -> Batch:
-    batched = infos.batched(rows) if rows.blocks or rows.extras else {}
-    flags = rows.terminated, rows.truncated, rows.first
-    return Batch(rows.index, rows.obs, rows.rewards, *flags, batched)

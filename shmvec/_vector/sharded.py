@@ -341,6 +341,10 @@ class ShardedVectorEnv(AsyncVectorEnv):
         if repeats is not None:
             first[np.repeat(repeats, sizes)] = False
         self._label(batched, columns)
+        if len(sizes) == len(self._sizes):
+            self._over = self._awaiting_reset(columns)
+        if self._on_rewards is not None:
+            self._on_rewards(self._rows_of(rows.index), rewards)
         return self._tree.unflatten(parts[:count]), rewards, terminated, truncated, first, batched
 
     def _joined_infos(self, rows: Rows, sizes: list[int], columns: list[Array]) -> dict[str, Any]:
@@ -362,6 +366,13 @@ class ShardedVectorEnv(AsyncVectorEnv):
         rewards, terminated, truncated, first, *_ = columns
         playing = (columns if before is None else before)[4][: len(first)]
         rewards[:], terminated[:], truncated[:], first[:] = 0, False, playing, ~playing
+
+    def _awaiting_reset(self, columns: list[Array]) -> Array:
+        return (
+            columns[2] | ~columns[4]
+            if self.autoreset_mode is AutoresetMode.DISABLED
+            else columns[4][:0]
+        )
 
     def _label(self, batched: dict[str, Any], columns: list[Array]) -> None:
         """Add the infos that a subclass keeps in `COLUMNS`."""

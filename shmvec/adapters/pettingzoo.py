@@ -82,6 +82,11 @@ class ParallelVectorEnv(ShardedVectorEnv):
         first &= playing
         active[:] = truncated | first
 
+    def _awaiting_reset(self, columns: list[Array]) -> Array:
+        """A game is reset whole, once all its agents are done."""
+        over, agents = super()._awaiting_reset(columns), len(self.possible_agents)
+        return np.repeat(over.reshape(-1, agents).all(1), agents)
+
     def _label(self, batched: dict[str, Any], columns: list[Array]) -> None:
         *_, first, _, active = columns
         everyone = np.ones(len(first), np.bool_)

@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from shmvec._data.trees import Array
 from shmvec._vector.batch import Batch
-from shmvec._vector.batch_rows import as_numpy
+from shmvec._vector.batch_rows import alike, as_numpy
 from shmvec.wrappers._base import BatchWrapper, layers
 
 _KEPT_EPISODES = 100
@@ -54,7 +54,8 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
     def process_batch(self, batch: Batch) -> Batch:
         ids, now = batch.env_ids, time.perf_counter()
         stepped, over = self._stepped_rows(batch), as_numpy(batch.terminated | batch.truncated)
-        self._returns[ids] += as_numpy(batch.rewards)
+        self._returns, rewards = alike(self._returns, 1, as_numpy(batch.rewards))
+        self._returns[ids] += rewards
         self._lengths[ids] += stepped
         if over.any() and (ended := over & self._complete[ids]).any():
             if "episode" in batch.infos:
@@ -66,7 +67,9 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
                 "l": self._lengths[ids],
                 "t": now - self._started[ids],
             }
-            batch.infos["episode"] = {key: np.where(ended, each, 0) for key, each in totals.items()}
+            batch.infos["episode"] = {
+                key: np.where(ended, each.T, 0).T for key, each in totals.items()
+            }
             batch.infos["_episode"] = ended
             whole = ended & stepped
             self.episode_count += int(whole.sum())

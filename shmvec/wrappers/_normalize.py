@@ -15,15 +15,17 @@ from shmvec._data.trees import FIXED_SPACES, Array, Path, name_path, walk
 from shmvec._errors import is_number
 from shmvec._statistics import statistics as _statistics
 from shmvec._statistics.moments import require_finite
+from shmvec._statistics.pending import Pending
 from shmvec._statistics.statistics import FilePath, Statistics
 from shmvec._vector.batch import Batch
-from shmvec._vector.batch_rows import as_numpy, final_rows, lost_rows
+from shmvec._vector.batch_rows import alike, as_numpy, final_rows, lost_rows
 from shmvec.wrappers._base import BatchWrapper
 
 
 class Normalizer(BatchWrapper):
     statistics: Statistics
     frozen = False
+    _pending: Pending | None = None  # while a collector holds the statistics still
 
     def save(self, path: FilePath) -> None:
         """Write the statistics to an `.npz` file."""
@@ -88,7 +90,10 @@ class NormalizeObservation(Normalizer):
         ended = () if final is None else final.nonzero()[0]
         for row in ended:
             _statistics.check_final(statistics, infos["final_obs"][row], ids.item(row))
-        obs = _statistics.observe(statistics, batch.obs, ids, False if self.frozen else counted)
+        is_still = self.frozen or self._pending is not None
+        obs = _statistics.observe(statistics, batch.obs, ids, False if is_still else counted)
+        if self._pending is not None:
+            self._put_off(self._pending, batch, counted, final)
         if len(ended):
             finals = np.empty(len(ids), object)
             for row in ended:
@@ -96,6 +101,21 @@ class NormalizeObservation(Normalizer):
             infos["final_obs"], infos["_final_obs"] = finals, final
         flags = batch.terminated, batch.truncated, batch.first
         return Batch(ids, obs, batch.rewards, *flags, infos)
+
+    def _put_off(
+        self, pending: Pending, batch: Batch, counted: Array | bool, final: Array | None
+    ) -> None:
+        pending.note_raw(self._inner_tree, batch.env_ids, batch.obs)
+        if not self.frozen:
+            goes_on = ~as_numpy(batch.terminated | batch.truncated) | pending.counts_endings
+            rows = counted & (goes_on if final is None else goes_on | final)
+            pending.add(
+                batch.env_ids[rows], _statistics.chosen_leaves(self.statistics, batch.obs, rows)
+            )
+
+    def _after_load(self, before: dict[str, Any], *others: Any) -> tuple[Any, dict[str, Any]]:
+        self._restored_obs = others[1][0]  # for a collector to normalise anew
+        return super()._after_load(before, *others)
 
 
 class NormalizeReward(Normalizer, changes=()):
@@ -135,9 +155,14 @@ class NormalizeReward(Normalizer, changes=()):
     def process_batch(self, batch: Batch) -> Batch:
         ids, rewards, real = batch.env_ids, as_numpy(batch.rewards), self._real_rows(batch)
         require_finite(rewards, ids, "reward")
-        returns = self._returns[ids] * self._gamma + rewards
-        counted = None if self.frozen else returns[self._stepped_rows(batch)]
-        scaled = _statistics.scale_rewards(self.statistics, rewards, counted)
+        self._returns, wide = alike(self._returns, 1, rewards)
+        returns, stepped = self._returns[ids] * self._gamma + wide, self._stepped_rows(batch)
+        counted = None if self.frozen else returns[stepped]
+        if counted is not None and self._pending is not None:
+            if len(counted):
+                self._pending.add(ids[stepped], {(): counted})
+            counted = None
+        scaled = _statistics.scale_rewards(self.statistics, wide, counted)
         if real is not None:
             returns[~real] = self._returns[ids[~real]]
         returns[as_numpy(batch.terminated | batch.truncated) | batch.first] = 0.0

@@ -20,7 +20,17 @@ from shmvec._vector.env import AsyncVectorEnv
 
 # What ties a wrapper to its pool, and is no state of its own.
 _MACHINERY = frozenset(
-    {"env", "_tracker", "_latest", "_everyone", "_kept", "_repeats", "_obstacle", "_inner_tree"}
+    {
+        "env",
+        "_tracker",
+        "_latest",
+        "_everyone",
+        "_kept",
+        "_repeats",
+        "_obstacle",
+        "_inner_tree",
+        "_restored_obs",
+    }
 )
 
 

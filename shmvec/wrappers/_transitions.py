@@ -153,11 +153,11 @@ class RecordTransitions(BatchWrapper, changes=()):
                 f"sent with {_names(self._extra_paths)}"
             )
         for path, values in found.items():
-            if _row_count(values) != count:
+            if batch_rows.row_count(values) != count:
                 raise ValueError(
                     f"extras{_names([path])} must have a row for each of {count} actions"
                 )
-            leaves.append(_as_rows(values))
+            leaves.append(batch_rows.as_rows(values))
         if same_keys and count and self._sends.batches:
             self._require_like(leaves, self._sends.batches[-1][1])
         return leaves, list(found)
@@ -213,16 +213,3 @@ def _nested(paths: Sequence[tuple[Any, ...]], leaves: Sequence[Any]) -> dict[str
 
 def _names(paths: Any) -> list[str]:
     return [".".join(map(str, path)) for path in paths]
-
-
-def _row_count(values: Any) -> int | None:
-    is_scalar = isinstance(values, str) or getattr(values, "ndim", None) == 0
-    return len(values) if hasattr(values, "__len__") and not is_scalar else None
-
-
-def _as_rows(values: Any) -> Any:
-    if hasattr(values, "shape"):
-        return batch_rows.copy_leaf(values)
-    if all(isinstance(each, int | float | np.number | np.bool_) for each in values):
-        return np.array(values)
-    return np.fromiter(copy.deepcopy(list(values)), object, len(values))

@@ -221,3 +221,21 @@ def test_ppo_improves_on_simple_spread():
         means.append(np.mean([each["r"] for each in model.ep_info_buffer]))
     envs.close()
     assert means[1] > means[0] + 3
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_rollout_marks_agents_that_are_not_playing(mode, batch_size):
+    with ParallelVectorEnv([Relay] * 2, autoreset_mode=mode) as envs:
+        collector = shmvec.Collector(envs, lambda obs: np.full(len(obs), 2), batch_size=batch_size)
+        rollout = collector.collect(10)
+    period = 4 + (mode == "NextStep")
+    turns = np.arange(10) % period
+    acts = np.stack([turns < 4, turns < 1, turns == 2] * 2, 1)
+    assert (rollout.valid == acts).all() and (rollout.rewards == 2 * acts).all()
+    lengths = np.array([4, 1, 1] * 2)[rollout.terminated.nonzero()[1]]
+    assert (rollout.episode_lengths == lengths).all()
+    assert (rollout.episode_returns == 2 * lengths).all()
+    assert (
+        rollout.final_obs[:, 0] == np.array([4, 1, 3] * 2)[rollout.terminated.nonzero()[1]]
+    ).all()

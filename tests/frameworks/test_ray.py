@@ -1,6 +1,8 @@
 """The Ray back end, on a real Ray."""
 
 import os
+import signal
+import threading
 import time
 from functools import partial
 
@@ -13,8 +15,9 @@ from tests import leaks, scripts
 from tests.conformance import ConformanceWithWorkers
 from tests.core.test_snapshots import Noisy, assert_resumes
 from tests.core.test_threads import Threads
-from tests.envs import HANG, KILL, RAISE, Counter, Faulty, counters
+from tests.envs import GATE, HANG, KILL, NAP, RAISE, Counter, Faulty, Gate, counters
 from tests.frameworks import require
+from tests.rollouts import Rollouts, by_row
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # loopback
 ray = require("ray")
@@ -122,6 +125,68 @@ class TestOnRay(ConformanceWithWorkers):
         assert [(each.index, each.episode_return) for each in results] == [
             (i, 10) for i in range(60)
         ]
+
+
+@pytest.mark.usefixtures("ray_running")
+class TestRolloutsOnRay(Rollouts):
+    """Of the ways, that in the workers is the one with code of its own for Ray."""
+
+    @pytest.fixture
+    def options(self):
+        return {"backend": "ray", "num_workers": 2}
+
+    @pytest.fixture
+    def way(self):
+        return {"in_workers": True}
+
+    def test_ctrl_c_ends_a_long_rollout(self, options, tmp_path):
+        gate = Gate(tmp_path)
+        thread = threading.Thread(target=lambda: gate.open() or os.kill(os.getpid(), signal.SIGINT))
+        factories = counters(2, Faulty, gate=gate.path, length=10**9)
+        with shmvec.AsyncVectorEnv(factories, **options) as envs:
+            collector = shmvec.Collector(
+                envs, lambda obs: np.where(obs[:, 0] + obs[:, 2] == 0, GATE, NAP), in_workers=True
+            )
+            with pytest.raises(KeyboardInterrupt):
+                thread.start()
+                collector.collect(100_000)
+            thread.join()
+            collector.policy = by_row
+            collector.reset()
+            assert (collector.collect(2).obs[..., 2].T == [0, 1, 2]).all()
+
+    def test_a_rollout_survives_the_loss_of_a_node(self, ray_running, tmp_path):
+        """The last test on this cluster, as Ray lists a lost node as alive for a while."""
+        doomed = ray_running.add_node(num_cpus=2, object_store_memory=10**8)
+        ray_running.wait_for_nodes()
+        gate, factories = Gate(tmp_path), counters(4, Faulty, gate=str(tmp_path / "gate"))
+
+        def remove_the_node():
+            with gate.hold():
+                ray_running.remove_node(doomed, allow_graceful=False)
+                leaks.wait_until_gone(np.array(pids)[is_doomed].tolist(), 30)
+
+        def policy(obs):
+            is_held = (obs[:, 0] == is_doomed.argmax()) & (obs[:, 2] == 2) & (os.getpid() in pids)
+            return np.where(is_held, GATE, by_row(obs).actions)
+
+        with shmvec.AsyncVectorEnv(factories, backend="ray", on_error="restart") as envs:
+            is_doomed, pids = (
+                np.array(envs.call("run", node_of)) == doomed.node_id,
+                envs.call("pid"),
+            )
+            thread = threading.Thread(target=remove_the_node)
+            thread.start()
+            collector = shmvec.Collector(envs, policy, in_workers=True)
+            rollouts = [collector.collect(12), collector.collect(12)]
+            thread.join()
+            assert doomed.node_id not in envs.call("run", node_of) and is_doomed.sum() == 2
+        lost = sum((~each.valid).sum(0) for each in rollouts)
+        assert lost.tolist() == is_doomed.tolist()
+        for rollout in rollouts:
+            ended, steps = rollout.terminated | ~rollout.valid, rollout.obs[..., 2]
+            assert (steps[1:] == np.where(ended, 0, steps[:-1] + 1)).all()
+            assert (rollout.truncated == ~rollout.valid).all()
 
 
 @pytest.mark.usefixtures("ray_running")

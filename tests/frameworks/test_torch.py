@@ -15,7 +15,9 @@ from shmvec.wrappers import (
     RecordEpisodeStatistics,
 )
 from tests import scripts
+from tests.envs import counters
 from tests.frameworks import require
+from tests.rollouts import WAYS
 from tests.wrappers.test_finite import MODES, expected_results, pool, zeros
 
 torch = require("torch")
@@ -129,3 +131,36 @@ def test_spinning_threads_are_named_once(policy, monkeypatch):
     assert done.returncode == 0, done.stderr
     counts = [text.count("OMP_WAIT_POLICY=PASSIVE") for text in (done.stdout, done.stderr)]
     assert counts == [policy == "ACTIVE"] * 2
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_a_recurrent_module_as_a_collectors_policy(way):
+    cell, own = torch.nn.GRUCell(4, 3).double(), torch.Generator()
+
+    def policy(obs, memory):
+        state = cell(torch.as_tensor(obs), memory)
+        noise = torch.stack([torch.rand(len(obs)), torch.rand(len(obs), generator=own)], 1)
+        return shmvec.Decision(state.argmax(1), {"noise": noise}, state)
+
+    with shmvec.AsyncVectorEnv(counters(4), num_workers=2) as envs:
+        collector = shmvec.Collector(envs, policy, memory=torch.zeros(3).double(), seed=0, **way)
+        rollouts = []
+        for _ in range(2):
+            rollouts.append(rollout := collector.collect(7))
+            inputs = (
+                torch.as_tensor(rollout.obs[:-1]).flatten(0, 1),
+                rollout.memory[:-1].flatten(0, 1),
+            )
+            states = cell(*inputs).unflatten(0, (7, 4))
+            assert torch.equal(rollout.actions, states.argmax(2))
+            assert torch.allclose(rollout.final_memory, states[rollout.terminated])
+            assert torch.allclose(
+                rollout.memory[1:], states * torch.tensor(~rollout.terminated[..., None])
+            )
+            assert (rollout.rewards == rollout.actions.numpy()).all()
+            cell.weight_ih.data.neg_()
+        assert len(torch.cat([each.extras["noise"] for each in rollouts]).unique()) == 2 * 7 * 4 * 2
+        if "in_workers" in way:
+            cell.to("meta")
+            with pytest.raises(shmvec.ShmvecError, match=r"tensor on meta.*CPU"):
+                collector.collect(1)

@@ -10,6 +10,7 @@ import os
 import pickle
 import queue
 import sys
+import time
 from typing import Any
 
 from shmvec._core import Core
@@ -19,14 +20,17 @@ from shmvec._group.group import Group
 from shmvec._group.host import Host
 from shmvec._group.threads import ThreadedGroup
 from shmvec._inherit.registry import install_registrations
+from shmvec._transport.ray.cluster import internal_kv
 
 _COLLECT_SECONDS = 1.0
+_LOOK_SECONDS = 0.2
 
 
 class GroupActor:
     def __init__(
         self,
         core: Core,
+        flag: str,
         env_ids: range,
         path: list[str],
         registrations: bytes,
@@ -39,6 +43,8 @@ class GroupActor:
         self._marks = marks = activity.new_marks(1 + len(env_ids) * threaded)
         self._replies: queue.SimpleQueue[tuple[Reply, bool]] = queue.SimpleQueue()  # and if last
         host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {}, set())
+        host = host._replace(is_cancelled=self._is_cancelled)
+        self._flag, self._look_due, self._first_id = flag, 0.0, env_ids[0]
         self._states = host.states
         self._group: Any = (
             ThreadedGroup(env_ids, marks, host, self._finish, lambda _: os._exit(1), permits)
@@ -69,7 +75,11 @@ class GroupActor:
         return pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
 
     def activity(self) -> list[int]:
-        return list(filter(None, self._marks.tolist()))
+        marks, loop = list(filter(None, self._marks.tolist())), getattr(self._group, "loop", None)
+        if loop is None:
+            return marks
+        rows = [activity.read_mark(mark)[1] - self._first_id for mark in marks]
+        return list(map(activity.with_count, marks, loop.ring.meters[rows]))
 
     def close(self, grace: Grace) -> list[int]:
         """Return the positions of the envs that did not close."""
@@ -77,6 +87,12 @@ class GroupActor:
             self._marks[0] = activity.IDLE
         self._group.close(grace)
         return [at for at, state in enumerate(self._states) if state & activity.OPEN]
+
+    def _is_cancelled(self, request_id: int) -> bool:
+        if time.monotonic() < self._look_due:
+            return False
+        self._look_due = time.monotonic() + _LOOK_SECONDS
+        return bool(internal_kv._internal_kv_get(self._flag) == str(request_id).encode())
 
     def _publish(self, reply: Reply) -> None:
         self._replies.put((reply, False))

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import functools
 import pickle
+import secrets
 import sys
 import weakref
 from collections import deque
@@ -19,7 +20,7 @@ from typing import Any
 from shmvec._core import Core
 from shmvec._core.table import Table
 from shmvec._data import pickling, script
-from shmvec._data.messages import Exited, Grace, Request, Reset, Step
+from shmvec._data.messages import Exited, Grace, Request, runs_envs
 from shmvec._errors import ClosedError, ResourceError
 from shmvec._inherit.registry import export_registrations
 from shmvec._transport.base import CutOff, Events, Threads, Transport, split_evenly
@@ -80,6 +81,7 @@ class RayTransport(Transport):
         self._settings, self._threads = settings, threads
         self._step_timeout = step_timeout
         self._links: list[_Link] = []
+        self._flag, self._has_flag = f"shmvec-{secrets.token_hex(8)}", False  # see `cancel`
         self._registrations = pickle.dumps(export_registrations(self.known))
         _open.add(self)
         # Ray shuts down at exit too. Registered after its hook, ours runs before it.
@@ -109,7 +111,7 @@ class RayTransport(Transport):
         pickled = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
         if self._threads is None:
             result = link.actor.handle.remote(pickled)
-            link.pending.append((result, isinstance(request, Step | Reset)))
+            link.pending.append((result, runs_envs(request)))
             return
         # Threads answer in any order. One `collect` is pending while a request is unfinished.
         link.sent += 1
@@ -169,6 +171,12 @@ class RayTransport(Transport):
         # With threads, the counts of requests may be torn.
         return [worker for worker, link in enumerate(self._links) if link.gone or self._threads]
 
+    def cancel(self, request_id: int) -> None:
+        """A busy actor takes no call, so it looks for a flag in Ray's store."""
+        if self._session.alive:
+            self._has_flag = True
+            cluster.internal_kv._internal_kv_put(self._flag, str(request_id))
+
     def close(self, grace: Grace) -> CutOff:
         unclosed: list[int] = []
         if self._links and self._session.alive:
@@ -180,6 +188,8 @@ class RayTransport(Transport):
                 with contextlib.suppress(ray.exceptions.RayError):
                     while monotonic() < deadline:  # a kill is a request: ask until it has worked
                         ray.get(link.actor.hello.remote(), timeout=max(deadline - monotonic(), 0))
+            if self._has_flag:
+                cluster.internal_kv._internal_kv_del(self._flag)
         self._links = []
         self._session.release()
         return CutOff(unclosed=unclosed)
@@ -228,7 +238,7 @@ class RayTransport(Transport):
         )
         permits = self._threads and self._threads.permits(worker, len(self.groups))
         setup = (self.groups[worker], sys.path, self._registrations, bool(self._threads), permits)
-        return _Link(actor.remote(self.core, *setup), node)
+        return _Link(actor.remote(self.core, self._flag, *setup), node)
 
     def _take(self, worker: int, result: Any, events: Events) -> None:
         link = self._links[worker]

@@ -15,6 +15,7 @@ from shmvec._transport.ray_options import RayBackend
 
 with needing_extra("ray", "ray"):
     import ray
+    from ray.experimental import internal_kv as internal_kv
     from ray.util.scheduling_strategies import (
         NodeAffinitySchedulingStrategy,
         PlacementGroupSchedulingStrategy,

@@ -16,7 +16,7 @@ from shmvec._core import Core
 from shmvec._core.arrays import Ids
 from shmvec._core.table import Table
 from shmvec._core.wire import Hub
-from shmvec._core.words import FINISHED, MESSAGE, SENT, WHOLE_GROUP
+from shmvec._core.words import CANCELLED, FINISHED, MESSAGE, SENT, WHOLE_GROUP
 from shmvec._data import messages
 from shmvec._data.messages import Exited, Grace, Request, Step
 from shmvec._data.pickling import Known
@@ -188,6 +188,9 @@ class ShmTransport(Transport):
         self._hub.nudge()  # a request may have been counted and not posted
         links = enumerate(self._links)
         return [worker for worker, link in links if link.gone or link.backlog is not None]
+
+    def cancel(self, request_id: int) -> None:
+        self._tally.words[CANCELLED] = request_id
 
     def wake(self) -> None:
         self._wiring.status_bell.ring()

@@ -1,0 +1,91 @@
+"""A collector's three ways, against the usual lock-step loop that stores its rows."""
+
+import time
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+
+import shmvec
+from benchmarks.test_ray import on_ray
+from benchmarks.workloads import WORKLOADS
+from shmvec._bench.measure import timed
+
+STEPS = 64
+
+
+class Policy:
+    """Two hidden layers of 64. It may also sleep, as a caller does while an accelerator works."""
+
+    def __init__(self, envs, seconds_a_row):
+        actions, self.seconds_a_row = envs.single_action_space, seconds_a_row
+        self.is_discrete = isinstance(actions, gymnasium.spaces.Discrete)
+        sizes = [envs.single_observation_space.shape[0], 64, 64]
+        sizes.append(actions.n if self.is_discrete else actions.shape[0])
+        rng = np.random.default_rng(0)
+        self.layers = [rng.normal(0, 0.2, sizes[at : at + 2]).astype("f4") for at in range(3)]
+
+    def __call__(self, obs):
+        if self.seconds_a_row:
+            time.sleep(self.seconds_a_row * len(obs))
+        hidden = obs.astype(np.float32)
+        for layer in self.layers:
+            hidden = np.tanh(hidden @ layer)
+        return hidden.argmax(1) if self.is_discrete else hidden
+
+
+def usual_loop(envs, policy):
+    obs, shape = envs.reset(seed=0)[0], (STEPS, envs.num_envs)
+
+    def collect():
+        nonlocal obs
+        seen = np.empty((STEPS + 1, *obs.shape), obs.dtype)
+        actions = np.empty((STEPS, *envs.action_space.shape), envs.action_space.dtype)
+        rewards, (terminated, truncated) = np.empty(shape), np.empty((2, *shape), bool)
+        for t in range(STEPS):
+            seen[t], actions[t] = obs, policy(obs)
+            obs, rewards[t], terminated[t], truncated[t], _ = envs.step(actions[t])
+        seen[STEPS] = obs
+
+    return collect
+
+
+def subject(name, way, seconds_a_row=0.0, **options):
+    workload = WORKLOADS[name]
+    options["num_workers"] = workload.num_workers
+    with shmvec.AsyncVectorEnv(workload.factories, autoreset_mode="SameStep", **options) as envs:
+        policy, k = Policy(envs, seconds_a_row), workload.k or workload.num_envs // 2
+        ways = {"lock-step": {}, "first-k": {"batch_size": k}, "in workers": {"in_workers": True}}
+        if way == "loop":
+            collect = usual_loop(envs, policy)
+        else:
+            collect = partial(shmvec.Collector(envs, policy, seed=0, **ways[way]).collect, STEPS)
+        yield timed(lambda: (collect(), STEPS * envs.num_envs)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "seconds_a_row", "bars"),
+    [
+        ("cheetah-16", 0, {"lock-step": 0.95, "in workers": 1.0}),
+        ("stragglers-32", 0, {"first-k": 4, "in workers": 4.5}),
+        ("cheetah-16", 50e-6, {"first-k": 1.4}),
+    ],
+    ids=["cheetah-16", "stragglers-32", "cheetah-16 with a policy that waits"],
+)
+def test_against_the_usual_loop(name, seconds_a_row, bars, race):
+    entrants = {way: partial(subject, name, way, seconds_a_row) for way in ["loop", *bars]}
+    ratio = race(entrants, rounds=11, turn=0.4)
+    assert not [way for way, bar in bars.items() if ratio(way, "loop") < bar]
+
+
+def test_on_ray(race):
+    entrants = {
+        way: partial(on_ray, partial(subject, "cheetah-16", way, backend="ray"))
+        for way in ("loop", "in workers")
+    }
+    ratio = race(
+        entrants | {"loop on shared memory": partial(subject, "cheetah-16", "loop")}, 9, 0.4
+    )
+    ratio("in workers", "loop on shared memory")
+    assert ratio("in workers", "loop") >= 4

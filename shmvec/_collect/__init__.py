@@ -1,0 +1,1 @@
+"""`Collector`: whole rollouts, with the policy in the caller or in the workers."""
