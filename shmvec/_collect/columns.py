@@ -32,7 +32,7 @@ class Columns:
         for index, leaf in enumerate(leaves):
             store = stores[index]
             is_like = type(leaf) is np.ndarray and type(store) is np.ndarray
-            if not (is_like and leaf.dtype is store.dtype and not leaf.dtype.hasobject):
+            if not (is_like and leaf.dtype == store.dtype and not leaf.dtype.hasobject):
                 stores[index], leaf = self._fitted(store, leaf)
             if leaf.shape[1:] != stores[index].shape[len(self._shape) :]:
                 expected = tuple(stores[index].shape[len(self._shape) :])

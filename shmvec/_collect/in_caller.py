@@ -45,8 +45,15 @@ class CallersLoop:
 
     def _in_lock_step(self, resets_by_mask: bool) -> None:
         envs, recorder, core = self._envs, self._recorder, self._core
+        form = recorder.form
+        needs_batches = envs is not core or form.takes_batch or form.has_own_resets
+        may_skip_batches = not needs_batches and form.observations.is_fixed
         for t in range(recorder.steps):
             obs, rewards, terminated, truncated, infos = envs.step(self._actions(t, None))
+            is_usual = not (np.count_nonzero(terminated) or np.count_nonzero(truncated))
+            if is_usual and may_skip_batches and rewards.ndim == 1 and t + 1 < recorder.steps:
+                recorder.note_usual_step(t, form.observations.flatten(obs, "observation"), rewards)
+                continue
             batch = Batch(self._everyone, obs, rewards, terminated, truncated, core._first, infos)
             ended = recorder.note_steps(t, None, batch, None if envs is core else self._own_rewards)
             if ended is not None and not recorder.form.has_own_resets:

@@ -60,6 +60,7 @@ def run(
                     stores[at] = np.empty((*shape, *own.shape[2:]), own.dtype)
                 stores[at][:, group.start : group.stop] = own
         outcome.recorder.obs.stores.clear()
+        outcome.recorder.form = form
         recorders.append(outcome.recorder)
         ends.append(outcome.end)
     return recorders, stores, _joined(ends)

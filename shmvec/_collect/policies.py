@@ -9,7 +9,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import cloudpickle
@@ -29,14 +29,9 @@ _CACHED = type(functools.cache(int))
 
 def pack(policy: object) -> bytes:
     """The user's own code goes by value, with the globals that it reads, and libraries' by name."""
-    own = [each for each in list(sys.modules.values()) if script.is_users_module(each)]
-    own = [x for x in own if sys.modules.get(x.__name__) is x]
-    own = [x for x in own if x.__name__ not in cloudpickle.list_registry_pickle_by_value()]
-    file = io.BytesIO()
+    pickler = _PolicyPickler(file := io.BytesIO(), policy)
     try:
-        for module in own:
-            cloudpickle.register_pickle_by_value(module)
-        _PolicyPickler(file, policy).dump(policy)
+        pickler.dump(policy)
     except Exception as error:
         if from_signal_handler(error):
             raise
@@ -45,7 +40,7 @@ def pack(policy: object) -> bytes:
             "the CPU, or leave in_workers off and pass batch_size instead."
         ) from error
     finally:
-        for module in own:
+        for module in pickler.by_value:
             with contextlib.suppress(ValueError):
                 cloudpickle.unregister_pickle_by_value(module)
     return file.getvalue()
@@ -54,6 +49,7 @@ def pack(policy: object) -> bytes:
 class _PolicyPickler(FaithfulPickler):
     def __init__(self, file: io.BytesIO, policy: object) -> None:
         super().__init__(file)
+        self.by_value: list[types.ModuleType] = []  # registered with cloudpickle, for now
         self._words = functools.cache(lambda: Survey([policy]).words)
         self._generators: dict[int, tuple[int, type, type | None]] = {}
 
@@ -80,6 +76,8 @@ class _PolicyPickler(FaithfulPickler):
             if obj.__wrapped__.__code__.co_argcount == 0:  # as for a model that is loaded once
                 return functools.partial, (_itself, obj())
             return functools.cache, (obj.__wrapped__,)
+        if kind is types.FunctionType or issubclass(kind, type):
+            self._register(sys.modules.get(obj.__module__))
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented:
             return reduced
@@ -89,6 +87,13 @@ class _PolicyPickler(FaithfulPickler):
             # Without its tracking id, or cloudpickle would change a class that the envs use too.
             return reduced[0], (*reduced[1][:-2], None, reduced[1][-1]), *reduced[2:]
         return reduced
+
+    def _register(self, module: types.ModuleType | None) -> None:
+        if module is None or not script.is_users_module(module):
+            return
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            self.by_value.append(module)
+            cloudpickle.register_pickle_by_value(module)
 
 
 def _refuse_own_imports(function: types.FunctionType) -> None:
@@ -116,34 +121,34 @@ class NoisyPolicy:
         self._streams, self._noise = _second_stream(cast(Hashable, core)), noise
         self._made: dict[int, object] = {}
         self._torch_state: Any = None
-        with self._own_generators():
-            unpickler = _PolicyUnpickler(io.BytesIO(packed))
-            unpickler.make_generator = self._generator
-            self._policy: Callable[..., Any] = unpickler.load()
-            python, numpy, of_torch = noise.generate_state(3).tolist()
-            random.seed(python)
-            np.random.mtrand.set_bit_generator(np.random.MT19937(numpy))
+        self._policy: Callable[..., Any] = self._load
+        self(packed)
         if "torch" in sys.modules:
-            self._torch_state = sys.modules["torch"].Generator().manual_seed(of_torch).get_state()
+            seed = noise.generate_state(3).item(2)
+            self._torch_state = sys.modules["torch"].Generator().manual_seed(seed).get_state()
 
     def __call__(self, *arguments: object) -> object:
-        with self._own_generators():
-            return self._policy(*arguments)
-
-    @contextlib.contextmanager
-    def _own_generators(self) -> Iterator[None]:
         of_torch = None if self._torch_state is None else sys.modules["torch"].default_generator
         envs_state = of_torch and of_torch.get_state()
         try:
             self._streams.hand_to(1)
             if of_torch is not None:
                 of_torch.set_state(self._torch_state)
-            yield
+            return self._policy(*arguments)
         finally:
             self._streams.hand_to(0)
             if of_torch is not None:
                 self._torch_state = of_torch.get_state()
                 of_torch.set_state(envs_state)
+
+    def _load(self, packed: bytes) -> None:
+        """It runs as the policy does, as unpickling may draw too."""
+        unpickler = _PolicyUnpickler(io.BytesIO(packed))
+        unpickler.make_generator = self._generator
+        self._policy = unpickler.load()
+        python, numpy = self._noise.generate_state(2).tolist()
+        random.seed(python)
+        np.random.mtrand.set_bit_generator(np.random.MT19937(numpy))  # the envs keep theirs
 
     def _generator(self, number: int, kind: Any, bits: Any) -> object:
         if number not in self._made:

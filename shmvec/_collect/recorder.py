@@ -163,6 +163,12 @@ class Recorder:
             self.valid[at] &= ~lost
         return self._note_endings(t, rows, batch, leaves, (terminated | truncated).nonzero()[0])
 
+    def note_usual_step(self, t: int, obs: list[Any], rewards: Array) -> None:
+        """A short `note_steps`, for single envs whose episodes go on, and whose infos go unread."""
+        for store, leaf in zip(self.obs.stores, obs, strict=True):
+            store[t + 1] = leaf
+        self.rewards[t] = rewards
+
     def note_starts(self, t: Steps, rows: Array, batch: Batch) -> None:
         """Take the first rows of new episodes, in the place of the final ones at `t`."""
         self.obs.put((t, rows), self.form.observations.flatten(batch.obs, "observation"))

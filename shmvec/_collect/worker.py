@@ -26,6 +26,7 @@ from shmvec._errors import from_signal_handler
 from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._group.member import LostEpisode, Member
+from shmvec._group.writer import News
 from shmvec._pool.lending import Lender
 from shmvec._pool.reader import Reader
 from shmvec._vector import infos
@@ -111,6 +112,14 @@ class _Run:
         self._t, self._over = 0, np.zeros(len(members), np.bool_)
         self._progress = np.zeros(len(members), np.bool_)
         self._wrappers = task.wrappers.arrived()
+        rows = slice(members[0].row, members[-1].row + 1)
+        self._in_ring = [x[rows] for x in ring.observations[HOME_SLOT] if x is not None]
+        self._rewards, self._ends = (
+            ring.rewards[rows],
+            (ring.terminated[rows], ring.truncated[rows]),
+        )
+        needs_batches = ring.layout.restarts or task.form.takes_batch or self._wrappers.stack
+        self._may_skip_batches = ring.layout.observations.is_fixed and not needs_batches
 
     def to_the_end(self) -> Outcome:
         task, recorder, first = self._task, self._recorder, self._members[0]
@@ -138,8 +147,13 @@ class _Run:
             stepper.step(word, tuple(unpack(self._actions.pack(actions, range(size), _dumps))))
         else:
             stepper.step(word | encoding << ENCODING_SHIFT)
-        batch = self._rows(None, loses_episodes=True)
-        if batch is not None:
+        news = self._group.loop.writer.take_news()
+        is_usual = not (any(news) or any(map(np.count_nonzero, self._ends)))
+        if is_usual and self._may_skip_batches and self._t + 1 < self._task.steps:
+            self._group.enter(self._members[0], activity.CALL, for_env=False)
+            self._recorder.note_usual_step(self._t, self._in_ring, self._rewards)
+            self._t += 1
+        elif (batch := self._rows(None, news, loses_episodes=True)) is not None:
             self._write_down(decision, batch)
 
     def _reset(self, rows: Array) -> None:
@@ -149,13 +163,13 @@ class _Run:
                 loop.stepper.reset(member.env_id, {}, True)
             except Exception as error:
                 loop.writer.fail(member, error, "reset")
-        if (batch := self._rows(rows, loses_episodes=False)) is not None:
+        if (batch := self._rows(rows, loop.writer.take_news(), loses_episodes=False)) is not None:
             self._write_down(None, batch)
 
-    def _rows(self, rows: Array | None, loses_episodes: bool) -> Batch | None:
+    def _rows(self, rows: Array | None, news: News, loses_episodes: bool) -> Batch | None:
         """Read what was just written. An env that crashed in a step ends its episode instead."""
         loop, first_id = self._group.loop, self._members[0].env_id
-        extras, failures, schemas = loop.writer.take_news()
+        extras, failures, schemas = news
         if failures and not (self._ring.layout.restarts and all(x.crashed for x in failures)):
             self.failures += failures
             return None
@@ -241,6 +255,7 @@ class _Run:
         for at, is_shared in enumerate(self._is_shared):
             recorder.obs.stores[at] = None if is_shared else recorder.obs.stores[at]
         self._wrappers.leave()
+        del recorder.form  # the caller has it
         return self._outcome()._replace(
             recorder=recorder, end=end, wrappers=self._wrappers, latest=latest
         )

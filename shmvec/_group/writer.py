@@ -27,6 +27,8 @@ from shmvec._group.member import LatestRow, LostEpisode, Member
 _BOOLS = (bool, np.bool_)
 _REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
 
+News = tuple[dict[int, Extras], list[Failure], list[InfoSchema]]
+
 
 class RowWriter:
     """Writes one group's rows, and gathers what the next reply must carry beside them."""
@@ -65,7 +67,7 @@ class RowWriter:
             copies.append((ids, self._ring.copy_out(HOME_SLOT, rows, self._info_bytes)))
         return Done(command, env_ids, *self.take_news(), copies)
 
-    def take_news(self) -> tuple[dict[int, Extras], list[Failure], list[InfoSchema]]:
+    def take_news(self) -> News:
         """Return what the rows since the last call have beside the ring."""
         news = self._extras, self._failures, self._new_schemas
         self._extras, self._failures, self._new_schemas = {}, [], []

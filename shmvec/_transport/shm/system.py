@@ -21,6 +21,7 @@ from shmvec._transport.machine import memory_ceiling
 _ONE = (1).to_bytes(8, sys.byteorder)
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
+_TRIFLING_BYTES = 1 << 20  # to ask how much is free takes a millisecond
 _SEMAPHORE_FOLDER = "/dev/shm"
 
 
@@ -77,7 +78,7 @@ def new_file(features: Features) -> int:
 
 def reserve(descriptor: int, size: int, features: Features) -> mmap.mmap:
     """Size a segment and map it. Its pages are claimed now, so that no later write gets SIGBUS."""
-    room = memory_ceiling()
+    room = memory_ceiling() if size > _TRIFLING_BYTES else size
     if not features.memfd:
         room = min(room, _free_bytes(descriptor))
     try:
