@@ -5,7 +5,8 @@ from shmvec._collect.collector import Collector
 from shmvec._collect.rollout import Decision, Rollout
 from shmvec._episodes.passes import EpisodeResult
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
-from shmvec._evaluate.evaluate import evaluate
+from shmvec._evaluate.evaluate import evaluate, evaluate_async
+from shmvec._evaluate.log_format import read_log
 from shmvec._pool.stats import Stats
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.batch import Batch, Transitions
@@ -13,7 +14,7 @@ from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
 from shmvec._vector.sharded import ShardedVectorEnv
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncVectorEnv",
@@ -30,6 +31,8 @@ __all__ = [
     "Transitions",
     "WorkerDiedError",
     "evaluate",
+    "evaluate_async",
     "make_vec",
+    "read_log",
     "wrappers",
 ]

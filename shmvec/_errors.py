@@ -48,6 +48,10 @@ class SnapshotError(ShmvecError, ValueError):
     """Something cannot be saved, or a snapshot does not fit."""
 
 
+class SharedLoopError(ShmvecError, RuntimeError):
+    """Envs with event loops of their own share something that belongs to one loop."""
+
+
 class ResourceError(ShmvecError, OSError):
     """The machine or cluster lacks something that the pool needs."""
 

@@ -13,6 +13,7 @@ from shmvec._data import pickling
 from shmvec._errors import (
     BadValueError,
     NotPicklableError,
+    SharedLoopError,
     SnapshotError,
     blame,
     from_signal_handler,
@@ -36,11 +37,13 @@ class Failure:
         self.summary = f"{type(error).__name__}: {self.message}"
         self.traceback = "".join(traceback.format_exception(error))
         # A value that we refuse is no crash: rebuilding the env would only hide it.
-        self.crashed = not isinstance(error, BadValueError | NotPicklableError | SnapshotError)
+        refusals = BadValueError | NotPicklableError | SnapshotError | SharedLoopError
+        self.crashed = not isinstance(error, refusals)
         self.env_intact = isinstance(error, NotPicklableError)
         self.remark: str | None = None
         self.hint = _hint(operation, error)
         self.restarted = False
+        self.env_is_gone = False  # with a hung thread
         self._error: Exception | None = error
         self._whole: bytes | None = None
         self._classes: list[bytes | None] = []

@@ -125,6 +125,14 @@ class Revival(NamedTuple):
     rebuilds: int
 
 
+class Abandon(NamedTuple):
+    """Give up these envs' hung threads. Each then fails, and waits for a `Revive`."""
+
+    id: int
+    env_ids: list[int]
+    step_timeout: float
+
+
 class Done(NamedTuple):
     """Rows that need more than a ticket. No ids means the whole group."""
 
@@ -180,7 +188,7 @@ class Grace(NamedTuple):
 
 
 Query: TypeAlias = RunFunction | RunOnGroup | Build | Attach | Revive  # what gets an `Answer`
-Request: TypeAlias = Step | Reset | Query
+Request: TypeAlias = Step | Reset | Query | Abandon
 Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message
 

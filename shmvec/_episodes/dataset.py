@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+import os
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Shard:
         check_count("rank", rank, minimum=0)
         if rank >= world_size:
             raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
+        dataset = _by_row(dataset)
         if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__getitem__")):
             raise TypeError(f"the dataset must be a sequence or an iterable, not {dataset!r}")
         self.rank, self.world_size = int(rank), int(world_size)
@@ -66,6 +68,52 @@ class Shard:
                 raise _with_place(error, index) from error.__cause__
             if index % self.world_size == self.rank and index not in skip:
                 yield index, sample
+
+
+class _Rows:
+    """The rows of a pandas or polars DataFrame, each as a dict."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def __getitem__(self, index: int) -> object:
+        if hasattr(self._frame, "iloc"):
+            return self._frame.iloc[index : index + 1].to_dict("records")[0]
+        return self._frame.row(index, named=True)
+
+
+def _by_row(dataset: Any) -> Any:
+    """To iterate over a table gives its columns, and over a path its letters."""
+    kinds = {(x.__module__.partition(".")[0], x.__name__) for x in type(dataset).__mro__}
+    if kinds & {("pandas", "DataFrame"), ("polars", "DataFrame")}:
+        return _Rows(dataset)
+    if ("pyarrow", "_Tabular") in kinds:
+        raise TypeError("the dataset is a table of columns. Pass its to_pylist().")
+    is_text = isinstance(dataset, str)
+    if isinstance(dataset, os.PathLike) or (is_text and _names_a_file(dataset)):
+        raise TypeError(
+            f"the dataset must hold the samples, but {dataset!r:.80} is a path. Read the "
+            "file first, as with [json.loads(line) for line in open(path)]."
+        )
+    if isinstance(dataset, Mapping) and dataset:
+        sizes = {
+            None if isinstance(each, str | bytes | Mapping) else size_of(each)
+            for each in dataset.values()
+        }
+        if len(sizes) == 1 and None not in sizes:
+            raise TypeError(
+                "the dataset is a dict of equally long values. If they are columns, pass the rows: "
+                "[dict(zip(d, row)) for row in zip(*d.values())]. If its keys are the samples, "
+                "pass list(d)."
+            )
+    return dataset
+
+
+def _names_a_file(text: str) -> bool:
+    return bool(os.path.dirname(text) or os.path.splitext(text)[1]) or os.path.exists(text)
 
 
 def size_of(dataset: Any) -> int | None:

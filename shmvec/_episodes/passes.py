@@ -27,10 +27,14 @@ class EpisodeResult:
     """How one episode of one sample went.
 
     Attributes:
+        episode_return: A number, or with reward arrays an array.
         info: That of its last step.
         error: If it failed, the error's type, message and traceback. The return and the length are
             then those so far.
         steps: Its `Transitions`, from `evaluate(keep_steps=True)`.
+        attempts: How often it was begun. This may depend on timing, so `==` passes over it.
+        failed_step: With `keep_steps`, the observation and the action of the step that failed. The
+            action is None if it was the policy that failed.
     """
 
     index: int
@@ -42,6 +46,8 @@ class EpisodeResult:
     repeat: int = 0
     error: str | None = None
     steps: Transitions | None = None
+    attempts: int = dataclasses.field(default=1, compare=False)
+    failed_step: tuple[Any, Any] | None = None
 
 
 class Episode(NamedTuple):
@@ -60,6 +66,7 @@ class Pass:
         self,
         episodes: Iterator[Episode],
         finish: Callable[[EpisodeResult], None],
+        tries: dict[Key, int],
         num_envs: int,
         max_steps: int | None,
         records_failures: bool,
@@ -72,6 +79,8 @@ class Pass:
         self._coming = episodes
         self._dry = False
         self._finish = finish
+        self._tries = tries  # those that came to nothing
+        self._newly_lost: set[Key] = set()
         self._max_steps = max_steps
         self._records_failures = records_failures
         self._returns = np.zeros(num_envs)
@@ -103,6 +112,8 @@ class Pass:
 
     def start(self, env_ids: list[int]) -> None:
         for env_id in env_ids:
+            if self.running[env_id]:
+                self._count_try(env_id)
             self.running[env_id], self._returns[env_id], self._lengths[env_id] = True, 0.0, -1
             self._blames_at_start[env_id] = self._blames
 
@@ -137,12 +148,28 @@ class Pass:
             self._suspected.update(env_ids)
             self._suspects_at_once = min(self._suspects_at_once, len(env_ids) // 2)
             return
-        text = f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}"
         for env_id in env_ids:
             key = self.episodes[env_id].key
             self._losses[key] += 1
             if not was_restarted(error) or self._losses[key] > MAX_RERUNS:
-                self._errors[env_id] = text
+                self.condemn(env_id, error)
+
+    def condemn(self, env_id: int, error: Exception) -> None:
+        """Have the row that reports this env's lost episode end it for good."""
+        trace = "".join(traceback.format_exception(error))
+        self._errors[env_id] = f"{type(error).__name__}: {error}\n\n{trace}"
+
+    def take_lost_tries(self, with_running: bool) -> dict[Key, int]:
+        """Return the count for each unfinished episode that has lost a try since the last call."""
+        for env_id in self.running.nonzero()[0].tolist() if with_running else ():
+            self._count_try(env_id)
+        lost, self._newly_lost = self._newly_lost, set()
+        return {key: self._tries[key] for key in sorted(lost) if key in self._tries}
+
+    def _count_try(self, env_id: int) -> None:
+        key = self.episodes[env_id].key
+        self._tries[key] = self._tries.get(key, 0) + 1
+        self._newly_lost.add(key)
 
     def _next(self) -> Episode | None:
         episode = None if self._dry else next(self._coming, None)
@@ -153,6 +180,7 @@ class Pass:
 
     def _on_loss(self, env_id: int) -> None:
         self._lengths[env_id] = max(self._lengths[env_id] - 1, 0)  # that row was no step
+        self._count_try(env_id)
         if env_id in self._errors:
             self._end(env_id, False, False, {}, self._errors.pop(env_id))
         elif env_id in self._suspected:
@@ -184,9 +212,9 @@ class Pass:
         self._losses.pop(key, None)
         total, length = self._returns[env_id], self._lengths.item(env_id)
         total = total.copy() if total.ndim else total.item()
-        self._finish(
-            EpisodeResult(index, total, length, terminated, truncated, info, repeat, error)
-        )
+        attempts = self._tries.pop(key, 0) + (error is None)  # a failed one has been counted
+        ending = terminated, truncated, info
+        self._finish(EpisodeResult(index, total, length, *ending, repeat, error, None, attempts))
 
     def _vacate(self, env_id: int) -> Episode:
         self.index[env_id] = NO_SAMPLE

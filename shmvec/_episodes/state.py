@@ -14,15 +14,17 @@ from shmvec._errors import BadValueError
 
 STATE_VERSION: Final = 1
 _DEFAULTS = {"repeats": 1, "max_steps": None, "repeat": 0, "error": None, "steps": None}
+_DEFAULTS |= {"attempts": 1, "failed_step": None}
 _TYPES: dict[str, Any] = {
     "index": numbers.Integral,
-    "episode_return": numbers.Real,
+    "episode_return": numbers.Real | np.ndarray,
     "length": numbers.Integral,
     "terminated": bool | np.bool_,
     "truncated": bool | np.bool_,
     "info": dict,
     "repeat": numbers.Integral,
     "error": str | None,
+    "attempts": numbers.Integral,
 }
 
 
@@ -36,23 +38,33 @@ class Identity(NamedTuple):
     max_steps: int | None
 
 
-def dump(seed: int | None, identity: Identity, results: Iterable[EpisodeResult]) -> dict[str, Any]:
+def dump(
+    seed: int | None, identity: Identity, results: Iterable[EpisodeResult], tries: Mapping[Key, int]
+) -> dict[str, Any]:
     saved = [copy.deepcopy(_without_defaults(vars(result))) for result in results]
     fields = _without_defaults(identity._asdict())
+    fields |= {"tries": [[*key, count] for key, count in tries.items()]} if tries else {}
+    for each in saved:
+        each["episode_return"] = np.asarray(each["episode_return"]).tolist()  # for JSON
     return {"version": STATE_VERSION, "seed": seed, **fields, "results": saved}
 
 
-def load(state: Mapping[str, Any], identity: Identity) -> tuple[Any, dict[Key, EpisodeResult]]:
-    """Return the seed and the results."""
+def load(
+    state: Mapping[str, Any], identity: Identity
+) -> tuple[Any, dict[Key, EpisodeResult], dict[Key, int]]:
+    """Return the seed, the results, and the unfinished episodes' tries."""
     try:
         if state["version"] != STATE_VERSION:
             raise BadValueError(f"state version {state['version']} needs a newer shmvec")
-        listed = [EpisodeResult(**copy.deepcopy(each)) for each in state["results"]]
+        listed = [_result(copy.deepcopy(each)) for each in state["results"]]
+        tries = {(int(x), int(y)): int(count) for x, y, count in state.get("tries", ())}
         seed, saved = (
             state["seed"],
             {name: {**_DEFAULTS, **state}[name] for name in identity._fields},
         )
-    except (KeyError, TypeError) as error:
+    except BadValueError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
         raise BadValueError(f"this is not a state of FiniteEpisodes: {error!r}") from error
     for name, value in identity._asdict().items():
         if value != saved[name] and not (name == "size" and None in (value, saved[name])):
@@ -64,7 +76,13 @@ def load(state: Mapping[str, Any], identity: Identity) -> tuple[Any, dict[Key, E
         check_result(result, identity, "the state")
         if results.setdefault((result.index, result.repeat), result) is not result:
             raise BadValueError(f"the state has two results for sample {result.index}")
-    return seed, results
+    return seed, results, tries
+
+
+def _result(fields: dict[str, Any]) -> EpisodeResult:
+    if isinstance(total := fields["episode_return"], list):
+        fields["episode_return"] = np.array(total, np.float64)
+    return EpisodeResult(**fields)
 
 
 def check_result(result: EpisodeResult, identity: Identity, source: str) -> None:

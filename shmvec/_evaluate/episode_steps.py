@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec._data.trees import Tree
+from shmvec._data.trees import Array, Tree
+from shmvec._episodes.passes import Key
 from shmvec._errors import BadValueError
 from shmvec._vector import batch_rows
-from shmvec._vector.batch import Transitions
+from shmvec._vector.batch import Batch, Transitions
+from shmvec.wrappers._finite import LABELS, FiniteEpisodes
 from shmvec.wrappers._transitions import RecordTransitions
 
 _SCALARS = {
@@ -21,41 +23,47 @@ _SCALARS = {
 }
 
 
-class EpisodeSteps:
-    def __init__(self, recorder: RecordTransitions) -> None:
-        self._recorder = recorder
-        observations = Tree(recorder.single_observation_space)
-        actions = Tree(recorder.single_action_space)
-        self._trees = {"obs": observations, "actions": actions, "next_obs": observations}
-        self._parts: defaultdict[int, list[Transitions]] = defaultdict(list)
-        self._empty = recorder.take()
+class Kept(NamedTuple):
+    steps: Transitions
+    failed_step: tuple[object, object] | None
 
-    def end(self, env_ids: list[int]) -> list[Transitions]:
-        """Return the steps of these envs' episodes, which have just ended."""
-        steps = self._recorder.take()
+
+class EpisodeSteps(RecordTransitions, changes=()):
+    def __init__(self, envs: FiniteEpisodes) -> None:
+        super().__init__(envs)
+        observations = self._inner_tree
+        self._trees = {"obs": observations, "actions": self._action_tree, "next_obs": observations}
+        self._parts: defaultdict[int, list[Transitions]] = defaultdict(list)
+        self._failed: dict[int, tuple[object, object]] = {}  # by env
+        self._empty = self.take()
+
+    def process_batch(self, batch: Batch) -> Batch:
+        lost = batch_rows.lost_rows(batch)
+        for env_id in () if lost is None else batch.env_ids[lost].tolist():
+            if (shown := self._shown_at[env_id]) >= 0:
+                obs, sent = (
+                    self._inner_tree.unflatten(self._observations.row(shown)),
+                    self._sent_at[env_id],
+                )
+                action = self._action_tree.unflatten(self._sends.row(sent)) if sent >= 0 else None
+                self._failed[env_id] = obs, action
+        return super().process_batch(batch)
+
+    def end(self, batch: Batch, ended: Array) -> dict[Key, Kept]:
+        """Return what there is of the episodes that these rows have just ended."""
+        steps, env_ids = self.take(), batch.env_ids[ended]
+        self._lose(env_ids)  # so that a reset that fails has no observation
         for env_id in np.unique(steps.env_ids).tolist():
-            self._parts[env_id].append(
-                self._rows_of(steps, np.flatnonzero(steps.env_ids == env_id))
-            )
-        return [self._joined(self._parts.pop(env_id, [self._empty])) for env_id in env_ids]
+            rows = np.flatnonzero(steps.env_ids == env_id)
+            self._parts[env_id].append(self._rows_of(steps, rows))
+        index, repeat = (batch.infos[label][ended].tolist() for label in LABELS[:2])
+        return {
+            key: Kept(self._joined(self._parts.pop(x, [self._empty])), self._failed.pop(x, None))
+            for key, x in zip(zip(index, repeat, strict=True), env_ids.tolist(), strict=True)
+        }
 
     def from_json(self, fields: Any) -> Transitions:
-        """Undo what the log makes of steps. A leaf of no fixed shape stays as JSON has it."""
-        try:
-            arrays: dict[str, Any] = {
-                name: np.array(fields[name], dtype) for name, dtype in _SCALARS.items()
-            }
-            for name, tree in self._trees.items():
-                pairs = zip(tree.flatten(fields[name], name), tree.leaves, strict=True)
-                arrays[name] = tree.unflatten(
-                    [
-                        tuple(x) if leaf.dtype is None else np.array(x, leaf.dtype)
-                        for x, leaf in pairs
-                    ]
-                )
-        except (KeyError, TypeError, ValueError) as error:
-            raise BadValueError(f"the log has steps that do not fit these envs: {error}") from None
-        return Transitions(**arrays, extras={})
+        return steps_from_json(fields, self._trees)
 
     def _rows_of(self, steps: Transitions, rows: Any) -> Transitions:
         fields = {name: getattr(steps, name)[rows] for name in _SCALARS}
@@ -70,3 +78,29 @@ class EpisodeSteps:
         for name, tree in self._trees.items():
             fields[name] = batch_rows.join_obs(tree, [getattr(part, name) for part in parts])
         return Transitions(**fields, extras={})
+
+
+def steps_from_json(fields: Any, trees: dict[str, Tree] | None) -> Transitions:
+    """Undo what the log makes of steps. A leaf of no fixed shape stays as JSON has it."""
+    try:
+        arrays: dict[str, Any] = {name: np.array(fields[name], x) for name, x in _SCALARS.items()}
+        for name in ("obs", "actions", "next_obs"):
+            arrays[name] = (
+                _typed(fields[name], trees[name], name) if trees else _arrays(fields[name])
+            )
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadValueError(f"the log has steps that do not fit these envs: {error}") from None
+    return Transitions(**arrays, extras={})
+
+
+def _typed(value: object, tree: Tree, name: str) -> object:
+    pairs = zip(tree.flatten(value, name), tree.leaves, strict=True)
+    return tree.unflatten([tuple(x) if y.dtype is None else np.array(x, y.dtype) for x, y in pairs])
+
+
+def _arrays(value: Any) -> object:
+    """Without the spaces, numbers of one shape make an array."""
+    if isinstance(value, dict):
+        return {key: _arrays(each) for key, each in value.items()}
+    cells = np.array(value, object)
+    return np.array(value) if all(isinstance(x, int | float) for x in cells.flat) else tuple(value)

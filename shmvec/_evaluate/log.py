@@ -1,149 +1,124 @@
-"""The evaluation log: JSON Lines, with a header and then each result as it finishes."""
+"""Keep an evaluation's log whole on disk, whatever happens to its file meanwhile."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
-import math
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any, Final
+from pathlib import Path
 
-import numpy as np
-
-from shmvec._data.trees import is_tensor
 from shmvec._episodes import state as saved_state
 from shmvec._episodes.passes import EpisodeResult, Key
 from shmvec._errors import BadValueError, ShmvecError
-from shmvec._vector.batch import Transitions
+from shmvec._evaluate import log_format
+from shmvec._evaluate.log_format import Contents
+from shmvec._evaluate.lost_tries import LostTries
 
-LOG_VERSION: Final = 1
-_FORMAT_NAME = "shmvec evaluation log"
-_DEEPEST = 50
-
-_open: weakref.WeakSet[Any] = weakref.WeakSet()
+_open: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 class Log:
-    """`results` holds what the file has for each episode: its last line, failed or not.
+    """The file is locked while this is open, and is only ever appended to.
 
-    The file is locked while this is open. Nothing in it changes unless all of it is sound, and then
-    only a last line that was cut short.
+    But a last line that was cut short is dropped, once all before it has proved sound.
     """
 
-    def __init__(self, path: Any, seed: int | None, identity: saved_state.Identity) -> None:
-        import fcntl
+    def __init__(
+        self, path: str | os.PathLike[str], seed: int | None, identity: saved_state.Identity
+    ) -> None:
+        self.path, self._header = os.fspath(path), log_format.header_of(seed, identity)
+        self._place = Path(path).absolute()  # a policy may change the working directory
+        self._size = 0  # as we left it
+        self._file: io.FileIO
+        self.found = self._open()
+        self._lost = LostTries(self._place)
+        if self.found.identity is None:  # those of a log that has been removed
+            self._lost.forget()
+        digests = self.found.digests
+        self._entered = {key: (x, digests.get(x.index)) for key, x in self.found.results.items()}
 
-        self.results: dict[Key, EpisodeResult] = {}
-        self._path, self._identity = os.fspath(path), identity
-        self._header = {"format": _FORMAT_NAME, "version": LOG_VERSION, "seed": seed}
-        self._header |= {name: getattr(identity, name) for name in ("size", "repeats", "max_steps")}
-        self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
-        try:
-            if self._path != os.devnull and not os.path.isfile(self._path):
-                raise BadValueError(f"a log is read back, so {self._path} must be a plain file")
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ShmvecError(f"{self._path} is being written by another evaluation") from None
-            _open.add(self._file)
-            self._resume()
-        except BaseException:
-            self.close()
-            raise
+    def append(self, result: EpisodeResult, digest: str | None) -> None:
+        self.mend()
+        self._write(log_format.result_line(result, digest))
+        self._entered[result.index, result.repeat] = result, digest
 
-    def append(self, result: EpisodeResult) -> None:
-        self._write(json.dumps(_as_json(vars(result), 0)) + "\n")
+    def tries(self) -> dict[Key, int]:
+        """Return how often each episode had been begun when the log was opened."""
+        tries = self._lost.read()
+        for key, result in self.found.results.items():
+            tries[key] = max(tries.get(key, 0), result.attempts)
+        return tries
+
+    def note_tries(self, tries: Mapping[Key, int]) -> None:
+        self._lost.note(tries if self.path != os.devnull else {})
+
+    def finish(self) -> None:
+        """Every episode has a result now."""
+        self.mend()
+        self._lost.forget()
+
+    def mend(self) -> None:
+        """If an editor has saved or removed the file, open the new one and add what it lacks."""
+        with contextlib.suppress(FileNotFoundError):
+            if not self._file.closed:
+                named, ours = self._place.stat(), os.fstat(self._file.fileno())
+                is_ours = os.path.samestat(named, ours) and named.st_size == self._size
+                if is_ours or self.path == os.devnull:
+                    return
+        self.close()
+        there = self._open().results
+        for key, (result, digest) in self._entered.items():
+            if key not in there or there[key].attempts < result.attempts:
+                self._write(log_format.result_line(result, digest))
 
     def close(self) -> None:
         self._file.close()
 
-    def _write(self, text: str) -> None:
-        data = memoryview(text.encode())
-        while data:
-            data = data[self._file.write(data) :]
-
-    def _resume(self) -> None:
-        sound = position = 0  # bytes up to the end of the last good line, and read so far
-        damaged, last = None, b"\n"
-        with open(self._file.fileno(), "rb", closefd=False) as lines:
-            lines.seek(0)
-            for number, line in enumerate(lines, 1):
-                position += len(line)
-                if not line.strip(b" \t\r\n\xef\xbb\xbf"):
-                    continue
-                if damaged is not None:
-                    raise self._refusal(damaged, "is damaged: it is not JSON")
-                try:
-                    fields = json.loads(line.decode("utf-8-sig"))
-                except ValueError:
-                    damaged = number
-                    if b"\r" in line.strip():  # many lines, which must not pass for a cut one
-                        raise self._refusal(number, "has a bare CR: end lines with LF") from None
-                    if not self._may_be_cut(line, is_header=not sound):
-                        raise self._refusal(number, "is not of an evaluation log") from None
-                    continue
-                (self._take_result if sound else self._check_header)(number, fields)
-                sound, last = position, line
-        if damaged is not None:
-            self._file.truncate(sound)
-        elif position > sound:
-            last = line
-        ending = "" if last.endswith(b"\n") else "\n"
-        self._write(ending + ("" if sound else json.dumps(self._header) + "\n"))
-
-    def _may_be_cut(self, line: bytes, is_header: bool) -> bool:
-        start = b'{"format": "' + _FORMAT_NAME.encode() if is_header else b'{"index":'
-        return start.startswith(line.strip(b" \r\n\0")[: len(start)])
-
-    def _check_header(self, number: int, fields: Any) -> None:
-        if not isinstance(fields, dict) or fields.get("format") != _FORMAT_NAME:
-            raise self._refusal(number, "is not the header of an evaluation log")
-        if fields.get("version") != LOG_VERSION:
-            raise self._refusal(
-                number, f"has version {fields.get('version')!r}: it needs a newer shmvec"
-            )
-        for name, value in self._header.items():
-            if fields.get(name) != value:
-                raise BadValueError(
-                    f"{self._path} is the log of an evaluation with {name}={fields.get(name)}, but "
-                    f"this one has {name}={value}. Give another log, or remove that one."
-                )
-
-    def _take_result(self, number: int, fields: Any) -> None:
+    def _open(self) -> Contents:
+        self._place.parent.mkdir(parents=True, exist_ok=True)
+        self._file = io.FileIO(self._place, "a+")
         try:
-            if fields["episode_return"] in ("nan", "inf", "-inf"):
-                fields["episode_return"] = float(fields["episode_return"])
-            result = EpisodeResult(**fields)
-        except (KeyError, TypeError) as error:
-            raise self._refusal(number, f"is damaged: it is not a result ({error})") from None
-        saved_state.check_result(result, self._identity, f"line {number} of {self._path}")
-        self.results[result.index, result.repeat] = result
+            if self.path != os.devnull and not self._place.is_file():
+                raise BadValueError(f"a log is read back, so {self.path} must be a plain file")
+            self._lock()
+            with open(self._file.fileno(), "rb", closefd=False) as lines:
+                lines.seek(0)
+                found = Contents(self.path, lines, self._header)
+                self._size = lines.tell() if found.sound_bytes is None else found.sound_bytes
+            if found.sound_bytes is not None:
+                self._file.truncate(self._size)
+            self._write("" if found.ends_a_line else "\n")
+            self._write("" if found.identity else json.dumps(self._header) + "\n")
+        except BaseException:
+            self.close()
+            raise
+        return found
 
-    def _refusal(self, number: int, problem: str) -> BadValueError:
-        return BadValueError(f"line {number} of {self._path} {problem}")
+    def _lock(self) -> None:
+        import fcntl
 
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ShmvecError(f"{self.path} is being written by another evaluation") from None
+        except OSError:
+            return  # some cluster file systems have no locks
+        _open.add(self._file)
 
-def _as_json(value: Any, depth: int) -> Any:
-    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
-        value = value.tolist()
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, int | float):
-        fits = math.isfinite(value) if isinstance(value, float) else -(2**63) <= value < 2**64
-        return value if fits else repr(value)
-    if depth < _DEEPEST:
-        if isinstance(value, Transitions):
-            value = vars(value)
-        if isinstance(value, Mapping):
-            return {
-                key if isinstance(key, str) else repr(key): _as_json(each, depth + 1)
-                for key, each in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [_as_json(each, depth + 1) for each in value]
-    return repr(value)
+    def _write(self, text: str) -> None:
+        data = left = memoryview(text.encode())
+        try:
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._size)
+            error.filename = self.path
+            raise
+        self._size += len(data)
 
 
 def _close_in_child() -> None:

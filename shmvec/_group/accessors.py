@@ -10,6 +10,14 @@ def get_through_wrappers(env: Any, name: str) -> Any:
     return getattr(env, name) if lookup is None else lookup(name)
 
 
+def has_attribute(env: Any, name: str) -> bool:
+    try:
+        get_through_wrappers(env, name)
+    except AttributeError:
+        return False
+    return True
+
+
 def call_or_get(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     found = get_through_wrappers(env, name)
     return found(*args, **kwargs) if callable(found) else found

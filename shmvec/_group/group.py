@@ -14,6 +14,7 @@ from shmvec._core.streams import Streams
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, add_note
 from shmvec._data.messages import (
+    Abandon,
     Answer,
     Attach,
     Build,
@@ -57,7 +58,7 @@ class Group:
             self._streams = generators.new_streams(host.core, len(env_ids))
         self._sharing: SharingWatch | None = None
         self._pickled_factories: dict[int, bytes | None] = {}
-        self.is_threaded = host.event_loop is not None
+        self.is_threaded = host.tether is not None
         self.shares_generators = self.is_threaded or host.is_callers  # the global ones
         self.checked_kinds, self.core = host.checked_kinds, host.core
         self._request_id = 0
@@ -110,7 +111,7 @@ class Group:
         loop = self.loop
         return loop.step_word(request) if isinstance(request, int) else loop.step(request)
 
-    def _handle_rare(self, request: Reset | Query) -> Reply:
+    def _handle_rare(self, request: Reset | Query | Abandon) -> Reply:
         results: list[Result] = []
         match request:
             case Reset():
@@ -193,14 +194,14 @@ class Group:
         self._host.states[member.env_id - self._first_id] = activity.OPEN
 
     def _make(self, member: Member, make: Callable[[], Any]) -> None:
-        loop = self._host.event_loop
-        if loop is None:
+        tether = self._host.tether
+        if tether is None:
             member.env = member.base_driver = building.build(make, self._host.cores)
             refuse_coroutines(member.env)
         else:
-            member.env = building.build(functools.partial(loop.build, make), self._host.cores)
-            loop.hide_coroutines(member.env)
-            member.base_driver = Awaited(member.env, loop)
+            build = functools.partial(tether.loop.build, make)
+            member.env = building.build(build, self._host.cores)
+            member.base_driver = Awaited(member.env, tether)
         member.driver = member.with_options()
 
     @contextlib.contextmanager
@@ -216,11 +217,11 @@ class Group:
         finally:
             self._host.cores.pop(id(building.core_of(spare.env)), None)
             with contextlib.suppress(Exception):
-                self.awaited(spare.env.close())
+                _close_env(spare.env, spare.base_driver)
 
     def awaited(self, value: object) -> object:
-        loop = self._host.event_loop
-        return value if loop is None else loop.result_of(value)
+        tether = self._host.tether
+        return value if tether is None else tether.loop.result_of(value)
 
     def _revive(self, revival: Revival) -> None:
         member = self._members[revival.env_id]
@@ -234,7 +235,7 @@ class Group:
             make = self._load_factory(member.env_id, revival.factory)
             self._build_env(member, make, revival.rebuilds)
             for function, arguments in revival.settings:
-                pickling.loads(function)(member.env, *pickling.loads(arguments))
+                self._apply(member, function, arguments)
             member.driver = LostEpisode(member, revival.seed, last_step)
             member.reset_due = revival.episode_over
         except Exception as error:
@@ -257,7 +258,7 @@ class Group:
     def _call_one(self, member: Member, function: bytes, arguments: bytes) -> object:
         """A call that fails on a rebuilt env, as `render` does, is made again after its reset."""
         try:
-            return self.awaited(pickling.loads(function)(member.env, *pickling.loads(arguments)))
+            return self._apply(member, function, arguments)
         except Exception:
             started = False
             with contextlib.suppress(Exception):
@@ -266,8 +267,12 @@ class Group:
                 raise
         return self._call_one(member, function, arguments)
 
+    def _apply(self, member: Member, function: bytes, arguments: bytes) -> object:
+        call = functools.partial(pickling.loads(function), member.env, *pickling.loads(arguments))
+        return call() if self._host.tether is None else self._host.tether.loop.run(call)
+
     def _close(self, member: Member, operation: int) -> None:
-        env = member.env
+        env, driver = member.env, member.base_driver
         member.env = member.base_driver = member.driver = Unbuilt(
             ShmvecError(f"env {member.env_id} was closed")
         )
@@ -275,11 +280,15 @@ class Group:
         if not isinstance(env, Unbuilt) and hasattr(env, "close"):
             self.enter(member, operation)
             try:
-                self.awaited(env.close())
+                _close_env(env, driver)
             except Exception:
                 _log.warning("env %d raised while closing", member.env_id, exc_info=True)
         if not isinstance(env, Unbuilt):
             self._host.states[member.env_id - self._first_id] = 0
+
+
+def _close_env(env: Any, driver: object) -> None:
+    (driver if isinstance(driver, Awaited) else env).close()
 
 
 def set_reset_options(

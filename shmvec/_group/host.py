@@ -9,7 +9,7 @@ from shmvec._core import Core
 from shmvec._data.info_schema import InfoSchema
 from shmvec._data.messages import NeedsOwnProcess, Reply
 from shmvec._data.ring import Buffer
-from shmvec._group.awaiting import EventLoop
+from shmvec._group.awaiting import Tether
 
 
 class Factories(Protocol):
@@ -38,4 +38,4 @@ class Host(NamedTuple):
     factories: Factories | None = None  # of the whole pool, where they are here already
     on_new_thread: Callable[[], None] = lambda: None
     is_cancelled: Callable[[int], bool] = lambda _request_id: False
-    event_loop: EventLoop | None = None  # for a group of one env on a thread
+    tether: Tether | None = None  # for a group of one env on a thread

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from time import monotonic
+from typing import NamedTuple
 
 from shmvec._data.trees import Array
 from shmvec._group import activity
@@ -12,6 +13,14 @@ from shmvec._transport.base import Transport
 
 _MIN_REBUILD_SECONDS = 60.0
 _MIN_FROZEN_SECONDS = 1.0  # an idle worker may wait this long for a core on a crowded machine
+_SECOND_CHANCE_SECONDS = 1.0
+
+
+class Hang(NamedTuple):
+    worker: int
+    marks: list[int]  # of the envs that are to blame
+    stuck: list[int]  # those envs, and any that have been at one step for half as long
+    is_repeat: bool  # whether the worker has had a second chance
 
 
 class HangWatch:
@@ -47,9 +56,10 @@ class HangWatch:
         }
         self._looked_at = 0.0
         self._seconds: dict[tuple[int, int, int], float] = {}  # by worker, mark and progress
+        self._reported: set[tuple[int, int, int]] = set()
 
-    def find(self) -> list[tuple[int, list[int]]]:
-        """Return each hung worker, with the marks of its envs that are to blame."""
+    def find(self) -> list[Hang]:
+        """A hang that goes on is reported again a little later."""
         gap = monotonic() - self._looked_at
         if gap < self.interval:
             return []
@@ -60,19 +70,29 @@ class HangWatch:
             marks = transport.activity(worker) if transport.busy(worker) else None
             if marks is None:
                 continue
-            own, left = {}, {}
+            keys, left = {}, {}
             for mark in marks or [activity.IDLE]:
                 env_id = activity.read_mark(mark)[1]
                 request = (
                     self._ledger.commands.item(env_id) if marks else transport.progress(worker)
                 )
                 key = worker, activity.with_count(mark, self._meters[env_id].tolist()), request
-                known = self._seconds.get(key)
-                own[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
-                left[mark] = self._limits[activity.read_mark(mark)[0]] - own[key]
+                known, keys[mark] = self._seconds.get(key), key
+                seconds[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
+                left[mark] = self._limits[activity.read_mark(mark)[0]] - seconds[key]
+                left[mark] += _SECOND_CHANCE_SECONDS * (key in self._reported)
             if min(left.values()) < 0:  # threads that hung together are seen a look apart at most
-                hung.append((worker, [mark for mark in marks if left[mark] < 1.5 * self.interval]))
-            else:
-                seconds |= own
+                blamed = [mark for mark in marks if left[mark] < 1.5 * self.interval]
+                stuck = [x for x in marks if seconds[keys[x]] > self.step_timeout / 2]
+                is_repeat = any(keys[mark] in self._reported for mark in blamed)
+                hung.append(
+                    Hang(worker, blamed, [activity.read_mark(x)[1] for x in stuck], is_repeat)
+                )
+                self._reported.update(keys[mark] for mark in blamed)
         self._seconds = seconds
+        self._reported &= seconds.keys()
         return hung
+
+    def forget(self, worker: int) -> None:
+        self._seconds = {key: value for key, value in self._seconds.items() if key[0] != worker}
+        self._reported &= self._seconds.keys()

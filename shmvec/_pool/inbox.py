@@ -44,8 +44,10 @@ class Inbox:
             else:
                 recovery.on_failure(worker, fault)
         if self.watch is not None and not ledger.deaths:
-            for worker, marks in self.watch.find():
-                recovery.on_hang(worker, marks, self.watch.step_timeout)
+            for hang in self.watch.find():
+                if not recovery.abandon_threads(hang, self.watch.step_timeout):
+                    self.watch.forget(hang.worker)
+                    recovery.on_hang(hang.worker, hang.marks, self.watch.step_timeout)
 
     def _on_message(self, worker: int, message: Message) -> Sequence[Failure | Exited]:
         match message:

@@ -9,12 +9,13 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from time import monotonic
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from shmvec._data.messages import MAX_ENVS
 from shmvec._errors import ShmvecError, is_number, name_envs
 from shmvec._transport.ray_options import RayBackend
 
+Threaded: TypeAlias = bool | Literal["loop"]
 _CONTEXTS = (None, "fork", "forkserver", "spawn")
 
 
@@ -26,7 +27,7 @@ class PoolOptions:
     step_timeout: float | None = None
     context: str | None = None
     max_concurrency: int | None = None
-    threaded: bool = False
+    threaded: Threaded = False
 
     def __post_init__(self) -> None:
         if sys.platform == "win32":
@@ -39,8 +40,8 @@ class PoolOptions:
             raise ValueError(f"on_error must be 'raise' or 'restart', not {self.on_error!r}")
         if self.context not in _CONTEXTS:
             raise ValueError(f"context must be one of {_CONTEXTS}, not {self.context!r}")
-        if self.threaded not in (True, False):
-            raise ValueError(f"threaded must be True or False, not {self.threaded!r}")
+        if self.threaded not in (True, False, "loop"):
+            raise ValueError(f"threaded must be True, False or 'loop', not {self.threaded!r}")
         timeout = self.step_timeout
         if timeout is not None and not (is_number(timeout) and timeout > 0):
             raise ValueError(f"step_timeout must be a positive number of seconds, not {timeout!r}")

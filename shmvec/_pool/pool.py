@@ -47,6 +47,7 @@ from shmvec._pool.lifetime import Lifetime
 from shmvec._pool.options import PoolOptions, check_env_ids, check_timeout, deadline_of
 from shmvec._pool.reader import Reader, Rows
 from shmvec._pool.requests import EnvCall, Splitter, in_order
+from shmvec._pool.sleepers import Sleepers
 from shmvec._pool.stats import Facts, Stats, Timekeeper, summarise
 
 _log = logging.getLogger("shmvec")
@@ -108,6 +109,7 @@ class Pool:
         self._hold_reset = 0
         self.holds_resets = False  # while true, no step makes a same-step autoreset
         self._long_request = 0
+        self.sleepers = Sleepers()
         began = monotonic()
         started = startup.start(factories, options)
         self._transport, self._ledger, self._history, self._inbox, self.descriptions = started
@@ -166,6 +168,7 @@ class Pool:
         if self.options.step_timeout is not None:
             timeout = self.options.step_timeout
             inbox.watch = HangWatch(transport, ledger, ring.meters, timeout, self._build_seconds)
+            inbox.recovery.has_threads = bool(self.options.threaded)
             self._is_guarded, self._longest_poll = True, inbox.watch.interval
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
@@ -283,6 +286,28 @@ class Pool:
             first, apart = next(iter(ledger.faults.values())), self._inbox.recovery.reports_faults
             self._fail(as_ids(x for x, own in ledger.faults.items() if own is first or not apart))
         return self._deliver(table.oldest(table.ready if or_more else count), build, False)
+
+    @_operation
+    def is_ready(self, k: int) -> bool:
+        """Return at once whether `recv` has `k` rows, or an error to raise."""
+        ledger, table = self._ledger, self._table
+        if table.ready < k and not ledger.faults:
+            self._poll(1, 0.0, False)
+        return table.ready >= k or bool(ledger.faults)
+
+    async def news(self) -> None:
+        """Return once there may be more rows, or another task has used the pool."""
+        await self.sleepers.sleep(self._doorbell(), self._longest_poll, self.row_numbers.sum())
+
+    @_operation
+    def _doorbell(self) -> int | None:
+        return self._transport.doorbell()
+
+    @_operation
+    def end_episodes(self, needs_reset: bool) -> None:
+        """Drop the flags of `send_resets`."""
+        self._hold_reset, self._inbox.recovery.reports_faults = 0, False
+        self._ledger.need_reset(self._ledger.everyone if needs_reset else ())
 
     @_operation
     def recv_envs(self, env_ids: Sequence[int]) -> Rows:
@@ -599,7 +624,7 @@ class Pool:
             worker_of=np.array(self._ledger.worker_of),
             pids=np.array(inbox.pids),
             envs_wait=inbox.waiting_share,
-            threaded=self.options.threaded,
+            threaded=bool(self.options.threaded),
             in_process=self._transport.in_process,
             compiled=self._core.compiled,
             noun=noun,
@@ -657,11 +682,20 @@ class Pool:
         now = self._clock.note_wait(began)
         if self._closed_because:
             self._start_afresh()
+        if self.sleepers.waiting:
+            self._after_disarming(bool(events) or table.ready > ready_before)
         if events or self._is_guarded:
             self._inbox.absorb(events, ready_before)
             if self._ledger.deaths:
                 raise reports.deaths(self._ledger.deaths)
         return deadline is None or now < deadline
+
+    def _after_disarming(self, has_news: bool) -> None:
+        """To rouse the sleepers for no news would have them rouse each other for ever."""
+        if has_news:
+            self.sleepers.rouse()
+        else:
+            self._transport.doorbell()
 
     def _warn_of_waiting(self) -> None:
         """Before an operation changes anything, as a warning may be made an error."""
@@ -677,7 +711,9 @@ class Pool:
             busy = name_envs(self._ledger.in_flight().tolist())
             raise BusyError(f"cannot step every env with {busy} in flight")
 
-    def _require_reset(self, env_ids: set[int], why: str = "had an error or interrupt") -> None:
+    def _require_reset(
+        self, env_ids: set[int], why: str = "had an error, an interrupt or an evaluation"
+    ) -> None:
         if env_ids:
             raise ResetNeededError(f"call reset() first: {name_envs(env_ids)} {why}")
 
@@ -726,6 +762,7 @@ class Pool:
         check_timeout(timeout)
         grace = Grace.of(timeout)
         first, self._closed_because = not self._closed_because, self._closed_because or _CLOSED
+        self.sleepers.rouse()
         turn, token = self._turn, [threading.get_ident()]
         patience = monotonic() + Grace.of(None).stuck
         try:

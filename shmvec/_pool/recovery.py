@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from shmvec._data.failures import Failure, add_note
 from shmvec._data.messages import (
+    Abandon,
     Attach,
     Build,
     Exited,
@@ -18,6 +19,7 @@ from shmvec._data.messages import (
 from shmvec._errors import StepTimeoutError, WorkerDiedError, blame, mark_restarted
 from shmvec._group import activity
 from shmvec._pool import reports
+from shmvec._pool.hangs import Hang
 from shmvec._pool.history import MAX_RESTARTS_WITHOUT_PROGRESS, History
 from shmvec._pool.ledger import Ledger
 from shmvec._transport.base import Transport
@@ -35,7 +37,7 @@ class Recovery:
 
     def __init__(self, transport: Transport, ledger: Ledger, history: History) -> None:
         self.restarts = False  # not before the envs have been built
-        self.reports_faults = False
+        self.reports_faults = self.has_threads = False
         self._transport = transport
         self._ledger = ledger
         self._history = history
@@ -49,6 +51,8 @@ class Recovery:
             if not self.reports_faults:
                 return self._replay(worker, [env_id])
             failure.restarted = True
+        elif failure.env_is_gone:
+            self._revive(worker, [env_id])
         self._ledger.fail([env_id], failure)
         if not failure.env_intact:
             self._ledger.need_reset([env_id])
@@ -77,6 +81,26 @@ class Recovery:
         error = reports.death(worker, self._groups[worker], exited.cause, marks, awaited)
         if exited.hopeless or not self._restarted(worker, marks, error):
             ledger.note_death(error)
+
+    def abandon_threads(self, hang: Hang, step_timeout: float) -> bool:
+        """Give up hung threads alone, if that can save a neighbour's episode.
+
+        If it cannot, a new worker costs nothing, and also frees whatever they are holding.
+        """
+        operations = {activity.read_mark(mark)[0] for mark in hang.marks}
+        is_in_envs = operations and operations <= {activity.STEP, activity.RESET}
+        if not (self.has_threads and is_in_envs) or hang.is_repeat:
+            return False
+        ledger, ring = self._ledger, self._history.ring
+        others = set(self._groups[hang.worker]).difference(hang.stuck)
+        playing = others - ledger.needs_reset - ledger.never_reset
+        begins_at_once = ring.layout.autoreset == "SameStep" and not self.reports_faults
+        is_over = (ring.terminated | ring.truncated) & (not begins_at_once)
+        if not ledger.owed(others) and is_over[list(playing)].all():
+            return False
+        env_ids = [activity.read_mark(mark)[1] for mark in hang.marks]
+        self._transport.send(hang.worker, Abandon(ledger.new_id(), env_ids, step_timeout))
+        return True
 
     def on_hang(self, worker: int, marks: list[int], step_timeout: float) -> None:
         ledger = self._ledger

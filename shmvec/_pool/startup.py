@@ -119,11 +119,12 @@ def _start(factories: Sequence[Factory], options: PoolOptions, way: Start) -> St
 
 def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Transport:
     core = _core.choose()
+    one_loop = options.threaded == "loop"
+    threads = Threads(options.max_concurrency, one_loop) if options.threaded else None
     if options.num_workers == 0:
-        if options.threaded:
-            return LocalThreadsTransport(core, factories, options.max_concurrency)
+        if threads is not None:
+            return LocalThreadsTransport(core, factories, threads)
         return LocalTransport(core, factories)
-    threads = Threads(options.max_concurrency) if options.threaded else None
     if options.backend != "shm":
         from shmvec._transport.ray.caller import RayTransport
 
@@ -136,7 +137,7 @@ def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Star
 
     wanted = options.num_workers or min(usable_cores(), options.max_concurrency or len(factories))
     groups = split_evenly(len(factories), min(wanted, len(factories)))
-    return ShmTransport(core, groups, Launcher(factories, way, threads), options.threaded)
+    return ShmTransport(core, groups, Launcher(factories, way, threads), threads is not None)
 
 
 def _pickle(factories: Sequence[Factory], known: pickling.Known | None) -> Sequence[bytes | None]:

@@ -213,8 +213,8 @@ def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:
     if stats.policy > 0.5:
         return (
             f"The policy is the bottleneck: it runs for {stats.policy:.0%} of the time, so quicker "
-            "envs will not help. Raise num_envs for larger batches, or if it waits on a server, "
-            "make it `async def` for evaluate."
+            "envs will not help. Raise num_envs for larger batches, or, if it waits on a server, "
+            "give evaluate an `async def` policy, whose calls overlap."
         )
     if facts.crowded:
         return _SPINNING

@@ -74,7 +74,9 @@ def run_worker(
     else:
         own.allow_all_descriptors()  # each env may hold a connection and an event loop
         permits = threads.permits(worker, len(wiring.wires))
-        group = ThreadedGroup(env_ids, block.marks, host, server.port.finish, _exit_now, permits)
+        group = ThreadedGroup(
+            env_ids, block.marks, host, server.port.finish, _exit_now, permits, threads.one_loop
+        )
     _close_when_nudged(group, lambda: tally.closing[0] or block.status[WANTED] != generation)
     block.status[STARTED] = generation
     wiring.status_bell.ring()

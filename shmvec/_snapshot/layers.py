@@ -19,7 +19,7 @@ import numpy as np
 
 from shmvec._data.faithful import state_of, tie_to_other_processes
 from shmvec._errors import SnapshotError, from_signal_handler
-from shmvec._group.awaiting import EventLoop
+from shmvec._group.awaiting import blocking
 from shmvec._group.building import has_hooks
 from shmvec._snapshot.pickler import BlobReader, StatePickler, StateUnpickler
 from shmvec._snapshot.stored import Blobs
@@ -121,7 +121,7 @@ def _stays(value: Any) -> bool:
         items = value.values() if kind is dict else value
         return bool(value) and all(map(_stays, items))
     if kind is functools.partial:
-        return isinstance(getattr(value.func, "__self__", None), EventLoop)
+        return value.func is blocking
     if kind is np.memmap:
         return type(value.base) is mmap.mmap and value.mode != "c"
     module = str(kind.__module__).partition(".")[0]

@@ -28,6 +28,7 @@ class Threads(NamedTuple):
     """Asks for a thread for each env."""
 
     max_concurrency: int | None
+    one_loop: bool
 
     def permits(self, worker: int, num_workers: int) -> int | None:
         """Return how many of a worker's envs may run at once. `Throttle` does the rest."""
@@ -96,6 +97,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def recover(self) -> list[int]:
         """Go on after an interrupt anywhere. Return the workers that must be replaced."""
+
+    def doorbell(self) -> int | None:
+        """Return a descriptor that is readable once there is news, until the next `poll`."""
+        return None
 
     def cancel(self, request_id: int) -> None:  # noqa: B027
         """Have the workers end a long request soon. They still answer it."""

@@ -20,7 +20,7 @@ from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._group.host import Host
 from shmvec._group.threads import ThreadedGroup
-from shmvec._transport.base import CutOff, Events, Transport
+from shmvec._transport.base import CutOff, Events, Threads, Transport
 
 
 class _AsTheyAre:
@@ -101,14 +101,14 @@ class LocalThreadsTransport(_InProcess):
     """A thread of ours deals each request out, so that no interrupt can leave it half dealt."""
 
     def __init__(
-        self, core: Core, factories: Sequence[Callable[[], Any]], permits: int | None
+        self, core: Core, factories: Sequence[Callable[[], Any]], threads: Threads
     ) -> None:
         super().__init__(core, factories)
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._unfinished: deque[None] = deque()
         marks = activity.new_marks(len(factories) + 1)
         self._group = ThreadedGroup(
-            self.groups[0], marks, self._host, self._finish, self._replies.put, permits
+            self.groups[0], marks, self._host, self._finish, self._replies.put, *threads
         )
         self._dealer = threading.Thread(target=self._deal, name="shmvec-dealer", daemon=True)
 

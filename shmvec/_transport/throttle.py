@@ -67,6 +67,9 @@ class Throttle(Transport):
         self._held.clear()
         return [*stale, *doubtful]
 
+    def doorbell(self) -> int | None:
+        return self._inner.doorbell()
+
     def cancel(self, request_id: int) -> None:
         self._inner.cancel(request_id)
 

@@ -23,9 +23,12 @@ Seed: TypeAlias = int | Sequence[int | None] | Array | None
 Options: TypeAlias = Mapping[str, Any] | None
 
 
-@dataclasses.dataclass(frozen=True)
+_EPISODES = "shmvec.episodes"
+
+
+@dataclasses.dataclass
 class Episodes:
-    """As the `options` of `send_reset`: each env's own keyword arguments for its `reset`.
+    """Among the `options` of `send_reset`: each env's own keyword arguments for its `reset`.
 
     Whoever sends these starts every episode, so `send` then makes no same-step autoreset. If it
     `handles_faults`, then `recv` raises one fault at a time, and does so in restart mode too.
@@ -33,6 +36,25 @@ class Episodes:
 
     kwargs: Sequence[Mapping[str, Any]]
     handles_faults: bool = False
+    has_arrived: bool = False
+
+    def as_options(self) -> dict[str, Any]:
+        return {_EPISODES: self}
+
+    def take(self, options: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+        """Return the arguments, with each env's own options over those that wrappers have added."""
+        self.has_arrived = True
+        if len(options) == 1:
+            return self.kwargs
+        added = {key: value for key, value in options.items() if key != _EPISODES}
+        return [{**own, "options": {**added, **(own.get("options") or {})}} for own in self.kwargs]
+
+    def __deepcopy__(self, _: object) -> Episodes:
+        return self
+
+
+def episodes_in(options: object) -> Episodes | None:
+    return options.get(_EPISODES) if isinstance(options, Mapping) else None
 
 
 def is_id_array(env_ids: object) -> TypeGuard[Array]:

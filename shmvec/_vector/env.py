@@ -20,14 +20,21 @@ from gymnasium.vector.utils import batch_space
 from shmvec._data.trees import Array
 from shmvec._errors import BusyError, ClosedError, NotInFlightError
 from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, check_count, check_env_ids, check_timeout, listed
+from shmvec._pool.options import (
+    PoolOptions,
+    Threaded,
+    check_count,
+    check_env_ids,
+    check_timeout,
+    listed,
+)
 from shmvec._pool.pool import ActionCheck, Pool, ResetArguments
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
 from shmvec._snapshot import pools
 from shmvec._snapshot.stored import Snapshot
 from shmvec._transport.ray_options import RayBackend
-from shmvec._vector import arguments, infos, spaces
+from shmvec._vector import arguments, infos, readiness, spaces
 from shmvec._vector.arguments import EnvIds, Options, Seed
 from shmvec._vector.batch import Batch
 
@@ -67,6 +74,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         on_error: "raise", or "restart" to rebuild an env that crashed and go on.
         step_timeout: Seconds after which one env's step or reset counts as hung.
         threaded: Give each env a thread of its own inside its worker, for envs that mostly wait.
+            With "loop", a worker's envs are tasks on one event loop.
     """
 
     def __init__(
@@ -85,7 +93,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         backend: str | RayBackend = "shm",
         on_error: str = "raise",
         step_timeout: float | None = None,
-        threaded: bool = False,
+        threaded: Threaded = False,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -221,8 +229,8 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         ids = arguments.as_env_ids(env_ids, self.num_envs)
         if isinstance(options, Mapping) and "reset_mask" in options:
             raise ValueError("send_reset chooses its envs by env_ids, not by a reset_mask")
-        if isinstance(options, arguments.Episodes):
-            self._pool.send_resets(ids, options.kwargs, True, options.handles_faults)
+        if (episodes := arguments.episodes_in(options)) is not None:
+            self._pool.send_resets(ids, episodes.take(options or {}), True, episodes.handles_faults)
         else:
             seeds = arguments.seeds_for(seed, ids)
             self._pool.send_resets(ids, [{"seed": each, "options": options} for each in seeds])
@@ -247,6 +255,17 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         if timeout is not None:
             check_timeout(timeout)
         return self._pool.recv(k, timeout, self._as_batch)
+
+    async def ready(self, k: int | None = 1) -> None:
+        """Wait, without blocking the event loop, until `recv(k)` would not wait.
+
+        Other tasks may `send` meanwhile. Cancelling it loses nothing.
+        """
+        await readiness.until_ready(self, self._pool, k)
+
+    def _is_ready(self, k: int) -> bool:
+        self._require_idle("ready")
+        return self._pool.is_ready(k)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, found through its wrappers, or read an attribute."""
@@ -274,6 +293,17 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Read an attribute of some envs, by default all. As in Gymnasium, a callable is called."""
         return self.call(name) if env_ids is None else self.call_on(env_ids, name)
+
+    def _peek(self, name: str, env_ids: list[int]) -> list[Any]:
+        """See peeking.py."""
+        return self._run(accessors.get_through_wrappers, name, env_ids)
+
+    def _has(self, name: str) -> bool:
+        return all(self._run(accessors.has_attribute, name, self._ids(None)))
+
+    def _run(self, function: Callable[[Any, str], object], name: str, ids: list[int]) -> list[Any]:
+        self._require_idle("get_attr")
+        return self._pool.call(function, ids, [(name,)] * len(ids), f"get_attr({name!r})")
 
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
         """Set an attribute of some envs, by default all. A list or tuple has a value for each."""

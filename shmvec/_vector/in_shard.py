@@ -21,6 +21,7 @@ from gymnasium.vector.utils import batch_space
 from shmvec._data.trees import Leaf, Tree, checked, walk
 from shmvec._errors import BadValueError
 from shmvec._vector.batch import HAS_FIRST_ROWS
+from shmvec._vector.peeking import has_everywhere, peek
 
 INFOS: Final = "infos"
 _SCALARS = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
@@ -57,14 +58,20 @@ class Shard:
         ]
         mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._mode = mode
+        self._is_ales = any(x.__name__ == "AtariVectorEnv" for x in type(envs.unwrapped).__mro__)
         self._over = self._none = np.zeros(self.size, np.bool_)  # rows that are between episodes
         self._obs: list[Any] | None = None
+        self._first_row = 0
 
     def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> Any:
         partial = mask is not None and not mask.all() and self._obs is not None
         kept = copy.deepcopy(self._obs) if partial else None
         if partial:
             options = {**(options or {}), "reset_mask": mask}
+        if self._is_ales and isinstance(seed, list):
+            # It takes an array, for only the rows to be reset, in which -1 means no seed.
+            seed = np.array([-1 if each is None else each for each in seed])
+            seed = seed[mask] if partial else seed
 
         def finish(result: Any) -> Any:
             fresh = mask if partial else ~self._none
@@ -76,13 +83,13 @@ class Shard:
                         f"{type(self.envs.unwrapped).__name__} ignores options['reset_mask'], and "
                         "has reset other rows too. Reset its shards whole."
                     )
-            return packed, boxed(result[1])
+            return packed, self._boxed(result[1])
 
-        return _then(self.envs.reset(seed=seed, options=options), finish)
+        return then(self.envs.reset(seed=seed, options=options), finish)
 
     def step(self, action: Any) -> Any:
         actions = self._trees[1].unflatten([leaf[: self.size] for leaf in action])
-        return _then(self.envs.step(actions), self._stepped)
+        return then(self.envs.step(actions), self._stepped)
 
     @property
     def block_action_space(self) -> spaces.Space[Any]:
@@ -92,8 +99,8 @@ class Shard:
     def close(self) -> Any:
         return self.envs.close()
 
-    def set_width(self, width: int) -> None:
-        self.width = width
+    def set_place(self, width: int, first_row: int) -> None:
+        self.width, self._first_row = width, first_row
 
     def ask(self, name: str) -> Any:
         return getattr(self.envs, name)()
@@ -105,6 +112,12 @@ class Shard:
             return list(core.call(name, *args, **kwargs))
         return [one_answer(self.envs, name, args, kwargs)] * self.size
 
+    def get_for_rows(self, name: str) -> list[Any]:
+        return peek(self.envs, name, range(self.size))
+
+    def has(self, name: str) -> bool:
+        return has_everywhere(self.envs, name)
+
     def set_for_rows(self, name: str, values: list[Any]) -> None:
         core = self.envs.unwrapped
         if hasattr(core, "set_attr"):
@@ -114,9 +127,22 @@ class Shard:
 
     def _stepped(self, result: Any) -> Any:
         obs, *scalars, infos = result
+        if isinstance(infos, Mapping) and "final_obs" in infos and "_final_obs" not in infos:
+            infos = {**infos, "_final_obs": np.logical_or(*scalars[1:])}  # ale-py gives no mask
         due = self._over if self._mode is AutoresetMode.NEXT_STEP else self._none
         first = infos["first"] if self.metadata.metadata.get(HAS_FIRST_ROWS) else due
-        return self._packed(obs, scalars, first, stepped=True), 0.0, False, False, boxed(infos)
+        return (
+            self._packed(obs, scalars, first, stepped=True),
+            0.0,
+            False,
+            False,
+            self._boxed(infos),
+        )
+
+    def _boxed(self, infos: dict[str, Any]) -> dict[str, Any]:
+        if self._is_ales and "env_id" in infos:
+            infos = infos | {"env_id": infos["env_id"] + self._first_row}
+        return boxed(infos)
 
     def _packed(self, obs: Any, scalars: Any, first: Any, stepped: bool = False) -> tuple[Any, ...]:
         values = (*self._trees[0].flatten(obs, "observation"), *scalars)
@@ -157,19 +183,24 @@ def boxed(infos: dict[str, Any]) -> dict[str, Any]:
     return {INFOS: [infos]} if infos else {}
 
 
-def _then(result: Any, finish: Callable[[Any], Any]) -> Any:
-    """Return `finish(result)`, or a coroutine for it if the shard's method is `async def`."""
+def then(result: Any, finish: Callable[[Any], Any]) -> Any:
+    """Return `finish(result)`, or a coroutine for it if the result must be awaited."""
     if type(result) is tuple or not inspect.isawaitable(result):
         return finish(result)
 
     async def later() -> Any:
-        return finish(await result)
+        finished = finish(await result)
+        return await finished if inspect.isawaitable(finished) else finished
 
     return later()
 
 
+def attribute(env: Any, name: str) -> Any:
+    return getattr(env if hasattr(env, name) else env.unwrapped, name)
+
+
 def one_answer(env: Any, name: str, args: Any, kwargs: Any) -> Any:
-    found = getattr(env if hasattr(env, name) else env.unwrapped, name)
+    found = attribute(env, name)
     return found(*args, **kwargs) if callable(found) else found
 
 

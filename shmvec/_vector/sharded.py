@@ -19,7 +19,7 @@ from shmvec._data.actions import LeafBatches
 from shmvec._data.failures import add_note
 from shmvec._data.trees import Array, Leaf, Tree
 from shmvec._errors import NotInFlightError, blame, lost_envs, name_envs
-from shmvec._pool.options import check_count, check_env_ids, check_timeout, listed
+from shmvec._pool.options import Threaded, check_count, check_env_ids, check_timeout, listed
 from shmvec._pool.pool import ResetArguments
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
@@ -31,10 +31,12 @@ from shmvec._vector.arguments import EnvIds, Options, Seed
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 
+_GymnasiumBase: Any = VectorEnv
 _PER_ROW = ("steps", "restarts", "step_seconds", "reset_seconds", "slowest_seconds", "worker_of")
 
 
-class ShardedVectorEnv(AsyncVectorEnv):
+# skrl tells a vector env by its direct bases.
+class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
     """Runs Gymnasium vector envs in parallel, and joins their rows.
 
     Ids are those of rows. First-k stepping and calls that change anything work in whole shards.
@@ -61,7 +63,7 @@ class ShardedVectorEnv(AsyncVectorEnv):
         backend: str | RayBackend = "shm",
         on_error: str = "raise",
         step_timeout: float | None = None,
-        threaded: bool = False,
+        threaded: Threaded = False,
     ) -> None:
         factories = listed(vector_env_fns)
         shards = [self._in_worker(x) if callable(x) else x for x in factories]
@@ -96,8 +98,8 @@ class ShardedVectorEnv(AsyncVectorEnv):
         self._tree = Tree(self.single_observation_space)
         self._split = arguments.ActionSplitter(self.single_action_space)
         self._check_actions = functools.partial(_by_shard, self._split, sizes.tolist(), self._width)
-        widths = [(self._width,)] * len(sizes)
-        pool.call(self._kind.set_width, self._all_shards, widths, "construction", "the width")
+        places = [(self._width, start) for start in self._starts[:-1].tolist()]
+        pool.call(self._kind.set_place, self._all_shards, places, "construction", "the place")
         scalars = [Leaf((), (), np.dtype(kind)) for kind in self._kind.COLUMNS]
         pool.attach(
             _blocks([*self._tree.leaves, *scalars], self._width),
@@ -154,24 +156,41 @@ class ShardedVectorEnv(AsyncVectorEnv):
         check_count("k", k, minimum=0)
         check_timeout(timeout)
         with self._naming_rows():
-            count = k
-            if k and (coming := sorted(self._sizes[self._pool.in_flight()].tolist())):
-                totals = list(itertools.accumulate(coming))
-                if k > totals[-1]:
-                    raise NotInFlightError(
-                        f"cannot wait for {k} rows: only {totals[-1]} are in flight"
-                    )
-                count = 1 + sum(total < k for total in totals)
+            count = k and self._shards_for(k)
+            if count is not None and count > len(self._pool.in_flight()) > 0:
+                raise NotInFlightError(
+                    f"cannot wait for {k} rows: only {len(self.in_flight)} are in flight"
+                )
             return self._pool.recv(count, timeout, self._as_batch)
+
+    def _is_ready(self, k: int) -> bool:
+        with self._naming_rows():
+            return super()._is_ready(k and self._shards_for(k))
+
+    def _shards_for(self, k: int) -> int:
+        coming = sorted(self._sizes[self._pool.in_flight()].tolist())
+        return 1 + sum(total < k for total in itertools.accumulate(coming))
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Read an attribute of each row's env. A shard with no envs of its own answers for all."""
+        return self._for_rows(self._kind.call_for_rows, (name, (), {}), self._ids(env_ids))
+
+    def _peek(self, name: str, env_ids: list[int]) -> list[Any]:
+        return list(self._for_rows(self._kind.get_for_rows, (name,), env_ids))
+
+    def _has(self, name: str) -> bool:
+        self._require_idle("has_attr")
+        each = [(name,)] * len(self._sizes)
+        return all(self._pool.call(self._kind.has, self._all_shards, each, "has_attr"))
+
+    def _for_rows(self, function: Any, given: tuple[Any, ...], ids: list[int]) -> tuple[Any, ...]:
         self._require_idle("get_attr")
-        ids = self._ids(env_ids)
         shards = list(dict.fromkeys(self._shard_of[ids].tolist()))
         with self._naming_rows():
-            found = self._called(self._pool.call(*self._method_call(name, (), {}, shards)))
-        by_row = dict(zip(self._rows_of(shards).tolist(), found, strict=True))
+            found = self._pool.call(
+                function, shards, [given] * len(shards), f"get_attr({given[0]!r})"
+            )
+        by_row = dict(zip(self._rows_of(shards).tolist(), self._called(found), strict=True))
         return tuple(by_row[row] for row in ids)
 
     def call_on(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ It has a row for each agent, in the form that in_shard.py describes, and a last 
 from __future__ import annotations
 
 import copy
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +21,11 @@ from shmvec._errors import BadValueError
 from shmvec._vector import in_shard
 from shmvec._vector import infos as batching
 from shmvec._vector.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS
+from shmvec._vector.in_shard import then
 
-_LABELS = frozenset({"active", "first", "_active", "_first"})
+_log = logging.getLogger("shmvec")
+_LABELS = ("active", "first", "restarted", "final_obs", "final_info", "final_state")
+_OUR_KEYS = frozenset(prefix + label for label in _LABELS for prefix in ("", "_"))
 
 
 class Game:
@@ -47,21 +52,26 @@ class Game:
         self._columns: list[Any] = [np.zeros(len(agents), kind) for kind in self.COLUMNS]
         self._playing: list[Any] | None = None  # the agents whose actions count
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> tuple[Any, Any]:
+    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> Any:
         """A `mask` can only be of the whole game."""
         self._clear()
-        return self._packed(self._start(*self.game.reset(seed=seed, options=options)))
+        started = self.game.reset(seed=seed, options=options)
+        return then(started, lambda result: self._packed(self._start(*result)))
 
     def step(self, action: Any) -> Any:
         if self._playing is None:
             raise BadValueError("call reset() before the first step of a game")
         self._clear()
+        infos: object = {}
         if self._playing:
-            infos = self._play(self._playing, action)
+            rows, nest = self._rows, self._actions.unflatten
+            actions = {x: nest([leaf[rows[x]] for leaf in action]) for x in self._playing}
+            infos = then(self.game.step(dict(actions)), functools.partial(self._play, actions))
         elif self._mode is AutoresetMode.NEXT_STEP:
-            infos = self._start(*self.game.reset())
-        else:
-            infos = {}
+            infos = then(self.game.reset(), lambda result: self._start(*result))
+        return then(infos, self._as_step)
+
+    def _as_step(self, infos: dict[int, Any]) -> tuple[object, ...]:
         packed, boxed = self._packed(infos)
         return packed, 0.0, False, False, boxed
 
@@ -69,19 +79,25 @@ class Game:
     def block_action_space(self) -> Space[Any]:
         return in_shard.block_space(self.action_space, len(self._agents))
 
-    def close(self) -> None:
-        if hasattr(self.game, "close"):
-            self.game.close()
+    def close(self) -> object:
+        return self.game.close() if hasattr(self.game, "close") else None
 
-    def set_width(self, width: int) -> None:
+    def set_place(self, width: int, first_row: int) -> None:
         """All games have the same agents, so none is padded."""
 
     def ask(self, name: str) -> Any:
         answer = getattr(self.game, name)()
-        return (answer,) if name == "render" else answer
+        return then(answer, lambda frame: (frame,)) if name == "render" else answer
 
-    def call_for_rows(self, name: str, args: Any, kwargs: Any) -> list[Any]:
-        return [in_shard.one_answer(self.game, name, args, kwargs)] * len(self._agents)
+    def call_for_rows(self, name: str, args: Any, kwargs: Any) -> Any:
+        answer = in_shard.one_answer(self.game, name, args, kwargs)
+        return then(answer, lambda each: [each] * len(self._agents))
+
+    def get_for_rows(self, name: str) -> list[Any]:
+        return [in_shard.attribute(self.game, name)] * len(self._agents)
+
+    def has(self, name: str) -> bool:
+        return hasattr(self.game, name) or hasattr(getattr(self.game, "unwrapped", None), name)
 
     def set_for_rows(self, name: str, values: list[Any]) -> None:
         core = getattr(self.game, "unwrapped", self.game)
@@ -101,14 +117,13 @@ class Game:
         self._show(obs, self._playing)
         return self._by_row(infos, self._playing)
 
-    def _play(self, before: list[Any], action: Any) -> dict[int, Any]:
-        rows, nest = self._rows, self._actions.unflatten
-        actions = {agent: nest([leaf[rows[agent]] for leaf in action]) for agent in before}
-        obs, paid, ends, cuts, infos = self.game.step(actions)
+    def _play(self, actions: dict[Any, Any], result: tuple[Any, ...]) -> Any:
+        """Enter the result of the game's step, and return the infos by row."""
+        (obs, paid, ends, cuts, infos), rows, before = result, self._rows, list(actions)
         rewards, terminated, truncated, first, _, active = self._columns
         staying = self.game.agents
         present = before if staying == before else self._in_order([*before, *staying])
-        self._playing, ended = [], []
+        staying, self._playing, ended = set(staying), [], []
         for agent in present:
             row, reward = rows[agent], paid.get(agent, 0.0)
             if not isinstance(reward, float | int):
@@ -122,14 +137,28 @@ class Game:
                 self._playing.append(agent)
         self._show(obs, present)
         own = self._by_row(infos, present)
-        if self._mode is AutoresetMode.SAME_STEP:
-            for row in ended:
-                last = self._observations.unflatten([copy.copy(leaf[row]) for leaf in self._shown])
-                own[row] = {"final_obs": last, "final_info": copy.deepcopy(own.get(row, {}))}
-            if not self._playing:
-                for row, info in self._start(*self.game.reset()).items():
-                    own[row] = (own[row] if row in ended else {}) | info
-        return own
+        if self._mode is not AutoresetMode.SAME_STEP or not ended:
+            return own
+        return then(self._state(), functools.partial(self._end, own, set(ended)))
+
+    def _end(self, own: dict[int, Any], ended: set[int], state: object) -> Any:
+        def with_start(result: tuple[Any, ...]) -> dict[int, Any]:
+            for row, info in self._start(*result).items():
+                own[row] = (own[row] if row in ended else {}) | info
+            return own
+
+        finals = {} if state is None else {"final_state": copy.deepcopy(state)}
+        for row in ended:
+            last = self._observations.unflatten([copy.copy(leaf[row]) for leaf in self._shown])
+            own[row] = {"final_obs": last, "final_info": copy.deepcopy(own.get(row, {})), **finals}
+        return own if self._playing else then(self.game.reset(), with_start)
+
+    def _state(self) -> object:
+        try:
+            return self.game.state() if callable(getattr(self.game, "state", None)) else None
+        except Exception:  # NotImplementedError is PettingZoo's way to have none, but wrappers vary
+            _log.debug("A game gave no final state.", exc_info=True)
+            return None
 
     def _in_order(self, agents: list[Any]) -> list[Any]:
         if unknown := set(agents).difference(self._rows):
@@ -147,15 +176,17 @@ class Game:
     def _by_row(self, infos: dict[Any, Any], present: list[Any]) -> dict[int, Any]:
         """What is under no agent's name is everyone's."""
         common = {key: value for key, value in infos.items() if key not in self._rows}
-        return {self._rows[agent]: {**common, **infos.get(agent, {})} for agent in present}
+        own = {self._rows[agent]: {**common, **infos.get(agent, {})} for agent in present}
+        for info in own.values():
+            for key in _OUR_KEYS.intersection(info):
+                info[f"env_{key}"] = info.pop(key)
+        return own
 
     def _packed(self, infos: dict[int, Any]) -> tuple[Any, Any]:
         batched = {}
         self._columns[-2][[self._rows[agent] for agent in self._playing or ()]] = True
         if any(infos.values()):
             batched = batching.merge(len(self._agents), sorted(infos.items()))
-            for key in sorted(_LABELS.intersection(batched), reverse=True):
-                raise BadValueError(f"infos[{key!r}] is taken: the game gives its own")
         return (*self._shown, *self._columns), in_shard.boxed(batched)
 
 

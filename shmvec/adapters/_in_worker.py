@@ -27,14 +27,6 @@ def call_method(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     return get_through_wrappers(env, name)(*args, **kwargs)
 
 
-def has_attribute(env: Any, name: str) -> bool:
-    try:
-        get_through_wrappers(env, name)
-    except AttributeError:
-        return False
-    return True
-
-
 def is_wrapped(env: Any, module: str, name: str) -> bool:
     """Compare names: unpickling the class itself could import torch."""
     while isinstance(env, gymnasium.Wrapper):

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from shmvec._data.trees import FIXED_SPACES, Tree
 from shmvec._errors import NotInFlightError
 from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, check_count, check_env_ids, check_num_envs
+from shmvec._pool.options import PoolOptions, Threaded, check_count, check_env_ids, check_num_envs
 from shmvec._pool.pool import Pool
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
@@ -54,7 +54,7 @@ def make_gymnasium(
     backend: str | RayBackend = "shm",
     on_error: str = "raise",
     step_timeout: float | None = None,
-    threaded: bool = False,
+    threaded: Threaded = False,
     **options: Any,
 ) -> _EnvPool:
     """Make a pool with EnvPool's API.

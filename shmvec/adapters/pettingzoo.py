@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
@@ -63,6 +64,15 @@ class ParallelVectorEnv(ShardedVectorEnv):
         """Return each game's global state, stacked, as for a central critic."""
         states = self._ask_shards("state")
         return np.stack(states) if isinstance(states[0], np.ndarray) else tuple(states)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return a frame for each game. Gymnasium's wrappers insist on one for each row."""
+        caller = sys._getframe(1)
+        while caller.f_back is not None and caller.f_code.co_name == "render":
+            caller = caller.f_back
+        by_row = caller.f_globals.get("__name__") == "gymnasium.wrappers.vector.rendering"
+        copies = len(self.possible_agents) if by_row else 1
+        return tuple(frame for frame in super().render() for _ in range(copies))
 
     def _seeds(self, seed: Seed, shards: Sequence[int], order: Array | None) -> list[Any]:
         if isinstance(seed, Sized) and len(seed) != len(shards):

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from shmvec._errors import BusyError, NotInFlightError, needing_extra, still_in_flight
 from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, check_env_ids
+from shmvec._pool.options import PoolOptions, Threaded, check_env_ids
 from shmvec._pool.pool import Pool
 from shmvec._pool.stats import Stats
 from shmvec._snapshot import pools
@@ -48,7 +48,7 @@ class SubprocVecEnv(SnapshotVecEnv):
         backend: str | RayBackend = "shm",
         on_error: str = "raise",
         step_timeout: float | None = None,
-        threaded: bool = False,
+        threaded: Threaded = False,
     ) -> None:
         self.waiting = False
         self.closed = False
@@ -145,7 +145,7 @@ class SubprocVecEnv(SnapshotVecEnv):
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._call(_in_worker.has_attribute, None, "has_attr", attr_name))
+        return all(self._call(accessors.has_attribute, None, "has_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
         return self._call(accessors.get_through_wrappers, indices, "get_attr", attr_name)

@@ -20,7 +20,7 @@ from shmvec._errors import (
 from shmvec._pool.options import check_count
 from shmvec._pool.stats import Stats
 from shmvec._snapshot.stored import Snapshot
-from shmvec._vector import arguments, batch_rows
+from shmvec._vector import arguments, batch_rows, readiness
 from shmvec._vector.arguments import EnvIds, Options, Seed
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.batch_rows import lost_rows
@@ -79,6 +79,15 @@ class Wrapper(_Base):  # type: ignore[misc]
         self._obstacle = first_k_obstacle(envs)
 
     @property
+    def autoreset_mode(self) -> AutoresetMode:
+        """As on Gymnasium's vector envs, where TorchRL looks for it."""
+        return self._mode
+
+    @autoreset_mode.setter
+    def autoreset_mode(self, mode: AutoresetMode | str) -> None:
+        self._mode = AutoresetMode(mode)
+
+    @property
     def in_flight(self) -> Array:
         """See `AsyncVectorEnv.in_flight`."""
         return self._first_k_env().in_flight  # type: ignore[no-any-return]
@@ -94,6 +103,14 @@ class Wrapper(_Base):  # type: ignore[misc]
     def recv(self, k: int | None = None, timeout: float | None = None) -> Batch:
         """See `AsyncVectorEnv.recv`."""
         return self._first_k_env().recv(k, timeout)  # type: ignore[no-any-return]
+
+    async def ready(self, k: int | None = 1) -> None:
+        """See `AsyncVectorEnv.ready`."""
+        self._first_k_env()
+        await readiness.until_ready(self, self.unwrapped._pool, k)
+
+    def _is_ready(self, k: int) -> bool:
+        return self.env._is_ready(k)  # type: ignore[no-any-return]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """See `AsyncVectorEnv.call`."""
@@ -247,6 +264,10 @@ class BatchWrapper(Wrapper):
         except BaseException as error:
             self._learn_of(error)
             raise
+
+    def _is_ready(self, k: int) -> bool:
+        kept = 0 if self._kept is None else len(self._kept.env_ids)
+        return 0 < k <= kept or super()._is_ready(max(k - kept, 0))
 
     def _resize(self, size: int) -> None:
         """Make what is kept for each env. `ModelRollout` may change their number."""

@@ -102,7 +102,9 @@ class FiniteEpisodes(Wrapper):
         self._pass: Pass | None = None
         self._seed: int | None = None
         self._results: dict[Key, EpisodeResult] = {}
+        self._tries: dict[Key, int] = {}  # of unfinished episodes, without the one under way
         self._resuming = False
+        self._early: list[Batch] = []  # rows that `ready` has received
         self._in_flight = np.zeros(0, np.bool_)  # by env, once a pass has begun
         self._numbers = np.zeros(self.num_envs, np.int64)  # see _vector/tracking.py
         self._first: Array
@@ -128,12 +130,12 @@ class FiniteEpisodes(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what it takes to resume this pass. Unfinished episodes will start again."""
-        return saved_state.dump(self._seed, self._identity(), self.results)
+        return saved_state.dump(self._seed, self._identity(), self.results, self._tries)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `reset` or `send_reset` resume a pass over the same dataset."""
-        self._seed, self._results = saved_state.load(state, self._identity())
-        self._resuming, self._pass, self._in_flight[:] = True, None, False
+        self._seed, self._results, self._tries = saved_state.load(state, self._identity())
+        self._resuming, self._pass, self._in_flight[:], self._early = True, None, False, []
 
     def reset(self, *, seed: Seed = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Start a pass. With a `reset_mask`, start the next samples of those envs instead."""
@@ -190,13 +192,40 @@ class FiniteEpisodes(Wrapper):
             check_timeout(timeout)
         wanted = int(np.count_nonzero(self._in_flight))
         wanted = wanted if k is None else min(k, wanted)
-        if self._mode is not AutoresetMode.SAME_STEP:
-            batch, _ = self._receive(wanted, timeout)
-        else:
-            batch = self._receive_same_step(wanted, timeout)
+        batch = self._with_early(wanted, timeout) if self._early else self._rows(wanted, timeout)
         self._in_flight[batch.env_ids] = False
         self._numbers[batch.env_ids] += 1
         return batch
+
+    def _is_ready(self, k: int) -> bool:
+        """A row beneath may not be one here, so they are received now."""
+        in_flight = int(np.count_nonzero(self._in_flight))
+        missing = min(k, in_flight) - sum(len(each.env_ids) for each in self._early)
+        if missing > 0 and len((batch := self._rows(missing, 0.0)).env_ids):
+            self._early.append(batch)
+            missing -= len(batch.env_ids)
+        return missing <= 0 and (in_flight > 0 or k == 0 or self.exhausted)
+
+    def _rows(self, count: int, timeout: float | None) -> Batch:
+        if self._mode is AutoresetMode.SAME_STEP:
+            return self._receive_same_step(count, timeout)
+        return self._receive(count, timeout)[0]
+
+    def _with_early(self, count: int, timeout: float | None) -> Batch:
+        if (missing := count - sum(len(each.env_ids) for each in self._early)) > 0:
+            self._early.append(self._rows(missing, timeout))
+        whole = batch_rows.join(self._tree, self._early)
+        now, later = np.split(np.arange(len(whole.env_ids)), [count])
+        self._early = [batch_rows.take(self._tree, whole, later)] if len(later) else []
+        return batch_rows.take(self._tree, whole, now)
+
+    def _fail_episode(self, env_id: int, error: Exception) -> None:
+        """For `evaluate`: end an idle env's episode with its policy's error."""
+        self._current().condemn(env_id, error)
+        self._report_lost([env_id])
+
+    def _take_lost_tries(self, with_running: bool = False) -> dict[Key, int]:
+        return {} if self._pass is None else self._pass.take_lost_tries(with_running)
 
     def _row_numbers(self) -> Array:
         return self._numbers
@@ -221,28 +250,40 @@ class FiniteEpisodes(Wrapper):
         self._drain()
         self._numbers = np.resize(self._numbers, self.num_envs) + 1  # rows may have been dropped
         if not self._resuming:
-            self._seed = None if seed is None else int(seed)
+            self._seed, self._tries = None if seed is None else int(seed), {}
         episodes = _episodes(
             samples, set(results), self._repeats, self._seed, self._to_reset, dict(options or {})
         )
         finish = functools.partial(_finish, results, self._on_result)
-        self._pass = Pass(episodes, finish, self.num_envs, self._max_steps, self._records)
+        self._pass = Pass(
+            episodes, finish, self._tries, self.num_envs, self._max_steps, self._records
+        )
         self._results, self._resuming = results, False
         self._in_flight, self._held, self._shown = np.zeros(self.num_envs, np.bool_), {}, None
-        self._broken, self._unreported = set(), []
+        self._broken, self._unreported, self._early = set(), [], []
 
     def _drain(self) -> None:
         """Discard what is in flight beneath, and say that we start every episode from now on."""
         while len(self.env.in_flight):
-            try:
-                self.env.recv()
-            except ResetNeededError:
-                break
-            except Exception as error:
-                if not lost_envs(error) or is_interrupt(error):
-                    raise
-                _log.warning("A discarded result: %s", repr(error))
-        self.env.send_reset([], None, arguments.Episodes([], self._records))
+            self._discard_ready(None)
+        self._send_episodes([], [])
+
+    def _discard_ready(self, timeout: float | None = 0.0) -> None:
+        try:
+            self.env.recv(None, timeout)
+        except Exception as error:
+            if not lost_envs(error) or is_interrupt(error):
+                raise
+            _log.warning("A discarded result: %s", repr(error))
+
+    def _send_episodes(self, env_ids: list[int], kwargs: list[Mapping[str, Any]]) -> None:
+        episodes = arguments.Episodes(kwargs, self._records)
+        self.env.send_reset(env_ids, None, episodes.as_options())
+        if not episodes.has_arrived:
+            raise TypeError(
+                "a wrapper's send_reset has dropped the options, which carry the samples. Add to "
+                "them instead, as in {**(options or {}), 'mine': 1}."
+            )
 
     def _current(self) -> Pass:
         if self._pass is None:
@@ -276,7 +317,7 @@ class FiniteEpisodes(Wrapper):
         ids = [env_id for env_id in env_ids if env_id in current.episodes]
         if ids:
             kwargs = [current.episodes[env_id].kwargs for env_id in ids]
-            self.env.send_reset(ids, None, arguments.Episodes(kwargs, self._records))
+            self._send_episodes(ids, kwargs)
             current.start(ids)
             for env_id in ids:
                 self._in_flight[env_id] = True

@@ -163,7 +163,7 @@ class ModelRollout(Wrapper):
 
     def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: Any = None) -> None:
         """See `AsyncVectorEnv.send_reset`. `start_obs` holds one row for each id."""
-        if isinstance(options, arguments.Episodes):
+        if arguments.episodes_in(options) is not None:
             self._start_episodes(env_ids, options)
             return
         given = options.get("start_obs") if isinstance(options, Mapping) else None
@@ -213,14 +213,17 @@ class ModelRollout(Wrapper):
         self._real.close()
         super().close(**kwargs)
 
+    def _is_ready(self, k: int) -> bool:
+        return bool(self._errors) or len(self.in_flight) >= k
+
     def _row_numbers(self) -> Array:
         return self._numbers
 
-    def _start_episodes(self, env_ids: EnvIds, episodes: arguments.Episodes) -> None:
+    def _start_episodes(self, env_ids: EnvIds, options: Mapping[str, Any]) -> None:
         if not self._holds_resets:
             self._holds_resets, self._starts = True, None
             self._allocate(self._real.count)
-        self.env.send_reset(self._idle_rows(env_ids), None, episodes)
+        self.env.send_reset(self._idle_rows(env_ids), None, options)
         self._take_starts()
 
     def _take_starts(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,6 +32,11 @@ class _Log:
         start = self.batches[-1][0] if self.batches else 0
         self.batches.append((start + count, leaves))
         return np.arange(start, start + count)
+
+    def row(self, place: int) -> list[Any]:
+        """Return a copy of each leaf's row."""
+        stop, leaves = self.batches[bisect.bisect(self.batches, place, key=lambda each: each[0])]
+        return [batch_rows.take_leaf(x, np.array([len(x) + place - stop]))[0] for x in leaves]
 
     def cut(self, kept: Array, *wanted: Array) -> tuple[_Log, Array, list[list[Any]]]:
         """Return a log of only the `kept` places, their new places, and the `wanted` leaves."""

@@ -193,7 +193,7 @@ def test_a_log_of_format_version_1_resumes(edit):
         ({"seed": 1}, (b"", b""), "seed=100"),
         ({"repeats": 2}, (b"", b""), "repeats=1"),
         ({}, (b'"size": 3', b'"size": 4'), "size=4"),
-        ({}, (b'"version": 1', b'"version": 2'), "newer"),
+        ({}, (b'"version": 1', b'"version": 3'), "newer"),
         ({}, (b'"index": 1, ', b'"index": 1 '), "line 2 .* damaged"),
         ({}, (b'"index": 1', b'"index": 9'), "line 2 .*index=9"),
         ({}, (b'{"format"', b"my notes"), "line 1"),

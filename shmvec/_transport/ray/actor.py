@@ -36,6 +36,7 @@ class GroupActor:
         registrations: bytes,
         threaded: bool,
         permits: int | None,
+        one_loop: bool,
     ) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
         install_registrations(pickle.loads(registrations))
@@ -47,7 +48,9 @@ class GroupActor:
         self._flag, self._look_due, self._first_id = flag, 0.0, env_ids[0]
         self._states = host.states
         self._group: Any = (
-            ThreadedGroup(env_ids, marks, host, self._finish, lambda _: os._exit(1), permits)
+            ThreadedGroup(
+                env_ids, marks, host, self._finish, lambda _: os._exit(1), permits, one_loop
+            )
             if threaded
             else Group(env_ids, marks, host)
         )

@@ -237,8 +237,9 @@ class RayTransport(Transport):
             scheduling_strategy=strategy,
         )
         permits = self._threads and self._threads.permits(worker, len(self.groups))
+        one_loop = self._threads is not None and self._threads.one_loop
         setup = (self.groups[worker], sys.path, self._registrations, bool(self._threads), permits)
-        return _Link(actor.remote(self.core, self._flag, *setup), node)
+        return _Link(actor.remote(self.core, self._flag, *setup, one_loop), node)
 
     def _take(self, worker: int, result: Any, events: Events) -> None:
         link = self._links[worker]

@@ -189,6 +189,11 @@ class ShmTransport(Transport):
         links = enumerate(self._links)
         return [worker for worker, link in links if link.gone or link.backlog is not None]
 
+    def doorbell(self) -> int | None:
+        if not self._hub.arm(1) or self._status_changed:
+            self._wiring.reply_bell.ring()
+        return self._selector.fileno()  # type: ignore[no-any-return]
+
     def cancel(self, request_id: int) -> None:
         self._tally.words[CANCELLED] = request_id
 

@@ -154,8 +154,8 @@ def check_room(num_workers: int, features: Features) -> None:
 
 
 def _cells(env_ids: range) -> int:
-    """Return more than can be unread: for each env a rebuild, an `Ended` and a row, and a few."""
-    return 3 * len(env_ids) + 8
+    """Return more than can be unread: for each env two answers, an `Ended` and a row, and a few."""
+    return 4 * len(env_ids) + 8
 
 
 def _part_bytes(env_ids: range, marks: int) -> list[int]:

@@ -14,7 +14,7 @@ from tianshou.env.worker import EnvWorker
 from shmvec._data import messages
 from shmvec._data.trees import Array
 from shmvec._errors import NotInFlightError, ShmvecError
-from shmvec._pool.options import PoolOptions, check_env_ids
+from shmvec._pool.options import PoolOptions, Threaded, check_env_ids
 from shmvec._pool.pool import Pool, as_they_are
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
@@ -87,7 +87,7 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         backend: str | RayBackend = "shm",
         on_error: str = "raise",
         step_timeout: float | None = None,
-        threaded: bool = False,
+        threaded: Threaded = False,
     ) -> None:
         size = len(env_fns)
         if (
