@@ -267,6 +267,9 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         self._require_idle("ready")
         return self._pool.is_ready(k)
 
+    def _needs_in_flight(self, k: int) -> int:
+        return k
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, found through its wrappers, or read an attribute."""
         if "call" in self._own_halves:

@@ -20,6 +20,8 @@ class Receiver(Protocol):
     def _is_ready(self, k: int) -> bool:
         """Return at once whether `recv(k)` has its rows, or an env's error."""
 
+    def _needs_in_flight(self, k: int) -> int: ...
+
 
 async def until_ready(envs: Receiver, pool: Pool, k: int | None) -> None:
     import asyncio
@@ -29,7 +31,7 @@ async def until_ready(envs: Receiver, pool: Pool, k: int | None) -> None:
         raise NotInFlightError(f"cannot wait for {k} rows: there are only {envs.num_envs} envs")
     await asyncio.sleep(0)  # or a loop over `ready` and `recv` could starve the other tasks
     while not envs._is_ready(len(envs.in_flight) if k is None else k):
-        if k is not None and k > len(envs.in_flight) and len(asyncio.all_tasks()) == 1:
+        if k and len(asyncio.all_tasks()) == 1 and envs._needs_in_flight(k) > len(envs.in_flight):
             raise NotInFlightError(
                 f"cannot wait for {k} rows: only {len(envs.in_flight)} envs are in flight, and the "
                 "loop has no other task that could send more"

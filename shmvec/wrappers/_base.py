@@ -112,6 +112,9 @@ class Wrapper(_Base):  # type: ignore[misc]
     def _is_ready(self, k: int) -> bool:
         return self.env._is_ready(k)  # type: ignore[no-any-return]
 
+    def _needs_in_flight(self, k: int) -> int:
+        return self.env._needs_in_flight(k)  # type: ignore[no-any-return]
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """See `AsyncVectorEnv.call`."""
         return self.unwrapped.call(name, *args, **kwargs)

@@ -206,6 +206,9 @@ class FiniteEpisodes(Wrapper):
             missing -= len(batch.env_ids)
         return missing <= 0 and (in_flight > 0 or k == 0 or self.exhausted)
 
+    def _needs_in_flight(self, k: int) -> int:
+        return 1
+
     def _rows(self, count: int, timeout: float | None) -> Batch:
         if self._mode is AutoresetMode.SAME_STEP:
             return self._receive_same_step(count, timeout)

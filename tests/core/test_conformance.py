@@ -34,3 +34,10 @@ class TestCleanStart(ConformanceWithWorkers):
     @pytest.fixture
     def options(self, another_thread):
         return {"num_workers": 2}
+
+
+@pytest.mark.slow
+class TestOneLoop(ConformanceWithWorkers):
+    @pytest.fixture
+    def options(self):
+        return {"num_workers": 2, "threaded": "loop"}

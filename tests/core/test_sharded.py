@@ -51,6 +51,8 @@ def assert_equals_its_shards_alone(ours, alone, steps):
     def joined(results):
         *arrays, infos = zip(*results, strict=True)
         merged = {key: np.concatenate([each[key] for each in infos]) for key in infos[0]}
+        if "env_id" in merged:  # ale-py's, which counts the rows of the whole pool
+            merged["env_id"] = np.arange(ours.num_envs, dtype=np.int32)
         return *map(np.concatenate, arrays), merged
 
     starts = np.cumsum([0] + [each.num_envs for each in alone]).tolist()
@@ -127,6 +129,25 @@ def test_wrappers_read_ale_pys_final_observations():
         steps = recorder.take()
     assert steps.terminated.any() and not steps.terminated[steps.env_ids == 1].any()
     assert np.array_equal(steps.next_obs[steps.env_ids < 2], expected)
+
+
+@pytest.mark.slow
+def test_ale_pys_seeds_and_mask_of_final_observations():
+    from ale_py.vector_env import AtariVectorEnv
+
+    make = functools.partial(
+        AtariVectorEnv, "breakout", autoreset_mode="SameStep", episodic_life=True
+    )
+    alone, seeds, ends = make(4), np.array([7, 3, 9, 1]), 0
+    with shmvec.ShardedVectorEnv([functools.partial(make, 2)] * 2) as envs:
+        assert_same(envs.reset(seed=seeds), alone.reset(seed=seeds))
+        for actions in np.random.default_rng(0).integers(0, 4, (80, 4)):
+            *_, ended, _, infos = envs.step(actions)
+            theirs, ends = alone.step(actions)[4], ends + ended.sum()
+            if ended.any():
+                assert (infos["_final_obs"] == ended).all()
+                assert (infos["final_obs"][ended] == theirs["final_obs"][ended]).all()
+    assert ends
 
 
 def test_first_k_and_calls_in_whole_shards():

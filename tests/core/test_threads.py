@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import os
+import socket
 import sqlite3
 import threading
 import time
@@ -14,6 +16,7 @@ from gymnasium.wrappers import TimeLimit
 import shmvec
 from tests.envs import GATE, HANG, RAISE, Counter, Faulty, Gate, counters
 
+A_LOCK = threading.Lock()
 EVERYONE = threading.Barrier(8, timeout=30)
 
 
@@ -151,7 +154,12 @@ def test_an_async_env_without_threads_names_the_argument():
 
 @pytest.mark.parametrize(
     ("inner", "threaded"),
-    [(Awaits, True), (lambda: Bridge(Pauses()), True), (lambda: Bridge(Pauses()), False)],
+    [
+        (Awaits, True),
+        (Awaits, "loop"),
+        (lambda: Bridge(Pauses()), True),
+        (lambda: Bridge(Pauses()), False),
+    ],
 )
 def test_an_async_env_works_beneath_plain_wrappers(inner, threaded):
     with shmvec.AsyncVectorEnv([lambda: TimeLimit(inner(), 2)], threaded=threaded) as envs:
@@ -166,3 +174,128 @@ def test_a_cancelled_coroutine_is_its_envs_error():
             envs.step([0, RAISE])
         assert caught.value.env_ids == (1,) and len(envs.reset()[0]) == 2
         assert envs.step([0, 0])[0][:, 2].tolist() == [1, 1]
+
+
+LIMIT = asyncio.Semaphore(2)
+CONNECTIONS = []
+
+
+class Limited(Bound):
+    """Its plain methods and its coroutine share a thread, and all envs share a limit."""
+
+    async def step(self, action):
+        async with LIMIT:
+            await asyncio.sleep(1000 if action == HANG else 0.002)
+        if action == GATE:
+            time.sleep(1000)
+        return super().step(action)
+
+
+class Connected(Counter):
+    """All envs share one connection, whose far end answers a little later."""
+
+    async def step(self, action):
+        if not CONNECTIONS:
+            near, far = socket.socketpair()
+            CONNECTIONS.append((far, *await asyncio.open_connection(sock=near)))
+        far, reader, _ = CONNECTIONS[0]
+        threading.Timer(0.01, far.send, [b"x"]).start()
+        await reader.readexactly(1)
+        return super().step(action)
+
+
+def test_envs_on_one_loop_share_a_limit_and_a_connection():
+    factories = [lambda: TimeLimit(Limited(), 2)] * 8
+    with shmvec.AsyncVectorEnv(factories, threaded="loop", num_workers=1) as envs:
+        envs.reset()
+        assert [envs.step(np.ones(8, int))[3].sum() for _ in range(3)] == [0, 8, 0]
+        loops = envs.call("run", lambda _: id(asyncio.get_running_loop()))
+        assert len(set(loops)) == 1
+    with shmvec.AsyncVectorEnv([Connected] * 2, threaded="loop", num_workers=1) as envs:
+        for env_id in (0, 1):
+            envs.send([1], [env_id])
+            assert envs.recv().rewards == 1
+
+
+def test_such_sharing_between_loops_is_an_error_that_names_the_cure():
+    options = {"threaded": True, "num_workers": 1, "on_error": "restart"}
+    with shmvec.AsyncVectorEnv([Limited] * 8, **options) as envs:
+        envs.reset()
+        with pytest.raises(RuntimeError, match=r'Semaphore.*threaded="loop"'):
+            while True:
+                envs.step(np.ones(8, int))
+    with shmvec.AsyncVectorEnv([Connected] * 2, **options) as envs:
+        envs.send([1], [0])
+        envs.recv()
+        envs.send([1], [1])
+        with pytest.raises(RuntimeError, match='threaded="loop"'):
+            envs.recv()
+
+
+class HungThreads:
+    @pytest.mark.parametrize("on_error", ["raise", "restart"])
+    def test_a_hung_thread_costs_only_its_own_episode(self, options, on_error, tmp_path):
+        gate = Gate(tmp_path)
+        factories = counters(3, Faulty, gate=gate.path, length=99, closed_folder=tmp_path)
+        options |= {"num_workers": 1, "step_timeout": 0.5, "on_error": on_error}
+        with shmvec.AsyncVectorEnv(factories, **options) as envs:
+            pids = envs.call("pid")
+            envs.reset()
+            if on_error == "restart":
+                assert envs.step([1, GATE, 1])[3].tolist() == [False, True, False]
+            else:
+                with pytest.raises(shmvec.StepTimeoutError, match="step of env 1") as caught:
+                    envs.step([1, GATE, 1])
+                assert caught.value.env_ids == (1,)
+            envs.reset(options={"reset_mask": np.array([False, True, False])})
+            os.mkfifo(closed := tmp_path / "closed-1")
+            envs.send([2], [1])
+            gate.open()
+            assert closed.read_text() == "x"  # so the old env has come back, and been closed
+            closed.unlink()
+            assert envs.recv().obs.tolist() == [[1, 1, 1, 2]]
+            assert envs.get_attr("steps") == (1, 1, 1) and envs.call("pid") == pids
+
+
+class TestHungThreads(HungThreads):
+    @pytest.fixture
+    def options(self):
+        return {"threaded": True}
+
+    @pytest.mark.slow
+    def test_when_too_many_pile_up_the_worker_is_replaced(self, options):
+        options |= {"num_workers": 1, "step_timeout": 0.2, "on_error": "restart"}
+        with shmvec.AsyncVectorEnv(counters(5, Faulty, length=99), **options) as envs:
+            envs.reset()
+            lost = []
+            for _ in range(3):
+                lost.append(envs.step([1, *[HANG] * 4])[3].sum())
+                envs.step([1] * 5), envs.step([1] * 5)
+        assert lost == [4, 4, 5]
+
+    def test_a_hung_task_is_cancelled_but_one_that_blocks_the_loop_costs_the_worker(self):
+        options = {"threaded": "loop", "num_workers": 1, "step_timeout": 0.3}
+        with shmvec.AsyncVectorEnv([Limited] * 2, on_error="restart", **options) as envs:
+            envs.reset()
+            for action, lost in [(HANG, False), (HANG, False), (GATE, True)]:
+                pids = envs.call("pid")
+                envs.send([action], [0])
+                assert envs.recv().truncated and (envs.call("pid") != pids) == lost
+                envs.reset()
+
+    def test_a_thread_that_hangs_with_a_lock_fails_no_other_sample(self, options):
+        class Locks(Counter):
+            def reset(self, *, seed=None, options=None):
+                self.name = options["sample"]
+                return super().reset()
+
+            def step(self, action):
+                with A_LOCK:
+                    time.sleep(1000 if self.name == 0 else 0.01)
+                return super().step(action)
+
+        with shmvec.AsyncVectorEnv([Locks] * 4, num_workers=1, step_timeout=0.4, **options) as envs:
+            results = shmvec.evaluate(
+                envs, lambda obs: np.ones(len(obs), int), range(4), on_failure="record"
+            )
+        assert [each.error is None for each in results] == [False, True, True, True]

@@ -1,6 +1,8 @@
 """PettingZoo's games, and SB3 on any vector env."""
 
+import asyncio
 import functools
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -9,7 +11,8 @@ from gymnasium import spaces
 
 import shmvec
 from shmvec.wrappers import NormalizeObservation, RecordEpisodeStatistics, RecordTransitions
-from tests.envs import counters
+from tests.compare import assert_same
+from tests.envs import Counter, counters
 from tests.frameworks import require
 
 pettingzoo, _, _ = require("pettingzoo"), require("mpe2"), require("stable_baselines3")
@@ -239,3 +242,118 @@ def test_a_rollout_marks_agents_that_are_not_playing(mode, batch_size):
     assert (
         rollout.final_obs[:, 0] == np.array([4, 1, 3] * 2)[rollout.terminated.nonzero()[1]]
     ).all()
+
+
+class Debate(Relay):
+    def state(self):
+        return np.array([self.turn])
+
+    def step(self, actions):
+        *result, _ = super().step(actions)
+        return *result, {"active": "the game's own"}
+
+
+class AsyncDebate(Debate):
+    async def reset(self, **kwargs):
+        return await asyncio.sleep(0, super().reset(**kwargs))
+
+    async def step(self, actions):
+        return await asyncio.sleep(0, super().step(actions))
+
+
+@pytest.mark.parametrize("threaded", [True, "loop"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_an_async_game_with_a_state_and_an_info_called_active(mode, threaded):
+    plain = ParallelVectorEnv([Debate], autoreset_mode=mode)
+    with plain, ParallelVectorEnv([AsyncDebate], autoreset_mode=mode, threaded=threaded) as envs:
+        assert_same(envs.reset(), plain.reset())
+        steps = [envs.step([1, 2, 3]) for _ in range(6)]
+        assert_same(steps, [plain.step([1, 2, 3]) for _ in range(6)])
+    infos = steps[1][4]
+    assert infos["env_active"][0] == "the game's own" and infos["active"].tolist() == [1, 0, 1]
+    if mode == "SameStep":
+        infos = steps[3][4]
+        assert infos["_final_state"].tolist() == [1, 0, 0] and infos["final_state"][0] == [4]
+
+
+def test_a_step_compares_no_agent_with_every_other():
+    class Name(str):
+        __hash__, compared = str.__hash__, 0
+
+        def __eq__(self, other):
+            Name.compared += 1
+            return str.__eq__(self, other)
+
+    class Crowd(Relay):
+        possible_agents = tuple(map(Name, range(400)))
+
+        def reset(self, seed=None, options=None):
+            self.agents = list(self.possible_agents)
+            return dict.fromkeys(self.agents, np.zeros(2, np.float32)), {}
+
+        def step(self, actions):
+            self.agents = self.agents[::2]
+            return {}, {}, {}, {}, {}
+
+    with ParallelVectorEnv([Crowd], autoreset_mode="SameStep", num_workers=0) as envs:
+        envs.reset()
+        assert envs.step([0] * 400)[3].sum() == 200 and Name.compared < 4000
+
+
+def test_gymnasium_records_a_video_of_games():
+    factory = functools.partial(simple_spread_v4.parallel_env, render_mode="rgb_array")
+    games = ParallelVectorEnv([factory] * 2)
+    envs = gymnasium.wrappers.vector.RecordVideo(games, "films", record_first_only=True)
+    envs.reset()
+    envs.step([0] * 6)
+    assert len(games.render()) == 2
+    envs.close()
+    assert len(list(Path("films").glob("*.mp4"))) == 1
+
+
+class MaskedGame(Relay):
+    def __init__(self, where):
+        self.where, self.masks = where, dict(zip("abc", np.eye(9, dtype=np.int8), strict=False))
+        if where != "infos":
+            self.action_masks = lambda: self.masks if where == "dict" else [*self.masks.values()]
+
+    def infos(self):
+        return {x: {"action_mask": self.masks[x]} for x in self.agents if self.where == "infos"}
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], self.infos()
+
+    def step(self, actions):
+        assert all(self.masks[agent][action] for agent, action in actions.items())
+        return *super().step(actions)[:4], self.infos()
+
+
+@pytest.mark.parametrize("where", ["rows", "dict", "infos"])
+def test_maskable_ppo_takes_no_forbidden_action(where):
+    factory = functools.partial(MaskedGame, where)
+    with ParallelVectorEnv([factory] * 2, autoreset_mode="SameStep") as envs:
+        model = require("sb3_contrib").MaskablePPO("MlpPolicy", as_vec_env(envs), n_steps=32)
+        assert model.learn(192).rollout_buffer.action_masks.reshape(6, 32, 9)[0].sum() == 32
+
+
+class Levels(Counter):
+    def level_up(self):
+        self.length += 1
+
+
+@pytest.mark.parametrize("kind", ["pool", "shards", "sync", "async"])
+def test_as_vec_env_reads_attributes_without_calling_them(kind):
+    make = functools.partial(gymnasium.vector.SyncVectorEnv, [Levels], autoreset_mode="SameStep")
+    classes = {"pool": shmvec, "async": gymnasium.vector}
+    if kind in classes:
+        envs = as_vec_env(classes[kind].AsyncVectorEnv([Levels], False, autoreset_mode="SameStep"))
+    else:
+        envs = as_vec_env(make() if kind == "sync" else shmvec.ShardedVectorEnv([make]))
+    assert envs.has_attr("level_up") and not envs.has_attr("level_down")
+    assert callable(envs.get_attr("level_up")[0]) and envs.get_attr("length", [0]) == [5]
+    envs.close()
+
+
+def test_as_vec_env_asks_only_the_envs_that_are_named():
+    with shmvec.AsyncVectorEnv([Levels, Counter], autoreset_mode="SameStep") as envs:
+        assert callable(as_vec_env(envs).get_attr("level_up", [0])[0])

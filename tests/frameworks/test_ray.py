@@ -1,5 +1,6 @@
 """The Ray back end, on a real Ray."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -14,7 +15,7 @@ import shmvec
 from tests import leaks, scripts
 from tests.conformance import ConformanceWithWorkers
 from tests.core.test_snapshots import Noisy, assert_resumes
-from tests.core.test_threads import Threads
+from tests.core.test_threads import HungThreads, Limited, Threads
 from tests.envs import GATE, HANG, KILL, NAP, RAISE, Counter, Faulty, Gate, counters
 from tests.frameworks import require
 from tests.rollouts import Rollouts, by_row
@@ -197,10 +198,17 @@ class TestConformanceOfThreadsOnRay(ConformanceWithWorkers):
 
 
 @pytest.mark.usefixtures("ray_running")
-class TestThreadsOnRay(Threads):
+class TestThreadsOnRay(Threads, HungThreads):
     @pytest.fixture
     def options(self):
         return {"backend": "ray", "num_workers": 1, "threaded": True}
+
+    def test_an_async_policy_with_envs_on_one_loop(self):
+        async def policy(obs):
+            return await asyncio.sleep(0, [3])
+
+        with shmvec.AsyncVectorEnv([Limited] * 4, backend="ray", threaded="loop") as envs:
+            assert [each.episode_return for each in shmvec.evaluate(envs, policy, 9)] == [15] * 9
 
     def test_faults_and_stats(self, options):
         options |= {"on_error": "restart", "step_timeout": 1}

@@ -164,3 +164,23 @@ def test_a_recurrent_module_as_a_collectors_policy(way):
             cell.to("meta")
             with pytest.raises(shmvec.ShmvecError, match=r"tensor on meta.*CPU"):
                 collector.collect(1)
+
+
+def test_skrl_takes_shards_and_torchrl_takes_wrapped_pools():
+    wrap_env = require("skrl.envs.wrappers.torch").wrap_env
+    with shmvec.make_vec("CartPole-v1", 8, vectorization_mode="vector_entry_point") as envs:
+        assert (wrapped := wrap_env(envs, verbose=False)).reset()[0].shape == (8, 4)
+        assert wrapped.step(torch.zeros(8, 1))[1].tolist() == [[1]] * 8
+    with NormalizeReward(shmvec.make_vec("CartPole-v1", 4, autoreset_mode="Disabled")) as envs:
+        assert require("torchrl.envs").GymWrapper(envs).rollout(3)["observation"].shape == (4, 3, 4)
+
+
+def test_a_data_frame_is_read_by_row_and_pandas_reads_the_log():
+    pandas = require("pandas")
+    frame = pandas.DataFrame({"number": [5, 2, 7], "weight": [0.5, 1, 2]}, index=[9, 8, 8])
+    with pool(2) as envs:
+        to_reset = lambda row: {"options": {"sample": row["number"]}}  # noqa: E731
+        results = shmvec.evaluate(envs, zeros, frame, to_reset=to_reset, log="log.jsonl")
+    lines = pandas.read_json("log.jsonl", lines=True).dropna(subset="index")
+    lines = lines.drop_duplicates(["index", "repeat"], keep="last").sort_values("index")
+    assert [each.episode_return for each in results] == [*lines["episode_return"]] == [10, 6, 28]
