@@ -47,6 +47,16 @@ def test_workload(name, race):
     assert {other: bar for other, bar in BARS[name].items() if measured[other] < bar} == {}
 
 
+def test_one_draw_in_a_constructor(race):
+    def drawing():
+        np.random.random()
+        return cartpole()
+
+    kinds = {"drawing": drawing, "plain": cartpole}
+    ratio = race({x: partial(subjects.shmvec_subject, Workload(kinds[x], 64)) for x in kinds})
+    assert ratio("drawing", "plain") >= 0.9
+
+
 def test_an_idle_pool(benchmark, record):
     def cpu_seconds():
         return sum(each.cpu_times().user + each.cpu_times().system for each in family)

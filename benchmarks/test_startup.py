@@ -7,7 +7,10 @@ import sys
 
 import pytest
 
+from benchmarks.test_releases import checkout
+
 PROGRAM = """
+import sys; sys.path[:0] = {path}
 import gymnasium, json, psutil, threading, time, {module}
 import {env}
 if __name__ == "__main__":
@@ -31,7 +34,7 @@ def start(benchmark, record, tmp_path):
     (tmp_path / "light.py").write_text(LIGHT)
     (tmp_path / "heavy.py").write_text(HEAVY)
 
-    def once(env, count, module, options, thread=False):
+    def once(env, count, module, options, thread=False, path=()):
         (tmp_path / "start.py").write_text(PROGRAM.format(**locals()))
         return json.loads(subprocess.check_output([sys.executable, "start.py"]))
 
@@ -71,3 +74,11 @@ def test_heavy_imports(start):
     }
     _, megabytes = start("heavy", 8, subjects)
     assert max(megabytes.values()) < 1.5 * megabytes[FORKED]
+
+
+@pytest.mark.parametrize(("env", "count"), [("light", 64), ("heavy", 8)])
+def test_against_the_last_release(env, count, start):
+    paths, ways = {"now": [], "0.2.0": [checkout("0.2.0")]}, {"forked": False, "clean": True}
+    subjects = {f"{x}, {y}": ("shmvec", "", ways[y], paths[x]) for y in ways for x in paths}
+    for figures in start(env, count, subjects):
+        assert max(figures[f"now, {way}"] / figures[f"0.2.0, {way}"] for way in ways) < 1.1

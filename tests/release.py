@@ -1,11 +1,13 @@
 """`make test-release`: the built package, on the oldest and the newest set that we support.
 
-It installs the wheel and a git URL into empty virtual environments, runs `shmvec bench` from each
-outside the checkout, and then runs the core tests against those installs.
+It installs the wheel, the sdist and a git URL into empty virtual environments, with a compiler and
+without, and runs the README's program and `shmvec bench` from each, outside the checkout. Then it
+runs the tests of values and of the core against the oldest and the newest set.
 """
 
 import concurrent.futures
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,8 +17,13 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1].resolve()
 TOOLS = ["pytest", "pytest-timeout", "hypothesis", "psutil", "pygame-ce"]
 OLDEST = ["numpy==1.26.*", "gymnasium==1.1.*"]
-# The other targets have run the heavy envs and the stress tests already.
-CORE = ["tests/core", "tests/wrappers", "tests/stress/test_soak.py", "tests/stress/test_reports.py"]
+# The other targets have run the rest, which depends less on the versions.
+CORE = [
+    *[f"tests/core/test_{name}.py" for name in ("values", "twin", "parity", "threads", "surface")],
+    *[f"tests/wrappers/test_{name}.py" for name in ("async", "collector", "normalize", "scores")],
+    "tests/core/test_snapshots.py",
+]
+NO_COMPILER = ["env", "CC=/bin/false"]
 
 
 def run(*command, cwd):
@@ -41,7 +48,7 @@ def pythons():
 
 def install(python, folder, requirements):
     run(python, "-m", "venv", folder, cwd=folder.parent)
-    run(folder / "bin/pip", "install", "-q", *requirements, cwd=folder)
+    pip_install(folder, requirements, compiled=True)
     report = json.loads(run(folder / "bin/shmvec", "bench", "CartPole-v1", "--json", cwd=folder))
     assert report["results"]["shmvec"]["steps_per_second"] > 0 and not report["errors"], report
     assert list(folder.glob("lib/*/site-packages/shmvec/py.typed"))
@@ -49,8 +56,22 @@ def install(python, folder, requirements):
     return folder
 
 
-def passes(folder, marks):
-    command = [folder / "bin/pytest", "-q", "-m", f"not slow and {marks}", *CORE]
+def pip_install(folder, requirements, compiled, prefix=()):
+    """Install, run the README's program, and see which core that uses."""
+    run(*prefix, folder / "bin/pip", "install", "-q", *requirements, cwd=folder)
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    program += "    print(envs.stats().compiled, len(results))"
+    printed = run(folder / "bin/python", "-c", program, cwd=folder)
+    assert printed.splitlines()[-1] == f"{compiled} 500", printed
+
+
+def without_a_compiler(folder, source):
+    again = ["--no-deps", "--force-reinstall", "--no-cache-dir", source]
+    pip_install(folder, again, False, NO_COMPILER)
+
+
+def passes(folder):
+    command = [folder / "bin/pytest", "-q", "-m", "not slow and not alone", *CORE]
     result = subprocess.run(command, cwd=folder.parent / "copy", capture_output=True, text=True)
     version = run(folder / "bin/python", "-V", cwd=folder)
     print(folder.name, version, result.stdout, result.stderr, flush=True)
@@ -60,19 +81,29 @@ def passes(folder, marks):
 def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        run(sys.executable, "-m", "build", "--outdir", scratch, ROOT, cwd=scratch)  # by the sdist
-        (wheel,) = scratch.glob("*.whl")
-        found = pythons()
-        jobs = [
-            (found[0], scratch / "oldest", [wheel, *OLDEST]),
-            (found[-1], scratch / "newest", [f"git+file://{ROOT}"]),
-        ]
+        # From a clone, so that nothing that was built here can get in. The wheel is of the sdist.
+        run("git", "clone", "-q", ROOT, scratch / "clone", cwd=scratch)
+        run(sys.executable, "-m", "build", "--outdir", scratch, scratch / "clone", cwd=scratch)
+        (wheel,), (sdist,) = scratch.glob("*.whl"), scratch.glob("*.tar.gz")
+        found, url = pythons(), f"git+file://{ROOT}"
         # Without the source beside them, the tests can only import what was installed.
         shutil.copytree(ROOT / "tests", scratch / "copy/tests")
         shutil.copy(ROOT / "pyproject.toml", scratch / "copy")
+
+        def oldest():
+            passed = passes(folder := install(found[0], scratch / "oldest", [sdist, *OLDEST]))
+            without_a_compiler(folder, sdist)
+            run(sys.executable, "-m", "venv", folder := scratch / "wheel", cwd=scratch)
+            pip_install(folder, [wheel], True, NO_COMPILER)
+            return passed
+
+        def newest():
+            passed = passes(folder := install(found[-1], scratch / "newest", [url]))
+            without_a_compiler(folder, url)
+            return passed
+
         with concurrent.futures.ThreadPoolExecutor() as threads:
-            passed = list(threads.map(lambda job: passes(install(*job), "not alone"), jobs))
-        passed += [passes(folder, "alone") for _, folder, _ in jobs]
+            passed = list(threads.map(lambda job: job(), [oldest, newest]))
     sys.exit(not all(passed))
 
 

@@ -13,5 +13,18 @@ def test_snippet(code):
 
 def test_every_link_leads_somewhere():
     for page in [scripts.ROOT / "README.md", *scripts.ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\(([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", snippets.of_releases(()))
+def test_a_program_from_an_earlier_releases_docs(code):
+    snippets.check(code)

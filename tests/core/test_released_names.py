@@ -1,4 +1,4 @@
-"""What 0.1.0 exported is still there, with its arguments in their places."""
+"""What each release exported is still there, and the reference has what is exported today."""
 
 import importlib
 import inspect
@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
-RELEASED = json.loads((Path(__file__).parent / "released-0.1.0.json").read_text())
+from tests import reference
+
+RELEASED = [json.loads(x.read_text()) for x in Path(__file__).parent.glob("released-*.json")]
 
 
 def check(module_name):
     module = importlib.import_module(module_name)
-    for path, old in RELEASED[module_name].items():
+    reference.check(module_name)
+    for path, old in [x for names in RELEASED for x in names.get(module_name, {}).items()]:
         found = module
         assert path.partition(".")[0] in module.__all__
         for name in path.split("."):

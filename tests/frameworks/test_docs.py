@@ -6,7 +6,10 @@ from tests.frameworks import require
 require("torch")
 
 
-@pytest.mark.parametrize("code", snippets.snippets(snippets.FRAMEWORKS - {"ding"}))
+HERE = snippets.FRAMEWORKS - {"ding"}
+
+
+@pytest.mark.parametrize("code", snippets.snippets(HERE) + snippets.of_releases(HERE))
 def test_snippet(code):
     snippets.check(code)
     # Ray's processes, and the standard library's helpers, end a moment after the program does.

@@ -12,6 +12,7 @@ from gymnasium import spaces
 import shmvec
 from shmvec.wrappers import NormalizeObservation, RecordEpisodeStatistics, RecordTransitions
 from tests.compare import assert_same
+from tests.core import test_released_names
 from tests.envs import Counter, counters
 from tests.frameworks import require
 
@@ -357,3 +358,7 @@ def test_as_vec_env_reads_attributes_without_calling_them(kind):
 def test_as_vec_env_asks_only_the_envs_that_are_named():
     with shmvec.AsyncVectorEnv([Levels, Counter], autoreset_mode="SameStep") as envs:
         assert callable(as_vec_env(envs).get_attr("level_up", [0])[0])
+
+
+def test_released_names_and_the_reference():
+    test_released_names.check("shmvec.adapters.pettingzoo")
