@@ -158,7 +158,8 @@ class ConformanceWithWorkers(Conformance):
             envs.reset()
             last = envs.step([1, 2, 3, 4])[0]
             obs, _, _, truncated, _ = envs.step([0, 0, fault, 0])
-            assert truncated.tolist() == [False, False, True, True]
-            assert_same(obs[2:], last[2:])
-            assert envs.step([0] * 4)[0][:, 2].tolist() == [3, 3, 0, 0]
+            costs_the_neighbour = not (fault == HANG and options.get("threaded"))
+            assert truncated.tolist() == [False, False, True, costs_the_neighbour]
+            assert_same(obs[truncated], last[truncated])
+            assert (envs.step([0] * 4)[0][:, 2] == np.where(truncated, 0, 3)).all()
             assert envs.get_attr("length") == (50,) * 4

@@ -37,7 +37,8 @@ def members(cls, described):
             if is_own and not name.startswith("_") and function not in described:
                 described.add(function)
                 summary = " ".join(prose(function).partition("\n\n")[0].split())
-                yield f"| `{name if isinstance(value, property) else call(name, function)}` | {summary} |"
+                shown = name if isinstance(value, property) else call(name, function)
+                yield f"| `{shown}` | {summary} |"
 
 
 def section(module_name):

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -28,3 +29,15 @@ def anchors(page):
 @pytest.mark.parametrize("code", snippets.of_releases(()))
 def test_a_program_from_an_earlier_releases_docs(code):
     snippets.check(code)
+
+
+def test_the_readmes_figures_are_the_measured_ones():
+    measured = json.loads((scripts.ROOT / "docs/benchmark.json").read_text())["workloads"]
+    readme = (scripts.ROOT / "README.md").read_text()
+    rows = re.findall(r"^\| [^|]*\((\w+-\d+)\) \| ([^|]+) \| ([\d.]+) \| ([\d.]+) \|$", readme, re.M)
+    assert len(rows) >= 3
+    for workload, mode, *claimed in rows:
+        shares = {name: each["share"] for name, each in measured[workload].items()}
+        ours = shares["shmvec" if mode == "Lock-step" else "shmvec, first-k"]
+        peers = [shares[f"Gymnasium {kind}VectorEnv"] for kind in ("Sync", "Async")]
+        assert claimed == [f"{ours / each:.1f}" for each in peers]

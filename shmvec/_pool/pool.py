@@ -297,7 +297,8 @@ class Pool:
 
     async def news(self) -> None:
         """Return once there may be more rows, or another task has used the pool."""
-        await self.sleepers.sleep(self._doorbell(), self._longest_poll, self.row_numbers.sum())
+        if not self.is_ready(self._table.ready + 1):  # that also silences a stale doorbell
+            await self.sleepers.sleep(self._doorbell(), self._longest_poll, self.row_numbers.sum())
 
     @_operation
     def _doorbell(self) -> int | None:

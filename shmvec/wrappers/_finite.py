@@ -274,6 +274,8 @@ class FiniteEpisodes(Wrapper):
     def _discard_ready(self, timeout: float | None = 0.0) -> None:
         try:
             self.env.recv(None, timeout)
+        except ResetNeededError:
+            return  # then nothing is in flight
         except Exception as error:
             if not lost_envs(error) or is_interrupt(error):
                 raise

@@ -245,8 +245,9 @@ def test_no_reference_leaks(space, mode, monkeypatch):
     factories = [lambda name=name: Counted(name, SPACES[space]) for name in range(2)]
     with shmvec.AsyncVectorEnv(factories, autoreset_mode=mode, num_workers=1) as envs:
         actions = envs.action_space.sample()
-        before, after = run(1000), run(1500)
-    assert (abs(after - before) < 150).all(), (before, after)
+        counts = [run(turns) for turns in (1000, 500, 500, 500)]
+    # A leak grows in every stretch, and a cache or a free list only in some.
+    assert (abs(np.diff(counts, axis=0)).min(0) < 50).all(), counts
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
