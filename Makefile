@@ -16,7 +16,7 @@ IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-twin test-sanitized test-all test-release lint soak bench bench-bars
-.PHONY: quick-core quick-rest frameworks slow ding
+.PHONY: quick-core quick-rest twin-core frameworks slow ding
 
 run: .venv/ready
 	$(BIN)/shmvec bench CartPole-v1 --num-envs 64
@@ -33,6 +33,9 @@ quick-rest:
 
 test-twin: .venv/ready
 	SHMVEC_PURE=1 $(MAKE) --no-print-directory test
+
+twin-core:
+	SHMVEC_PURE=1 $(BIN)/pytest -q -m 'not alone and not slow' tests/core
 
 test-sanitized: .venv/ready
 	$(BIN)/python -m tests.sanitized

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import shmvec
+from benchmarks.envs import cartpole
 from benchmarks.test_ray import on_ray
 from benchmarks.workloads import WORKLOADS
 from shmvec._bench.measure import timed
@@ -89,3 +90,20 @@ def test_on_ray(race):
     )
     ratio("in workers", "loop on shared memory")
     assert ratio("in workers", "loop") >= 4
+
+
+def test_the_callers_serial_time_for_a_rollout_in_the_workers(benchmark, record):
+    def milliseconds(workers):
+        with shmvec.AsyncVectorEnv([cartpole] * 4 * workers, num_workers=workers) as envs:
+            collector, times = shmvec.Collector(envs, Policy(envs, 0), in_workers=True), []
+            for _ in range(7):
+                began = time.thread_time()
+                collector.collect(STEPS)
+                times.append(time.thread_time() - began)
+        return 1000 * np.median(times)
+
+    counts = (2, 16, 64)
+    times = benchmark.pedantic(lambda: [milliseconds(each) for each in counts], rounds=1)
+    for count, each in zip(counts, times, strict=True):
+        record(f"ms with {count} workers", each)
+    assert times[2] / 64 < 1.5 * times[1] / 16  # no worse than linear

@@ -34,7 +34,9 @@ def test_a_program_from_an_earlier_releases_docs(code):
 def test_the_readmes_figures_are_the_measured_ones():
     measured = json.loads((scripts.ROOT / "docs/benchmark.json").read_text())["workloads"]
     readme = (scripts.ROOT / "README.md").read_text()
-    rows = re.findall(r"^\| [^|]*\((\w+-\d+)\) \| ([^|]+) \| ([\d.]+) \| ([\d.]+) \|$", readme, re.M)
+    rows = re.findall(
+        r"^\| [^|]*\((\w+-\d+)\) \| ([^|]+) \| ([\d.]+) \| ([\d.]+) \|$", readme, re.M
+    )
     assert len(rows) >= 3
     for workload, mode, *claimed in rows:
         shares = {name: each["share"] for name, each in measured[workload].items()}

@@ -34,7 +34,7 @@ class Book:
         self.show: Callable[[], None] = lambda: None
         self._on_result, self._moved = on_result, moved
         self._unlogged: deque[EpisodeResult] = deque()
-        self._failures, self._total_return = 0, np.zeros(())
+        self._failures, self._total_return = 0, 0.0  # or an array
 
     def resume(self, log: Log, steps: EpisodeSteps | None) -> None:
         self.log = log

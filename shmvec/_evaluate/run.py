@@ -115,9 +115,10 @@ class Run:
         return self.rows_of(batch, (~ended).nonzero()[0]), over
 
     def rows_of(self, batch: Batch, rows: Array) -> Batch:
-        if self._given.policy_input == "obs":  # the infos can be dear, and go unread
-            batch = dataclasses.replace(batch, infos={})
-        return batch_rows.take(self.tree, batch, rows)
+        if self._given.policy_input == "batch":
+            return batch_rows.take(self.tree, batch, rows)
+        obs, unread = batch_rows.take_obs(self.tree, batch.obs, rows), rows
+        return Batch(batch.env_ids[rows], obs, unread, unread, unread, unread, {})
 
     def for_policy(self, batch: Batch) -> object:
         if self._given.policy_input == "obs":

@@ -162,7 +162,8 @@ class WorkersLoop:
 
     def close(self) -> None:
         if self.thread.is_alive():
-            self.loop.call_soon_threadsafe(self.loop.stop)
+            with contextlib.suppress(RuntimeError):  # by a second close
+                self.loop.call_soon_threadsafe(self.loop.stop)
             self.thread.join(2)
         elif not self.loop.is_closed():
             self.loop.close()

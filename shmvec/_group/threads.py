@@ -57,7 +57,7 @@ class _Work(NamedTuple):
 
 
 class _Lane:
-    """An env's thread. That of an abandoned one's successor `holds` work until it has an env."""
+    """An env's thread. One that replaces an abandoned thread `holds` work until it has an env."""
 
     def __init__(self, group: Group, tether: Tether, live: Callable[[_Lane], None]) -> None:
         self.group, self.tether = group, tether
@@ -149,10 +149,8 @@ class ThreadedGroup:
             self._loop.close()
 
     def _new_lane(self, env_id: int) -> _Lane:
-        at, tether = (
-            env_id - self._env_ids[0],
-            Tether(SharedLoop(self._loop) if self._loop else OwnLoop()),
-        )
+        at = env_id - self._env_ids[0]
+        tether = Tether(SharedLoop(self._loop) if self._loop else OwnLoop())
         host = self._host._replace(publish=self._publish, streams=True, map_ring=self._map_ring)
         host = host._replace(states=host.states[at : at + 1], tether=tether)
         group = Group(range(env_id, env_id + 1), self._marks[at + 1 : at + 2], host)

@@ -19,7 +19,7 @@ _SECOND_CHANCE_SECONDS = 1.0
 class Hang(NamedTuple):
     worker: int
     marks: list[int]  # of the envs that are to blame
-    stuck: list[int]  # those envs, and any that have been at one step for half as long
+    stuck: list[int]  # those, and any that have been at one step for half as long
     is_repeat: bool  # whether the worker has had a second chance
 
 
@@ -85,9 +85,8 @@ class HangWatch:
                 blamed = [mark for mark in marks if left[mark] < 1.5 * self.interval]
                 stuck = [x for x in marks if seconds[keys[x]] > self.step_timeout / 2]
                 is_repeat = any(keys[mark] in self._reported for mark in blamed)
-                hung.append(
-                    Hang(worker, blamed, [activity.read_mark(x)[1] for x in stuck], is_repeat)
-                )
+                # A worker that could not give a thread up is blocked, and by any of its envs.
+                hung.append(Hang(worker, marks if is_repeat else blamed, stuck, is_repeat))
                 self._reported.update(keys[mark] for mark in blamed)
         self._seconds = seconds
         self._reported &= seconds.keys()

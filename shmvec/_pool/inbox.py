@@ -47,7 +47,7 @@ class Inbox:
             for hang in self.watch.find():
                 if not recovery.abandon_threads(hang, self.watch.step_timeout):
                     self.watch.forget(hang.worker)
-                    recovery.on_hang(hang.worker, hang.marks, self.watch.step_timeout)
+                    recovery.on_hang(hang, self.watch.step_timeout)
 
     def _on_message(self, worker: int, message: Message) -> Sequence[Failure | Exited]:
         match message:

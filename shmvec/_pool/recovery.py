@@ -92,7 +92,9 @@ class Recovery:
         if not (self.has_threads and is_in_envs) or hang.is_repeat:
             return False
         ledger, ring = self._ledger, self._history.ring
-        others = set(self._groups[hang.worker]).difference(hang.stuck)
+        others = set(self._groups[hang.worker]).difference(
+            activity.read_mark(x)[1] for x in hang.stuck
+        )
         playing = others - ledger.needs_reset - ledger.never_reset
         begins_at_once = ring.layout.autoreset == "SameStep" and not self.reports_faults
         is_over = (ring.terminated | ring.truncated) & (not begins_at_once)
@@ -102,8 +104,10 @@ class Recovery:
         self._transport.send(hang.worker, Abandon(ledger.new_id(), env_ids, step_timeout))
         return True
 
-    def on_hang(self, worker: int, marks: list[int], step_timeout: float) -> None:
-        ledger = self._ledger
+    def on_hang(self, hang: Hang, step_timeout: float) -> None:
+        """Whoever handles the faults gets all suspects, as the first to hang may be a victim."""
+        ledger, worker = self._ledger, hang.worker
+        marks = sorted({*hang.marks, *(hang.stuck if self.reports_faults else ())})
         error = reports.hang(worker, self._groups[worker], marks, step_timeout)
         if self._restarted(worker, marks, error):
             return

@@ -299,3 +299,22 @@ class TestHungThreads(HungThreads):
                 envs, lambda obs: np.ones(len(obs), int), range(4), on_failure="record"
             )
         assert [each.error is None for each in results] == [False, True, True, True]
+
+    @pytest.mark.slow
+    def test_a_task_that_blocks_the_loop_fails_no_other_sample(self):
+        class Blocks(Counter):
+            def reset(self, *, seed=None, options=None):
+                self.name = options["sample"]
+                return super().reset()
+
+            async def step(self, action):
+                await asyncio.sleep(0.25 if self.name == 0 else 0.07)
+                time.sleep(1000 * (self.name == 1 and self.steps == 2))
+                return super().step(action)
+
+        options = {"threaded": "loop", "num_workers": 1, "step_timeout": 0.5}
+        with shmvec.AsyncVectorEnv([Blocks] * 2, **options) as envs:
+            results = shmvec.evaluate(
+                envs, lambda obs: np.ones(len(obs), int), range(2), on_failure="record"
+            )
+        assert [each.error is None for each in results] == [True, False]
