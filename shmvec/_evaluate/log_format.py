@@ -84,6 +84,8 @@ class Contents:
             start = b'{"index":' if self.identity else b'{"format": "' + _FORMAT_NAME.encode()
             if not start.startswith(line.strip(b" \r\n\0")[: len(start)]):
                 raise self._refusal(number, "is not of an evaluation log") from None
+            if line.endswith(b"\n") and line.rstrip(b", \r\n").endswith(b"}"):  # so it is not cut
+                raise self._refusal(number, "is damaged: it is not JSON") from None
             return False
         if self.identity is None:
             self.identity = self._checked_header(number, fields)

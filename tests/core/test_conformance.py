@@ -2,7 +2,9 @@
 
 import pytest
 
+import shmvec
 from tests.conformance import Conformance, ConformanceWithWorkers
+from tests.envs import KILL
 
 
 class TestInProcess(Conformance):
@@ -38,6 +40,14 @@ class TestCleanStart(ConformanceWithWorkers):
 
 @pytest.mark.slow
 class TestOneLoop(ConformanceWithWorkers):
+    """The suite's hang blocks the loop, and so the neighbours too. test_threads.py has that."""
+
+    def test_a_death_or_hang_is_named(self, options):
+        super().test_a_death_or_hang_is_named(options, KILL, shmvec.WorkerDiedError, (2, 3))
+
+    def test_a_lost_worker_is_replaced(self, options):
+        super().test_a_lost_worker_is_replaced(options, KILL)
+
     @pytest.fixture
     def options(self):
         return {"num_workers": 2, "threaded": "loop"}

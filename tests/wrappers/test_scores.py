@@ -218,3 +218,9 @@ def test_the_stored_logs_open_whole():
         (6, 1, 3),
         (12, 2, 4),
     ]
+
+
+def test_a_whole_last_line_with_a_typo_does_not_pass_for_a_cut_one():
+    Path("log").write_text((SAMPLES / "log-v2.jsonl").read_text()[:-2] + ",}\n")
+    with pytest.raises(ValueError, match=r"line 3 .* damaged"):
+        shmvec.read_log("log")
