@@ -10,6 +10,7 @@ from shmvec.wrappers import NormalizeObservation, NormalizeReward, RecordEpisode
 NUM_ENVS, STEPS, UPDATES = 32, 64, 40
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
 rng = np.random.default_rng(0)
+noise = rng.spawn(NUM_ENVS)  # one for each env, so that the order in which they finish is no matter
 
 parser = argparse.ArgumentParser(description=__doc__)
 ways = parser.add_mutually_exclusive_group()
@@ -52,9 +53,9 @@ def chance_of_right(obs):
     return 1 / (1 + np.exp(-actor(obs)))
 
 
-def policy(obs):
-    right = chance_of_right(obs)
-    actions = (rng.random(len(obs)) < right).astype(int)
+def policy(batch):
+    right = chance_of_right(batch.obs)
+    actions = ([noise[env_id].random() for env_id in batch.env_ids] < right).astype(int)
     return shmvec.Decision(actions, extras={"chance": np.where(actions, right, 1 - right)})
 
 
@@ -90,7 +91,9 @@ recorded = RecordEpisodeStatistics(shmvec.make_vec("CartPole-v1", NUM_ENVS))
 normalized = NormalizeObservation(recorded)
 with NormalizeReward(normalized, gamma=GAMMA) as envs:
     k = NUM_ENVS // 2 if flags.first_k else None
-    collector = shmvec.Collector(envs, policy, seed=0, batch_size=k, in_workers=flags.in_workers)
+    collector = shmvec.Collector(
+        envs, policy, seed=0, policy_input="batch", batch_size=k, in_workers=flags.in_workers
+    )
     for rate in np.linspace(3e-3, 0, UPDATES):
         update(collector.collect(STEPS), rate)
     print(f"while training, the last 100 episodes averaged {np.mean(recorded.return_queue):.1f}")

@@ -90,6 +90,7 @@ class Inheritance:
     def _receive(self, transfer: Transfer, sharing: list[int]) -> None:
         assert self.surroundings is not None
         factories, self._classes, handlers = transfer.open(self._arrays)
+        pickling.known_objects[:] = self._classes  # the registrations may refer to them
         self.surroundings.install_after_imports()
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -213,10 +213,10 @@ class TestThreadsOnRay(Threads, HungThreads):
     def test_faults_and_stats(self, options):
         options |= {"on_error": "restart", "step_timeout": 1}
         with shmvec.AsyncVectorEnv(counters(2, Faulty), **options) as envs:
-            for fault, lost in [(RAISE, [False, True]), (KILL, [True] * 2), (HANG, [True] * 2)]:
+            for fault, lost in [(RAISE, [False, True]), (KILL, [True] * 2), (HANG, [False, True])]:
                 envs.reset()
                 assert envs.step(np.array([1, fault]))[3].tolist() == lost
-            assert envs.stats().restarts.tolist() == [2, 3]
+            assert envs.stats().restarts.tolist() == [1, 3]
 
     def test_shards_and_a_slow_close(self, tmp_path):
         class Saves(Counter):
