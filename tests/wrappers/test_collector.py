@@ -239,8 +239,9 @@ def test_a_wrapper_of_the_users():
 def test_what_cannot_work_names_the_cause():
     stream = (each for each in range(9))
     with shmvec.AsyncVectorEnv(counters(2)) as envs:
+        clipped = gymnasium.wrappers.vector.ClipReward(envs, 0, 1)  # in 1.1, its end closes them
         with pytest.raises(TypeError, match="ClipReward"):
-            shmvec.Collector(gymnasium.wrappers.vector.ClipReward(envs, 0, 1), zeros)
+            shmvec.Collector(clipped, zeros)
         with pytest.raises(TypeError, match="FiniteEpisodes"):
             shmvec.Collector(wrappers.FiniteEpisodes(envs, [1, 2]), zeros)
         with pytest.raises(ValueError, match="batch_size is 3"):
