@@ -4,7 +4,7 @@ from shmvec import wrappers
 from shmvec._collect.collector import Collector
 from shmvec._collect.rollout import Decision, Rollout
 from shmvec._episodes.passes import EpisodeResult
-from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError
+from shmvec._errors import ShmvecError, SnapshotError, StepTimeoutError, WorkerDiedError
 from shmvec._evaluate.evaluate import evaluate, evaluate_async
 from shmvec._evaluate.log_format import read_log
 from shmvec._pool.stats import Stats
@@ -26,6 +26,7 @@ __all__ = [
     "Rollout",
     "ShardedVectorEnv",
     "ShmvecError",
+    "SnapshotError",
     "Stats",
     "StepTimeoutError",
     "Transitions",

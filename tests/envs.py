@@ -14,6 +14,7 @@ from gymnasium import spaces
 class Counter(gymnasium.Env):
     """Observes (its name, its episode, its step, the last action). The reward is the action."""
 
+    self_contained = True
     observation_space = spaces.Box(-1e9, 1e9, (4,), np.float64)
     action_space = spaces.Discrete(1000)
 
@@ -80,6 +81,8 @@ def misbehave(what, gate=None):
 class Faulty(Counter):
     """Misbehaves when its action, or `options["do"]`, says so."""
 
+    self_contained = True
+
     def __init__(self, name=0, gate=None, **kwargs):
         super().__init__(name, **kwargs)
         self.gate = gate
@@ -112,6 +115,8 @@ class Gate:
 class Sampler(gymnasium.Env):
     """Observes seeded samples of a space, and tells in its info which action it got."""
 
+    self_contained = True
+
     def __init__(self, observation_space, action_space=None):
         self.observation_space = observation_space
         self.action_space = spaces.Discrete(2) if action_space is None else action_space
@@ -132,6 +137,7 @@ class Sampler(gymnasium.Env):
 class Scripted(gymnasium.Env):
     """Steps with whatever it was built with."""
 
+    self_contained = True
     action_space = spaces.Discrete(2)
 
     def __init__(self, space=None, obs=0, reward=0.0, info=None, done=False):
@@ -148,6 +154,7 @@ class Scripted(gymnasium.Env):
 class Frames(Counter):
     """Fills one reused image with its step count."""
 
+    self_contained = True
     observation_space = spaces.Box(0, 255, (128, 128, 3), np.uint8)
 
     def __init__(self, name=0, length=200):

@@ -87,17 +87,18 @@ class Build(NamedTuple):
     id: int
     factories: Sequence[bytes | None]  # None for one that the worker has already
     entropy: Entropy | None  # for the global generators, unless they are the caller's
-    may_regroup: bool  # whether to stop as soon as the envs need processes of their own
+    judges: bool = False  # whether to stop at an env that is not known to be self-contained
 
 
-class NeedsOwnProcess(NamedTuple):
-    """It may end the results of a `Build`."""
+class Doubt(NamedTuple):
+    """Why an env should not share a process. It may end the results of a `Build`."""
 
-    reason: str
-    changes_results: bool
+    layer: str  # the name of its class, or nothing if the factory is the reason
+    reason: str  # a clause
+    cure: str  # whole sentences
 
 
-Result: TypeAlias = bytes | Failure | NeedsOwnProcess  # of one env; bytes are a pickle
+Result: TypeAlias = bytes | Failure | Doubt  # of one env; bytes are a pickle
 
 
 class Attach(NamedTuple):

@@ -88,7 +88,7 @@ def has_hooks(layer: object) -> bool:
     return all(callable(getattr(type(layer), name, None)) for name in ("save_state", "load_state"))
 
 
-def layers_of(env: object) -> list[Any]:
+def layers_of(env: object, beneath_hooks: bool = False) -> list[Any]:
     """Return an env and all that it wraps, outermost first. Hooks speak for what is beneath."""
     found, waiting = {}, [env]
     while waiting:
@@ -96,7 +96,7 @@ def layers_of(env: object) -> list[Any]:
         if id(layer) in found or not all(hasattr(type(layer), x) for x in ("step", "reset")):
             continue
         found[id(layer)] = layer
-        for name in () if has_hooks(layer) else _LINKS:
+        for name in () if has_hooks(layer) and not beneath_hooks else _LINKS:
             with contextlib.suppress(Exception):
                 inner = object.__getattribute__(layer, name)
                 waiting += reversed(inner) if type(inner) is list else [inner]

@@ -26,15 +26,6 @@ from shmvec._data.trees import Array
 from shmvec._group.building import has_hooks
 
 
-def callers_entropy() -> Entropy:
-    """Return a number for each generator that follows from its state, and leave that as it is."""
-    torch = sys.modules.get("torch")
-    states = *positions(), torch.initial_seed() if torch else random.SystemRandom().random()
-    digests = (hashlib.blake2b(pickle.dumps(state), digest_size=16).digest() for state in states)
-    python, numpy, of_torch = (int.from_bytes(digest, "little") for digest in digests)
-    return Entropy(python, numpy, of_torch, type(np.random.mtrand.get_bit_generator()))
-
-
 def positions() -> tuple[object, bytes]:
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 

@@ -18,6 +18,7 @@ from shmvec._data.messages import (
     Answer,
     Attach,
     Build,
+    Doubt,
     Entropy,
     Grace,
     Query,
@@ -38,7 +39,7 @@ from shmvec._group.awaiting import Awaited, refuse_coroutines
 from shmvec._group.host import Host
 from shmvec._group.loop import Loop
 from shmvec._group.member import LostEpisode, Member, Unbuilt
-from shmvec._group.sharing import SharingWatch
+from shmvec._group.self_contained import doubt_about
 from shmvec._group.wait_probe import WaitProbe
 
 _log = logging.getLogger("shmvec")
@@ -56,10 +57,10 @@ class Group:
         self._streams: Streams | None = None
         if len(env_ids) > 1 and not host.is_callers:
             self._streams = generators.new_streams(host.core, len(env_ids))
-        self._sharing: SharingWatch | None = None
         self._pickled_factories: dict[int, bytes | None] = {}
         self.is_threaded = host.tether is not None
         self.shares_generators = self.is_threaded or host.is_callers  # the global ones
+        self.is_alone = len(env_ids) == 1 and not self.shares_generators  # in its process
         self.checked_kinds, self.core = host.checked_kinds, host.core
         self._request_id = 0
         self.loop: Loop
@@ -79,8 +80,6 @@ class Group:
         stepper.quota, waiting = self._probe.stop()
         if waiting is not None:
             self._host.publish(Waiting(waiting))
-        if self._sharing is not None:
-            self._sharing.after_step()
         return reply
 
     def is_cancelled(self) -> bool:
@@ -118,8 +117,6 @@ class Group:
                 return self.loop.reset(request)
             case RunFunction():
                 results = self._call(request)
-                if self._sharing is not None:
-                    self._sharing.after_call()
             case RunOnGroup(request_id, env_ids, function, arguments, shared):
                 self._request_id = request_id
                 results = function(self, [self._members[x] for x in env_ids], arguments, shared)
@@ -147,12 +144,6 @@ class Group:
 
     def _build(self, request: Build) -> list[Result]:
         results: list[Result] = []
-        factories, watch = self._host.factories, None
-        if len(self._members) > 1 and request.entropy:
-            watch = SharingWatch(factories.kept() if factories else [])
-        need = factories.obstacle() if factories else None
-        if need and request.may_regroup:
-            return [need]
         distinct: dict[bytes, bytes] = {}  # equal descriptions then pickle as one
         # Unpickling a class resets its attributes, so do all of it before any env exists.
         makers = []
@@ -171,18 +162,17 @@ class Group:
                     add_note(error, building.ONE_PER_PROCESS_HINT)
                 return [*results, Failure(member.env_id, "construction", error)]
             results.append(distinct.setdefault(data, data))
-            if watch is not None and not (need and need.changes_results):
-                need = watch.after_build(member.env, make) or need
-                if need and request.may_regroup:
-                    break
-        self._sharing = None if need and need.changes_results else watch
-        return results if need is None else [*results, need]
+            if request.judges and (doubt := _doubt_about(member.env)):
+                return [*results, doubt]
+        obstacle = self._host.factories and self._host.factories.obstacle()
+        return [*results, obstacle] if obstacle else results
 
     def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
         self._mark[0] = activity.mark_of(activity.BUILD, env_id)
         self._pickled_factories[env_id] = pickled
         if pickled is None and self._host.factories is not None:
-            return building.load_factory(self._host.factories.factory, env_id)
+            load = functools.partial(self._host.factories.factory, copied=self._host.is_crowded)
+            return building.load_factory(load, env_id)
         return building.load_factory(pickling.loads, pickled)
 
     def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:
@@ -285,6 +275,13 @@ class Group:
                 _log.warning("env %d raised while closing", member.env_id, exc_info=True)
         if not isinstance(env, Unbuilt):
             self._host.states[member.env_id - self._first_id] = 0
+
+
+def _doubt_about(env: object) -> Doubt | None:
+    layers = building.layers_of(env, beneath_hooks=True)
+    if getattr(env, "render_mode", None) == "human":
+        return Doubt("", 'render_mode="human" needs a window for each', "")
+    return doubt_about(layers)
 
 
 def _close_env(env: Any, driver: object) -> None:

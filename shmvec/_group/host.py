@@ -7,19 +7,17 @@ from typing import Any, NamedTuple, Protocol
 
 from shmvec._core import Core
 from shmvec._data.info_schema import InfoSchema
-from shmvec._data.messages import NeedsOwnProcess, Reply
+from shmvec._data.messages import Doubt, Reply
 from shmvec._data.ring import Buffer
 from shmvec._group.awaiting import Tether
 
 
 class Factories(Protocol):
-    def factory(self, env_id: int) -> Callable[[], Any]: ...
+    def factory(self, env_id: int, copied: bool) -> Callable[[], Any]:
+        """Return an env's factory, or a fresh copy of it with all that it captures."""
 
-    def obstacle(self) -> NeedsOwnProcess | None:
+    def obstacle(self) -> Doubt | None:
         """Return why envs that share a process would share what their factories capture."""
-
-    def kept(self) -> list[object]:
-        """Return what their copies refer to, and so share."""
 
     def after_build(self) -> None: ...
 
@@ -33,6 +31,7 @@ class Host(NamedTuple):
     schemas: dict[tuple[object, ...], InfoSchema | None]
     checked_kinds: set[object]  # of env, that have passed a snapshot's check
     is_callers: bool = False  # whether the process is, and with it the global generators
+    is_crowded: bool = False  # whether the process has several envs
     streams: bool = False  # whether `publish` delivers at once
     map_ring: Callable[[], Buffer | None] = lambda: None
     factories: Factories | None = None  # of the whole pool, where they are here already

@@ -253,7 +253,7 @@ class ThreadedGroup:
             case Build():
                 self._seed(request.entropy, 0)
                 pairs = zip(self._env_ids, request.factories, strict=True)
-                return [(each, Build(request.id, [own], None, False)) for each, own in pairs]
+                return [(each, Build(request.id, [own], None)) for each, own in pairs]
             case Revive():
                 self._seed(request.entropy, request.revivals[0].rebuilds)
                 return [(own.env_id, Revive(request.id, [own], None)) for own in request.revivals]

@@ -22,7 +22,7 @@ from shmvec._data.faithful import (
     reduce_function,
     tie_to_other_processes,
 )
-from shmvec._data.messages import NeedsOwnProcess
+from shmvec._data.messages import Doubt
 from shmvec._errors import from_signal_handler
 from shmvec._inherit.array_file import LARGE_BYTES, ArrayFile, Place
 from shmvec._inherit.survey import Survey, codes_in, names_in
@@ -39,8 +39,6 @@ _MOST_ARRAY_BYTES = 1 << 30
 
 
 class Captures:
-    """`captures[env_id]` is that env's factory, or a fresh copy of it."""
-
     def __init__(
         self,
         factories: Sequence[Factory],
@@ -48,22 +46,22 @@ class Captures:
         arrays: ArrayFile,
         may_regroup: bool,
     ) -> None:
-        """The envs in `sharing` share their process with others."""
-        self.obstacle: NeedsOwnProcess | None = None  # why the rule cannot be kept for them
-        self.kept: list[object] = []
+        """The envs in `sharing` may share their process with others."""
+        self.obstacle: Doubt | None = None  # why the rule cannot be kept for them
+        self._kept: list[object] = []
         self._factories, self._arrays = factories, arrays
         self._numbers: dict[int, int] = {}
         self._packed: dict[int, bytes] = {}  # by the factory's `id`
-        self._sharing = frozenset(sharing)
+        self._originals: list[object] = []  # so that no other object gets their `id`
         self._budget = (
             _WORTH_A_PROCESS_BYTES if may_regroup else _MOST_BYTES // max(len(sharing), 1)
         )
         if distinct := {id(factories[env_id]): factories[env_id] for env_id in sharing}:
             self._pack_all(distinct, may_regroup)
 
-    def __getitem__(self, env_id: int) -> Factory:
+    def factory(self, env_id: int, copied: bool) -> Factory:
         factory = self._factories[env_id]
-        if env_id not in self._sharing or id(factory) not in self._packed:
+        if not copied or id(factory) not in self._packed:
             return factory
         read, copies = self._arrays.reader(), {}
 
@@ -71,19 +69,20 @@ class Captures:
             if isinstance(reference, Place):
                 return read(reference)
             if reference < 0 and reference not in copies:
-                copies[reference] = copy.copy(self.kept[~reference])
-            return self.kept[reference] if reference >= 0 else copies[reference]
+                copies[reference] = copy.copy(self._kept[~reference])
+            return self._kept[reference] if reference >= 0 else copies[reference]
 
         return pickling.loads(self._packed[id(factory)], resolve)  # type: ignore[no-any-return]
 
-    def keep(self, obj: object) -> int:
+    def keep(self, obj: object, as_it_is_now: bool = False) -> int:
         if id(obj) not in self._numbers:
-            self._numbers[id(obj)] = len(self.kept)
-            self.kept.append(obj)
+            self._numbers[id(obj)] = len(self._kept)
+            self._originals.append(obj)
+            self._kept.append(copy.copy(obj) if as_it_is_now else obj)
         return self._numbers[id(obj)]
 
     def note_obstacle(self, problem: str) -> None:
-        self.obstacle = self.obstacle or NeedsOwnProcess(f"what a factory captures {problem}", True)
+        self.obstacle = self.obstacle or Doubt("", f"what a factory captures {problem}", "")
 
     def _pack_all(self, factories: dict[int, Factory], may_regroup: bool) -> None:
         staying, private = set(script.module_objects()), _ScriptCaptures(list(factories.values()))
@@ -181,7 +180,8 @@ class _Copier(FaithfulPickler):
             return keep(obj)
         if kind in _CONTAINERS and len(obj) > 1000:
             items = (*obj, *obj.values()) if kind is dict else obj
-            return ~keep(obj) if _ATOMS.issuperset(map(type, items)) else None
+            if _ATOMS.issuperset(map(type, items)):  # the first env may get the original
+                return ~keep(obj, as_it_is_now=True)
         return None
 
     def reducer_override(self, obj: Any) -> Any:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shmvec._data.failures import add_note
-from shmvec._data.messages import NeedsOwnProcess
 from shmvec._errors import FactoryNotPortableError, ShmvecError, from_signal_handler, lost_envs
 from shmvec._inherit import forking
 from shmvec._inherit.inheritance import Start
@@ -62,15 +61,6 @@ def start_by_default(
         undo(started)
         raise
     return started
-
-
-def warn_of_sharing(need: NeedsOwnProcess, num_envs: int) -> None:
-    warnings.warn(
-        f"Several envs share each worker, but {need.reason}. That can change their results. "
-        f"Pass num_workers={num_envs} to give each env a process of its own.",
-        RuntimeWarning,
-        stacklevel=8,
-    )
 
 
 def _warn_of_fork(reason: str) -> None:

@@ -15,8 +15,6 @@ import sys
 import threading
 from pathlib import Path
 
-from shmvec._group.sharing import open_files
-
 # No child ever waits for these: by the module of a Python thread's class, or a native one's name.
 _HARMLESS_CLASSES = ("tqdm._monitor",)
 _HARMLESS_NAMES = ("SDL", "jemalloc_bg_thd")
@@ -36,7 +34,7 @@ def hazard() -> str | None:
     harmless = [x for x in threading.enumerate() if type(x).__module__ in _HARMLESS_CLASSES]
     if sys._current_frames().keys() - {threading.get_ident(), *(x.ident for x in harmless)}:
         return "another Python thread is running"
-    for target in open_files():
+    for target in _open_files():
         if target.startswith(_DEVICES):
             return f"a GPU is in use ({target})"
     if "mpi4py.MPI" in sys.modules:
@@ -73,6 +71,15 @@ def _run_fork_handlers() -> None:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGKILL)  # it may be stuck already
             os.waitpid(pid, 0)
+
+
+def _open_files() -> list[str]:
+    targets = []
+    with contextlib.suppress(OSError):
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                targets.append(os.readlink(f"/proc/self/fd/{name}"))
+    return targets
 
 
 def _other_threads(known: set[int | None]) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shmvec._data import pickling, script
-from shmvec._data.messages import NeedsOwnProcess
+from shmvec._data.messages import Doubt
 from shmvec._errors import FactoryNotPortableError
 from shmvec._inherit.array_file import ArrayFile
 from shmvec._inherit.captures import Captures, Factory
@@ -35,6 +35,7 @@ class Inheritance:
     def __init__(
         self, factories: Sequence[Factory], groups: list[range], start: Start, arrays: int
     ) -> None:
+        """`groups` are those of the envs if they come to share processes."""
         survey = Survey({id(each): each for each in factories}.values())
         self._start, self._arrays = start, ArrayFile(arrays)
         self._sharing = [env_id for group in groups if len(group) > 1 for env_id in group]
@@ -72,16 +73,13 @@ class Inheritance:
                 self._error = error
         pickling.known_objects[:] = self._classes
 
-    def factory(self, env_id: int) -> Factory:
+    def factory(self, env_id: int, copied: bool) -> Factory:
         if self._error is not None:
             raise self._error
-        return self._captures[env_id]
+        return self._captures.factory(env_id, copied)
 
-    def obstacle(self) -> NeedsOwnProcess | None:
+    def obstacle(self) -> Doubt | None:
         return None if self._error else self._captures.obstacle
-
-    def kept(self) -> list[object]:
-        return [] if self._error else self._captures.kept
 
     def after_build(self) -> None:
         if self._transfer is not None:

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from shmvec._data.messages import MAX_ENVS
 from shmvec._errors import ShmvecError, is_number, name_envs
 from shmvec._transport.ray_options import RayBackend
@@ -28,6 +30,7 @@ class PoolOptions:
     context: str | None = None
     max_concurrency: int | None = None
     threaded: Threaded = False
+    self_contained: bool | None = None
 
     def __post_init__(self) -> None:
         if sys.platform == "win32":
@@ -42,6 +45,12 @@ class PoolOptions:
             raise ValueError(f"context must be one of {_CONTEXTS}, not {self.context!r}")
         if self.threaded not in (True, False, "loop"):
             raise ValueError(f"threaded must be True, False or 'loop', not {self.threaded!r}")
+        if not (self.self_contained is None or isinstance(self.self_contained, bool | np.bool_)):
+            raise ValueError(
+                f"self_contained must be True, False or None, not {self.self_contained!r}"
+            )
+        if self.self_contained is not None:
+            object.__setattr__(self, "self_contained", bool(self.self_contained))
         timeout = self.step_timeout
         if timeout is not None and not (is_number(timeout) and timeout > 0):
             raise ValueError(f"step_timeout must be a positive number of seconds, not {timeout!r}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -11,12 +10,11 @@ from typing import Any, NamedTuple
 from shmvec import _core
 from shmvec._data import pickling
 from shmvec._data.failures import Failure, combine
-from shmvec._data.messages import NOT_FORKED, Build, Grace, NeedsOwnProcess
-from shmvec._errors import FactoryNotPortableError, ResourceError, from_signal_handler
+from shmvec._data.messages import NOT_FORKED, Build, Grace
+from shmvec._errors import FactoryNotPortableError, from_signal_handler
 from shmvec._group.building import Description
-from shmvec._group.generators import callers_entropy
-from shmvec._group.sharing import global_simulator
 from shmvec._inherit import fallback
+from shmvec._inherit.entropy import for_new_pool
 from shmvec._inherit.inheritance import Start
 from shmvec._pool.history import History
 from shmvec._pool.inbox import Inbox
@@ -58,40 +56,16 @@ def start(factories: Sequence[Factory], options: PoolOptions) -> Started:
     )
 
 
-class _NeedsOwnProcessError(Exception):
-    pass
-
-
 class _NotForkedError(Exception):
     pass
 
 
 def _start_grouped(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Started:
-    """Start with the default groups, and again with an env in each if the envs need that."""
-    is_default = options.num_workers is None and options.backend == "shm" and not options.threaded
-    way = way._replace(may_regroup=is_default and _has_room_for(len(factories)))
-    while True:
-        try:
-            if way.may_regroup and (need := global_simulator()):
-                raise _NeedsOwnProcessError(need.reason)
-            return _start(factories, options, way)
-        except _NeedsOwnProcessError as error:
-            _log.info("Giving each env a process of its own, because %s.", str(error))
-            options = dataclasses.replace(options, num_workers=len(factories))
-            way = way._replace(may_regroup=False)
-        except _NotForkedError:
-            _log.info("Each worker imports the envs' modules itself, as that starts threads.")
-            way = way._replace(preloads=False)
-
-
-def _has_room_for(num_workers: int) -> bool:
-    from shmvec._transport.shm import system, wiring  # cannot be imported on Windows
-
     try:
-        wiring.check_room(num_workers, system.Features.detect())
-    except ResourceError:
-        return False
-    return True
+        return _start(factories, options, way)
+    except _NotForkedError:
+        _log.info("Each worker imports the envs' modules itself, as that starts threads.")
+        return _start(factories, options, way._replace(preloads=False))
 
 
 def _start(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Started:
@@ -102,10 +76,10 @@ def _start(factories: Sequence[Factory], options: PoolOptions, way: Start) -> St
         transport.start()
         if options.max_concurrency and options.max_concurrency < len(transport.groups):
             transport = Throttle(transport, options.max_concurrency)
-        entropy = None if transport.in_process else callers_entropy()
+        entropy = None if transport.in_process else for_new_pool()
         ledger, history = Ledger(transport.core, transport.groups), History(pickled, entropy)
         inbox = Inbox(transport, ledger, history)
-        build = Build(ledger.new_id(), (), entropy, way.may_regroup)
+        build = Build(ledger.new_id(), (), entropy)
         shares = [pickled[group.start : group.stop] for group in transport.groups]
         ledger.ask({worker: build._replace(factories=own) for worker, own in enumerate(shares)})
         for worker, request in ledger.asked.items():
@@ -161,9 +135,6 @@ def _await_descriptions(
     seen, since = None, monotonic()
     while ledger.asked:
         inbox.absorb(transport.poll(ledger.table, way.patience and 0.25, 1, False), 0)
-        for own in answers.values() if way.may_regroup else ():
-            if isinstance(own[-1], NeedsOwnProcess):
-                raise _NeedsOwnProcessError(own[-1].reason)
         if failures := [x for own in answers.values() for x in own if isinstance(x, Failure)]:
             raise combine(failures)
         if ledger.deaths:
@@ -174,8 +145,6 @@ def _await_descriptions(
             elif monotonic() > since + way.patience:
                 raise fallback.StuckForkError
     results = [each for _, own in sorted(answers.items()) for each in own]
-    for need in [x for x in results if isinstance(x, NeedsOwnProcess) and x.changes_results][:1]:
-        fallback.warn_of_sharing(need, len(ledger.everyone))
     pickled = [each for each in results if isinstance(each, bytes)]
     ledger.take_answers()
     distinct = {data: pickling.loads(data) for data in set(pickled)}

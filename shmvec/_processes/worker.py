@@ -59,6 +59,7 @@ def run_worker(
     server = Server(wiring, worker, generation, control)
     host = Host(
         *(wiring.core, server.port.publish, block.states, {}, {}, set()),
+        is_crowded=len(wiring.wires[worker].env_ids) > 1,
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
         factories=factories,

@@ -29,14 +29,11 @@ class _AsTheyAre:
     def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
         self._factories = factories
 
-    def factory(self, env_id: int) -> Callable[[], Any]:
+    def factory(self, env_id: int, copied: bool) -> Callable[[], Any]:
         return self._factories[env_id]
 
     def obstacle(self) -> None:
         return None
-
-    def kept(self) -> list[object]:
-        return []
 
     def after_build(self) -> None:
         pass

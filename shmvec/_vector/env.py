@@ -68,13 +68,15 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         observation_mode: "same", "different", or a (batched, single) pair of spaces.
         autoreset_mode: An `AutoresetMode` or its value.
         max_concurrency: The most envs that may be inside `step` or `reset` at once.
-        num_workers: Processes to spread the envs over. By default one for each usable core, and
-            never more than one for each env. With 0, the envs run in this process.
+        num_workers: Processes to spread the envs over. By default one for each usable core if the
+            envs are self-contained, and else one for each env. With 0, they run in this process.
         backend: "shm", "ray" or a `RayBackend`.
         on_error: "raise", or "restart" to rebuild an env that crashed and go on.
         step_timeout: Seconds after which one env's step or reset counts as hung.
         threaded: Give each env a thread of its own inside its worker, for envs that mostly wait.
             With "loop", a worker's envs are tasks on one event loop.
+        self_contained: Whether the envs change nothing but their own attributes, and so may share
+            a process and be saved as they are. By default, only those that are known to.
     """
 
     def __init__(
@@ -94,6 +96,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         on_error: str = "raise",
         step_timeout: float | None = None,
         threaded: Threaded = False,
+        self_contained: bool | None = None,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -104,7 +107,8 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         env_fns = listed(env_fns)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         options = PoolOptions(
-            num_workers, backend, on_error, step_timeout, context, max_concurrency, threaded
+            *(num_workers, backend, on_error, step_timeout, context, max_concurrency, threaded),
+            self_contained,
         )
         self._pool = Pool(env_fns, options)  # the first attribute, as it says why copying fails
         self.env_fns = env_fns
@@ -389,8 +393,8 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the envs and end the workers. It is safe to repeat.
 
-        By default each env has 60 s for its own `close`, and one that is stuck in other work has
-        2.5 s. A `timeout` is for all of it, and `terminate` allows no time.
+        By default an env's own `close` may go on until it makes no progress for 60 s, and an env
+        in other work has 2.5 s. A `timeout` is for all of it, and `terminate` allows no time.
         """
         if hasattr(self, "_pool"):
             super().close(timeout=timeout, terminate=terminate)

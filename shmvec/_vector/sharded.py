@@ -64,6 +64,7 @@ class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
         on_error: str = "raise",
         step_timeout: float | None = None,
         threaded: Threaded = False,
+        self_contained: bool | None = None,
     ) -> None:
         factories = listed(vector_env_fns)
         shards = [self._in_worker(x) if callable(x) else x for x in factories]
@@ -76,6 +77,7 @@ class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
             on_error=on_error,
             step_timeout=step_timeout,
             threaded=threaded,
+            self_contained=self_contained,
         )
         self.env_fns = factories
 

@@ -25,15 +25,22 @@ with needing_extra("ding", "ding"):
 
 __all__ = ["PoolEnvManager"]
 
-_POOL_KEYWORDS = ("num_workers", "backend", "on_error", "step_timeout", "threaded")
+_POOL_KEYWORDS = (
+    "num_workers",
+    "backend",
+    "on_error",
+    "step_timeout",
+    "threaded",
+    "self_contained",
+)
 
 
 class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     """DI-engine's env manager, for a list of its `BaseEnv` factories or for `cfg.env_id`.
 
     With `batch_size` (or `wait_num`) below the env count, `step` returns the first that many to be
-    ready. `num_workers`, `backend`, `on_error`, `step_timeout` and `threaded` may be keywords or in
-    `cfg`.
+    ready. `num_workers`, `backend`, `on_error`, `step_timeout`, `threaded` and `self_contained` may
+    be keywords or in `cfg`.
     """
 
     config: ClassVar[dict[str, Any]] = {
@@ -47,6 +54,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         "on_error": "raise",
         "step_timeout": None,
         "threaded": False,
+        "self_contained": None,
     }
 
     def __init__(
@@ -71,11 +79,10 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         self._env_num = size = len(self._env_fn)
         self._batch_size = min(config["batch_size"] or config.get("wait_num") or size, size)
         check_count("batch_size", self._batch_size, minimum=1)
-        workers, backend, on_error, timeout, threaded = (config[name] for name in _POOL_KEYWORDS)
-        timeout = timeout and max(timeout, config.get("reset_timeout") or 0)
-        self._options = PoolOptions(
-            workers, backend, on_error, timeout, config["context"], None, threaded
-        )
+        chosen = {name: config[name] for name in ("context", *_POOL_KEYWORDS)}
+        if timeout := chosen["step_timeout"]:
+            chosen["step_timeout"] = max(timeout, config.get("reset_timeout") or 0)
+        self._options = PoolOptions(**chosen)
         self._episode_num = config["episode_num"]
         self._seeds: dict[int, int | None] = {}
         self._action_seed: int | None = None  # for `action_space`, once it is first read

@@ -55,6 +55,7 @@ def make_gymnasium(
     on_error: str = "raise",
     step_timeout: float | None = None,
     threaded: Threaded = False,
+    self_contained: bool | None = None,
     **options: Any,
 ) -> _EnvPool:
     """Make a pool with EnvPool's API.
@@ -65,7 +66,8 @@ def make_gymnasium(
         batch_size: Rows for each `recv`. 0 means all the envs, in lock-step.
         num_threads: Another name for `num_workers`. 0 means the default.
         seed: Env i starts with `seed + i`, or with `seed[i]`.
-        num_workers, backend, on_error, step_timeout, threaded: As for `shmvec.AsyncVectorEnv`.
+        num_workers, backend, on_error, step_timeout, threaded, self_contained: As for
+            `shmvec.AsyncVectorEnv`.
         **options: `max_episode_steps`, EnvPool's Atari options, or the env's own arguments.
     """
     check_num_envs(num_envs)
@@ -81,7 +83,14 @@ def make_gymnasium(
     return _EnvPool(
         _tasks.resolve(task_id, options),
         config | {"num_threads": num_threads, "seed": seed},
-        PoolOptions(workers, backend, on_error, step_timeout, threaded=threaded),
+        PoolOptions(
+            workers,
+            backend,
+            on_error,
+            step_timeout,
+            threaded=threaded,
+            self_contained=self_contained,
+        ),
     )
 
 

@@ -49,11 +49,19 @@ class SubprocVecEnv(SnapshotVecEnv):
         on_error: str = "raise",
         step_timeout: float | None = None,
         threaded: Threaded = False,
+        self_contained: bool | None = None,
     ) -> None:
         self.waiting = False
         self.closed = False
         options = PoolOptions(
-            num_workers, backend, on_error, step_timeout, start_method, None, threaded
+            num_workers,
+            backend,
+            on_error,
+            step_timeout,
+            start_method,
+            None,
+            threaded,
+            self_contained,
         )
         factories = [functools.partial(_in_worker.as_gymnasium, each) for each in env_fns]
         self._pool = Pool(factories, options)

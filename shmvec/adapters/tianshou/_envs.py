@@ -88,6 +88,7 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         on_error: str = "raise",
         step_timeout: float | None = None,
         threaded: Threaded = False,
+        self_contained: bool | None = None,
     ) -> None:
         size = len(env_fns)
         if (
@@ -99,7 +100,9 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         method = context.get_start_method() if hasattr(context, "get_start_method") else context
         self._pool = pool = Pool(
             env_fns,
-            PoolOptions(num_workers, backend, on_error, step_timeout, method, None, threaded),
+            PoolOptions(
+                num_workers, backend, on_error, step_timeout, method, None, threaded, self_contained
+            ),
         )
         with pool.closed_on_error():
             first = pool.descriptions[0]

@@ -1,0 +1,135 @@
+"""Which envs are known to be self-contained, and so may share a process and be saved as they are.
+
+A layer is self-contained if all that it changes is in its own attributes, or in the global `random`
+and `numpy.random`. It is known to be if its class says so, or if it is listed here and holds no
+code from elsewhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import types
+from collections.abc import Sequence
+from typing import Final
+
+from gymnasium.envs.registration import EnvSpec
+
+from shmvec._data.messages import Doubt
+
+# Modules and packages. Each entry has a test that compares it with a process for each env.
+LISTED: Final = (
+    "gymnasium.envs.box2d",
+    "gymnasium.envs.classic_control",
+    "gymnasium.envs.mujoco",
+    "gymnasium.envs.toy_text",
+    "gymnasium.vector.sync_vector_env",
+    "gymnasium.wrappers.atari_preprocessing",
+    "gymnasium.wrappers.common",
+    "gymnasium.wrappers.stateful_action",
+    "gymnasium.wrappers.stateful_observation",
+    "gymnasium.wrappers.stateful_reward",
+    "gymnasium.wrappers.transform_action",
+    "gymnasium.wrappers.transform_observation",
+    "gymnasium.wrappers.transform_reward",
+    "ale_py.env",
+    "minigrid.envs",
+    "minigrid.wrappers",
+    "pettingzoo.utils.conversions",
+    "pettingzoo.utils.wrappers",
+    "stable_baselines3.common.atari_wrappers",
+    "stable_baselines3.common.monitor",
+    "shmvec",
+)
+# What those are built from.
+_OWN_PACKAGES = {name.partition(".")[0] for name in LISTED} | {"Box2D", "mujoco", "numpy", "pygame"}
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None), EnvSpec})  # a spec only describes
+_CONTAINERS = frozenset({list, tuple, dict})
+
+
+def doubt_about(layers: Sequence[object]) -> Doubt | None:
+    """Return why the first of an env's layers that is not known to be self-contained is not."""
+    seen = set(map(id, layers))
+    for layer in layers:
+        kind = type(layer)
+        name, is_listed = kind.__name__, _is_listed(kind.__module__)
+        if "self_contained" in vars(kind) and _says_so(layer):
+            continue
+        if "self_contained" in vars(kind) or not is_listed:
+            return Doubt(
+                name,
+                f"{name} is not known to be self-contained",
+                f"If it is, add `self_contained = True` to the class {name}, or pass "
+                "self_contained=True. shmvec.check can tell.",
+            )
+        if (code := _patch_of(kind, seen) or _foreign_code_in(layer, seen)) is not None:
+            return Doubt(
+                name,
+                f"{name} holds {code}, which is not known to be self-contained",
+                "If it is, pass self_contained=True. shmvec.check can tell.",
+            )
+    return None
+
+
+def _says_so(layer: object) -> bool:
+    """The class's word may be a property, and an instance may take it back."""
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(layer, "self_contained") is True
+    return False
+
+
+def _is_listed(module: str) -> bool:
+    return f"{module}.".startswith(tuple(f"{name}." for name in LISTED))
+
+
+def _patch_of(kind: type, seen: set[int]) -> str | None:
+    """Return a function from elsewhere that has been put into a listed class."""
+    for cls in kind.__mro__:
+        if id(cls) in seen or _package_of(cls) not in _OWN_PACKAGES:
+            continue
+        seen.add(id(cls))
+        for value in vars(cls).values():
+            if type(value) is types.FunctionType and _is_foreign(value):
+                return _name_of(value)
+    return None
+
+
+def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
+    """Not through `vars`, which gives the layer a real dict, and so slows each of its steps."""
+    waiting = gc.get_referents(layer)
+    while waiting:
+        found = waiting.pop()
+        kind = type(found)
+        if kind in _ATOMS or id(found) in seen or issubclass(kind, types.ModuleType):
+            continue
+        seen.add(id(found))
+        if kind in _CONTAINERS:
+            waiting += gc.get_referents(found)
+            continue
+        code = found if kind is types.FunctionType or issubclass(kind, type) else kind
+        if _is_foreign(code):
+            return _name_of(code)
+        if kind is types.FunctionType:
+            waiting += found.__closure__, found.__defaults__, found.__kwdefaults__
+        elif code is kind:
+            waiting += gc.get_referents(found)
+    return None
+
+
+def _is_foreign(code: type | types.FunctionType) -> bool:
+    package = _package_of(code)
+    if package == "ctypes":  # its objects are another library's functions and memory
+        return True
+    return package not in _OWN_PACKAGES and package not in sys.stdlib_module_names
+
+
+def _package_of(code: type | types.FunctionType) -> str:
+    """A function's own `__module__` may be borrowed, as by `functools.wraps`."""
+    if isinstance(code, type):
+        return str(getattr(code, "__module__", "builtins")).partition(".")[0]  # SWIG's have none
+    return str(code.__globals__.get("__name__")).partition(".")[0]
+
+
+def _name_of(code: type | types.FunctionType) -> str:
+    return f"the {'class' if isinstance(code, type) else 'function'} {code.__qualname__}"
