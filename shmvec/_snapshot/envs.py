@@ -16,23 +16,19 @@ from shmvec._group import activity, generators
 from shmvec._group.building import has_hooks, layers_of
 from shmvec._group.group import Group
 from shmvec._group.member import LostEpisode, Member
-from shmvec._snapshot import check, layers
+from shmvec._snapshot import layers, refusal
 from shmvec._snapshot.layers import Entry
 from shmvec._snapshot.pickler import BlobReader
 from shmvec._snapshot.stored import Blobs
 
-_CURE = (
-    "Give it the methods save_state() and load_state(state), or wrap it in "
-    "shmvec.wrappers.Replayable."
-)
-_one_at_a_time = threading.RLock()  # envs on threads share the blobs and the checks
+_one_at_a_time = threading.RLock()  # envs on threads share the blobs
 
 
 @dataclasses.dataclass
 class Saving:
     """What one worker's part of a snapshot shares."""
 
-    checks: bool
+    self_contained: bool | None  # the user's word for all envs
     blobs: Blobs = dataclasses.field(default_factory=Blobs)
     sent: set[bytes] = dataclasses.field(default_factory=set)
 
@@ -46,12 +42,13 @@ class Loading(NamedTuple):
     is_a_resume: bool  # of the whole pool
 
 
-def save(group: Group, members: list[Member], settings: list[Any], saving: Saving) -> list[Result]:
+def save(group: Group, members: list[Member], parts: list[Any], saving: Saving) -> list[Result]:
     """Return each env's recipe, the keys of its blobs, and those blobs that are new."""
     results: list[Result] = []
-    for member, own in zip(members, settings, strict=True):
+    for member, (built, own) in zip(members, parts, strict=True):
         group.enter(member, activity.CALL)
         try:
+            refusal.require_self_contained(member.env, built, saving.self_contained)
             with _one_at_a_time:
                 saving.blobs.used = set()
                 recipe = _save_one(group, member, own, saving)
@@ -81,16 +78,17 @@ def _failure(member: Member, operation: str, problem: str, cause: Exception) -> 
     if from_signal_handler(cause):
         raise cause
     text = str(cause) if isinstance(cause, SnapshotError) else repr(cause)
-    ending = _CURE if operation == "snapshot" else "It needs a reset."
-    error = SnapshotError(f"env {member.env_id} {problem}: {text}. {ending}")
+    if operation == "restore":
+        text += ". It needs a reset."
+    elif isinstance(cause, layers.UnsavedError):
+        text += f". To save it, {refusal.HOOKS}."
+    error = SnapshotError(f"env {member.env_id} {problem}: {text}")
     error.__cause__ = cause
     return Failure(member.env_id, operation, error)
 
 
 def _save_one(group: Group, member: Member, settings: Any, saving: Saving) -> list[bytes]:
     lost = member.driver if isinstance(member.driver, LostEpisode) else None
-    if lost is not None:
-        lost.start_early()  # so that hooks see an env that has been reset
     own = layers_of(member.env)
     beside = {
         "row": group.loop.writer.latest(member),
@@ -101,10 +99,7 @@ def _save_one(group: Group, member: Member, settings: Any, saving: Saving) -> li
         "generators": None if group.is_threaded else generators.save(),
     }
     entries = layers.entries_of(own, group.awaited) + [Entry(-1, *each) for each in beside.items()]
-    recipe = layers.dump(entries, own, saving.blobs)
-    if saving.checks:
-        check.once_for_its_kind(group, member)
-    return recipe
+    return layers.dump(entries, own, saving.blobs)
 
 
 def _load_one(group: Group, member: Member, part: Loading, reader: BlobReader) -> object:

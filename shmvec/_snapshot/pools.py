@@ -27,8 +27,9 @@ def take(pool: Pool, env_ids: list[int], facts: dict[str, object], check: bool) 
     if not env_ids:
         raise ValueError("a snapshot needs at least one env")
     pool.require_at_rest(env_ids)
-    settings = [pool.history.settings_of(env_id) for env_id in env_ids]
-    results = pool.run_on_groups(envs.save, env_ids, settings, lambda _: envs.Saving(bool(check)))
+    parts = [(pool.descriptions[x].layers, pool.history.settings_of(x)) for x in env_ids]
+    said = pool.options.self_contained if check else True
+    results = pool.run_on_groups(envs.save, env_ids, parts, lambda _: envs.Saving(said))
     if faults := [each for each in results if not isinstance(each, bytes)]:
         raise reports.faults(faults, lost=())
     entropy = pool.history.entropy

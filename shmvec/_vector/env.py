@@ -325,7 +325,8 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
     def snapshot(self, env_ids: EnvIds = None, check: bool = True) -> bytes:
         """Return the exact state of some idle envs, by default all.
 
-        With `check`, each kind of env is tried once, by real steps, to see that it comes back.
+        No env is stepped, reset or built. One that is neither known to be self-contained nor has
+        hooks is refused with a `SnapshotError`, unless `check` is False.
         """
         return self._take_snapshot(env_ids, check).to_bytes()
 

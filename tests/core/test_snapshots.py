@@ -50,6 +50,8 @@ def assert_resumes(make, make_other=None, before=(3, 4, 1, 1, 1), after=12):
 
 
 class Noisy(Sampler):
+    self_contained = True
+
     def step(self, action):
         obs, reward, *rest, info = super().step(action)
         info = info if reward < 0.5 else {"number": reward, "grid": np.full(2, reward)}
@@ -205,6 +207,7 @@ def test_a_scripts_classes_in_a_new_process():
         CALM = 1
     UNSET = object()
     class Env(Counter):
+        self_contained = True
         def __init__(self):
             super().__init__()
             self.mood, self.goal, self.bonus = Mood.CALM, UNSET, lambda: self.steps
@@ -248,7 +251,8 @@ def test_hidden_state_is_refused_and_the_env_is_unchanged(options):
     with shmvec.AsyncVectorEnv([Counter, Hidden], **options) as envs:
         envs.reset()
         before = envs.step([0, 0])[1][1]
-        with pytest.raises(shmvec.ShmvecError, match=r"env 1 .*save_state.*Replayable") as caught:
+        cures = r"env 1 .*Hidden.*self_contained.*save_state.*Replayable.*check=False"
+        with pytest.raises(shmvec.SnapshotError, match=cures) as caught:
             envs.snapshot()
         assert caught.value.env_ids == (1,) and envs.step([0, 0])[1][1] == before + 1
         assert envs.snapshot(check=False) and envs.snapshot([0])
@@ -266,15 +270,20 @@ def test_an_attribute_that_does_not_pickle_is_named():
             envs.snapshot()
 
 
-def test_an_action_that_is_rejected_is_no_verdict():
-    class Strict(Counter):
-        def step(self, action):
-            assert action == 0
-            return super().step(action)
+def test_the_pools_word_counts_for_every_layer_above_the_hooks():
+    def limited():
+        return gymnasium.wrappers.TimeLimit(Hooked(), 9)
 
-    with shmvec.AsyncVectorEnv([Strict]) as envs:
+    with shmvec.AsyncVectorEnv([Hidden], self_contained=True) as envs:
         envs.reset()
         assert envs.snapshot()
+    with shmvec.AsyncVectorEnv([limited]) as envs:
+        envs.reset()
+        assert envs.snapshot()
+    with shmvec.AsyncVectorEnv([Hooked, Counter], self_contained=False) as envs:
+        envs.reset()
+        with pytest.raises(shmvec.SnapshotError, match=r"^env 1 .*self_contained=False.*Counter"):
+            envs.snapshot()
 
 
 def test_a_replay_that_goes_astray_is_an_error():
@@ -379,6 +388,8 @@ def test_reset_options_last_through_autoresets_restarts_and_snapshots(mode):
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_restart_mode_goes_on_alike(mode):
     class Crashes(Noisy):
+        self_contained = True
+
         def step(self, action):
             if self.np_random.random() < 0.2:
                 raise OSError

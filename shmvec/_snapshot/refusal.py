@@ -1,0 +1,38 @@
+"""Which envs may be saved by their attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from gymnasium.vector import SyncVectorEnv
+
+from shmvec._errors import SnapshotError
+from shmvec._group.building import has_hooks, layers_of
+from shmvec._group.self_contained import doubt_about
+
+HOOKS = (
+    "give it the methods save_state() and load_state(state), or wrap it in "
+    "shmvec.wrappers.Replayable"
+)
+_ON_YOUR_WORD = "snapshot(check=False) saves its attributes on your word."
+
+
+def require_self_contained(env: object, built: Container[str], said: bool | None) -> None:
+    """Refuse an env unless each layer above its hooks is known to be self-contained.
+
+    `said` is the pool's `self_contained`. `built` names the layers that the factory made: an inner
+    env that came later is the state of the layer that holds it.
+    """
+    if said:
+        return
+    judged = [x for x in layers_of(env) if type(x).__name__ in built and not has_hooks(x)]
+    if judged and said is False:
+        raise SnapshotError(
+            f"the pool has self_contained=False, so the attributes of {type(judged[-1]).__name__} "
+            f"may not be all of its state. Leave that argument out, {HOOKS}. {_ON_YOUR_WORD}"
+        )
+    # These come last, only so that holding them does not count against a layer.
+    spent = [layer.env_fns for layer in judged if isinstance(layer, SyncVectorEnv)]
+    doubt = doubt_about([*judged, *spent, *layers_of(env, beneath_hooks=True)]) if judged else None
+    if doubt is not None and any(type(x).__name__ == doubt.layer for x in judged):
+        raise SnapshotError(f"{doubt.reason}. {doubt.cure} If not, {HOOKS}. {_ON_YOUR_WORD}")
