@@ -12,7 +12,7 @@ from shmvec._vector import batch_rows
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec.wrappers._base import BatchWrapper, layers
+from shmvec.wrappers._base import BatchWrapper, layers, own_rewards_of
 
 
 class CallersLoop:
@@ -22,7 +22,7 @@ class CallersLoop:
         self._envs, self._recorder, self._policy = envs, recorder, policy
         self._core: AsyncVectorEnv = envs.unwrapped
         self._everyone = np.arange(recorder.size)
-        self._own_rewards = np.zeros(recorder.size)
+        self._own_rewards = own_rewards_of(envs)
         # A wrapper's own `process_actions` gets them as the policy gave them, tensors and all.
         self._converts = any(
             type(each).process_actions is not BatchWrapper.process_actions
@@ -33,7 +33,6 @@ class CallersLoop:
     def run(self, batch_size: int | None) -> None:
         core = self._core
         is_off = isinstance(core, ShardedVectorEnv) and core.autoreset_mode.value == "Disabled"
-        core._on_rewards = None if self._envs is core else self._note_own_rewards
         core._pool.holds_resets = not self._recorder.form.has_own_resets
         try:
             if batch_size is None or is_off:  # only a lock-step can reset some rows of a shard
@@ -41,7 +40,7 @@ class CallersLoop:
             else:
                 self._by_first_k(batch_size)
         finally:
-            core._on_rewards, core._pool.holds_resets = None, False
+            core._pool.holds_resets = False
 
     def _in_lock_step(self, resets_by_mask: bool) -> None:
         envs, recorder, core = self._envs, self._recorder, self._core
@@ -55,7 +54,7 @@ class CallersLoop:
                 recorder.note_usual_step(t, form.observations.flatten(obs, "observation"), rewards)
                 continue
             batch = Batch(self._everyone, obs, rewards, terminated, truncated, core._first, infos)
-            ended = recorder.note_steps(t, None, batch, None if envs is core else self._own_rewards)
+            ended = recorder.note_steps(t, None, batch, self._own(batch))
             if ended is not None and not recorder.form.has_own_resets:
                 envs.send_reset(ended)
                 starts = envs.recv()
@@ -92,8 +91,7 @@ class CallersLoop:
             batch = batch_rows.take(tree, batch, (~batch.first).nonzero()[0])
         stepped, ended = batch.env_ids, None
         if len(stepped):
-            own = None if self._envs is self._core else self._own_rewards[stepped]
-            ended = recorder.note_steps(steps[stepped], stepped, batch, own)
+            ended = recorder.note_steps(steps[stepped], stepped, batch, self._own(batch))
             steps[stepped] += 1
         if ended is None or not resets:
             return ids, None
@@ -104,8 +102,8 @@ class CallersLoop:
         plain = self._recorder.note_decision(t, rows, decision)
         return decision.actions if self._converts else plain
 
-    def _note_own_rewards(self, env_ids: Array | slice, rewards: Array) -> None:
-        self._own_rewards = batch_rows.with_rewards(self._own_rewards, 1, env_ids, rewards)
+    def _own(self, batch: Batch) -> Array | None:
+        return None if self._own_rewards is None else self._own_rewards.of(batch)
 
 
 def reset_what_is_over(envs: Any) -> tuple[Array, Batch]:

@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
+from shmvec._data.trees import Array
 from shmvec._errors import ShmvecError, StepTimeoutError, WorkerDiedError, was_restarted
 from shmvec._vector.batch import Batch, Transitions
 from shmvec._vector.batch_rows import alike, as_numpy, lost_rows
@@ -27,11 +28,11 @@ class EpisodeResult:
     """How one episode of one sample went.
 
     Attributes:
-        episode_return: A number, or with reward arrays an array.
+        episode_return: The sum of the env's own rewards: a number, or with reward arrays an array.
         info: That of its last step.
         error: If it failed, the error's type, message and traceback. The return and the length are
             then those so far.
-        steps: Its `Transitions`, from `evaluate(keep_steps=True)`.
+        steps: Its `Transitions`, from `evaluate(keep_steps=True)`, with those same rewards.
         attempts: How often it was begun. This may depend on timing, so `==` passes over it.
         failed_step: With `keep_steps`, the observation and the action of the step that failed. The
             action is None if it was the policy that failed.
@@ -117,10 +118,10 @@ class Pass:
             self.running[env_id], self._returns[env_id], self._lengths[env_id] = True, 0.0, -1
             self._blames_at_start[env_id] = self._blames
 
-    def account(self, batch: Batch) -> list[int]:
+    def account(self, batch: Batch, own_rewards: Array) -> list[int]:
         """Add a batch to its episodes, truncate them at `max_steps`, and return those ended."""
         ids, terminated = batch.env_ids, as_numpy(batch.terminated)
-        self._returns, rewards = alike(self._returns, 1, as_numpy(batch.rewards))
+        self._returns, rewards = alike(self._returns, 1, own_rewards)
         self._returns[ids] += rewards
         self._lengths[ids] += 1  # from -1, as the first row is no step
         lost, truncated = lost_rows(batch), as_numpy(batch.truncated)

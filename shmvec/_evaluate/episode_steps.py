@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from shmvec._episodes.passes import Key
 from shmvec._errors import BadValueError
 from shmvec._vector import batch_rows
 from shmvec._vector.batch import Batch, Transitions
+from shmvec.wrappers._base import own_rewards_of
 from shmvec.wrappers._finite import LABELS, FiniteEpisodes
 from shmvec.wrappers._transitions import RecordTransitions
 
@@ -31,6 +33,7 @@ class Kept(NamedTuple):
 class EpisodeSteps(RecordTransitions, changes=()):
     def __init__(self, envs: FiniteEpisodes) -> None:
         super().__init__(envs)
+        self._own_rewards = own_rewards_of(envs)
         observations = self._inner_tree
         self._trees = {"obs": observations, "actions": self._action_tree, "next_obs": observations}
         self._parts: defaultdict[int, list[Transitions]] = defaultdict(list)
@@ -47,7 +50,10 @@ class EpisodeSteps(RecordTransitions, changes=()):
                 )
                 action = self._action_tree.unflatten(self._sends.row(sent)) if sent >= 0 else None
                 self._failed[env_id] = obs, action
-        return super().process_batch(batch)
+        assert self._own_rewards is not None
+        # What is kept adds up to the return. The policy gets the rewards that it was trained on.
+        super().process_batch(dataclasses.replace(batch, rewards=self._own_rewards.of(batch)))
+        return batch
 
     def end(self, batch: Batch, ended: Array) -> dict[Key, Kept]:
         """Return what there is of the episodes that these rows have just ended."""

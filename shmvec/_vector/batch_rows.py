@@ -98,6 +98,10 @@ def join(tree: Tree, batches: Sequence[Batch]) -> Batch:
         join_leaves([getattr(batch, name) for batch in batches]) for name in ("env_ids", *_ARRAYS)
     )
     merged = info_batch.merge(len(ids), enumerate(infos))
+    for key, column in merged.items():  # `merge` makes objects of numpy's flags, as Gymnasium does
+        parts = [each.infos[key] for each in batches if key in each.infos]
+        if parts and all(type(part) is np.ndarray and part.dtype == np.bool_ for part in parts):
+            merged[key] = column.astype(np.bool_, copy=False)
     obs = join_obs(tree, [batch.obs for batch in batches])
     return Batch(ids, obs, rewards, terminated, truncated, first, merged)
 

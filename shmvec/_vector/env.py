@@ -37,6 +37,7 @@ from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, readiness, spaces
 from shmvec._vector.arguments import EnvIds, Options, Seed
 from shmvec._vector.batch import Batch
+from shmvec._vector.tracking import OwnRewards
 
 StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
 # Only so that `isinstance` holds. Every method of it is replaced.
@@ -121,9 +122,8 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         self.observation_mode = observation_mode
         self.max_concurrency = max_concurrency
         self._begun: _Begun | None = None
-        # For a collector: the rows that await a reset after a restore, and a tap on the rewards.
-        self._over: Array
-        self._on_rewards: Callable[[Array | slice, Array], None] | None = None
+        self._over: Array  # for a collector: the rows that await a reset after a restore
+        self._own_rewards: OwnRewards | None = None  # see tracking.py
         self._first: Array  # for wrappers: which rows of the last lock-step start an episode
         self._own_halves = _overridden_halves(type(self))
         with self._pool.closed_on_error():
@@ -204,7 +204,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
                 return self.step_wait()
             self._require_idle("step")
         rows = self._pool.step_all(actions, self._check_actions)
-        if rows.blocks or rows.extras or self._on_rewards:
+        if rows.blocks or rows.extras or self._own_rewards:
             return self._as_step(rows)
         self._first = rows.first
         return rows.obs, rows.rewards, rows.terminated, rows.truncated, {}
@@ -438,18 +438,20 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
 
     def _as_reset(self, rows: Rows) -> tuple[Any, dict[str, Any]]:
         self._first = rows.first
+        if self._own_rewards is not None:
+            self._own_rewards.note_all(np.zeros(self.num_envs))
         return rows.obs, infos.batched(rows, all_or_none=True)
 
     def _as_step(self, rows: Rows) -> StepResult:
         batched, self._first = infos.batched(rows, all_or_none=True), rows.first
-        if self._on_rewards is not None:
-            self._on_rewards(slice(None), rows.rewards)
+        if self._own_rewards is not None:
+            self._own_rewards.note_all(rows.rewards)
         return rows.obs, rows.rewards, rows.terminated, rows.truncated, batched
 
     def _as_batch(self, rows: Rows) -> Batch:
         batched = infos.batched(rows) if rows.blocks or rows.extras else {}
-        if self._on_rewards is not None:
-            self._on_rewards(rows.index, rows.rewards)
+        if self._own_rewards is not None:
+            self._own_rewards.note(rows.index, rows.rewards)
         flags = rows.terminated, rows.truncated, rows.first
         return Batch(rows.index, rows.obs, rows.rewards, *flags, batched)
 

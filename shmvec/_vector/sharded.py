@@ -339,6 +339,8 @@ class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
 
     def _as_reset(self, rows: Rows) -> tuple[Any, dict[str, Any]]:
         obs, _, _, _, self._first, batched = self._joined(rows, repeats=~rows.first)
+        if self._own_rewards is not None:
+            self._own_rewards.note_all(np.zeros(self.num_envs))
         # A shard that was rebuilt can only be reset whole, which costs its other rows' episodes.
         if self._meant_to_stay is not None and (lost := self._first & self._meant_to_stay).any():
             batched |= {"restarted": lost, "_restarted": lost.copy()}
@@ -364,8 +366,8 @@ class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
         self._label(batched, columns)
         if len(sizes) == len(self._sizes):
             self._over = self._awaiting_reset(columns)
-        if self._on_rewards is not None:
-            self._on_rewards(self._rows_of(rows.index), rewards)
+        if self._own_rewards is not None:
+            self._own_rewards.note(self._rows_of(rows.index), rewards)
         return self._tree.unflatten(parts[:count]), rewards, terminated, truncated, first, batched
 
     def _joined_infos(self, rows: Rows, sizes: list[int], columns: list[Array]) -> dict[str, Any]:

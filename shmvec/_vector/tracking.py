@@ -1,31 +1,54 @@
-"""Tell a wrapper which rows start an episode, and which rows it has missed.
+"""Tell a wrapper which rows start an episode, which rows it has missed, and what the envs paid.
 
 Row rule: whatever makes rows counts them for each env, seen or not, and says which are first ones.
 A wrapper notes the count once it has dealt with a row. Any other next count is a gap.
+
+Once asked to, it also notes each row's reward before any wrapper can change that. An env has one
+row under way at most, so the note holds until that row has reached the top.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._data.trees import Array
-from shmvec._vector.batch import HAS_FIRST_ROWS
-from shmvec._vector.batch_rows import as_numpy
+from shmvec._vector.batch import HAS_FIRST_ROWS, Batch
+from shmvec._vector.batch_rows import as_numpy, with_rewards
+
+
+class OwnRewards:
+    """The reward of each env's latest row, as the env paid it."""
+
+    def __init__(self, size: int) -> None:
+        self._rewards = np.zeros(size)
+
+    def note(self, env_ids: Array, rewards: Array) -> None:
+        self._rewards = with_rewards(self._rewards, 1, env_ids, rewards)
+
+    def note_all(self, rewards: Array) -> None:
+        self._rewards = as_numpy(rewards).astype(np.float64)
+
+    def of(self, batch: Batch) -> Array:
+        return self._rewards[batch.env_ids]
 
 
 class Source(Protocol):
     """A layer that makes rows: a pool's front end, `FiniteEpisodes` or `ModelRollout`."""
 
     _first: Array  # of its last lock-step
+    _own_rewards: OwnRewards | None  # None until it is asked for them
 
     def _row_numbers(self) -> Array: ...
 
 
 class Tracker:
+    own_rewards: OwnRewards | None = None  # to read, if the wrapper reports returns
+    _own_rewards: OwnRewards | None = None  # to write, if it stands in for a source
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._expected: Array
@@ -93,12 +116,17 @@ class _Inference(Tracker):
         self._had_error = True
 
 
-def tracker_for(layers: Iterable[Any]) -> Tracker:
-    """`layers` are those beneath the wrapper, outermost first."""
-    top, *_ = beneath = list(layers)
-    for layer in beneath:
-        if layer.num_envs != top.num_envs:  # a wrapper between has rows of its own
+def source_of(layers: Sequence[Any]) -> Source | None:
+    """Return the layer that makes the rows of the first of these, if it is one of ours."""
+    for layer in layers:
+        if layer.num_envs != layers[0].num_envs:  # a wrapper between has rows of its own
             break
         if hasattr(type(layer), "_row_numbers"):
-            return Tracker(layer)
-    return _Inference(top.metadata)
+            return cast(Source, layer)
+    return None
+
+
+def tracker_for(layers: Iterable[Any]) -> Tracker:
+    """`layers` are those beneath the wrapper, outermost first."""
+    source = source_of(beneath := list(layers))
+    return _Inference(beneath[0].metadata) if source is None else Tracker(source)

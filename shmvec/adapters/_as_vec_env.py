@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._data.trees import Tree
@@ -20,6 +21,7 @@ from shmvec._vector.peeking import has_everywhere, peek
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.wrappers import _stack
 from shmvec.wrappers._base import layers
+from shmvec.wrappers._episode_statistics import RecordEpisodeStatistics
 
 _OF_THE_ENDING: tuple[str, ...] = ("episode", "final_state")
 _MASKS = "action_masks"  # the method that MaskablePPO calls
@@ -151,7 +153,9 @@ class _FromGymnasium(SnapshotVecEnv):
         return list(core.call_on(rows, method_name, *args, **kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        return [False for _ in self._get_indices(indices)]
+        """Told of a `Monitor`, SB3 reports the infos' returns, and not sums of scaled rewards."""
+        records = any(isinstance(x, RecordEpisodeStatistics) for x in layers(self.gymnasium_envs))
+        return [records and wrapper_class is Monitor for _ in self._get_indices(indices)]
 
     def _note_shown(self, obs: Any, infos: dict[str, Any]) -> None:
         """PettingZoo's games show a mask in each agent's observation or info."""

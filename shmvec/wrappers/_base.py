@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -27,11 +28,24 @@ from shmvec._vector.batch_rows import lost_rows
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 from shmvec._vector.latest import LatestRows
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec._vector.tracking import tracker_for
+from shmvec._vector.tracking import OwnRewards, Source, Tracker, source_of, tracker_for
 from shmvec.wrappers import _stack
 
 _Self = TypeVar("_Self")
 _Base: Any = VectorWrapper  # its type parameters differ between Gymnasium's versions
+# Gymnasium's classes whose `step` passes rewards on as they are. Some need a framework to import.
+_PLAIN_WRAPPERS = (
+    "ArrayConversion",
+    "HumanRendering",
+    "JaxToNumpy",
+    "JaxToTorch",
+    "NumpyToTorch",
+    "RecordVideo",
+    "VectorActionWrapper",
+    "VectorObservationWrapper",
+    "VectorWrapper",
+    "VectorizeTransformObservation",
+)
 
 
 def layers(envs: Any) -> Iterator[Any]:
@@ -58,6 +72,35 @@ def _only_for_lock_step(cls: type) -> str | None:
         if own[0] and not any(own[1:]):
             return name
     return None
+
+
+def own_rewards_of(envs: VectorEnv[Any, Any, Any]) -> OwnRewards | None:
+    """Return what the envs pay for the rows that `envs` gives, or None if those rows say it."""
+    if isinstance(envs, AsyncVectorEnv):
+        return None
+    stack = list(layers(envs))
+    keeper: Source | Tracker | None = source_of(stack)
+    if keeper is None:  # then the lowest wrapper that may change them has to note them
+        for wrapper in itertools.filterfalse(_leaves_rewards, stack[:-1]):
+            if not isinstance(wrapper, BatchWrapper) or wrapper.num_envs != envs.num_envs:
+                raise TypeError(
+                    f"returns are of the envs' own rewards, which {type(wrapper).__name__} may "
+                    "change. Put RecordEpisodeStatistics beneath it."
+                )
+            keeper = wrapper._tracker
+    if keeper is None:
+        return None
+    if keeper._own_rewards is None:
+        keeper._own_rewards = OwnRewards(envs.num_envs)
+    return keeper._own_rewards
+
+
+def _leaves_rewards(wrapper: VectorWrapper) -> bool:
+    if wrapper.num_envs != wrapper.env.num_envs:  # it has rows of its own, and so their rewards
+        return True
+    step = type(wrapper).step
+    owner = step.__qualname__.partition(".")[0]
+    return step.__module__.startswith("gymnasium.") and owner in _PLAIN_WRAPPERS
 
 
 def require_single_rows(envs: Any, name: str) -> None:
@@ -329,6 +372,8 @@ class BatchWrapper(Wrapper):
         follows_rows = type(self)._lose is not BatchWrapper._lose
         if follows_rows and (gaps := self._tracker.gaps(ids)) is not None:
             self._lose(gaps)
+        if self._tracker._own_rewards is not None:
+            self._tracker._own_rewards.note_all(batch.rewards)
         try:
             processed = self.process_batch(batch)
             if not isinstance(processed, Batch):

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from shmvec._data.trees import Array
 from shmvec._vector.batch import Batch
 from shmvec._vector.batch_rows import alike, as_numpy
-from shmvec.wrappers._base import BatchWrapper, layers
+from shmvec.wrappers._base import BatchWrapper, layers, own_rewards_of
 
 _KEPT_EPISODES = 100
 
@@ -20,7 +20,8 @@ _KEPT_EPISODES = 100
 class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
     """Adds `infos["episode"]`, with "r", "l" and "t", to each row that ends an episode.
 
-    An episode is left out if one of its steps was lost to an error.
+    Returns are of the envs' own rewards, whatever vector wrappers lie between. An episode is left
+    out if one of its steps was lost to an error.
 
     Attributes:
         return_queue, length_queue, time_queue: The last 100 episodes that were not lost to a fault.
@@ -31,6 +32,7 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
         if any(type(layer).__name__ == "RecordEpisodeStatistics" for layer in layers(envs)):
             raise ValueError("these envs already have a RecordEpisodeStatistics wrapper")
         super().__init__(envs)
+        self._tracker.own_rewards = own_rewards_of(envs)
         self.episode_count = 0
         self.return_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
         self.length_queue: deque[int] = deque(maxlen=_KEPT_EPISODES)
@@ -52,9 +54,13 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
         return super()._after_load(before, seconds, *others)
 
     def process_batch(self, batch: Batch) -> Batch:
+        own = self._tracker.own_rewards
+        return self._record(batch, as_numpy(batch.rewards) if own is None else own.of(batch))
+
+    def _record(self, batch: Batch, own_rewards: Array) -> Batch:
         ids, now = batch.env_ids, time.perf_counter()
         stepped, over = self._stepped_rows(batch), as_numpy(batch.terminated | batch.truncated)
-        self._returns, rewards = alike(self._returns, 1, as_numpy(batch.rewards))
+        self._returns, rewards = alike(self._returns, 1, own_rewards)
         self._returns[ids] += rewards
         self._lengths[ids] += stepped
         if over.any() and (ended := over & self._complete[ids]).any():

@@ -32,7 +32,8 @@ from shmvec._vector import arguments, batch_rows
 from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import HAS_INACTIVE_ROWS, Batch
 from shmvec._vector.env import StepResult
-from shmvec.wrappers._base import Wrapper, is_interrupt, layers, require_single_rows
+from shmvec._vector.tracking import OwnRewards
+from shmvec.wrappers._base import Wrapper, is_interrupt, layers, own_rewards_of, require_single_rows
 from shmvec.wrappers._episode_statistics import RecordEpisodeStatistics
 
 _log = logging.getLogger("shmvec")
@@ -108,6 +109,8 @@ class FiniteEpisodes(Wrapper):
         self._in_flight = np.zeros(0, np.bool_)  # by env, once a pass has begun
         self._numbers = np.zeros(self.num_envs, np.int64)  # see _vector/tracking.py
         self._first: Array
+        self._own_rewards: OwnRewards | None = None
+        self._rewards_beneath = own_rewards_of(envs)
         self._held: dict[int, Batch] = {}  # same-step mode: last rows that wait for their reset
         self._shown: Any = None  # each env's latest observation
         # With failures recorded: envs that cannot step on, and those whose row is to say so.
@@ -252,6 +255,8 @@ class FiniteEpisodes(Wrapper):
         samples = self._shard.begin({each for each in counts if counts[each] == self._repeats})
         self._drain()
         self._numbers = np.resize(self._numbers, self.num_envs) + 1  # rows may have been dropped
+        if self._own_rewards is not None:
+            self._own_rewards.note_all(np.zeros(self.num_envs))
         if not self._resuming:
             self._seed, self._tries = None if seed is None else int(seed), {}
         episodes = _episodes(
@@ -335,7 +340,7 @@ class FiniteEpisodes(Wrapper):
         try:
             batch = self._rows_beneath(count, timeout)
             index, repeat = current.index[batch.env_ids], current.repeat[batch.env_ids]
-            ended = current.account(batch)
+            ended = current.account(batch, self._paid_for(batch))
             if current.failure is not None:
                 raise current.failure
             _label(batch.infos, index, repeat)
@@ -345,6 +350,16 @@ class FiniteEpisodes(Wrapper):
                 self._in_flight[:] = False
             raise
         return batch, ended
+
+    def _paid_for(self, batch: Batch) -> Array:
+        """Return the envs' own rewards for some rows beneath, and note them for those above."""
+        beneath = self._rewards_beneath
+        own = batch.rewards if beneath is None else beneath.of(batch)
+        if self._own_rewards is not None:
+            # The reset that a held row waits for becomes part of that row.
+            new = ~np.isin(batch.env_ids, list(self._held)) if self._held else slice(None)
+            self._own_rewards.note(batch.env_ids[new], own[new])
+        return own
 
     def _rows_beneath(self, count: int, timeout: float | None) -> Batch:
         """An episode that fails, where that is recorded, ends in a row like any lost episode's."""
@@ -371,6 +386,8 @@ class FiniteEpisodes(Wrapper):
             lost = Batch(
                 np.array(ids, np.int64), obs, np.zeros(len(ids)), no, ~no, no.copy(), infos
             )
+            if self._rewards_beneath is not None:
+                self._rewards_beneath.note(lost.env_ids, lost.rewards)
             parts.append(lost)
         return parts[0] if len(parts) == 1 else batch_rows.join(self._tree, parts)
 
@@ -419,6 +436,8 @@ class FiniteEpisodes(Wrapper):
         self._first = batch_rows.spread(batch.first, ids, size)
         self._numbers += 1  # padding is a row too
         self._numbers[ids] -= 1
+        if self._own_rewards is not None:
+            self._own_rewards.note_all(batch_rows.spread(self._own_rewards.of(batch), ids, size))
         if self._shown is None:
             self._shown = batch_rows.blank_obs(self.single_observation_space, size)
         places = np.arange(size)

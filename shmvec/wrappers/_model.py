@@ -26,6 +26,7 @@ from shmvec._vector import arguments, batch_rows
 from shmvec._vector.arguments import EnvIds, Seed
 from shmvec._vector.batch import Batch
 from shmvec._vector.env import StepResult
+from shmvec._vector.tracking import OwnRewards
 from shmvec.wrappers._base import BatchWrapper, Wrapper, is_interrupt, layers, require_single_rows
 
 _NEED_REAL_STEPS = (
@@ -55,6 +56,8 @@ class ModelRollout(Wrapper):
         one_hot: Give the model Discrete actions as one-hot float32 rows.
         clip: Limit predictions to the observation space (True), to a size, or to (low, high).
     """
+
+    _own_rewards: OwnRewards | None = None  # the model's; see _vector/tracking.py
 
     def __init__(
         self,
@@ -153,12 +156,14 @@ class ModelRollout(Wrapper):
             infos = self._begin_from_real(rows, seed, options)
         self._first = np.ones(self._size, np.bool_) if mask is None else mask.copy()
         self._numbers[~self._first] += 1
+        self._clear_rewards()
         return self._tree.unflatten([leaf.copy() for leaf in self._state]), infos
 
     def step(self, actions: Any) -> StepResult:
         self._require_idle(self._everyone)
         batch = self._step(actions, self._everyone, False)
         self._first = batch.first
+        self._note_rewards(batch)
         return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.infos
 
     def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: Any = None) -> None:
@@ -204,6 +209,7 @@ class ModelRollout(Wrapper):
             self._queue_starts(self._everyone[:0], {})
         batch = batch_rows.join(self._tree, self._queue)
         self._queue.clear()
+        self._note_rewards(batch)
         if k is None or k == waiting:
             return batch
         self._queue.append(batch_rows.take(self._tree, batch, np.arange(k, waiting)))
@@ -219,10 +225,19 @@ class ModelRollout(Wrapper):
     def _row_numbers(self) -> Array:
         return self._numbers
 
+    def _clear_rewards(self) -> None:
+        if self._own_rewards is not None:
+            self._own_rewards.note_all(np.zeros(self._size))
+
+    def _note_rewards(self, batch: Batch) -> None:
+        if self._own_rewards is not None:
+            self._own_rewards.note(batch.env_ids, batch.rewards)
+
     def _start_episodes(self, env_ids: EnvIds, options: Mapping[str, Any]) -> None:
         if not self._holds_resets:
             self._holds_resets, self._starts = True, None
             self._allocate(self._real.count)
+            self._clear_rewards()
         self.env.send_reset(self._idle_rows(env_ids), None, options)
         self._take_starts()
 
