@@ -1,5 +1,6 @@
 """What a collector must do on every back end, against a plain loop over each env."""
 
+import contextlib
 import dataclasses
 import random
 import sys
@@ -170,6 +171,8 @@ class Rollouts:
             for start in (0, 8):
                 rollout, raw = collector.collect(8), whole["obs"][start : start + 9]
                 scaled = (raw - seen.mean(0)) / np.sqrt(seen.var(0) + 1e-8)
+                if start == 0:  # after only a reset, no value is magnified
+                    scaled = (raw - seen.mean(0)) / np.maximum(seen.std(0), 1)
                 assert np.allclose(rollout.obs, scaled.clip(-10, 10), rtol=1e-3, atol=1e-3)
                 seen = np.concatenate([seen, *raw[1:]])
                 assert inner.statistics.count == len(seen)
@@ -220,6 +223,23 @@ class Rollouts:
             collector.policy = zeros
             collector.reset()
             assert (collector.collect(3).obs[..., 2].T == [0, 1, 2, 3]).all()
+
+    def test_recovery_uses_no_seed_and_no_noise_again(self, options, way, tmp_path):
+        def policy(obs):
+            with open(tmp_path / "noise", "a") as file:
+                file.write(f"{np.random.random()}\n")
+            return zeros(obs) + action
+
+        with shmvec.AsyncVectorEnv(counters(2, Faulty), **options) as envs:
+            collector = shmvec.Collector(envs, policy, seed=3, **way)
+            for action in (RAISE, 0, RAISE, RAISE, 0):
+                with pytest.raises(ZeroDivisionError) if action else contextlib.nullcontext():
+                    collector.collect(2)
+            collector.reset()
+            collector.collect(2)
+            assert envs.get_attr("seeds") == ([3, *[None] * 4], [4, *[None] * 4])
+        noise = (tmp_path / "noise").read_text().split()
+        assert len(set(noise)) == len(noise)
 
     def test_step_timeout_counts_one_step(self, options):
         with shmvec.AsyncVectorEnv(counters(2, Faulty), step_timeout=0.5, **options) as envs:

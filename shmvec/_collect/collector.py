@@ -50,7 +50,7 @@ class Collector:
         envs: A shmvec vector env, with or without shmvec's wrappers.
         policy: Called as `policy(obs)`, or with `memory` as `policy(obs, memory)`. It returns the
             actions, or a `Decision`.
-        seed: For the first reset, and for the policy's noise in the workers.
+        seed: For the first reset alone, and for the policy's noise in the workers.
         policy_input: "obs", or "batch" to give the policy a `Batch`.
         memory: A recurrent policy's state at an episode's start: one row, or a tree of such.
         batch_size: Act on the first so many envs that are ready, instead of in lock-step.
@@ -80,7 +80,8 @@ class Collector:
             raise ValueError(f"batch_size is {batch_size}, but there are {envs.num_envs} envs")
         if batch_size is not None and in_workers:
             raise ValueError("batch_size is for a policy in the caller, so leave in_workers off")
-        self.policy, self._seed = policy, checked_seed(seed)
+        self.policy = policy
+        self._seed = checked_seed(seed)  # until a reset has used it
         self._envs: Any = envs
         self._core: Any = cast(Any, envs.unwrapped)
         has_own_resets = isinstance(envs.unwrapped, ShardedVectorEnv)
@@ -105,7 +106,6 @@ class Collector:
         self._totals: Totals
         self._row_numbers = b""  # the pool's, as we left them
         self._noise = _new_noise(self._seed)
-        self._was_reset = False
 
     @property
     def policy(self) -> Policy:
@@ -120,11 +120,11 @@ class Collector:
         self._policy = policy
 
     def collect(self, steps: int) -> Rollout:
-        """Take `steps` steps of each env. With nowhere to go on from, first reset with the seed."""
+        """Take `steps` steps of each env. With nowhere to go on from, reset them first."""
         check_count("steps", "None" if steps is None else steps, minimum=1)
         self._require_room(steps := int(steps))
         if self._position is None:
-            self.reset(self._seed)
+            self.reset()
         start, pool = self._where_we_left_off(), self._core._pool
         if (anew := self._stack.normalized_anew()) is not None:
             start.obs = self._form.observations.flatten(anew, "observation")
@@ -132,10 +132,9 @@ class Collector:
             packed = policies.pack(self._policy)
             self._position = None  # until it has gone well
             recorders, obs, end = workers_way.run(
-                pool, self._stack, self._form, start, steps, packed, self._noise
+                pool, self._stack, self._form, start, steps, packed, self._next_noise()
             )
             self._stack.note_rows_of_workers(self._form.observations.unflatten(end.obs), end.infos)
-            self._noise = self._noise[0], self._noise[1] + 1
         else:
             self._position, recorder = None, Recorder(self._form, start, steps)
             with self._stack.held():
@@ -148,15 +147,18 @@ class Collector:
         return rollout
 
     def reset(self, seed: int | None = None) -> None:
-        """Start a new episode in every env. The first time, the seed is by default our own."""
-        seed = self._seed if seed is None and not self._was_reset else checked_seed(seed)
-        self._position, self._was_reset = None, True
-        if seed is not None:
-            self._noise = _new_noise(seed)
+        """Start a new episode in every env. Only a `seed` makes earlier ones come again."""
+        if (seed := checked_seed(seed)) is not None:
+            self._seed, self._noise = seed, _new_noise(seed)
+        elif self._position is not None and self._have_moved():
+            # An evaluation leaves the envs' generators at the same place each time.
+            self._seed = int(np.random.SeedSequence(self._next_noise()).generate_state(1)[0] >> 1)
+        self._position = None
         self._stack.start_anew()
         with self._stack.held():
-            obs, batched = self._envs.reset(seed=seed)
-        self._stack.take_in(only_empty=True)
+            obs, batched = self._envs.reset(seed=self._seed)
+        self._seed = None
+        self._stack.take_in(are_starts=True)
         self._begin_at(obs, batched, self._core._first.copy())
 
     def snapshot(self, check: bool = True) -> bytes:
@@ -191,7 +193,7 @@ class Collector:
                     f"the snapshot's memory has the shapes {shapes[0]}, but here are {shapes[1]}"
                 )
         obs, batched = _stack.restore(list(layers(self._envs)), snapshot, None, None)
-        self._was_reset = True
+        self._seed = None
         if own is not None:
             position, totals, self._noise, pending = own
             for each, saved in zip(self._stack.pending, pending, strict=True):
@@ -226,9 +228,17 @@ class Collector:
     def _stand_at(self, position: Position) -> None:
         self._row_numbers, self._position = self._core._pool.row_numbers.tobytes(), position
 
+    def _next_noise(self) -> tuple[int, int]:
+        """It is spent even if the call that takes it fails."""
+        noise, self._noise = self._noise, (self._noise[0], self._noise[1] + 1)
+        return noise
+
+    def _have_moved(self) -> bool:
+        return bool(self._core._pool.row_numbers.tobytes() != self._row_numbers)
+
     def _where_we_left_off(self) -> Position:
         self._core._require_idle("collect")
-        if self._position is None or self._core._pool.row_numbers.tobytes() != self._row_numbers:
+        if self._position is None or self._have_moved():
             raise ResetNeededError(
                 "the envs were stepped, reset or restored since the collector last had them, so it "
                 "cannot go on. Call the collector's reset(), or give other work a pool of its own."

@@ -74,10 +74,11 @@ class Stack:
             for wrapper in self._normalizers:
                 wrapper._pending = None
 
-    def take_in(self, only_empty: bool = False) -> None:
+    def take_in(self, are_starts: bool = False) -> None:
+        """A reset's rows wait for the rollout's, unless there is no mean yet to centre that by."""
         for wrapper, pending in zip(self._normalizers, self.pending, strict=True):
-            if not (only_empty and wrapper.statistics.count):
-                pending.move_into(wrapper.statistics)
+            if not (are_starts and wrapper.statistics.count):
+                pending.move_into(wrapper.statistics, are_starts)
 
     def normalized_anew(self) -> Any:
         """Return the latest observations by today's statistics, or None if that cannot be known."""
@@ -150,8 +151,12 @@ class Travelling:
         self.stack = stack
 
     def process(self, batch: Batch) -> Batch:
+        own_rewards = batch.rewards
         for wrapper in self.stack:
-            batch = wrapper.process_batch(batch)
+            if isinstance(wrapper, RecordEpisodeStatistics):
+                batch = wrapper._record(batch, own_rewards)
+            else:
+                batch = wrapper.process_batch(batch)
         return batch
 
     def raw_leaves(self, rows: Array) -> list[Any]:

@@ -49,8 +49,10 @@ class Pending:
             squares[rows] += deviations * deviations
         self._counts[rows] += 1
 
-    def move_into(self, statistics: Statistics) -> None:
+    def move_into(self, statistics: Statistics, are_starts: bool) -> None:
         seen = self._counts > 0
+        if seen.any() and not are_starts:
+            statistics._only_starts = False
         for path, sums in self._sums.items() if seen.any() else ():
             centre, total, squares = sums[:, seen]
             counts = self._counts[seen].reshape(-1, *[1] * (centre.ndim - 1))

@@ -25,8 +25,12 @@ FilePath = str | os.PathLike[str]
 class Statistics:
     """The running statistics of a `NormalizeObservation` or a `NormalizeReward`.
 
-    Get them from a wrapper's `statistics`, or with `Statistics.load`, which needs no env.
+    Get them from a wrapper's `statistics`, or with `Statistics.load`, which needs no env. They do
+    not scale a component in which they have seen no variation.
     """
+
+    # They have seen no observation but a reset's, whose spread says little of an episode's.
+    _only_starts = False
 
     def __init__(
         self, kind: str, shapes: Mapping[Path, tuple[int, ...]], clip: float | None, epsilon: float
@@ -36,6 +40,7 @@ class Statistics:
         if not (is_number(epsilon) and 0 < epsilon < math.inf):
             raise ValueError(f"epsilon must be a positive number, not {epsilon!r}")
         self._kind = kind  # "observation" or "reward"
+        self._only_starts = kind == "observation"
         self._moments = {path: Moments(shape) for path, shape in shapes.items()}
         self._clip = math.inf if clip is None else float(clip)
         self._epsilon = float(epsilon)
@@ -67,7 +72,7 @@ class Statistics:
                     f"{name} has shape {array.shape}; expected it to end in {shape}"
                 )
             centred = np.array(array - (0 if self._kind == "reward" else moments.mean), np.float64)
-            value = replaced(value, path, self._scaled(centred, moments))
+            value = replaced(value, path, self._normalized(centred, moments))
         return value
 
     def merge(self, *others: Statistics) -> None:
@@ -75,6 +80,7 @@ class Statistics:
         for other in others:
             self._require_alike(other, "the statistics to merge")
         for other in others:
+            self._only_starts &= other._only_starts or not other.count
             for path, moments in self._moments.items():
                 moments.merge(other._moments[path])
 
@@ -89,6 +95,8 @@ class Statistics:
             "count": self.count,
             "paths": list(self._moments),
         }
+        if self._only_starts:
+            header["only_starts"] = True
         arrays: dict[str, Any] = {"header": np.array(json.dumps(header))}
         for index, moments in enumerate(self._moments.values()):
             arrays |= {f"mean_{index}": moments.mean, f"squares_{index}": moments.squares}
@@ -126,6 +134,7 @@ class Statistics:
         if header["version"] != FORMAT_VERSION:
             raise BadValueError(f"its format version {header['version']} needs a newer shmvec")
         loaded = cls(header["kind"], {}, header["clip"], header["epsilon"])
+        loaded._only_starts = bool(header.get("only_starts"))
         for index, keys in enumerate(header["paths"]):
             mean, squares = arrays[f"mean_{index}"], arrays[f"squares_{index}"]
             if (
@@ -140,10 +149,25 @@ class Statistics:
             raise ValueError("the count is negative")
         return loaded
 
-    def _scaled(self, centred: Array, moments: Moments) -> Any:
-        """Divide and clip an array of float64, in place."""
-        low, high, epsilon = self._constants
-        centred /= np.sqrt(moments.var + epsilon)
+    def _normalized(self, centred: Array, moments: Moments) -> Array:
+        """`_scaled`, but a component that has shown no variation is never magnified or clipped."""
+        var = moments.var + self._epsilon
+        unknown = np.True_ if self._only_starts or not moments.count else var == self._epsilon
+        has_unknown = np.count_nonzero(unknown) if unknown.ndim else unknown  # the quickest way
+        if not has_unknown or not (moved := unknown & (centred != 0)).any():
+            return self._scaled(centred, var)
+        plain = centred[moved]
+        if self._kind == "observation":  # these must stay within their space
+            spread = np.broadcast_to(np.sqrt(np.maximum(var, 1)), centred.shape)
+            plain = _squeezed(plain / spread[moved], self._clip)
+        scaled = self._scaled(centred, var)
+        scaled[moved] = plain
+        return scaled
+
+    def _scaled(self, centred: Array, var: Array) -> Array:
+        """Divide and clip an array of float64, in place. `var` includes epsilon."""
+        low, high, _ = self._constants
+        centred /= np.sqrt(var)
         np.minimum(np.maximum(centred, low, out=centred), high, out=centred)
         return centred if self._kind == "reward" else centred.astype(np.float32)
 
@@ -181,6 +205,14 @@ class Statistics:
         return root
 
 
+def _squeezed(values: Array, clip: float) -> Array:
+    """Leave values up to half the clip alone, and fit all others below it, in their order."""
+    half = clip / 2
+    beyond = np.log1p(np.maximum(abs(values) - half, 0))
+    squeezed: Array = values.clip(-half, half) + np.copysign(beyond / (1 + beyond / half), values)
+    return squeezed
+
+
 # What the wrappers do with their statistics. These are functions, so as not to be public methods.
 
 
@@ -189,6 +221,7 @@ def adopt(statistics: Statistics, other: Statistics, source: str) -> None:
         moments_of(statistics, (), other._moments[()].mean.shape)
     statistics._require_alike(other, source)
     statistics._moments = {path: other._moments[path] for path in statistics._moments}
+    statistics._only_starts = other._only_starts
 
 
 def moments_of(statistics: Statistics, path: Path, shape: tuple[int, ...]) -> Moments:
@@ -220,10 +253,14 @@ def observe(statistics: Statistics, obs: Any, env_ids: Array, counted: Array | b
         require_finite(rows, env_ids, "observation", path)
         leaves.append((path, moments, rows))
     for path, moments, rows in leaves:
-        if counted is not False:
+        if counted is False:
+            rows -= moments.mean
+            scaled = statistics._normalized(rows, moments)
+        else:  # the statistics have then seen whatever variation these rows show
             moments.update(rows if counted is True else rows[counted])
-        rows -= moments.mean
-        obs = replaced(obs, path, statistics._scaled(rows, moments))
+            rows -= moments.mean
+            scaled = statistics._scaled(rows, moments.var + statistics._epsilon)
+        obs = replaced(obs, path, scaled)
     return obs
 
 
@@ -237,7 +274,7 @@ def scale_rewards(statistics: Statistics, rewards: Array, returns: Array | None)
         return rewards  # of rows that took no step
     if returns is not None:
         moments.update(returns)
-    return statistics._scaled(rewards.astype(np.float64), moments)
+    return statistics._normalized(rewards.astype(np.float64), moments)
 
 
 def replaced(value: Any, path: Path, leaf: Any) -> Any:

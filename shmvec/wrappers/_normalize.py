@@ -37,7 +37,7 @@ class Normalizer(BatchWrapper):
 
     def _after_load(self, before: dict[str, Any], *others: Any) -> tuple[Any, dict[str, Any]]:
         """Others may hold the statistics, so the object stays."""
-        vars(before["statistics"]).update(vars(self.statistics))
+        before["statistics"].__dict__ = vars(self.statistics)
         self.statistics = before["statistics"]
         return super()._after_load(before, *others)
 
@@ -92,6 +92,8 @@ class NormalizeObservation(Normalizer):
             _statistics.check_final(statistics, infos["final_obs"][row], ids.item(row))
         is_still = self.frozen or self._pending is not None
         obs = _statistics.observe(statistics, batch.obs, ids, False if is_still else counted)
+        if statistics._only_starts and not is_still:
+            statistics._only_starts = not self._stepped_rows(batch).any()
         if self._pending is not None:
             self._put_off(self._pending, batch, counted, final)
         if len(ended):
@@ -120,6 +122,8 @@ class NormalizeObservation(Normalizer):
 
 class NormalizeReward(Normalizer, changes=()):
     """Scales rewards so that each episode's running discounted return has unit variance.
+
+    Until that return has varied, rewards pass as they are.
 
     Args:
         envs: Any Gymnasium vector env.

@@ -198,6 +198,44 @@ def test_it_notices_what_happens_behind_its_back(way):
                 collector.collect(1)
 
 
+class SlowToStart(Counter):
+    def reset(self, *, seed=None, options=None):
+        if self.name == 1 and not self.seeds:
+            self.seeds.append("failed")
+            raise ConnectionError("not up yet")
+        return super().reset(seed=seed)
+
+
+def test_a_seed_is_spent_by_the_reset_that_succeeds_or_by_a_restore():
+    with shmvec.AsyncVectorEnv(counters(2, SlowToStart), num_workers=0) as envs:
+        collector = shmvec.Collector(envs, zeros, seed=3)
+        with pytest.raises(ConnectionError):
+            collector.collect(1)
+        collector.reset()
+        collector.reset()
+        collector.reset(3)
+        other = shmvec.Collector(envs, lambda obs: 1 / 0, seed=8)
+        other.restore(collector.snapshot(check=False))
+        for _ in range(2):
+            with pytest.raises(ZeroDivisionError):
+                other.collect(1)
+        assert envs.get_attr("seeds")[1] == ["failed", 4, None, 4, None]
+
+
+def test_training_goes_on_with_new_episodes_after_each_evaluation():
+    def train():
+        with shmvec.make_vec("CartPole-v1", 1, num_workers=0) as envs:
+            collector, starts = shmvec.Collector(envs, zeros, seed=0), []
+            for _ in range(3):
+                starts.append(collector.collect(2).obs[0].tobytes())
+                shmvec.evaluate(envs, zeros, 1)
+                collector.reset()
+        return starts
+
+    starts = train()
+    assert len(set(starts)) == 3 and train() == starts
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_it_goes_on_from_a_state_of_the_bare_pool(way, mode):
     with shmvec.AsyncVectorEnv(counters(2, length=2), autoreset_mode=mode) as envs:

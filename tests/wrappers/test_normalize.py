@@ -137,7 +137,8 @@ def test_outputs_follow_the_formula_with_batches_of_one():
         assert obs in envs.observation_space
         if reward[0]:
             returns.append(running := running * 0.5 + reward[0])
-        assert_allclose(scaled, np.clip(reward / np.sqrt(np.var(returns) + 1e-8), -3, 3))
+        expected = np.clip(reward / np.sqrt(np.var(returns) + 1e-8), -3, 3)
+        assert_allclose(scaled, expected if len(returns) > 1 else reward)
         running *= not (terminated[0] or truncated[0])
 
 
