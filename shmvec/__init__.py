@@ -1,6 +1,7 @@
 """Run reinforcement-learning environments in parallel, through shared memory."""
 
 from shmvec import wrappers
+from shmvec._check.check import check
 from shmvec._collect.collector import Collector
 from shmvec._collect.rollout import Decision, Rollout
 from shmvec._episodes.passes import EpisodeResult
@@ -31,6 +32,7 @@ __all__ = [
     "StepTimeoutError",
     "Transitions",
     "WorkerDiedError",
+    "check",
     "evaluate",
     "evaluate_async",
     "make_vec",

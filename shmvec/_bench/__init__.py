@@ -1,1 +1,1 @@
-"""`shmvec bench`, and the measuring code that it shares with the benchmark suite."""
+"""The `shmvec` command, and the measuring code that it shares with the benchmark suite."""

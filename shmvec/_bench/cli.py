@@ -6,81 +6,105 @@ import argparse
 import ast
 import contextlib
 import dataclasses
-import functools
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
-
 import shmvec
-from shmvec import _core
-from shmvec._bench import target, tune
-from shmvec._bench.measure import ROUNDS, cores_in_use, measure
-from shmvec._bench.subjects import (
-    FIRST_K,
-    LIMIT,
-    SHMVEC,
-    Workload,
-    shmvec_subject,
-    standard_subjects,
-    verdict,
-)
+from shmvec._bench import report, target
+from shmvec._bench.subjects import Workload
 from shmvec._pool.options import PoolOptions
-from shmvec._transport.machine import usable_cores
 
-_BUSY_SHARE = 0.25  # of our cores, taken by others
-_BUSY_SPREAD = 0.4
+_FAILED, _BAD_INPUT, _COULD_NOT_TELL, _INTERRUPTED = 1, 2, 3, 130
+_STDOUT, _STDERR = 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    is_check = args.command == "check"
     try:
         PoolOptions()  # says so if this platform cannot run shmvec
-        with contextlib.redirect_stdout(sys.stderr):  # the user's module may print
-            found = target.resolve(args.env, dict(args.env_kwargs))
-        workload = Workload(found.factory, args.num_envs, args.num_workers)
-        taken = cores_in_use()
-        report = _tune(workload, found) if args.tune else _compare(workload)
-        spare = (os.cpu_count() or 1) - usable_cores()
-        crowded = max(taken, cores_in_use()) > spare + _BUSY_SHARE * usable_cores()
-        report["too_busy"] = crowded or report.get("spread", 0) > _BUSY_SPREAD
-        with contextlib.redirect_stdout(sys.stderr):
-            report["verdict"] = verdict(workload)
+        return _check(args) if is_check else _bench(args)
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except Exception as error:
-        reason = " ".join(str(error).split())
-        print(f"shmvec: cannot measure {args.env!r}: {reason}", file=sys.stderr)
-        return 1
-    report = {"env": args.env, "num_envs": args.num_envs, "cores": usable_cores(), **report}
-    report["compiled"] = _core.choose().compiled
+        verb, reason = "check" if is_check else "measure", " ".join(str(error).split())
+        print(f"shmvec: cannot {verb} {args.env!r}: {reason or repr(error)}", file=sys.stderr)
+        return _BAD_INPUT if is_check else _FAILED
+
+
+def _bench(args: argparse.Namespace) -> int:
+    with _printing_to_stderr():
+        found = target.resolve(args.env, dict(args.env_kwargs))
+        workload = Workload(found.factory, args.num_envs, args.num_workers)
+        figures = {"env": args.env, **report.gather(workload, found, args.tune)}
     if args.json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(figures, indent=2))
     else:
-        if report["too_busy"]:
-            print("The machine was too busy to trust these figures. Measure again when it is idle.")
-        print(_core.HOW_TO_SWITCH[report["compiled"]])
-        (_print_tuning if args.tune else _print_comparison)(report)
+        report.show(figures, args.tune)
     return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    with _printing_to_stderr():
+        found = target.resolve(args.env, dict(args.env_kwargs))
+        result = shmvec.check(found.factory, args.steps, timeout=args.timeout)
+    fields = {"env": args.env, "steps": args.steps, **dataclasses.asdict(result)}
+    print(json.dumps(fields, indent=2) if args.json else result)
+    verdicts = result.repeats, result.shares, result.restores
+    if False in verdicts:
+        return _FAILED
+    return _COULD_NOT_TELL if None in verdicts else 0
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """The user's code may print, here or in a worker, and that must not get into the JSON."""
+    kept = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, _STDOUT)
+        os.close(kept)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shmvec", description=shmvec.__doc__)
     parser.add_argument("--version", action="version", version=f"shmvec {shmvec.__version__}")
-    summary = "Measure shmvec against Gymnasium's vector envs, and against the limit, on your env."
     commands = parser.add_subparsers(dest="command", required=True)
-    bench = commands.add_parser("bench", help=summary, description=summary)
-    bench.add_argument("env", metavar="ENV_ID", help="a Gymnasium id, module:id or module:factory")
+    common = [_common_arguments()]
+
+    summary = "Measure shmvec against Gymnasium's vector envs, and against the limit, on your env."
+    bench = commands.add_parser("bench", parents=common, help=summary, description=summary)
     bench.add_argument("--num-envs", type=_at_least(1), default=16, metavar="N", help="default: 16")
     bench.add_argument(
-        "--num-workers", type=_at_least(0), metavar="W", help="default: one for each usable core"
+        "--num-workers",
+        type=_at_least(0),
+        metavar="W",
+        help="default: one for each env, or for each core if the env is self-contained",
     )
-    bench.add_argument(
+    bench.add_argument("--tune", action="store_true", help="find the best workers, threads and k")
+
+    summary = "Find out whether your env repeats, may share a process, and can be restored."
+    codes = "It exits with 0 if all three hold, 1 if one fails, and 3 if it could not tell."
+    check = commands.add_parser(
+        "check", parents=common, help=summary, description=summary, epilog=codes
+    )
+    check.add_argument("--steps", type=int, default=300, help="of each run; default: 300")
+    check.add_argument(
+        "--timeout", type=float, default=30.0, help="seconds until a call is hung; default: 30"
+    )
+    return parser
+
+
+def _common_arguments() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("env", metavar="ENV_ID", help="a Gymnasium id, module:id or module:factory")
+    parser.add_argument(
         "--env-kwargs",
         nargs="+",
         action="extend",
@@ -89,8 +113,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="for the env; a value is a Python literal, or else text",
     )
-    bench.add_argument("--tune", action="store_true", help="find the best workers, threads and k")
-    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
@@ -111,95 +134,3 @@ def _at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
-
-
-@contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[], None]]:
-    console = Console(stderr=True)
-    # Drawn only between turns: a refresh thread would take time from the subjects.
-    bar = Progress(
-        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    )
-    with bar if console.is_terminal else contextlib.nullcontext():
-        task = bar.add_task("Measuring", total=total)
-        yield lambda: bar.update(task, advance=1, refresh=True)
-
-
-def _compare(workload: Workload) -> dict[str, Any]:
-    subjects = standard_subjects(workload)
-    halves = dataclasses.replace(workload, k=max(workload.num_envs // 2, 1))
-    first_k = functools.partial(shmvec_subject, halves)
-    subjects = {SHMVEC: subjects[SHMVEC], FIRST_K: first_k, **subjects}
-    with _progress(len(subjects) * (ROUNDS + 1)) as advance:
-        result = measure(subjects, on_turn=advance, essential=SHMVEC)
-    workers = usable_cores() if workload.num_workers is None else workload.num_workers
-    return {
-        "num_workers": min(workers, workload.num_envs),
-        "results": {
-            name: {
-                "steps_per_second": result.rate(name),
-                "shmvec_ratio": result.ratio(SHMVEC, name),
-                "share_of_limit": result.ratio(name, LIMIT) if LIMIT in result.rates else None,
-            }
-            for name in result.rates
-        },
-        "k": halves.k,
-        "spread": result.spread(LIMIT if LIMIT in result.rates else SHMVEC),
-        "errors": result.errors,
-    }
-
-
-def _tune(workload: Workload, found: target.Target) -> dict[str, Any]:
-    with _progress(tune.turns(workload)) as advance:
-        best, default, ratios = tune.tune(workload, advance)
-    opening = found.opening.replace("NUM_ENVS", str(workload.num_envs), 1)
-    code = f"envs = {opening}, num_workers={best.num_workers}{', threaded=True' * best.threaded})"
-    if best.k:
-        code += f"  # step with envs.recv({best.k}) and envs.send(actions, batch.env_ids)"
-    ranked = sorted(ratios.items(), key=lambda item: -item[1])
-    return {
-        "settings": [{**setting._asdict(), "ratio_to_default": ratio} for setting, ratio in ranked],
-        "default": default._asdict(),
-        "best": best._asdict(),
-        "code": code,
-    }
-
-
-def _table(title: str, first: str, *numeric: str) -> Table:
-    table = Table(first, title=title, title_justify="left", box=None)
-    for heading in numeric:
-        table.add_column(heading, justify="right")
-    return table
-
-
-def _print_comparison(report: dict[str, Any]) -> None:
-    title = "{env}: {num_envs} envs, {num_workers} workers, {cores} cores".format(**report)
-    table = _table(title, "", "steps/s", "share of limit", "shmvec is")
-    for name, row in report["results"].items():
-        share = row["share_of_limit"]
-        table.add_row(
-            name,
-            f"{row['steps_per_second']:,.0f}",
-            "" if share is None else f"{share:.2f}",
-            "" if name == SHMVEC else f"{row['shmvec_ratio']:.2f}x",
-        )
-    Console().print(table)
-    print("The limit is the same envs in bare loops on every core, with no communication.")
-    for name, error in report["errors"].items():
-        print(f"{name} could not run: {error}")
-    print(f"First-k takes {report['k']} envs at a time.\n\n{report['verdict']}")
-
-
-def _print_tuning(report: dict[str, Any]) -> None:
-    title = "{env}: {num_envs} envs, {cores} cores".format(**report)
-    table = _table(title, "workers", "k", "speed over the default")
-    for row in report["settings"]:
-        k = str(row["k"] or "lock-step")
-        table.add_row(
-            str(row["num_workers"]) + " with threads" * row["threaded"],
-            k,
-            f"{row['ratio_to_default']:.2f}x",
-        )
-    Console().print(table)
-    print(f"\nWith the default: {report['verdict']}")
-    print(f"\nUse:\n    {report['code']}")

@@ -10,18 +10,20 @@ import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._bench.measure import Run, Subject, serve, timed
+from shmvec._check.doubts import doubts_about
+from shmvec._data.messages import Doubt
 from shmvec._data.trees import Tree
 from shmvec._processes.thread_limits import limit_loaded_libraries
 from shmvec._transport.base import split_evenly
 from shmvec._transport.machine import usable_cores
-from shmvec._vector.env import AsyncVectorEnv
+from shmvec._vector.env import AsyncVectorEnv, run_in_envs
 
 SHMVEC: Final = "shmvec"
 FIRST_K: Final = "shmvec, first-k"
@@ -101,15 +103,23 @@ def shmvec_subject(workload: Workload, **options: Any) -> Iterator[Run]:
     return lock_step(envs) if workload.k is None else first_k(envs, workload.k)
 
 
-def verdict(workload: Workload) -> str:
-    """Return what `stats` says of a second of lock-step."""
+class Trial(NamedTuple):
+    num_workers: int
+    verdict: str  # of `stats`
+    doubts: list[Doubt]  # of the layers that are not known to be self-contained
+
+
+def try_out(workload: Workload) -> Trial:
+    """Return what a pool says of itself after a second of lock-step."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the verdict says it all
         envs = AsyncVectorEnv(workload.factories, num_workers=workload.num_workers)
         with contextlib.contextmanager(lock_step)(envs) as run:
             envs.stats(reset=True)
             run(1.0)
-            return envs.stats().verdict
+            verdict = envs.stats().verdict
+            (doubts,) = run_in_envs(envs, doubts_about, [0], [()], "a look at its layers")
+            return Trial(envs.num_workers, verdict, doubts)
 
 
 def gym_async(workload: Workload) -> Iterator[Run]:

@@ -23,6 +23,10 @@ class Setting(NamedTuple):
     k: int | None
     threaded: bool = False
 
+    def shares(self, workload: Workload) -> bool:
+        """Return whether it leaves some env without a process of its own."""
+        return self.num_workers < workload.num_envs
+
     def __str__(self) -> str:
         workers = f"num_workers={self.num_workers}, " + "threaded, " * self.threaded
         return workers + (f"k={self.k}" if self.k else "lock-step")
@@ -30,21 +34,20 @@ class Setting(NamedTuple):
 
 class Tuning(NamedTuple):
     best: Setting
-    default: Setting
+    best_apart: Setting  # of those in which no env shares; without any, the default
     ratios: dict[Setting, float]  # each setting's rate over the default's
 
 
 def turns(workload: Workload) -> int:
     """Return at most how many turns `tune` takes."""
     heats = _heats(workload)
-    return sum(len(heat) + 1 for heat in heats) * (_HEAT_ROUNDS + 1) + (_FINALISTS + 2) * (
+    return sum(len(heat) + 1 for heat in heats) * (_HEAT_ROUNDS + 1) + (_FINALISTS + 3) * (
         ROUNDS + 1
     )
 
 
-def tune(workload: Workload, on_turn: Callable[[], None]) -> Tuning:
+def tune(workload: Workload, default: Setting, on_turn: Callable[[], None]) -> Tuning:
     """Race each worker count against the default, then the best few again for longer."""
-    default = Setting(min(usable_cores(), workload.num_envs), None)
 
     def race(settings: list[Setting], rounds: int) -> dict[Setting, float]:
         entrants = {str(each): each for each in (default, *settings)}
@@ -59,13 +62,16 @@ def tune(workload: Workload, on_turn: Callable[[], None]) -> Tuning:
     for heat in _heats(workload):
         ratios |= race(heat, _HEAT_ROUNDS)
     ranked = sorted(ratios, key=ratios.__getitem__, reverse=True)
-    final = race([*ranked[:_FINALISTS], next(each for each in ranked if not each.k)], ROUNDS)
+    in_lock_step = [each for each in ranked if not each.k]
+    apart = [each for each in ranked if not each.shares(workload)]
+    final = race(ranked[:_FINALISTS] + in_lock_step[:1] + apart[:1], ROUNDS)
 
     def merit(setting: Setting) -> float:
         margin = 1.0 if setting == default else _FIRST_K_MARGIN if setting.k else _WORKERS_MARGIN
         return final[setting] / margin
 
-    return Tuning(max(final, key=merit), default, ratios | final)
+    best_apart = max(filter(apart.__contains__, final), key=merit, default=default)
+    return Tuning(max(final, key=merit), best_apart, ratios | final)
 
 
 def _heats(workload: Workload) -> list[list[Setting]]:

@@ -1,0 +1,91 @@
+"""What `check` returns, and the wording of its advice."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shmvec._check.trials import Gain
+from shmvec._data.messages import Doubt
+
+_WORDS = {True: "yes", False: "NO", None: "could not tell"}
+
+
+class Finding(NamedTuple):
+    verdict: bool | None
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class CheckReport:
+    """Each verdict is True, False, or None for "could not tell". Printed, it explains them."""
+
+    repeats: bool | None
+    shares: bool | None
+    restores: bool | None
+    reasons: dict[str, str]  # by the verdict's name
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{name + ':':<10}{_WORDS[getattr(self, name)]}: {reason}."
+            for name, reason in self.reasons.items()
+        ]
+        return "\n".join([*lines, "", *self.notes]).rstrip()
+
+
+def advice(
+    findings: Sequence[Finding],
+    doubts: Sequence[Doubt],
+    claims: Sequence[str],
+    gain: Gain | str | None,
+) -> list[str]:
+    verdicts = [finding.verdict for finding in findings]
+    notes = [] if gain is None else [_about(gain)]
+    if False in verdicts:
+        return notes + _after_a_failure(verdicts[0] is False, doubts, claims)
+    if None in verdicts:
+        return [*notes, "This does not show that it is self-contained."]
+    if not doubts:
+        return [*notes, "Every layer is known to be self-contained, so there is nothing to add."]
+    notes.append("To let it share a process, and be saved by its attributes:")
+    # Each cure ends by pointing to this very check.
+    cures = (f"{x.reason}. {x.cure}".removesuffix(" shmvec.check can tell.") for x in doubts)
+    return notes + [f"- {cure}" for cure in cures]
+
+
+def _about(gain: Gain | str) -> str:
+    if isinstance(gain, str):
+        return f"What sharing would gain could not be measured: {gain}."
+    return (
+        f"With sharing, {gain.num_envs} envs on {gain.cores} cores step about {gain.ratio:.1f} "
+        "times as fast as with a process each."
+    )
+
+
+def _after_a_failure(
+    is_unsteady: bool, doubts: Sequence[Doubt], claims: Sequence[str]
+) -> list[str]:
+    notes = []
+    if is_unsteady:
+        notes.append("Look for the clock, or for a generator that `reset(seed=...)` does not seed.")
+    harm = "shmvec takes its word, so its results and snapshots may be wrong"
+    if claims and not doubts:
+        notes.append(
+            f"WARNING: {' and '.join(claims)} says `self_contained = True`, but failed. {harm}. "
+            "Mend it, or remove that line."
+        )
+    elif claims:
+        notes.append(
+            f"WARNING: {' and '.join(claims)} says `self_contained = True`, but the env failed. "
+            f"Check it without {' and '.join(x.layer for x in doubts)}, to see which is at fault."
+        )
+    elif not doubts:
+        notes.append(
+            "WARNING: shmvec lists every layer as self-contained, but the env failed, so its "
+            "results and snapshots may be wrong. Pass self_contained=False."
+        )
+    else:
+        notes.append("Leave it a process of its own, which it has by default.")
+    return notes
