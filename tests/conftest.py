@@ -22,7 +22,9 @@ settings.load_profile("seeded")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
-pytest.register_assert_rewrite("tests.conformance", "tests.rollouts", "tests.stress.driver")
+pytest.register_assert_rewrite(
+    "tests.closing", "tests.conformance", "tests.rollouts", "tests.stress.driver"
+)
 
 PR_SET_CHILD_SUBREAPER = 36
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that an orphan cannot hide

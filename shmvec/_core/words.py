@@ -43,6 +43,7 @@ CELLS: Final = 24  # from here: a word for each request, then a word and a time 
 AWAITED: Final = 0  # positive while the caller sleeps
 CLOSING: Final = 8
 CANCELLED: Final = 9  # the id of a long request that the caller has given up
+PULSE: Final = 10  # it grows while the template sees a close go well
 TALLY_WORDS: Final = 16
 
 

@@ -97,8 +97,17 @@ class Doubt(NamedTuple):
     reason: str  # a clause
     cure: str  # whole sentences
 
+    def as_advice(self, verb: str = "has") -> str:
+        return f"Each env {verb} a process of its own, because {self.reason}. {self.cure}".rstrip()
+
 
 Result: TypeAlias = bytes | Failure | Doubt  # of one env; bytes are a pickle
+
+
+class Regroup(NamedTuple):
+    """The worker that has built the first env becomes the first of so many. It gets no reply."""
+
+    num_workers: int
 
 
 class Attach(NamedTuple):
@@ -177,15 +186,18 @@ class Exited(NamedTuple):
 NOT_FORKED: Final = "was not forked, as importing its envs' modules started threads"  # a cause
 
 
+PATIENCE_SECONDS: Final = 60.0
+
+
 class Grace(NamedTuple):
     """Seconds that a close allows."""
 
     stuck: float  # until whatever a worker is doing is interrupted
-    closing: float  # for each env that is inside its own `close`, however long that makes it
+    closing: float  # without progress, for an env that is inside its own `close`
 
     @classmethod
     def of(cls, timeout: float | None) -> Grace:
-        return cls(2.5, 60.0) if timeout is None else cls(timeout, 0.0)
+        return cls(2.5, PATIENCE_SECONDS) if timeout is None else cls(timeout, 0.0)
 
 
 Query: TypeAlias = RunFunction | RunOnGroup | Build | Attach | Revive  # what gets an `Answer`
@@ -193,14 +205,14 @@ Request: TypeAlias = Step | Reset | Query | Abandon
 Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message
 
-_KINDS = get_args(Request | Message)
+_KINDS = get_args(Request | Regroup | Message)
 
 
 def runs_envs(request: Request) -> bool:
     return isinstance(request, Step | Reset) or (type(request) is RunOnGroup and request.runs_envs)
 
 
-def dumps(message: Request | Message) -> bytes:
+def dumps(message: Request | Regroup | Message) -> bytes:
     """Pickle a message with a number for its class, whose name would cost more than the rest."""
     return pickle.dumps((_KINDS.index(type(message)), *message), pickle.HIGHEST_PROTOCOL)
 

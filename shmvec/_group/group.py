@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from shmvec._core.stepper import Stepper
@@ -34,7 +34,7 @@ from shmvec._data.messages import (
     Waiting,
 )
 from shmvec._errors import NotPicklableError, ShmvecError
-from shmvec._group import activity, building, generators
+from shmvec._group import activity, building, generators, progress
 from shmvec._group.awaiting import Awaited, refuse_coroutines
 from shmvec._group.host import Host
 from shmvec._group.loop import Loop
@@ -49,23 +49,27 @@ class Group:
     """The envs of one worker, which take turns."""
 
     def __init__(self, env_ids: range, mark: memoryview, host: Host) -> None:
-        self._members = {env_id: Member(env_id) for env_id in env_ids}
+        self._members: dict[int, Member] = {}
         self._mark = mark
-        self._host = host
         self._first_id = env_ids[0]
         self._entropy: Entropy | None = None
         self._streams: Streams | None = None
-        if len(env_ids) > 1 and not host.is_callers:
-            self._streams = generators.new_streams(host.core, len(env_ids))
-        self._pickled_factories: dict[int, bytes | None] = {}
         self.is_threaded = host.tether is not None
         self.shares_generators = self.is_threaded or host.is_callers  # the global ones
-        self.is_alone = len(env_ids) == 1 and not self.shares_generators  # in its process
-        self.checked_kinds, self.core = host.checked_kinds, host.core
+        self.core = host.core
         self._request_id = 0
         self.loop: Loop
         self._probe = WaitProbe()
         self.stepper: Stepper | None = None  # once there is a ring
+        self.grow(env_ids, host)
+
+    def grow(self, env_ids: range, host: Host) -> None:
+        """Make room for these envs. The first may have been built already."""
+        self._members = {x: self._members.get(x) or Member(x) for x in env_ids}
+        self._host = host
+        self.is_alone = len(env_ids) == 1 and not self.shares_generators  # in its process
+        if len(env_ids) > 1 and not host.is_callers:
+            self._streams = generators.new_streams(host.core, len(env_ids))
 
     def handle(self, request: int | Request) -> Reply:
         """Run one request, or a word, and return its last reply."""
@@ -146,15 +150,17 @@ class Group:
         results: list[Result] = []
         distinct: dict[bytes, bytes] = {}  # equal descriptions then pickle as one
         # Unpickling a class resets its attributes, so do all of it before any env exists.
-        makers = []
+        makers = {}
         for env_id, factory in zip(self._members, request.factories, strict=True):
             try:
-                makers.append(self._load_factory(env_id, factory))
+                if isinstance(self._members[env_id].env, Unbuilt):
+                    makers[env_id] = self._load_factory(env_id, factory)
             except Exception as error:
                 return [Failure(env_id, "construction", error)]
-        for member, make in zip(self._members.values(), makers, strict=True):
+        for member in self._members.values():
             try:
-                self._build_env(member, make, 0)
+                if member.env_id in makers:
+                    self._build_env(member, makers[member.env_id], 0)
                 described = building.describe(member.env)
                 data = pickling.dumps(described, "its spaces or metadata", to_caller=True)
             except Exception as error:
@@ -169,7 +175,6 @@ class Group:
 
     def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
         self._mark[0] = activity.mark_of(activity.BUILD, env_id)
-        self._pickled_factories[env_id] = pickled
         if pickled is None and self._host.factories is not None:
             load = functools.partial(self._host.factories.factory, copied=self._host.is_crowded)
             return building.load_factory(load, env_id)
@@ -193,21 +198,6 @@ class Group:
             member.env = building.build(build, self._host.cores)
             member.base_driver = Awaited(member.env, tether)
         member.driver = member.with_options()
-
-    @contextlib.contextmanager
-    def spare_for(self, member: Member) -> Iterator[Member]:
-        """Build one more env from a member's factory, and close it afterwards."""
-        spare = Member(member.env_id)
-        spare.options = member.options
-        make = self._load_factory(member.env_id, self._pickled_factories[member.env_id])
-        self.enter(member, activity.CALL)
-        self._make(spare, make)
-        try:
-            yield spare
-        finally:
-            self._host.cores.pop(id(building.core_of(spare.env)), None)
-            with contextlib.suppress(Exception):
-                _close_env(spare.env, spare.base_driver)
 
     def awaited(self, value: object) -> object:
         tether = self._host.tether
@@ -270,22 +260,19 @@ class Group:
         if not isinstance(env, Unbuilt) and hasattr(env, "close"):
             self.enter(member, operation)
             try:
-                _close_env(env, driver)
+                (driver if isinstance(driver, Awaited) else env).close()
             except Exception:
                 _log.warning("env %d raised while closing", member.env_id, exc_info=True)
         if not isinstance(env, Unbuilt):
             self._host.states[member.env_id - self._first_id] = 0
+            progress.show()
 
 
 def _doubt_about(env: object) -> Doubt | None:
-    layers = building.layers_of(env, beneath_hooks=True)
+    layers = building.layers_of(env, beneath_hooks=True) or [env]
     if getattr(env, "render_mode", None) == "human":
         return Doubt("", 'render_mode="human" needs a window for each', "")
     return doubt_about(layers)
-
-
-def _close_env(env: Any, driver: object) -> None:
-    (driver if isinstance(driver, Awaited) else env).close()
 
 
 def set_reset_options(

@@ -29,7 +29,6 @@ class Host(NamedTuple):
     # What the groups of a process share: the built envs' cores by `id`, and the infos' schemas.
     cores: dict[int, object]
     schemas: dict[tuple[object, ...], InfoSchema | None]
-    checked_kinds: set[object]  # of env, that have passed a snapshot's check
     is_callers: bool = False  # whether the process is, and with it the global generators
     is_crowded: bool = False  # whether the process has several envs
     streams: bool = False  # whether `publish` delivers at once

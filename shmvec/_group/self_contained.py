@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import SyncVectorEnv
 
 from shmvec._data.messages import Doubt
 
@@ -51,6 +52,7 @@ _CONTAINERS = frozenset({list, tuple, dict})
 def doubt_about(layers: Sequence[object]) -> Doubt | None:
     """Return why the first of an env's layers that is not known to be self-contained is not."""
     seen = set(map(id, layers))
+    seen.update(id(x.env_fns) for x in layers if type(x) is SyncVectorEnv)  # they run no more
     for layer in layers:
         kind = type(layer)
         name, is_listed = kind.__name__, _is_listed(kind.__module__)

@@ -38,11 +38,12 @@ from shmvec._data.messages import (
     Waiting,
 )
 from shmvec._errors import StepTimeoutError
-from shmvec._group import activity, generators
+from shmvec._group import activity, generators, progress
 from shmvec._group.awaiting import Abandoned, Tether
 from shmvec._group.event_loops import OwnLoop, SharedLoop, WorkersLoop
 from shmvec._group.group import Group
 from shmvec._group.host import Host
+from shmvec._group.progress import Patience, Process, Processes
 
 _log = logging.getLogger("shmvec")
 _CHECK_GENERATORS_AT = 16  # requests
@@ -138,15 +139,24 @@ class ThreadedGroup:
         """Have each thread close its env, and wait for as long as `grace` allows."""
         for lane in self._lanes.values():
             lane.queue.put(None)
-        started = time.monotonic()
-        for at, thread in enumerate([lane.thread for lane in self._lanes.values()], 1):
+        stuck_at, began = time.monotonic() + grace.stuck, progress.this_moment()
+        patience, threads = Patience(grace.closing), [x.thread for x in self._lanes.values()]
+        for thread in threads:
             while thread.is_alive():
-                closing = activity.read_mark(self._marks[at])[0] == activity.CLOSE
-                if time.monotonic() - started > grace.stuck + grace.closing * closing:
+                is_closing = any(activity.read_mark(x)[0] == activity.CLOSE for x in self._marks)
+                if time.monotonic() > stuck_at and not (
+                    is_closing and patience.lasts(lambda: self._at_work(began))
+                ):
                     break
                 thread.join(0.05)
         if self._loop is not None:
             self._loop.close()
+
+    def _at_work(self, since: int) -> list[Process]:
+        """Only our own threads and new jobs count, as this process may be the caller's."""
+        threads = [each.thread for each in (*self._lanes.values(), self._loop) if each]
+        jobs = Processes().jobs_of(os.getpid(), os.getpgrp(), since)
+        return jobs + progress.threads(each.native_id for each in threads)
 
     def _new_lane(self, env_id: int) -> _Lane:
         at = env_id - self._env_ids[0]

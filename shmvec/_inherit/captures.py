@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import io
+import math
 import pickle
 import types
 from collections.abc import Callable, Sequence
@@ -35,7 +36,7 @@ _CODE = (type, types.ModuleType, types.CodeType)
 _HANDLES = ("multiprocessing", "socket", "_socket", "mmap", "_thread", "tempfile", "logging")
 _WORTH_A_PROCESS_BYTES = 1 << 20  # of a pickle, whose copy takes several times as much
 _MOST_BYTES = 1 << 28  # of all envs' pickles together, if they cannot have processes instead
-_MOST_ARRAY_BYTES = 1 << 30
+_MOST_ARRAY_BYTES = 1 << 30  # of one, or of all together if the envs can have processes instead
 
 
 class Captures:
@@ -53,6 +54,7 @@ class Captures:
         self._numbers: dict[int, int] = {}
         self._packed: dict[int, bytes] = {}  # by the factory's `id`
         self._originals: list[object] = []  # so that no other object gets their `id`
+        self.array_room = _MOST_ARRAY_BYTES if may_regroup else math.inf
         self._budget = (
             _WORTH_A_PROCESS_BYTES if may_regroup else _MOST_BYTES // max(len(sharing), 1)
         )
@@ -220,8 +222,9 @@ class _Copier(FaithfulPickler):
         content = memory.content
         if len(content) < LARGE_BYTES:
             return None
-        if len(content) > _MOST_ARRAY_BYTES:
-            raise pickling.TooLargeError
         if (key := (content.ctypes.data, len(content))) not in self._places:
+            self._captures.array_room -= len(content)
+            if len(content) > _MOST_ARRAY_BYTES or self._captures.array_room < 0:
+                raise pickling.TooLargeError
             self._places[key] = self._arrays.place(content), memory  # held, to keep its address
         return self._places[key][0]

@@ -112,7 +112,8 @@ class Pool:
         self.sleepers = Sleepers()
         began = monotonic()
         started = startup.start(factories, options)
-        self._transport, self._ledger, self._history, self._inbox, self.descriptions = started
+        self._transport, self._ledger, self._history, self._inbox = started[:4]
+        self.descriptions, self._doubt = started.descriptions, started.doubt
         self._lifetime = Lifetime(self, self._transport)
         self._build_seconds = monotonic() - began
         self._splitter = Splitter(
@@ -629,6 +630,7 @@ class Pool:
             in_process=self._transport.in_process,
             compiled=self._core.compiled,
             noun=noun,
+            doubt=self._doubt,
         )
         return summarise(facts)
 

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Sequence
-from time import monotonic
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from shmvec import _core
 from shmvec._data import pickling
-from shmvec._data.failures import Failure, combine
-from shmvec._data.messages import NOT_FORKED, Build, Grace
-from shmvec._errors import FactoryNotPortableError, from_signal_handler
-from shmvec._group.building import Description
+from shmvec._data.messages import Doubt, Entropy, Grace
+from shmvec._errors import FactoryNotPortableError, ResourceError, from_signal_handler
 from shmvec._inherit import fallback
 from shmvec._inherit.entropy import for_new_pool
 from shmvec._inherit.inheritance import Start
-from shmvec._pool.history import History
-from shmvec._pool.inbox import Inbox
-from shmvec._pool.ledger import Ledger
+from shmvec._pool.construction import Construction, NotForkedError, Started
 from shmvec._pool.options import PoolOptions, check_num_envs
 from shmvec._transport.base import Threads, Transport, split_evenly
 from shmvec._transport.local import LocalThreadsTransport, LocalTransport
@@ -31,14 +30,6 @@ _log = logging.getLogger("shmvec")
 Factory = Callable[[], Any]
 
 
-class Started(NamedTuple):
-    transport: Transport
-    ledger: Ledger
-    history: History
-    inbox: Inbox
-    descriptions: list[Description]
-
-
 def start(factories: Sequence[Factory], options: PoolOptions) -> Started:
     if not factories:
         raise ValueError("env_fns is empty: a pool needs at least one env")
@@ -48,47 +39,83 @@ def start(factories: Sequence[Factory], options: PoolOptions) -> Started:
             raise TypeError(
                 f"env_fns[{env_id}] must be a function that returns an env: {factory!r}"
             )
+    entropy = None if options.num_workers == 0 else for_new_pool()
+    attempt = functools.partial(_start_in_a_way, factories, options, entropy)
     if options.backend != "shm" or options.num_workers == 0 or options.context is not None:
-        return _start_grouped(factories, options, Start(options.context or "", chosen=True))
-    return fallback.start_by_default(
-        lambda way: _start_grouped(factories, options, way),
-        lambda started: started.transport.close(Grace.of(None)),
-    )
+        return attempt(Start(options.context or "", chosen=True))
+    return fallback.start_by_default(attempt, lambda x: x.transport.close(Grace.of(None)))
 
 
-class _NotForkedError(Exception):
-    pass
-
-
-def _start_grouped(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Started:
+def _start_in_a_way(
+    factories: Sequence[Factory], options: PoolOptions, entropy: Entropy | None, way: Start
+) -> Started:
     try:
-        return _start(factories, options, way)
-    except _NotForkedError:
+        return _start(factories, options, entropy, way)
+    except NotForkedError:
         _log.info("Each worker imports the envs' modules itself, as that starts threads.")
-        return _start(factories, options, way._replace(preloads=False))
+        return _start(factories, options, entropy, way._replace(preloads=False))
 
 
-def _start(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Started:
-    transport = _new_transport(factories, options, way)
+def _start(
+    factories: Sequence[Factory], options: PoolOptions, entropy: Entropy | None, way: Start
+) -> Started:
+    """Placement rule: unless the user has chosen, envs share processes only if all are known to be
+    self-contained. Only a built env can tell, so the first is built before the others are placed.
+    """
+    size, is_ours = len(factories), options.num_workers is None and not options.threaded
+    if is_ours and options.self_contained is False:
+        options, is_ours = dataclasses.replace(options, num_workers=size), False
+    transport = _new_transport(factories, options, way._replace(may_regroup=is_ours))
+    groups, doubt, judges = transport.groups, None, False
     try:
         inherits = transport.inherits_factories
-        pickled = [None] * len(factories) if inherits else _pickle(factories, transport.known)
-        transport.start()
+        pickled = [None] * size if inherits else _pickle(factories, transport.known)
+        construction = Construction(pickled, entropy, way.patience)
+        if is_ours and len(groups) < size:
+            transport.start_first()
+            doubt = construction.run(transport, options.self_contained is None).doubt
+            judges = options.self_contained is None and doubt is None
+            with _explained(doubt):
+                transport.regroup(split_evenly(size, size) if doubt else groups)
+        else:
+            transport.start()
         if options.max_concurrency and options.max_concurrency < len(transport.groups):
             transport = Throttle(transport, options.max_concurrency)
-        entropy = None if transport.in_process else for_new_pool()
-        ledger, history = Ledger(transport.core, transport.groups), History(pickled, entropy)
-        inbox = Inbox(transport, ledger, history)
-        build = Build(ledger.new_id(), (), entropy)
-        shares = [pickled[group.start : group.stop] for group in transport.groups]
-        ledger.ask({worker: build._replace(factories=own) for worker, own in enumerate(shares)})
-        for worker, request in ledger.asked.items():
-            transport.send(worker, request)
-        descriptions = _await_descriptions(transport, ledger, inbox, way)
-        return Started(transport, ledger, history, inbox, descriptions)
+        started = construction.run(transport, judges)
+        if started.doubt and not is_ours:
+            _warn_of_sharing(started.doubt, size)
     except BaseException:
         transport.close(Grace.of(None))
         raise
+    if judges and (doubt := started.doubt):  # a mixed pool, in which it has met its neighbours
+        transport.close(Grace.of(None))
+        with _explained(doubt):
+            started = _start(
+                factories, dataclasses.replace(options, num_workers=size), entropy, way
+            )
+    return started._replace(doubt=doubt)
+
+
+@contextlib.contextmanager
+def _explained(doubt: Doubt | None) -> Iterator[None]:
+    """Say why each env gets a process, also if the machine has no room for them."""
+    if doubt:
+        _log.info("%s", doubt.as_advice())
+    try:
+        yield
+    except ResourceError as error:
+        if doubt:
+            raise ResourceError(f"{error} {doubt.as_advice('needs')}") from None
+        raise
+
+
+def _warn_of_sharing(doubt: Doubt, num_envs: int) -> None:
+    warnings.warn(
+        f"Several envs share each worker, but {doubt.reason}. That can change their results. "
+        f"Pass num_workers={num_envs} to give each env a process of its own.",
+        RuntimeWarning,
+        stacklevel=8,
+    )
 
 
 def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Start) -> Transport:
@@ -126,26 +153,3 @@ def _pickle(factories: Sequence[Factory], known: pickling.Known | None) -> Seque
                 message = f"the factory of env {env_id} cannot be pickled: {error}"
                 raise FactoryNotPortableError(message) from error
     return [by_identity[id(factory)] for factory in factories]
-
-
-def _await_descriptions(
-    transport: Transport, ledger: Ledger, inbox: Inbox, way: Start
-) -> list[Description]:
-    answers: dict[int, Any] = ledger.answers
-    seen, since = None, monotonic()
-    while ledger.asked:
-        inbox.absorb(transport.poll(ledger.table, way.patience and 0.25, 1, False), 0)
-        if failures := [x for own in answers.values() for x in own if isinstance(x, Failure)]:
-            raise combine(failures)
-        if ledger.deaths:
-            raise _NotForkedError if NOT_FORKED in str(ledger.deaths[0]) else ledger.deaths[0]
-        if way.patience:
-            if (now := [transport.activity(worker) for worker in ledger.asked]) != seen:
-                seen, since = now, monotonic()
-            elif monotonic() > since + way.patience:
-                raise fallback.StuckForkError
-    results = [each for _, own in sorted(answers.items()) for each in own]
-    pickled = [each for each in results if isinstance(each, bytes)]
-    ledger.take_answers()
-    distinct = {data: pickling.loads(data) for data in set(pickled)}
-    return [distinct[data] for data in pickled]

@@ -15,6 +15,7 @@ import numpy as np
 from shmvec._core import HOW_TO_SWITCH
 from shmvec._core.words import RESETS, STEPS
 from shmvec._data import ring
+from shmvec._data.messages import Doubt
 from shmvec._data.trees import Array
 from shmvec._transport.machine import usable_cores
 
@@ -183,6 +184,7 @@ class Facts(NamedTuple):
     in_process: bool
     compiled: bool
     noun: str  # what one of the pool's envs is to the user
+    doubt: Doubt | None  # that keeps the envs from sharing processes
 
 
 def summarise(facts: Facts) -> Stats:
@@ -203,7 +205,8 @@ def summarise(facts: Facts) -> Stats:
         facts.compiled,
         min(facts.in_policy / facts.seconds, 1.0),
     )
-    return dataclasses.replace(stats, verdict=_verdict(stats, facts, spent))
+    advice = f" {facts.doubt.as_advice()}" if facts.doubt else ""
+    return dataclasses.replace(stats, verdict=_verdict(stats, facts, spent) + advice)
 
 
 def _verdict(stats: Stats, facts: Facts, spent: Array) -> str:

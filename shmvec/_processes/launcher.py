@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import pickle
+import resource
 import selectors
 import signal
 import socket
@@ -16,7 +17,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from shmvec._data.messages import Grace
 from shmvec._data.pickling import Known
@@ -24,6 +25,7 @@ from shmvec._inherit import forking
 from shmvec._inherit.captures import Factory
 from shmvec._inherit.inheritance import Inheritance, Start
 from shmvec._processes import own, signals, template
+from shmvec._processes.children import NUDGE_SECONDS, TERMINATE_SECONDS
 from shmvec._processes.relay import Relay, Routes
 from shmvec._processes.thread_limits import limit_loaded_libraries, thread_limits
 from shmvec._transport.base import Threads
@@ -41,8 +43,9 @@ class Launcher:
         self._setup: template.Setup | None = None
         self._relay: Relay | None = None
 
-    def prepare(self, wiring: Wiring) -> Known:
-        groups, start = [wire.env_ids for wire in wiring.wires], self._start
+    def prepare(self, wiring: Wiring, groups: list[range]) -> Known:
+        """`groups` are those of the envs if they come to share processes."""
+        start = self._start
         inheritance = Inheritance(self._factories, groups, start, wiring.arrays)
         routes = None if start.context == "fork" else Routes.of_caller()
         if routes is not None and routes.need_a_relay:
@@ -54,6 +57,10 @@ class Launcher:
             wiring, -1, [], spawn, inheritance, self._threads, handled, routes
         )
         return inheritance.known
+
+    def regroup(self, wiring: Wiring) -> None:
+        if self._start.context == "fork" and len(wiring.wires) == wiring.num_envs:
+            os.ftruncate(wiring.arrays, 0)  # no env will get a copy of what its factory captures
 
     def new_template(self) -> TemplateProcess:
         assert self._setup is not None
@@ -93,27 +100,43 @@ class TemplateProcess:
         """Have it read which generation of each worker is wanted."""
         self._order(template.LOOK)
 
-    def _order(self, grace: Grace) -> None:
-        with contextlib.suppress(OSError):  # it has ended, which the socket will show
-            self.socket.send(template.ORDER.pack(*grace), getattr(socket, "MSG_NOSIGNAL", 0))
+    def regroup(self, wiring: Wiring) -> None:
+        """Have it start the workers after the first."""
+        spills = [each for worker in range(1, len(wiring.wires)) for each in wiring.spills[worker]]
+        self._order(
+            template.REGROUP, len(wiring.wires), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        )
+        order = template.ORDER.pack(template.SPILLS, 0, 0)
+        self.socket.setblocking(True)
+        try:
+            for start in range(0, len(spills), template.MOST_DESCRIPTORS):
+                some = spills[start : start + template.MOST_DESCRIPTORS]
+                socket.send_fds(self.socket, [order], some)
+        except ConnectionError:
+            pass  # it has ended, which the socket will show
+        finally:
+            self.socket.setblocking(False)
 
-    def end(self, grace: Grace, closing: Callable[[], Any] = list) -> None:
+    def _order(self, kind: int, one: float = 0.0, other: float = 0.0) -> None:
+        order = template.ORDER.pack(kind, one, other)
+        with contextlib.suppress(OSError):  # it has ended, which the socket will show
+            self.socket.send(order, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def end(self, grace: Grace, pulse: Callable[[], int] = int) -> None:
         """Have the template end its workers and itself, and kill it if it does not.
 
-        It gets longer for as long as `closing` shows envs inside their own `close`.
+        It keeps the workers' clocks, so it gets longer for as long as its `pulse` changes.
         """
         if self._pid is not None:
-            self._order(grace)
-            margin = 2 * template.NUDGE_SECONDS + template.TERMINATE_SECONDS + _REAP_MARGIN_SECONDS
-            deadline = monotonic() + grace.stuck + margin
-            seen: list[int] = []
+            self._order(template.CLOSE, *grace)
+            margin = 2 * NUDGE_SECONDS + TERMINATE_SECONDS + _REAP_MARGIN_SECONDS
+            patience, seen, since = grace.stuck + margin, pulse(), monotonic()
             with selectors.PollSelector() as selector:
                 selector.register(self.socket, selectors.EVENT_READ)
                 while not selector.select(0.1):
-                    if grace.closing and (marks := closing()) != seen:
-                        deadline, seen = monotonic() + margin + grace.closing * bool(marks), marks
-                        deadline += grace.stuck
-                    if monotonic() > deadline:
+                    if pulse() != seen:
+                        seen, since = pulse(), monotonic()
+                    elif monotonic() > since + patience:
                         os.kill(self._pid, signal.SIGKILL)
                         break
             if self._popen is not None:

@@ -33,12 +33,13 @@ def keep_freed_memory() -> None:
     bytes(8 << 20)
 
 
-def allow_all_descriptors() -> None:
+def allow_descriptors(count: int | None = None) -> None:
+    """By default, as many as the hard limit does."""
     import resource
 
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count or hard, hard))
 
 
 def flush_streams() -> None:

@@ -8,32 +8,36 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
-import math
 import mmap
 import multiprocessing
 import os
 import pickle
 import selectors
 import signal
+import socket
 import struct
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any, Final
+from collections.abc import Callable, Iterator
+from typing import Final
 
 from shmvec._data.messages import Grace
+from shmvec._group.progress import Processes
 from shmvec._inherit import forking
 from shmvec._inherit.inheritance import Inheritance
 from shmvec._processes import own
+from shmvec._processes.children import NUDGE_SECONDS, Child
 from shmvec._processes.relay import Routes
 from shmvec._processes.signals import Shield
 from shmvec._processes.worker import run_worker
 from shmvec._transport.base import Threads
 from shmvec._transport.shm.wiring import (
     EXIT,
+    NO_ROOM_TO_FORK,
     UNSAFE_TO_FORK,
     WANTED,
     Block,
@@ -43,13 +47,14 @@ from shmvec._transport.shm.wiring import (
     read_exit_word,
 )
 
-# One order from the caller: a `Grace` with which to close, or LOOK to read the WANTED words.
-ORDER: Final = struct.Struct("dd")
-LOOK: Final = Grace(-1.0, 0.0)
+# One order from the caller: its kind and two numbers.
+ORDER: Final = struct.Struct("qdd")
+LOOK: Final = 0  # at the WANTED words
+CLOSE: Final = 1  # with a `Grace`
+REGROUP: Final = 2  # with the number of workers and the limit of descriptors
+SPILLS: Final = 3  # with the next workers' spill files, which they need to start
+MOST_DESCRIPTORS: Final = 250  # in one order
 AT_ONCE: Final = Grace(0.0, 0.0)
-# After the grace: seconds for the envs to close when nudged, then for SIGTERM to work.
-NUDGE_SECONDS: Final = 0.8
-TERMINATE_SECONDS: Final = 0.4
 
 _CALLER_CHECK_SECONDS = 0.2
 
@@ -77,7 +82,10 @@ def main(descriptor: int, *worker: int) -> None:
         os.set_inheritable(inherited, False)
     setup.inheritance.surroundings.install_before_imports()
     if worker:
-        index, generation, template_pid, lifeline = worker
+        index, generation, template_pid, lifeline, regrouped_to, *spills = worker
+        if regrouped_to:
+            setup.wiring.regroup(regrouped_to)
+            setup.wiring.adopt_spills(index, spills)
         os.set_inheritable(lifeline, False)
         Shield(setup.handled_signals, setup.wiring.caller_pid).lower_in_forks()
         _open_inheritance(setup, setup.wiring.wires[index].env_ids)
@@ -152,31 +160,6 @@ def _ending_with(caller_pid: int) -> Iterator[None]:
         watcher.join()
 
 
-@dataclasses.dataclass
-class _Child:
-    process: Any
-    generation: int
-    nudge_at: float = math.inf
-    signals: list[tuple[float, int]] = dataclasses.field(default_factory=list)  # when, and which
-    closing: Any = None  # the marks of the envs that were last seen closing
-
-    def stop(self, seconds: float) -> None:
-        nudge = time.monotonic() + seconds
-        if nudge < self.nudge_at:
-            self.nudge_at = nudge
-            self.signals = [
-                (nudge, signal.SIGUSR2),
-                (nudge + NUDGE_SECONDS, signal.SIGTERM),
-                (nudge + NUDGE_SECONDS + TERMINATE_SECONDS, signal.SIGKILL),
-            ]
-
-    def allow_for(self, closing: list[int], grace: Grace, stuck_at: float) -> None:
-        """Start the clock again as each env begins to close, and once the last is done."""
-        if closing != (self.closing or []):
-            self.closing, self.nudge_at = closing, math.inf
-            self.stop(grace.closing if closing else max(stuck_at - time.monotonic(), NUDGE_SECONDS))
-
-
 class _Template:
     def __init__(self, setup: Setup, file: int, shield: Shield, may_start: bool) -> None:
         self._may_start = may_start
@@ -184,14 +167,15 @@ class _Template:
         self._shield = shield
         self._wiring = wiring = setup.wiring
         self._setup_file = file
-        control = mmap.mmap(wiring.control, wiring.control_bytes)
-        self._tally = Tally(control, len(wiring.wires))
-        self._blocks = [Block(control, wire) for wire in wiring.wires]
-        self._status = [block.status for block in self._blocks]
+        self._tally = Tally(wiring.map_control())
+        self._blocks: list[Block] = []
+        self._status: list[memoryview] = []
+        self._started: list[int] = []
+        self._add_workers()
+        self._regrouped_to = 0
+        self._orders = socket.socket(fileno=setup.orders)
         self._grace, self._stuck_at = AT_ONCE, 0.0
-        # Generations that ended under an earlier template are not started again.
-        self._started = [read_exit_word(status[EXIT])[0] for status in self._status]
-        self._children: dict[int, _Child] = {}
+        self._children: dict[int, Child] = {}
         self._closing = False
         self._wakeup = os.pipe()
         self._lifeline = os.pipe()  # never written: its end tells the workers of ours
@@ -206,27 +190,51 @@ class _Template:
         timeout = 0.0
         while self._children or not self._closing:
             self._listen(timeout)
-            self._reap()
+            processes = functools.cache(Processes)  # read only if needed, and once for all
+            self._reap(processes)
             # One start for each turn, so that a long start-up cannot hide the caller's death.
-            timeout = 0.0 if self._start_one() else self._send_signals()
+            timeout = 0.0 if self._start_one() else self._send_signals(processes)
+        self._orders.detach()  # it closes at our exit, which is what the caller waits for
 
     def _listen(self, timeout: float) -> None:
         for key, _ in self._selector.select(timeout):
-            try:
-                data = os.read(key.fd, ORDER.size * 512)
-            except ConnectionError:
-                data = b""
             if key.fd == self._wakeup[0]:
-                continue
-            if not data:
-                self._selector.unregister(key.fd)
-                self._close(AT_ONCE)
-            for grace in map(Grace._make, ORDER.iter_unpack(data)):
-                if grace != LOOK:
-                    self._close(grace)
+                os.read(key.fd, 4096)
+            else:
+                self._take_order()
         # A process that the caller forked from C may still hold its end of the socket.
         if os.getppid() != self._wiring.caller_pid:
             self._close(AT_ONCE)
+
+    def _take_order(self) -> None:
+        try:
+            data, spills, *_ = socket.recv_fds(self._orders, ORDER.size, MOST_DESCRIPTORS)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._selector.unregister(self._orders)
+            self._close(AT_ONCE)
+            return
+        kind, *numbers = ORDER.unpack(data)
+        if kind == CLOSE:
+            self._close(Grace(*numbers))
+        elif kind == REGROUP:
+            self._regrouped_to = int(numbers[0])
+            own.allow_descriptors(int(numbers[1]))
+        wiring = self._wiring
+        for pair in zip(spills[::2], spills[1::2], strict=True):
+            wiring.adopt_spills(len(wiring.spills), pair)
+        if kind in (REGROUP, SPILLS) and len(wiring.spills) == self._regrouped_to:
+            wiring.regroup(self._regrouped_to)
+            self._add_workers()
+
+    def _add_workers(self) -> None:
+        control = self._wiring.map_control()
+        for worker in range(len(self._blocks), len(self._wiring.wires)):
+            self._blocks.append(block := Block(control, self._wiring, worker))
+            self._status.append(block.status)
+            # Generations that ended under an earlier template are not started again.
+            self._started.append(read_exit_word(block.status[EXIT])[0])
 
     def _close(self, grace: Grace) -> None:
         self._closing, self._grace, self._tally.closing[0] = True, grace, 1
@@ -234,19 +242,20 @@ class _Template:
         for child in self._children.values():
             child.stop(grace.stuck)
 
-    def _reap(self) -> None:
-        for worker, child in list(self._children.items()):
-            exit_code = child.process.exitcode
+    def _reap(self, processes: Callable[[], Processes]) -> None:
+        codes = {worker: child.process.exitcode for worker, child in self._children.items()}
+        for worker, exit_code in codes.items():  # after all exits, so that `processes` has the jobs
+            child = self._children[worker]
             if exit_code is None:
                 if child.generation != self._status[worker][WANTED]:
                     child.stop(0.0)
-                continue
-            with contextlib.suppress(OSError):
-                os.killpg(child.process.pid, signal.SIGKILL)  # whatever its envs left running
-            child.process.close()
-            del self._children[worker]
-            self._wiring.unlink_semaphore(worker, child.generation)
-            self._report_exit(worker, child.generation, exit_code)
+            elif not child.awaits_jobs(self._grace, processes):
+                self._children.pop(worker).release()
+                self._wiring.unlink_semaphore(worker, child.generation)
+                self._report_exit(worker, child.generation, exit_code)
+                self._tally.pulse[0] += 1
+                # While workers are still ending, the others may only be waiting for a core.
+                self._stuck_at = max(self._stuck_at, time.monotonic() + NUDGE_SECONDS)
 
     def _report_exit(self, worker: int, generation: int, exit_code: int) -> None:
         self._status[worker][EXIT] = exit_word(generation, exit_code)
@@ -271,22 +280,21 @@ class _Template:
                 process.start()
             except OSError as error:
                 print(f"shmvec could not start worker {worker}: {error}", file=sys.stderr)
-                self._report_exit(worker, generation, 1)
+                self._report_exit(worker, generation, NO_ROOM_TO_FORK)
             else:
-                self._children[worker] = _Child(process, generation)
+                self._children[worker] = Child(process, generation, self._blocks[worker])
             return True
         return False
 
-    def _send_signals(self) -> float:
+    def _send_signals(self, processes: Callable[[], Processes]) -> float:
         """Send the signals that are due, and return how long there is nothing to do."""
-        now, timeout = time.monotonic(), _CALLER_CHECK_SECONDS
-        for worker, child in self._children.items():
+        timeout = _CALLER_CHECK_SECONDS
+        for child in self._children.values():
             if self._grace.closing:
-                child.allow_for(self._blocks[worker].closing(), self._grace, self._stuck_at)
-            if child.signals and child.signals[0][0] <= now:
-                os.kill(child.process.pid, child.signals.pop(0)[1])  # unreaped, so still ours
-            if child.signals:
-                timeout = min(timeout, max(child.signals[0][0] - now, 0.0))
+                child.allow_for_work(self._grace, self._stuck_at, processes)
+            timeout = min(timeout, child.send_signal())
+            if self._closing and child.has_time:
+                self._tally.pulse[0] += 1
         return timeout
 
     def _become_worker(self, worker: int, generation: int, template_pid: int) -> None:
@@ -294,14 +302,15 @@ class _Template:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._shield.lower_in_forks()
-        for descriptor in (*self._wakeup, self._lifeline[1], self._setup.orders):
+        for descriptor in (*self._wakeup, self._lifeline[1], self._orders.detach()):
             os.close(descriptor)
         lifeline = self._lifeline[0]
         if self._setup.spawn:
             for descriptor in (self._setup_file, lifeline, *self._wiring.passed_on()):
                 os.set_inheritable(descriptor, True)
-            numbers = map(str, (self._setup_file, worker, generation, template_pid, lifeline))
-            os.execv(self._setup.command[0], [*self._setup.command, *numbers])
+            numbers = self._setup_file, worker, generation, template_pid, lifeline
+            later = self._regrouped_to, *self._wiring.spills[worker]  # than the setup was written
+            os.execv(self._setup.command[0], [*self._setup.command, *map(str, (*numbers, *later))])
         run_worker(
             self._wiring,
             worker,

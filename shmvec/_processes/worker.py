@@ -7,6 +7,7 @@ import faulthandler
 import io
 import math
 import mmap
+import multiprocessing
 import os
 import signal
 import sys
@@ -17,9 +18,9 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec._core.words import CANCELLED
-from shmvec._data.messages import Grace
+from shmvec._data.messages import Grace, Regroup
 from shmvec._errors import ShmvecError
-from shmvec._group import activity
+from shmvec._group import activity, progress
 from shmvec._group.group import Group
 from shmvec._group.host import Factories, Host
 from shmvec._group.threads import ThreadedGroup
@@ -27,11 +28,11 @@ from shmvec._processes import own
 from shmvec._processes.thread_limits import limit_this_thread
 from shmvec._transport.base import Threads
 from shmvec._transport.shm.server import Server
-from shmvec._transport.shm.wiring import STARTED, WANTED, Block, Tally, Wiring
+from shmvec._transport.shm.wiring import CLOSE_BEGAN, PID, STARTED, WANTED, Block, Wiring
 
 _ORPHAN_CHECK_SECONDS = 0.25
 # How long to wait for threads. The template keeps the real clock.
-_UNTIL_NUDGED, _WHEN_NUDGED = Grace(math.inf, 0.0), Grace(0.3, 0.4)
+_UNTIL_NUDGED, _WHEN_NUDGED = Grace(math.inf, 0.0), Grace(0.3, 0.7)
 
 
 def run_worker(
@@ -50,15 +51,14 @@ def run_worker(
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable(sys.__stderr__ or 2)
     wiring.close(keep=wiring.descriptors_of(worker))
-    control = mmap.mmap(wiring.control, wiring.control_bytes)
-    block = Block(control, wiring.wires[worker])
-    block.marks[:] = activity.new_marks(len(block.marks))
     own.name_process(f"shmvec-w{worker}")
+    server = Server(wiring, worker, generation)
+    block, tally = server.block, server.tally
+    block.marks[:] = activity.new_marks(len(block.marks))
     block.states[:] = bytes(len(block.states))
-    tally = Tally(control, len(wiring.wires))
-    server = Server(wiring, worker, generation, control)
+    block.status[PID], block.status[CLOSE_BEGAN] = os.getpid(), 0
     host = Host(
-        *(wiring.core, server.port.publish, block.states, {}, {}, set()),
+        *(wiring.core, server.port.publish, block.states, {}, {}),
         is_crowded=len(wiring.wires[worker].env_ids) > 1,
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
@@ -73,23 +73,42 @@ def run_worker(
     if threads is None:
         group = Group(env_ids, block.marks, host)
     else:
-        own.allow_all_descriptors()  # each env may hold a connection and an event loop
+        own.allow_descriptors()  # each env may hold a connection and an event loop
         permits = threads.permits(worker, len(wiring.wires))
         group = ThreadedGroup(
             env_ids, block.marks, host, server.port.finish, _exit_now, permits, threads.one_loop
         )
-    _close_when_nudged(group, lambda: tally.closing[0] or block.status[WANTED] != generation)
-    block.status[STARTED] = generation
-    wiring.status_bell.ring()
+    _close_when_nudged(group, block, lambda: tally.closing[0] or block.status[WANTED] != generation)
+
+    def serve() -> Regroup | None:
+        block.status[STARTED] = generation
+        wiring.status_bell.ring()
+        return server.serve(group)
+
     try:
-        server.serve(group)
+        if (regroup := serve()) is not None:
+            assert isinstance(group, Group)
+            wiring.regroup(regroup.num_workers)
+            server, env_ids = Server(wiring, worker, generation), wiring.wires[worker].env_ids
+            host = host._replace(publish=server.port.publish, is_crowded=len(env_ids) > 1)
+            group.grow(env_ids, host)
+            block.marks[0] = activity.IDLE
+            serve()
     except BaseException:
         if os.getpid() == pid:  # and not a child that an env has forked
             marks = block.marks.tobytes()
             group.close(_WHEN_NUDGED)
             block.marks.cast("B")[:] = marks  # the caller's error names what the worker was doing
         raise
+    helpers = _helpers()
+    block.status[CLOSE_BEGAN] = progress.this_moment()
     group.close(_UNTIL_NUDGED)
+    if _helpers() - helpers:  # Python waits for them before it exits, and that is still closing
+        block.marks[0] = activity.mark_of(activity.CLOSE, env_ids[0])
+
+
+def _helpers() -> set[object]:
+    return {*threading.enumerate(), *multiprocessing.active_children()}
 
 
 def _exit_now(error: BaseException) -> None:
@@ -117,11 +136,14 @@ def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
     threading.Thread(target=watch, name="shmvec-orphan-check", daemon=True).start()
 
 
-def _close_when_nudged(group: Group | ThreadedGroup, is_ending: Callable[[], Any]) -> None:
+def _close_when_nudged(
+    group: Group | ThreadedGroup, block: Block, is_ending: Callable[[], Any]
+) -> None:
     """The template's SIGUSR2 closes the envs from inside whatever one of them is stuck in."""
 
     def on_signal(*_: Any) -> None:
         if os.getpid() == pid and is_ending():
+            block.status[CLOSE_BEGAN] = block.status[CLOSE_BEGAN] or progress.this_moment()
             group.close(_WHEN_NUDGED)
             own.flush_streams()
             os._exit(0)

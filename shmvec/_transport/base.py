@@ -45,11 +45,22 @@ class Transport(abc.ABC):
     known: Known | None = None
 
     def __init__(self, core: Core, groups: list[range]) -> None:
-        self.core, self.groups = core, groups
-        self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
+        self.core = core
+        self._set_groups(groups)
 
     def start(self) -> None:  # noqa: B027
         """Start the workers. If it fails halfway, `close` cleans up."""
+
+    def start_first(self) -> None:
+        """In place of `start`: start one worker, which has only the first env until `regroup`."""
+        raise NotImplementedError
+
+    def regroup(self, groups: list[range]) -> None:
+        """Start the other workers. The first, which must be idle, keeps its env.
+
+        The groups are those that this transport was made with, or else one for each env.
+        """
+        raise NotImplementedError
 
     def create_ring(self, size: int) -> Buffer:
         """Return the buffer that workers will map. Only for a transport that shares memory."""
@@ -117,6 +128,10 @@ class Transport(abc.ABC):
 
     def disown(self) -> None:  # noqa: B027
         """Let go in a forked child of the caller, and leave the workers alone."""
+
+    def _set_groups(self, groups: list[range]) -> None:
+        self.groups = groups
+        self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
 
 
 def split_evenly(num_envs: int, num_workers: int) -> list[range]:

@@ -49,7 +49,7 @@ class _InProcess(Transport):
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._memory: list[Buffer] = []
         self._host = Host(
-            *(core, self._replies.put, memoryview(bytearray(len(factories))), {}, {}, set()),
+            *(core, self._replies.put, memoryview(bytearray(len(factories))), {}, {}),
             is_callers=True,
             map_ring=functools.partial(self._memory.__getitem__, 0),
             factories=_AsTheyAre(factories),

@@ -7,6 +7,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from shmvec._errors import ResourceError
+
+_FEW_WORKERS = 16  # to ask what the machine allows takes as long as to start one
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Return the cores that this process can keep busy."""
@@ -36,6 +40,46 @@ def memory_ceiling(root: Path = Path("/")) -> float:
             names = ("anon", "shmem") if "anon" in held else ("total_rss", "total_shmem")
             ceiling = min(ceiling, limit[0] - sum(int(held.get(name, 0)) for name in names))
     return ceiling
+
+
+def process_ceiling(root: Path = Path("/")) -> float:
+    """Return a number of new processes that certainly cannot be exceeded."""
+    import resource
+
+    limits = _numbers(root / "proc/sys/kernel/pid_max")
+    if os.geteuid() and (own := resource.getrlimit(resource.RLIMIT_NPROC)[0]) >= 0:
+        limits.append(own)
+    for folder in _cgroups(root, "pids"):
+        limits += [
+            x - sum(_numbers(folder / "pids.current")) for x in _numbers(folder / "pids.max")
+        ]
+    return min(limits, default=math.inf)
+
+
+def private_bytes(pid: int) -> int:
+    """Return the memory that a process shares with no other, or 0 if the platform does not tell."""
+    lines = _read(Path(f"/proc/{pid}/smaps_rollup")).splitlines()
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Private_Dirty"))
+
+
+def require_room(num_workers: int, bytes_each: int) -> None:
+    """Refuse more workers than this machine can hold, before any has been started."""
+    if num_workers <= _FEW_WORKERS:
+        return
+    if num_workers > (most := process_ceiling()):
+        raise ResourceError(
+            f"shmvec needs {num_workers:,} more processes, but only {most:,} are allowed. Pass a "
+            "smaller num_workers."
+        )
+    require_memory(num_workers, bytes_each, memory_ceiling())
+
+
+def require_memory(num_workers: int, bytes_each: int, room: float) -> None:
+    if num_workers * bytes_each > room:
+        raise ResourceError(
+            f"{num_workers:,} more workers of {bytes_each / 1e6:,.1f} MB each do not fit in the "
+            f"{room / 1e6:,.0f} MB of memory that can be had. Pass a smaller num_workers."
+        )
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

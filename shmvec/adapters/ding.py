@@ -247,7 +247,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     def _reset(self, env_ids: list[int], whole_games: list[int]) -> None:
         arguments = []
         for env_id in env_ids:
-            seed, params = self._seeds.pop(env_id, None), self._params.get(env_id)
+            seed, params = self._seeds.get(env_id), self._params.get(env_id)
             if self._task is None:
                 arguments.append(
                     {"seed": seed, "dynamic_seed": self._dynamic_seed, "params": params}
@@ -259,6 +259,8 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             self._returns[env_id] = 0.0
         self._pool.send_resets(env_ids, arguments)
         rows = self._pool.recv_envs(env_ids)
+        for env_id in env_ids:  # only a reset that succeeds uses a seed up
+            self._seeds.pop(env_id, None)
         self._ready_obs |= zip(env_ids, map(self._as_observation, rows.obs), strict=True)
 
     def _timesteps(self, rows: Rows) -> dict[int, Any]:

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import shmvec
-from tests import leaks, scripts
+from shmvec._data import messages
+from tests import closing, leaks, scripts
 from tests.conformance import ConformanceWithWorkers
+from tests.core.test_placement import Unknown, noting
 from tests.core.test_snapshots import Noisy, assert_resumes
 from tests.core.test_threads import HungThreads, Limited, Threads
 from tests.envs import GATE, HANG, KILL, NAP, RAISE, Counter, Faulty, Gate, counters
@@ -49,6 +51,26 @@ class TestOnRay(ConformanceWithWorkers):
     @pytest.fixture
     def options(self):
         return {"backend": "ray", "num_workers": 2}
+
+    @pytest.mark.parametrize(
+        ("kinds", "actors", "builds"),
+        [([Counter] * 3, 2, 3), ([Unknown] * 3, 3, 3), ([Counter, Unknown, Unknown], 3, None)],
+    )
+    def test_only_self_contained_envs_share_an_actor(self, kinds, actors, builds, tmp_path):
+        factories = [partial(noting, kind, 0, tmp_path) for kind in kinds]
+        with shmvec.AsyncVectorEnv(factories, backend="ray") as envs:
+            envs.reset()
+            assert envs.step([1, 2, 3])[1].tolist() == [1, 2, 3]
+            assert len(set(envs.call("pid"))) == actors
+        assert builds in (None, len((tmp_path / "builds").read_text().split()))
+
+    def test_close_waits_for_work_and_jobs_and_no_longer(self, options, tmp_path, monkeypatch):
+        monkeypatch.setattr(messages, "PATIENCE_SECONDS", closing.PATIENCE)
+        closing.close(closing.computes, tmp_path, options)
+        closing.close(closing.job("(sleep 1; touch video) &", tmp_path), tmp_path, options)
+        assert (tmp_path / "closed-0").read_text() == "xx" and (tmp_path / "video").exists()
+        with pytest.warns(RuntimeWarning, match="env 0 did not finish closing"):
+            closing.close(closing.polls, tmp_path, options)
 
     def test_resources_and_runtime_env(self):
         backend = shmvec.RayBackend(resources={"licence": 2}, runtime_env={"env_vars": {"A": "b"}})

@@ -221,21 +221,19 @@ def test_too_little_shared_memory_is_refused_with_the_amount(platform):
 
 def test_descriptors_too_few_and_very_many(platform):
     code = """
-    import os, re, resource, shmvec
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (40, hard))
+    import os, re, resource, shmvec, sys
+    limit, taken = map(int, sys.argv[1:])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    held = [os.dup(0) for _ in range(taken)]
     try:
-        shmvec.make_vec("CartPole-v1", 16, num_workers=16)
-    except shmvec.ShmvecError as error:
-        advised = int(re.search(r"ulimit -n (\\d+)", str(error))[1])
-    for limit, taken in (advised, 0), (2000, 1100):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-        held = [os.dup(0) for _ in range(taken)]
         with shmvec.make_vec("CartPole-v1", 16, num_workers=16) as envs:
             envs.reset()
             print(envs.step([0] * 16)[1].sum())
+    except shmvec.ShmvecError as error:
+        print(re.search(r"ulimit -n (\\d+)", str(error))[1])
     """
-    assert scripts.output_of(code) == "16.0\n16.0"
+    advised = int(scripts.output_of(code, 40, 0))
+    assert scripts.output_of(code, advised, 0) == scripts.output_of(code, 2000, 1100) == "16.0"
 
 
 @pytest.mark.parametrize("how", [HANG, STUBBORN])

@@ -15,12 +15,12 @@ from typing import Any
 
 from shmvec._core import Core
 from shmvec._data.messages import Grace, Reply
-from shmvec._group import activity
+from shmvec._group import activity, progress
 from shmvec._group.group import Group
 from shmvec._group.host import Host
 from shmvec._group.threads import ThreadedGroup
 from shmvec._inherit.registry import install_registrations
-from shmvec._transport.ray.cluster import internal_kv
+from shmvec._transport.ray.cluster import internal_kv, ray  # type: ignore[attr-defined]
 
 _COLLECT_SECONDS = 1.0
 _LOOK_SECONDS = 0.2
@@ -43,10 +43,10 @@ class GroupActor:
         self._transfer = activity.mark_of(activity.TRANSFER, env_ids[0])
         self._marks = marks = activity.new_marks(1 + len(env_ids) * threaded)
         self._replies: queue.SimpleQueue[tuple[Reply, bool]] = queue.SimpleQueue()  # and if last
-        host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {}, set())
+        host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {})
         host = host._replace(is_cancelled=self._is_cancelled)
         self._flag, self._look_due, self._first_id = flag, 0.0, env_ids[0]
-        self._states = host.states
+        self._host = host
         self._group: Any = (
             ThreadedGroup(
                 env_ids, marks, host, self._finish, lambda _: os._exit(1), permits, one_loop
@@ -55,8 +55,14 @@ class GroupActor:
             else Group(env_ids, marks, host)
         )
 
-    def hello(self) -> None:
-        """Answers once the actor has been placed and started."""
+    def hello(self) -> tuple[str, int]:
+        """Return its node and its process, once the actor has been placed and started."""
+        return ray.get_runtime_context().get_node_id(), os.getpid()
+
+    def grow(self, env_ids: range) -> None:
+        states = bytearray(self._host.states).ljust(len(env_ids), b"\0")
+        self._host = self._host._replace(states=memoryview(states))
+        self._group.grow(env_ids, self._host)
 
     def handle(self, request: bytes) -> bytes:
         """Run a request, and return its replies."""
@@ -88,8 +94,14 @@ class GroupActor:
         """Return the positions of the envs that did not close."""
         if len(self._marks) == 1 and self._marks[0] == self._transfer:
             self._marks[0] = activity.IDLE
+        with contextlib.suppress(PermissionError):  # it leads a session, and so a group, already
+            os.setpgid(0, 0)  # so that even a job's orphan is known to be ours
+        began = progress.this_moment()
         self._group.close(grace)
-        return [at for at, state in enumerate(self._states) if state & activity.OPEN]
+        # Ray ends an actor's children with it. The caller keeps the clock.
+        while progress.Processes().jobs_of(os.getpid(), os.getpgrp(), began):
+            time.sleep(_LOOK_SECONDS)
+        return [at for at, state in enumerate(self._host.states) if state & activity.OPEN]
 
     def _is_cancelled(self, request_id: int) -> bool:
         if time.monotonic() < self._look_due:
@@ -102,3 +114,8 @@ class GroupActor:
 
     def _finish(self, reply: Reply) -> None:
         self._replies.put((reply, True))
+
+
+def family_of(pid: int) -> list[progress.Process]:
+    """A task on an actor's node, as a busy actor takes no call."""
+    return progress.Processes().family_of(pid)

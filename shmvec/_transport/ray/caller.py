@@ -22,10 +22,11 @@ from shmvec._core.table import Table
 from shmvec._data import pickling, script
 from shmvec._data.messages import Exited, Grace, Request, runs_envs
 from shmvec._errors import ClosedError, ResourceError
+from shmvec._group.progress import Patience, Process
 from shmvec._inherit.registry import export_registrations
 from shmvec._transport.base import CutOff, Events, Threads, Transport, split_evenly
 from shmvec._transport.ray import cluster
-from shmvec._transport.ray.actor import GroupActor
+from shmvec._transport.ray.actor import GroupActor, family_of
 from shmvec._transport.ray.cluster import ray  # type: ignore[attr-defined]
 from shmvec._transport.ray_options import RayBackend
 
@@ -56,6 +57,7 @@ class _Link:
         self.actor = actor
         self.node = node
         self.placing: Any = actor.hello.remote()  # None once it has answered
+        self.place: tuple[str, int]  # that answer
         self.since = monotonic()  # of the start, or of the oldest outstanding request
         self.pending: deque[tuple[Any, bool]] = deque()  # each result, and whether it runs envs
         self.sent = self.finished = 0
@@ -93,12 +95,25 @@ class RayTransport(Transport):
         needs = cluster.reserved(settings)
         if cluster.Session.is_private and needs and cluster.capacity(needs) < count:
             raise ResourceError(f"Ray has no room: {cluster.shortage(settings, count)}")
-        for worker in range(count):
+        cluster.require_memory(count - len(self._links))
+        for worker in range(len(self._links), count):
             self._links.append(self._new_link(worker, None))
-        hellos = [link.placing for link in self._links]
-        late = ray.wait(hellos, num_returns=count, timeout=min(settings.schedule_timeout, 1e6))[1]
-        if late:
-            raise ResourceError(f"Ray's actors {self._not_placed(len(late))}")
+        late = [link.placing for link in self._links if link.placing is not None]
+        while late:  # many take turns to start, so the timeout is for each next one
+            placed, late = ray.wait(late, timeout=min(settings.schedule_timeout, 1e6))
+            if not placed:
+                raise ResourceError(f"Ray's actors {self._not_placed(len(late))}")
+        for link in self._links:
+            link.since = monotonic()
+
+    def start_first(self) -> None:
+        self._set_groups([range(1)])
+        self.start()
+
+    def regroup(self, groups: list[range]) -> None:
+        self._set_groups(groups)
+        self._links[0].actor.grow.remote(groups[0])
+        self.start()
 
     def send(self, worker: int, request: Request) -> None:
         link = self._links[worker]
@@ -216,7 +231,7 @@ class RayTransport(Transport):
             }
             closing |= now
             stuck = _wait_for_all(list(now), 0.5)
-        late = stuck + _wait_for_all(at_it, 0.5 + grace.closing * len(self.groups[0]))
+        late = stuck + self._while_at_work({each: closing[each] for each in at_it}, grace.closing)
         unclosed = {env_id for each in late for env_id in self.groups[closing[each]]}
         for each in (
             ray.wait(list(closing), num_returns=len(closing), timeout=0)[0] if closing else ()
@@ -224,6 +239,24 @@ class RayTransport(Transport):
             with contextlib.suppress(ray.exceptions.RayError):
                 unclosed.update(self.groups[closing[each]][at] for at in ray.get(each))
         return sorted(unclosed)
+
+    def _while_at_work(self, closing: dict[object, int], seconds: float) -> list[object]:
+        """Wait for these workers' results. Return those that were given up for lack of progress."""
+        late, patience = list(closing), {each: Patience(seconds) for each in closing}
+        given_up = []
+        while late := _wait_for_all(late, 0.5):
+            for each in list(late):
+                if not patience[each].lasts(functools.partial(self._look_at, closing[each])):
+                    late.remove(each)
+                    given_up.append(each)
+        return given_up
+
+    def _look_at(self, worker: int) -> list[Process]:
+        node, pid = self._links[worker].place
+        task = ray.remote(family_of).options(**cluster.beside_an_actor(self._settings, node))
+        with contextlib.suppress(ray.exceptions.RayError):
+            return list(ray.get(task.remote(pid), timeout=self._settings.schedule_timeout))
+        return []
 
     def _new_link(self, worker: int, suspect: str | None) -> _Link:
         settings = self._settings
@@ -253,7 +286,7 @@ class RayTransport(Transport):
         if self._threads is None:
             link.since, link.status, link.mark = monotonic(), None, None
         if link.placing is not None:
-            link.placing = None
+            link.placing, link.place = None, reply
             return
         link.pending.popleft()
         replies, finished = pickle.loads(reply)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from shmvec._errors import needing_extra
-from shmvec._transport.machine import usable_cores
+from shmvec._transport import machine
 from shmvec._transport.ray_options import RayBackend
 
 with needing_extra("ray", "ray"):
@@ -23,6 +23,7 @@ with needing_extra("ray", "ray"):
 
 # A Ray that shmvec starts reports nothing, and the second switch keeps it on loopback.
 _PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LEAST_ACTOR_BYTES = 50_000_000  # an interpreter with Ray and numpy
 _KEEPS_GPUS_VISIBLE = (2, 61)  # the first release that we have seen do so
 
 
@@ -73,7 +74,7 @@ def _init(address: str | None) -> None:
             ray.init(address)
         else:
             constants.ENABLE_RAY_CLUSTER = False
-            ray.init("local", num_cpus=usable_cores(), include_dashboard=False)
+            ray.init("local", num_cpus=machine.usable_cores(), include_dashboard=False)
     finally:
         constants.ENABLE_RAY_CLUSTER = open_to_others
         for name in added:
@@ -107,6 +108,12 @@ def token_memory(settings: RayBackend) -> int | None:
     return None if in_group or reserved(settings) else 1
 
 
+def beside_an_actor(settings: RayBackend, node: str) -> dict[str, object]:
+    """Return the options of a small task that runs on an actor's node."""
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    return {"num_cpus": 0, "runtime_env": runtime_env(settings), "scheduling_strategy": strategy}
+
+
 def capacity(needs: dict[str, float]) -> int:
     """Return how many actors with these needs fit on the cluster when it is empty."""
     return sum(
@@ -114,6 +121,12 @@ def capacity(needs: dict[str, float]) -> int:
         for node in ray.nodes()
         if node["Alive"]
     )
+
+
+def require_memory(count: int) -> None:
+    """Another's cluster may grow to fit, so only ours is known to be too small."""
+    if Session.is_private:
+        machine.require_room(count, _LEAST_ACTOR_BYTES)
 
 
 def default_workers(settings: RayBackend) -> int:
@@ -128,7 +141,7 @@ def shortage(settings: RayBackend, count: int) -> str:
     return (
         f"{count} actor(s) asked for {reserved(settings) or 'no resources'} each, with placement "
         f"{settings.placement!r}. Free in the cluster: {shown(ray.available_resources())}, "
-        f"of {shown(ray.cluster_resources())}"
+        f"of {shown(ray.cluster_resources())}. A smaller num_workers asks for less"
     )
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import mmap
 import selectors
 import signal
 import socket
@@ -18,16 +20,19 @@ from shmvec._core.table import Table
 from shmvec._core.wire import Hub
 from shmvec._core.words import CANCELLED, FINISHED, MESSAGE, SENT, WHOLE_GROUP
 from shmvec._data import messages
-from shmvec._data.messages import Exited, Grace, Request, Step
+from shmvec._data.messages import Exited, Grace, Regroup, Request, Step
 from shmvec._data.pickling import Known
 from shmvec._data.ring import Buffer
 from shmvec._group import activity
+from shmvec._transport import machine
 from shmvec._transport.base import CutOff, Events, Transport
 from shmvec._transport.shm import system
 from shmvec._transport.shm.cores import Cores
 from shmvec._transport.shm.wiring import (
     EXIT,
     LOST_WITH_TEMPLATE,
+    NO_ROOM_TO_FORK,
+    PID,
     STARTED,
     UNSAFE_TO_FORK,
     WANTED,
@@ -35,6 +40,7 @@ from shmvec._transport.shm.wiring import (
     Tally,
     Wiring,
     exit_word,
+    make_room,
     read_exit_word,
 )
 
@@ -52,7 +58,9 @@ class Template(Protocol):
 
     def look(self) -> None: ...
 
-    def end(self, grace: Grace, closing: Callable[[], list[int]] = ...) -> None: ...
+    def regroup(self, wiring: Wiring) -> None: ...
+
+    def end(self, grace: Grace, pulse: Callable[[], int] = ...) -> None: ...
 
     def close(self) -> None: ...
 
@@ -60,7 +68,9 @@ class Template(Protocol):
 
 
 class Launcher(Protocol):
-    def prepare(self, wiring: Wiring) -> Known: ...
+    def prepare(self, wiring: Wiring, groups: list[range]) -> Known: ...
+
+    def regroup(self, wiring: Wiring) -> None: ...
 
     def new_template(self) -> Template: ...
 
@@ -100,25 +110,26 @@ class ShmTransport(Transport):
         self._forking = False
 
     def start(self) -> None:
-        wiring = self._wiring
+        self._start(first_only=False)
+
+    def start_first(self) -> None:
+        self._start(first_only=True)
+
+    def regroup(self, groups: list[range]) -> None:
+        wiring, first = self._wiring, self._blocks[0]
+        each = machine.private_bytes(first.status[PID]) if len(groups[0]) == 1 else 0
+        make_room(len(groups) - 1, wiring.features, each)
         with system.standard_streams_taken():
-            wiring.open(self.groups, self._threaded)
-            self._selector = selectors.DefaultSelector()
+            wiring.regroup(len(groups))
+            wiring.open_spills()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
-        self._tally = Tally(control, len(self.groups))
-        self._blocks = [Block(control, wire) for wire in wiring.wires]
-        lines, worker_of = tuple(x.line for x in self._blocks), np.array(self.worker_of, np.int64)
-        on_idle = Cores(self._tally.cores).offer_own
-        self._hub = self.core.Hub(
-            self._tally.words, lines, worker_of, wiring.reply_bell.reader, on_idle
-        )
-        self._links = [_Link(1) for _ in self._blocks]
-        for block in self._blocks:
-            block.status[WANTED] = 1
-        for doorbell in (wiring.reply_bell, wiring.status_bell):
-            self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
-        self.known = self._launcher.prepare(wiring)
-        self._start_template()
+        first.status[STARTED] = 0  # it says so again once it knows the others
+        self._post(0, Regroup(len(groups)))
+        self._hub.connect(0, None)
+        self._wire_up(control)
+        self._launcher.regroup(wiring)
+        if self._template is not None:  # or else the exits say that it was lost
+            self._template.regroup(wiring)
 
     def create_ring(self, size: int) -> Buffer:
         with system.standard_streams_taken():
@@ -208,7 +219,7 @@ class ShmTransport(Transport):
             for block, link in zip(blocks, self._links, strict=True):
                 if not link.connected:  # it has no envs yet, so it needs no grace
                     block.status[WANTED] = 0
-            template.end(grace, lambda: [mark for block in blocks for mark in block.closing()])
+            template.end(grace, functools.partial(self._tally.pulse.__getitem__, 0))
 
     def close(self, grace: Grace) -> CutOff:
         cut_off = CutOff()
@@ -247,6 +258,32 @@ class ShmTransport(Transport):
         self._launcher.close(in_fork=True)
         self._template = None
         self._release()
+
+    def _start(self, first_only: bool) -> None:
+        wiring, groups = self._wiring, self.groups
+        with system.standard_streams_taken():
+            wiring.open(groups, self._threaded, first_only)
+            self._selector = selectors.DefaultSelector()
+            control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
+        self._wire_up(control)
+        for doorbell in (wiring.reply_bell, wiring.status_bell):
+            self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
+        self.known = self._launcher.prepare(wiring, groups)
+        self._start_template()
+
+    def _wire_up(self, control: mmap.mmap) -> None:
+        wiring = self._wiring
+        self._set_groups([wire.env_ids for wire in wiring.wires])
+        tally, blocks = Tally(control), [Block(control, wiring, x) for x in range(len(self.groups))]
+        lines, worker_of = tuple(x.line for x in blocks), np.array(self.worker_of, np.int64)
+        on_idle = Cores(wiring.cores_in(control)).offer_own
+        hub = self.core.Hub(tally.words, lines, worker_of, wiring.reply_bell.reader, on_idle)
+        links = [_Link(1) for _ in blocks]
+        for block in blocks:
+            block.status[WANTED] = 1
+        # No call from here on, so that an interrupt finds the parts fit for `close`.
+        self._tally, self._blocks, self._hub = tally, blocks, hub
+        self._links, self._all_connected, self._status_changed = links, False, True
 
     def _release(self) -> None:
         for worker in range(len(self._links)):  # now, as a traceback may keep the hub alive
@@ -308,7 +345,7 @@ class ShmTransport(Transport):
         link.backlog = None
         self._wiring.unlink_semaphore(worker, link.generation)
 
-    def _post(self, worker: int, request: Request) -> None:
+    def _post(self, worker: int, request: Request | Regroup) -> None:
         if type(request) is Step and request.actions is None:
             for env_id in request.env_ids or [WHOLE_GROUP]:
                 self._hub.post(worker, request.command | env_id)
@@ -336,6 +373,8 @@ class ShmTransport(Transport):
 def _describe_exit(exit_code: int) -> str:
     if exit_code == UNSAFE_TO_FORK:
         return messages.NOT_FORKED
+    if exit_code == NO_ROOM_TO_FORK:
+        return "could not be started for lack of room (a smaller num_workers needs less)"
     if exit_code == LOST_WITH_TEMPLATE:
         return "was lost with the process that starts the workers, which was killed or crashed"
     if exit_code >= 0:

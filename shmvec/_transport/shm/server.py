@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import mmap
 from typing import cast
 
 import posix_ipc
 
 from shmvec._core.words import MESSAGE
 from shmvec._data import messages
-from shmvec._data.messages import Done, Message, Request
+from shmvec._data.messages import Done, Message, Regroup, Request
 from shmvec._group import activity
 from shmvec._group.group import Group
 from shmvec._group.threads import ThreadedGroup
@@ -18,43 +17,50 @@ from shmvec._transport.shm.wiring import Block, Tally, Wiring
 
 
 class Server:
-    def __init__(self, wiring: Wiring, worker: int, generation: int, control: mmap.mmap) -> None:
+    def __init__(self, wiring: Wiring, worker: int, generation: int) -> None:
         name, wire = wiring.semaphore_name(worker, generation), wiring.wires[worker]
         posix_ipc.Semaphore(name, posix_ipc.O_CREX).close()
-        tally, self._block = Tally(control, len(wiring.wires)), Block(control, wire)
-        self._worker, self._cores = worker, Cores(tally.cores)
+        control = wiring.map_control()
+        self.tally, self.block = Tally(control), Block(control, wiring, worker)
+        self._worker, self._cores = worker, Cores(wiring.cores_in(control))
         self._transfer = activity.mark_of(activity.TRANSFER, wire.env_ids[0])
         # Threads send replies under a lock, and have marks of their own.
-        self._writing = self._block.marks if wire.marks == 1 else activity.new_marks(1)
+        self._writing = self.block.marks if wire.marks == 1 else activity.new_marks(1)
         self._last_size = 0  # of a message since the last tick
         lines = tuple(each.line_in(control) for each in wiring.wires)
         self.port = wiring.core.Port(
-            *(tally.words, lines, worker, name, wiring.reply_bell.writer), self._write, self._tick
+            *(self.tally.words, lines, worker, name, wiring.reply_bell.writer),
+            self._write,
+            self._tick,
         )
 
-    def serve(self, group: Group | ThreadedGroup) -> None:
-        """Answer requests until the pool closes. The port answers most steps by itself."""
+    def serve(self, group: Group | ThreadedGroup) -> Regroup | None:
+        """Answer requests until the pool closes or regroups. The port answers most steps itself."""
         port = self.port
         while (found := port.next_request(group.stepper)) is not None:
             number, word = found
-            reply = group.handle(self._read(number) if word == MESSAGE else word)
+            request = self._read(number) if word == MESSAGE else word
+            if isinstance(request, Regroup):
+                return request
+            reply = group.handle(request)
             if reply is not None:  # or else its threads will finish it
                 port.finish(reply)
                 self._tick()
-            del reply  # it may be large
+            del request, reply  # they may be large
+        return None
 
     def _tick(self) -> None:
         self._cores.take_offer(self._worker)
-        if self._block.replies.holds_memory:
-            self._block.replies.trim(self._last_size)
+        if self.block.replies.holds_memory:
+            self.block.replies.trim(self._last_size)
             self._last_size = 0
 
-    def _read(self, number: int) -> Request:
-        self._block.marks[0] = self._transfer
-        return messages.loads(self._block.requests.read_body(number))  # type: ignore[no-any-return]
+    def _read(self, number: int) -> Request | Regroup:
+        self.block.marks[0] = self._transfer
+        return messages.loads(self.block.requests.read_body(number))  # type: ignore[no-any-return]
 
     def _write(self, number: int, reply: object) -> bool:
-        outbox, mark = self._block.replies, self._writing
+        outbox, mark = self.block.replies, self._writing
         doing, mark[0] = mark[0], self._transfer
         data = messages.dumps(cast(Message, reply))
         outbox.write_body(number, data)

@@ -102,24 +102,31 @@ def check_semaphore_room(count: int) -> None:
         if needed > free or not os.access(_SEMAPHORE_FOLDER, os.W_OK):
             raise ResourceError(
                 f"shmvec needs {needed} bytes of writable shared memory in {_SEMAPHORE_FOLDER} "
-                f"for its semaphores, and {free:.0f} are free."
+                f"for its semaphores, and {free:.0f} are free. A smaller num_workers needs fewer."
             )
 
 
-def check_descriptor_room(needed: int) -> None:
-    """Refuse a pool that would run out of file descriptors."""
+def make_descriptor_room(needed: int) -> None:
+    """Raise the soft limit if so many more would pass it. The hard limit gets a refusal."""
     import resource
 
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         in_use = len(os.listdir("/dev/fd"))
     except OSError as error:
-        in_use = limit if error.errno == errno.EMFILE else 0
-    if limit != resource.RLIM_INFINITY and in_use + needed > limit:
-        raise ResourceError(
-            f"shmvec needs {needed} more file descriptors, but {in_use} of the {limit} allowed are "
-            f"open. Use fewer workers, or raise the limit with `ulimit -n {in_use + needed}`."
-        )
+        in_use = soft if error.errno == errno.EMFILE else 0
+    if soft == resource.RLIM_INFINITY or in_use + needed <= soft:
+        return
+    # The program keeps the room that it had.
+    raised = soft + needed if hard == resource.RLIM_INFINITY else min(soft + needed, hard)
+    with contextlib.suppress(OSError, ValueError):  # macOS has a limit beneath the hard one
+        if in_use + needed <= raised:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            return
+    raise ResourceError(
+        f"shmvec needs {needed} more file descriptors, but {in_use} of the {raised} allowed are "
+        f"open. Pass a smaller num_workers, or raise the limit with `ulimit -n {in_use + needed}`."
+    )
 
 
 class Doorbell(NamedTuple):

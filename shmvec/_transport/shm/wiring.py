@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import mmap
 import os
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -14,8 +15,10 @@ import posix_ipc
 from shmvec._core import Core
 from shmvec._core.arrays import Array
 from shmvec._core.wire import line_words
-from shmvec._core.words import CLOSING, TALLY_WORDS
+from shmvec._core.words import CLOSING, PULSE, TALLY_WORDS
 from shmvec._group import activity
+from shmvec._transport import machine
+from shmvec._transport.base import split_evenly
 from shmvec._transport.shm import system
 from shmvec._transport.shm.channel import Mailbox, mailbox_bytes
 from shmvec._transport.shm.system import Doorbell, Features
@@ -25,12 +28,17 @@ from shmvec._transport.shm.system import Doorbell, Features
 WANTED: Final = 0  # by the caller: the generation that should be running
 STARTED: Final = 1  # by the worker: the generation whose semaphore can be opened
 EXIT: Final = 2  # by the template: the last generation that ended, and its exit code
+PID: Final = 3  # by the worker
+CLOSE_BEGAN: Final = 4  # by the worker: when it began to close its envs; see _group/progress.py
 
 # In place of an exit code.
+NO_ROOM_TO_FORK: Final = 256 + 253
 UNSAFE_TO_FORK: Final = 256 + 254  # the worker was never started
 LOST_WITH_TEMPLATE: Final = 256 + 255
 
 _LINE = 64
+_TALLY_BYTES = 8 * TALLY_WORDS
+_LEAST_WORKER_BYTES = 1 << 20
 
 
 def exit_word(generation: int, exit_code: int) -> int:
@@ -44,44 +52,51 @@ def read_exit_word(word: int) -> tuple[int, int]:
 class Tally:
     """The start of the control segment, which all workers share."""
 
-    def __init__(self, control: mmap.mmap, num_workers: int) -> None:
+    def __init__(self, control: mmap.mmap) -> None:
         self.words = np.frombuffer(control, np.int64, TALLY_WORDS)  # see _core/words.py
         self.closing = self.words[CLOSING:].data
-        self.cores = memoryview(control)[8 * TALLY_WORDS :][: 8 * num_workers + 8].cast("q")
-
-
-def _tally_bytes(num_workers: int) -> int:
-    return _whole_lines(8 * (TALLY_WORDS + num_workers + 1))
+        self.pulse = self.words[PULSE:].data
 
 
 class Wire(NamedTuple):
     """One worker's share. Its replacement takes it over, and counts on where it stopped."""
 
     env_ids: range
+    room: int  # for so many envs
     offset: int
-    request_spill: int
-    reply_spill: int
     marks: int  # how many; see `ThreadedGroup`
+
+    @property
+    def cells(self) -> int:
+        """More than can be unread: for each env two answers, an `Ended` and a row, and a few."""
+        return 4 * self.room + 8
+
+    def part_bytes(self) -> list[int]:
+        mailbox = mailbox_bytes(self.cells)
+        return [_LINE, 8 * line_words(self.cells), mailbox, mailbox, 8 * self.marks, self.room]
+
+    def end(self) -> int:
+        return self.offset + sum(map(_whole_lines, self.part_bytes()))
 
     def line_in(self, control: mmap.mmap) -> Array:
         """Return the words of _core/wire.py, which follow the status words."""
-        count = line_words(_cells(self.env_ids))
-        return np.frombuffer(control, np.int64, count, self.offset + _LINE)
+        return np.frombuffer(control, np.int64, line_words(self.cells), self.offset + _LINE)
 
 
 class Block:
     """One worker's part of the control segment."""
 
-    def __init__(self, control: mmap.mmap, wire: Wire) -> None:
-        cells, memory, parts = _cells(wire.env_ids), memoryview(control)[wire.offset :], []
-        for size in _part_bytes(wire.env_ids, wire.marks):
+    def __init__(self, control: mmap.mmap, wiring: Wiring, worker: int) -> None:
+        wire = wiring.wires[worker]
+        memory, parts = memoryview(control)[wire.offset :], []
+        for size in wire.part_bytes():
             parts.append(memory[:size])
             memory = memory[_whole_lines(size) :]
         status, _, requests, replies, marks, self.states = parts
         self.status, self.marks = status.cast("q"), marks.cast("q")
         self.line = wire.line_in(control)
-        self.requests = Mailbox(requests, cells, wire.request_spill)
-        self.replies = Mailbox(replies, cells, wire.reply_spill)
+        self.requests = Mailbox(requests, wire.cells, wiring.spills[worker][0])
+        self.replies = Mailbox(replies, wire.cells, wiring.spills[worker][1])
 
     def closing(self) -> list[int]:
         """Return the marks that show an env inside its own `close`."""
@@ -90,43 +105,73 @@ class Block:
 
 @dataclasses.dataclass
 class Wiring:
-    """Descriptors keep their numbers in every process, so this pickles as it is."""
+    """Inherited descriptors keep their numbers, so this pickles as it is.
+
+    The control segment has the tally, a block for each worker, and the cores that they are on.
+    """
 
     features: Features
     core: Core
     name: str = dataclasses.field(default_factory=system.unique_name)
     caller_pid: int = dataclasses.field(default_factory=os.getpid)
     wires: list[Wire] = dataclasses.field(default_factory=list)
+    spills: dict[int, Sequence[int]] = dataclasses.field(default_factory=dict)  # two for each
+    num_envs: int = 0
     descriptors: set[int] = dataclasses.field(default_factory=set)
     control: int = -1
-    control_bytes: int = 0
     ring: int = -1  # empty until the workers have reported their spaces
     arrays: int = -1  # see _inherit/array_file.py
     relay: int = -1  # see _processes/relay.py
     reply_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009
     status_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009 - a worker has started or ended
 
-    def open(self, groups: list[range], threaded: bool) -> None:
-        check_room(len(groups), self.features)
+    def open(self, groups: list[range], threaded: bool, first_only: bool) -> None:
+        make_room(1 if first_only else len(groups), self.features)
         self.control = self._own(system.new_segment(self.features))
         self.ring = self._own(system.new_segment(self.features))
         self.arrays = self._own(system.new_file(self.features))
         self.reply_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
         self.status_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
-        self.control_bytes = _tally_bytes(len(groups))
-        for env_ids in groups:
-            spills = [self._own(system.new_file(self.features)) for _ in range(2)]
-            marks = 1 + len(env_ids) * threaded
-            self.wires.append(Wire(env_ids, self.control_bytes, spills[0], spills[1], marks))
-            self.control_bytes += sum(map(_whole_lines, _part_bytes(env_ids, marks)))
+        self.num_envs = groups[-1].stop
+        for env_ids in groups[:1] if first_only else groups:
+            self._add_wire(env_ids, 1 + len(env_ids) * threaded)
+        if first_only:
+            self.wires[0] = self.wires[0]._replace(env_ids=range(1))
+        self.open_spills()
+
+    def regroup(self, num_workers: int) -> None:
+        """Each process does so for itself. The first worker's block stays where it is."""
+        first, *others = split_evenly(self.num_envs, num_workers)
+        self.wires[:] = [self.wires[0]._replace(env_ids=first)]
+        for env_ids in others:
+            self._add_wire(env_ids, 1)
+
+    def open_spills(self) -> None:
+        for worker in range(len(self.spills), len(self.wires)):
+            self.spills[worker] = [self._own(system.new_file(self.features)) for _ in range(2)]
+
+    def adopt_spills(self, worker: int, spills: Sequence[int]) -> None:
+        """In a process that began before the caller opened them."""
+        self.spills[worker] = list(map(self._own, spills))
+        for descriptor in spills:
+            os.set_inheritable(descriptor, False)
+
+    @property
+    def control_bytes(self) -> int:
+        return self.wires[-1].end() + 8 * (len(self.wires) + 1)
+
+    def map_control(self) -> mmap.mmap:
+        return mmap.mmap(self.control, self.control_bytes)
+
+    def cores_in(self, control: mmap.mmap) -> memoryview:
+        return memoryview(control)[self.wires[-1].end() :].cast("q")
 
     def passed_on(self) -> set[int]:
         return self.descriptors | {self.relay} - {-1}
 
     def descriptors_of(self, worker: int) -> set[int]:
-        wire = self.wires[worker]
         shared = {self.control, self.ring, self.arrays, *self.reply_bell, *self.status_bell}
-        return shared | {wire.request_spill, wire.reply_spill}
+        return shared | {*self.spills[worker]}
 
     def close(self, keep: frozenset[int] | set[int] = frozenset()) -> None:
         for descriptor in self.descriptors - keep:
@@ -141,26 +186,22 @@ class Wiring:
         with contextlib.suppress(posix_ipc.ExistentialError):
             posix_ipc.unlink_semaphore(self.semaphore_name(worker, generation))
 
+    def _add_wire(self, env_ids: range, marks: int) -> None:
+        offset = self.wires[-1].end() if self.wires else _TALLY_BYTES
+        self.wires.append(Wire(env_ids, len(env_ids), offset, marks))
+
     def _own(self, descriptor: int) -> int:
         self.descriptors.add(descriptor)
         return descriptor
 
 
-def check_room(num_workers: int, features: Features) -> None:
-    # Two files for each worker, and two descriptors in the template, which inherits our limit.
+def make_room(num_workers: int, features: Features, bytes_each: int = 0) -> None:
+    """Raise our own limit if so many more workers need that, or refuse them."""
+    machine.require_room(num_workers, max(bytes_each, _LEAST_WORKER_BYTES))
+    # Two files for each worker, and two more descriptors in the template, which takes our limit.
     # Where semaphores are not in /dev/shm, as on macOS, each takes one too.
-    system.check_descriptor_room((4 if features.eventfd else 6) * num_workers + 28)
+    system.make_descriptor_room((4 if features.eventfd else 6) * num_workers + 28)
     system.check_semaphore_room(2 * num_workers + 1)
-
-
-def _cells(env_ids: range) -> int:
-    """Return more than can be unread: for each env two answers, an `Ended` and a row, and a few."""
-    return 4 * len(env_ids) + 8
-
-
-def _part_bytes(env_ids: range, marks: int) -> list[int]:
-    cells = _cells(env_ids)
-    return [_LINE, 8 * line_words(cells), *[mailbox_bytes(cells)] * 2, 8 * marks, len(env_ids)]
 
 
 def _whole_lines(size: int) -> int:
