@@ -18,6 +18,7 @@ EPISODE_STEPS = 1000
 class Synthetic(gymnasium.Env[Any, Any]):
     """Returns a ready observation and does nothing else."""
 
+    self_contained = True
     observation_space: spaces.Space[Any] = spaces.Box(-1, 1, (4,), np.float32)
     action_space: spaces.Space[Any] = spaces.Discrete(2)
 
@@ -36,6 +37,7 @@ class Synthetic(gymnasium.Env[Any, Any]):
 
 
 class Pixels(Synthetic):
+    self_contained = True
     observation_space = spaces.Box(0, 255, (256, 256, 3), np.uint8)
 
 
@@ -80,6 +82,8 @@ class Simulated(Synthetic):
 class ImageAndVector(gymnasium.ObservationWrapper[Any, Any, Any]):
     """CartPole's state beside a ready 84x84x3 frame."""
 
+    self_contained = True
+
     def __init__(self) -> None:
         super().__init__(cartpole())
         image = spaces.Box(0, 255, (84, 84, 3), np.uint8)
@@ -92,6 +96,8 @@ class ImageAndVector(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 class ManyInfos(gymnasium.Wrapper[Any, Any, Any, Any]):
     """CartPole with 20 info keys of mixed numeric types."""
+
+    self_contained = True
 
     def __init__(self) -> None:
         super().__init__(cartpole())

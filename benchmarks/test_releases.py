@@ -13,14 +13,21 @@ import pytest
 from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
 
-COMMITS = {"0.1.0": "9e8d0cf", "0.2.0": "1af0d1a"}
+COMMITS = {"0.1.0": "9e8d0cf", "0.2.0": "1af0d1a", "0.3.0": "6a100a6"}
 
 
 def checkout(version):
     folder = Path(version).resolve()
     folder.mkdir()
-    command = ["git", "-C", Path(__file__).parents[1], "archive", COMMITS[version], "shmvec"]
-    subprocess.run(["tar", "-x", "-C", folder], input=subprocess.check_output(command), check=True)
+    unwanted = "--exclude=benchmarks", "--exclude=tests"  # ours must not be hidden
+    command = ["git", "-C", Path(__file__).parents[1], "archive", COMMITS[version]]
+    subprocess.run(
+        ["tar", "-x", "-C", folder, *unwanted], input=subprocess.check_output(command), check=True
+    )
+    if (folder / "shmvec/_core/compiled.c").exists():
+        build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+        subprocess.run(build, cwd=folder, check=True)
+        assert list(folder.glob("shmvec/_core/*.so"))
     return str(folder)
 
 
@@ -40,13 +47,18 @@ def twin(workload):
     return subjects.shmvec_subject(workload)
 
 
-def against(race, version, workload, subject=subjects.shmvec_subject):
+def against(race, version, workload, subject=subjects.shmvec_subject, **options):
     old = partial(released, checkout(version), workload)
-    return race({"now": partial(subject, workload), version: old})("now", version)
+    return race({"now": partial(subject, workload), version: old}, **options)("now", version)
 
 
 def by_halves(name):
     return dataclasses.replace(WORKLOADS[name], k=WORKLOADS[name].num_envs // 2)
+
+
+@pytest.mark.parametrize("name", ["cartpole-64", "cheetah-16", "pong-8"])
+def test_listed_envs_keep_their_speed(name, race):
+    assert against(race, "0.3.0", WORKLOADS[name], rounds=41) >= 0.97
 
 
 @pytest.mark.parametrize(
