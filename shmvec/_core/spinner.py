@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from os import sched_yield
 from time import monotonic
 
 _SPIN_SECONDS = 0.001  # of our own time
@@ -40,7 +40,7 @@ class Spinner:
             return has_happened()
         laps, spent, now = 0, 0.0, monotonic()
         while spent < _SPIN_SECONDS:
-            sched_yield()
+            os.sched_yield()
             before, now = now, monotonic()
             lap, laps = now - before, laps + 1
             if has_happened():

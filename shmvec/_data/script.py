@@ -10,18 +10,18 @@ import contextlib
 import pickle
 import signal
 import sys
-import sysconfig
 import types
 from typing import Any, Final
 
 import numpy as np
+
+from shmvec._data.installed import is_installed
 
 # Timers that a process sets for itself, as a reward function does to limit a solver.
 TIMER_SIGNALS: Final = [
     getattr(signal, name) for name in ("SIGALRM", "SIGPROF", "SIGVTALRM") if hasattr(signal, name)
 ]
 _SMALL = 10_000  # bytes
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _in_this_worker: dict[str, Any] = {"__name__": "__main__"}
 
 
@@ -43,10 +43,11 @@ def shared_globals() -> dict[str, Any]:
 def is_users_module(module: object) -> bool:
     """Return whether a module is of the user's own project: neither the script nor installed."""
     names = vars(module) if issubclass(type(module), types.ModuleType) else {}
-    file, package = names.get("__file__"), str(names.get("__name__")).partition(".")[0]
-    if not isinstance(file, str) or package in ("__main__", "shmvec"):
+    file, name = names.get("__file__"), str(names.get("__name__"))
+    if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "shmvec"):
         return False
-    return not (file.startswith(_INSTALLED) or "-packages/" in file)
+    # An extension may call itself by the last part of its name alone.
+    return not is_installed(file, getattr(names.get("__spec__"), "name", name))
 
 
 def is_module_space(space: dict[object, object]) -> bool:
