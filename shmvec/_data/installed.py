@@ -6,7 +6,9 @@ import csv
 import functools
 import os
 import site
+import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 # All that lies in these is installed, though conda and Debian do not always keep a record.
@@ -14,7 +16,7 @@ _INTERPRETERS_OWN = tuple(
     os.path.join(folder, "")
     for folder in (
         *map(sysconfig.get_path, ("stdlib", "platstdlib")),
-        sysconfig.get_config_var("DESTSHARED") or sysconfig.get_path("stdlib"),
+        Path(sysconfig.get_path("stdlib")).with_name("python{}{}.zip".format(*sys.version_info)),
         *site.getsitepackages(),
         site.getusersitepackages(),
     )
@@ -41,23 +43,23 @@ def is_installed(file: str, module_name: str) -> bool:
 def _recorded_in(root: Path) -> frozenset[str]:
     try:
         return _read_records(root, root.stat().st_mtime_ns)
-    except OSError:
+    except (OSError, zipfile.BadZipFile):
         return frozenset()
 
 
 @functools.cache
 def _read_records(root: Path, _changed_at: int) -> frozenset[str]:
     """Return the files of the distributions in a folder or an archive, or else their packages."""
-    if root.is_dir() and not any(x.lower().endswith("-info") for x in os.listdir(root)):
-        return frozenset()  # which spares most programs a slow import
-    import importlib.metadata
-
     recorded: set[str] = set()
-    for each in importlib.metadata.distributions(path=[str(root)]):
+    for info in (root if root.is_dir() else zipfile.Path(root)).iterdir():
+        if not info.name.lower().endswith((".dist-info", "egg-info")):
+            continue
+        has = {each.name for each in info.iterdir()} if info.is_dir() else set()
         # A build leaves its list of sources in the project's own folder too.
-        is_project = each.read_text("SOURCES.txt") and not each.read_text("installed-files.txt")
-        if record := each.read_text("RECORD"):
-            recorded.update(row[0] for row in csv.reader(record.splitlines()) if row)
-        elif root.suffix == ".egg" or not is_project:
-            recorded.update((each.read_text("top_level.txt") or "").split())
+        is_project = "SOURCES.txt" in has and "installed-files.txt" not in has
+        if "RECORD" in has:
+            rows = csv.reader((info / "RECORD").read_text(encoding="utf-8").splitlines())
+            recorded.update(row[0] for row in rows if row)
+        elif "top_level.txt" in has and (root.suffix == ".egg" or not is_project):
+            recorded.update((info / "top_level.txt").read_text(encoding="utf-8").split())
     return frozenset(recorded)

@@ -4,6 +4,7 @@ it. This chooses how to start, and what to try when that fails."""
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,6 +13,7 @@ from shmvec._data.failures import add_note
 from shmvec._errors import FactoryNotPortableError, ShmvecError, from_signal_handler, lost_envs
 from shmvec._inherit import forking
 from shmvec._inherit.inheritance import Start
+from shmvec._inherit.libraries import CannotTellError, LibraryChangedError
 
 _log = logging.getLogger("shmvec")
 _Started = TypeVar("_Started")
@@ -37,10 +39,19 @@ def start_by_default(
         _log.info("Forking the workers from this process, which is safe now.")
         return attempt(Start("fork", chosen=False))
     _log.info("Starting the workers in a clean interpreter, because %s.", reason)
+    clean = Start("forkserver", chosen=False)
+    if sys.platform != "linux":
+        return _start_clean_or_refuse(attempt, clean, f"forking is unsafe on {sys.platform}")
     unsafe_fork = Start("fork", chosen=False, patience=_PATIENCE_SECONDS)
     try:
-        return attempt(Start("forkserver", chosen=False))
+        return attempt(clean)
+    except CannotTellError as error:
+        _log.info("Forking the workers all the same, because %s.", str(error))
+        return attempt(unsafe_fork)
     except FactoryNotPortableError as error:
+        if isinstance(error, LibraryChangedError) and error.against_fork:
+            clean = clean._replace(carries=error.paths)
+            return _start_clean_or_refuse(attempt, clean, error.against_fork)
         _warn_of_fork(str(error))
         return attempt(unsafe_fork)
     except Exception as error:
@@ -61,6 +72,22 @@ def start_by_default(
         undo(started)
         raise
     return started
+
+
+def _start_clean_or_refuse(
+    attempt: Callable[[Start], _Started], clean: Start, against_fork: str
+) -> _Started:
+    try:
+        return attempt(clean)
+    except FactoryNotPortableError as error:
+        if isinstance(error, LibraryChangedError) and not clean.carries:
+            clean = clean._replace(carries=error.paths)
+            return _start_clean_or_refuse(attempt, clean, against_fork)
+        raise FactoryNotPortableError(
+            f"The workers cannot start clean, because {error}. shmvec does not fork them, because "
+            f'{against_fork}. Set it up inside the factory and pass context="forkserver", or '
+            'pass context="fork" to risk a fork.'
+        ) from error
 
 
 def _warn_of_fork(reason: str) -> None:

@@ -10,15 +10,21 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 # No child ever waits for these: by the module of a Python thread's class, or a native one's name.
 _HARMLESS_CLASSES = ("tqdm._monitor",)
 _HARMLESS_NAMES = ("SDL", "jemalloc_bg_thd")
+_NOTEBOOKS = "ZMQbg"  # the threads of its sockets, which are no env's
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg")
+_DRAWING = frozenset({"OpenGL", "glfw", "moderngl", "mujoco", "pyglet"})
+_USING_GPUS = _DRAWING | {"cuda", "numba", "torch"}
+_GL_DRIVERS = re.compile(rb"libOSMesa|libgallium|_dri\.so|lib(EGL|GLX)_nvidia")
 _EXITING = 0x4  # among a task's flags
 
 
@@ -34,17 +40,36 @@ def hazard() -> str | None:
     harmless = [x for x in threading.enumerate() if type(x).__module__ in _HARMLESS_CLASSES]
     if sys._current_frames().keys() - {threading.get_ident(), *(x.ident for x in harmless)}:
         return "another Python thread is running"
+    return runtime_in_use(_HARMLESS_NAMES)
+
+
+def runtime_in_use(but: tuple[str, ...] = (*_HARMLESS_NAMES, _NOTEBOOKS)) -> str | None:
+    """Return what is at work besides Python's threads, and so may be what an env waits for."""
     for target in _open_files():
         if target.startswith(_DEVICES):
             return f"a GPU is in use ({target})"
     if "mpi4py.MPI" in sys.modules:
         return "MPI is in use"
-    known = {threading.get_native_id(), *(each.native_id for each in harmless)}
+    known = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
     for end_pools in (_run_fork_handlers, end_idle_pools):
-        if _other_threads(known):
+        if _other_threads(known, but):
             end_pools()
-    if others := _other_threads(known):
+    if others := _other_threads(known, but):
         return f"a library's threads are running ({', '.join(sorted(set(others)))})"
+    return None
+
+
+def lost_in_fork(modules: Iterable[str]) -> str | None:
+    """Return what envs that use these modules would wait for in vain in a fork."""
+    names = {part for module in modules for part in module.split(".")}
+    if "jax" in names and getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+        return "JAX"
+    if "polars" in names and "polars" in sys.modules:
+        return "polars"
+    if names & _USING_GPUS and any(each.startswith(_DEVICES) for each in _open_files()):
+        return "a GPU"
+    if names & _DRAWING and _GL_DRIVERS.search(Path("/proc/self/maps").read_bytes()):
+        return "OpenGL"
     return None
 
 
@@ -82,14 +107,12 @@ def _open_files() -> list[str]:
     return targets
 
 
-def _other_threads(known: set[int | None]) -> list[str]:
+def _other_threads(known: set[int | None], but: tuple[str, ...]) -> list[str]:
     names = []
     for task in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # it has just ended
             head, _, rest = (task / "stat").read_text(errors="replace").rpartition(")")
             name, flags = head.partition("(")[2], int(rest.split()[6])
-            if not (
-                int(task.name) in known or flags & _EXITING or name.startswith(_HARMLESS_NAMES)
-            ):
+            if not (int(task.name) in known or flags & _EXITING or name.startswith(but)):
                 names.append(name)
     return names

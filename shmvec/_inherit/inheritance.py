@@ -14,6 +14,8 @@ from shmvec._errors import FactoryNotPortableError
 from shmvec._inherit.array_file import ArrayFile
 from shmvec._inherit.captures import Captures, Factory
 from shmvec._inherit.import_hooks import when_imported
+from shmvec._inherit.libraries import Libraries
+from shmvec._inherit.paths import Path
 from shmvec._inherit.surroundings import Surroundings
 from shmvec._inherit.survey import Survey
 from shmvec._inherit.transfer import Transfer
@@ -27,6 +29,7 @@ class Start(NamedTuple):
     may_regroup: bool = False  # whether each env can still get a process of its own
     preloads: bool = True  # whether the template imports the envs' modules for all workers
     patience: float | None = None  # seconds that construction may go without progress
+    carries: tuple[Path, ...] = ()  # libraries' data that an earlier try found changed
 
 
 class Inheritance:
@@ -36,7 +39,8 @@ class Inheritance:
         self, factories: Sequence[Factory], groups: list[range], start: Start, arrays: int
     ) -> None:
         """`groups` are those of the envs if they come to share processes."""
-        survey = Survey({id(each): each for each in factories}.values())
+        roots = [*factories, *(path.value() for path in start.carries)]
+        survey = Survey({id(each): each for each in roots}.values())
         self._start, self._arrays = start, ArrayFile(arrays)
         self._sharing = [env_id for group in groups if len(group) > 1 for env_id in group]
         self._modules = survey.modules_to_import() if start.preloads else []
@@ -44,6 +48,7 @@ class Inheritance:
         self._classes = survey.classes
         self._error: Exception | None = None
         self._transfer: Transfer | None = None
+        self._libraries: Libraries | None = None
         self.surroundings: Surroundings | None = None
         if start.context == "fork":
             self._classes += [x for x in script.own_globals().values() if issubclass(type(x), type)]
@@ -51,7 +56,9 @@ class Inheritance:
         if start.context == "fork":
             self._captures = Captures(factories, self._sharing, self._arrays, start.may_regroup)
         else:
-            self._transfer = Transfer(factories, survey, self.known, self._arrays, not start.chosen)
+            if not start.chosen:
+                self._libraries = Libraries(survey, self.known, start.carries)
+            self._transfer = Transfer(factories, survey, self.known, self._arrays, self._libraries)
             self.surroundings = Surroundings.of_caller(self.known, not start.chosen)
 
     def __getstate__(self) -> dict[str, object]:
@@ -82,12 +89,12 @@ class Inheritance:
         return None if self._error else self._captures.obstacle
 
     def after_build(self) -> None:
-        if self._transfer is not None:
-            self._transfer.check_late_modules()
+        pass
 
     def _receive(self, transfer: Transfer, sharing: list[int]) -> None:
         assert self.surroundings is not None
-        factories, self._classes, handlers = transfer.open(self._arrays)
+        with self._libraries.opened() if self._libraries else contextlib.nullcontext():
+            factories, self._classes, handlers = transfer.open(self._arrays)
         pickling.known_objects[:] = self._classes  # the registrations may refer to them
         self.surroundings.install_after_imports()
         for number, handler in handlers.items():

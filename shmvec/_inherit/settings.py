@@ -6,6 +6,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from shmvec._data import pickling, script
@@ -15,8 +16,9 @@ from shmvec._inherit.import_hooks import when_imported
 _log = logging.getLogger("shmvec")
 
 
-def _set_torch(torch: Any, values: tuple[str, bool, bool, str]) -> None:
-    dtype, deterministic, warn_only, precision = values
+def _set_torch(torch: Any, values: tuple[str, bool, bool, str, bool]) -> None:
+    dtype, deterministic, warn_only, precision, with_gradients = values
+    torch.set_grad_enabled(with_gradients)
     torch.set_default_dtype(getattr(torch, dtype.removeprefix("torch.")))
     if deterministic:  # asking costs seconds of imports
         torch.use_deterministic_algorithms(True, warn_only=warn_only)
@@ -31,6 +33,21 @@ def _set_jax(jax: Any, values: dict[str, object]) -> None:
             jax.config.update(name, values[name])
 
 
+def _set_numpy(numpy: ModuleType, values: tuple[dict[str, str], dict[str, object]]) -> None:
+    numpy.seterr(**values[0])
+    numpy.set_printoptions(**values[1])
+
+
+def _callbacks_of_mujoco(mujoco: ModuleType) -> dict[str, object]:
+    getters = [name for name in dir(mujoco) if name.startswith("get_mjcb_")]
+    return {name[4:]: found for name in getters if (found := getattr(mujoco, name)()) is not None}
+
+
+def _set_mujoco(mujoco: ModuleType, callbacks: dict[str, object]) -> None:
+    for name, callback in callbacks.items():
+        getattr(mujoco, f"set_{name}")(callback)
+
+
 def _plain(values: Any) -> dict[str, object]:
     return {name: value for name, value in dict.items(values) if script.is_plain(value)}
 
@@ -39,11 +56,14 @@ def _plain(values: Any) -> dict[str, object]:
 _LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
     "sys": (lambda x: x.getrecursionlimit(), lambda x, limit: x.setrecursionlimit(limit)),
     "decimal": (lambda x: x.getcontext(), lambda x, context: x.setcontext(context)),
-    "numpy": (lambda x: x.geterr(), lambda x, values: x.seterr(**values)),
+    "numpy": (lambda x: (x.geterr(), x.get_printoptions()), _set_numpy),
+    "mujoco": (_callbacks_of_mujoco, _set_mujoco),
+    "flax": (lambda x: x.config._values, lambda x, values: x.config._values.update(values)),
     "torch": (
         lambda x: (
             *(str(x.get_default_dtype()), x.are_deterministic_algorithms_enabled()),
             *(x.is_deterministic_algorithms_warn_only_enabled(), x.get_float32_matmul_precision()),
+            x.is_grad_enabled(),
         ),
         _set_torch,
     ),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dis
 import gc
+import logging
+import modulefinder
 import sys
 import types
 from collections import deque
@@ -14,7 +16,7 @@ from gymnasium.envs import registration
 from shmvec._data import script
 
 _MOST_OBJECTS = 100_000  # what lies beyond is data, and unlikely to name more code
-_NAMING = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "IMPORT_NAME", "IMPORT_FROM")
+_NAMING = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
 _LONG = 1000  # items of a container, of which the first will do
 
 
@@ -24,6 +26,7 @@ class Survey:
     def __init__(self, roots: Iterable[object]) -> None:
         self.words: set[str] = set()  # names and short strings
         self.modules: set[str] = set()  # where what was found is defined, or what it imports
+        self.imports: set[str] = set()  # all that the user's functions may import as they run
         self.classes: list[type] = []  # those of the script and of functions, which have no import
         self.script_functions: list[types.FunctionType] = []
         self._own_spaces: dict[str, dict[str, object]] = {}
@@ -67,7 +70,11 @@ class Survey:
             self._note_module(vars(found).get("__name__"))
         elif issubclass(kind, type):
             self._visit_class(found)  # type: ignore[arg-type]
-        elif not (type(found) is dict and script.is_module_space(found)):
+        elif type(found) is dict and script.is_module_space(found):
+            self._note_module(found["__name__"])  # of a compiled function
+        elif type(found) is types.BuiltinFunctionType and found.__module__:
+            self._note_module(found.__module__)
+        elif not issubclass(kind, logging.Logger):  # which leads to every handler of the process
             self._add([kind, *gc.get_referents(found)[:_LONG]])
 
     def _visit_class(self, cls: type) -> None:
@@ -92,19 +99,14 @@ class Survey:
                 self._add(code.co_consts)
                 if is_users:
                     self._add(space[name] for name in names_in(code, "LOAD_") if name in space)
-                    self._add(map(sys.modules.get, self._imports_of(code, space)))
+                    imported = list(imports_in(code, space.get("__package__")))
+                    self.imports.update(imported)
+                    self._add(filter(script.is_users_module, map(sys.modules.get, imported)))
                 else:
                     named = map(space.get, code.co_names)
                     self._add(
                         x for x in named if type(x) is type(function) and x.__globals__ is space
                     )
-
-    def _imports_of(self, code: types.CodeType, space: dict[str, object]) -> list[str]:
-        """Return the user's modules that the code may import, by any form of the statement."""
-        bases, package = names_in(code, "IMPORT_NAME"), space.get("__package__")
-        bases += [f"{package}.{name}".rstrip(".") for name in bases]
-        inner = [f"{base}.{name}" for base in bases for name in names_in(code, "IMPORT_FROM")]
-        return [name for name in bases + inner if script.is_users_module(sys.modules.get(name))]
 
     def _look_up(self, word: str) -> None:
         """A word may be an env's id."""
@@ -132,8 +134,24 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from codes_in(constant)
 
 
+def imports_in(code: types.CodeType, package: str | None) -> Iterator[str]:
+    """Yield what the code's import statements name. Some are attributes, and not modules."""
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+        return
+    for kind, found in modulefinder.ModuleFinder().scan_opcodes(code):
+        if kind == "absolute_import":
+            inner, name = found
+        elif kind == "relative_import":
+            level, inner, name = found
+            name = f"{(package or '').rsplit('.', level - 1)[0]}.{name}".rstrip(".")
+        else:
+            continue
+        yield name
+        yield from (f"{name}.{each}" for each in inner or ())
+
+
 def names_in(code: types.CodeType, operation: str) -> list[str]:
-    """Return the global or imported names that operations of this kind take."""
+    """Return the global names that operations of this kind take."""
     kinds = {dis.opmap[name] for name in _NAMING if name.startswith(operation)}
     if kinds.isdisjoint(code.co_code[::2]):
         return []

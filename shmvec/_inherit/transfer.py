@@ -9,7 +9,6 @@ from __future__ import annotations
 import enum
 import importlib
 import io
-import logging
 import signal
 import sys
 import types
@@ -29,38 +28,15 @@ from shmvec._data.faithful import (
 from shmvec._errors import FactoryNotPortableError, from_signal_handler
 from shmvec._inherit.array_file import LARGE_BYTES, ArrayFile, Place
 from shmvec._inherit.captures import Factory
+from shmvec._inherit.libraries import Libraries
+from shmvec._inherit.paths import MISSING, Path
 from shmvec._inherit.survey import Survey
 
-_log = logging.getLogger("shmvec")
-_GYMNASIUMS = ("gymnasium", "gymnasium.core", "gymnasium.wrappers.common")
 _UNNAMED_BYTES = 1 << 20  # of one value that no code of the envs' names, such as a replay buffer
-_MISSING = object()
-
-
-class Path(NamedTuple):
-    """A module's attribute, or one of its classes' or functions'."""
-
-    module: str
-    names: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return ".".join((self.module, *self.names))
-
-    def owner(self) -> Any:
-        found = importlib.import_module(self.module)
-        for name in self.names[:-1]:
-            found = vars(found).get(name, _MISSING) if found is not _MISSING else found
-        return found
-
-    def value(self) -> Any:
-        owner, name = self.owner(), self.names[-1]
-        if owner is _MISSING or type(owner) is types.FunctionType:
-            return getattr(owner, name, _MISSING)
-        return vars(owner).get(name, _MISSING)
 
 
 class Transfer:
-    """Made in the caller, and opened in the template. Modules' data goes only `with_modules`."""
+    """Made in the caller, and opened in the template. Modules' data goes only with `libraries`."""
 
     def __init__(
         self,
@@ -68,20 +44,13 @@ class Transfer:
         survey: Survey,
         known: pickling.Known,
         arrays: ArrayFile,
-        with_modules: bool,
+        libraries: Libraries | None,
     ) -> None:
-        self.own = own = survey.own_modules if with_modules else []
+        self.own = own = libraries.own_modules if libraries else []
         self._left: dict[Path, object] = {}  # what cannot travel, in outline
-        self._uncarried = {
-            name: {path: value for path, value in _attributes(name) if script.is_plain(value)}
-            for name, module in list(sys.modules.items())
-            if with_modules and name not in own and script.is_users_module(module)
-        }
         homes = {key: Path(*home) for key, home in script.module_objects(own=False).items()}
-        anchors: dict[int, Path] = {}
+        anchors = dict(libraries.objects) if libraries else {}
         values = dict(self._own_data(survey, known, homes, anchors))
-        for name in {*survey.modules, *_GYMNASIUMS}.difference(own) if with_modules else ():
-            values |= _library_changes(name)
         handlers = {each: signal.getsignal(each) for each in script.TIMER_SIGNALS}
         handlers = {number: each for number, each in handlers.items() if _is_users_code(each)}
         file = io.BytesIO()
@@ -110,23 +79,9 @@ class Transfer:
             if _outline(path.value()) != outline:
                 raise FactoryNotPortableError(f"{path} cannot be pickled, and no import makes it")
         for path, value in values.items():
-            if (owner := path.owner()) is not _MISSING and not _is_same(path.value(), value):
+            if (owner := path.owner()) is not MISSING and not _is_same(path.value(), value):
                 setattr(owner, path.names[-1], value)
-        self._uncarried = {k: v for k, v in self._uncarried.items() if k not in sys.modules}
         return factories, classes, handlers
-
-    def check_late_modules(self) -> None:
-        """After the build: name the changes to a module that a factory found in some other way."""
-        for name in [name for name in self._uncarried if name in sys.modules]:
-            values = self._uncarried.pop(name).items()
-            if changed := [
-                str(path) for path, value in values if not _is_same(path.value(), value)
-            ]:
-                _log.warning(
-                    "These have other values in this worker than in your process: %s. If you "
-                    'changed them, pass context="fork", or set them in the factory.',
-                    ", ".join(changed),
-                )
 
     def _own_data(
         self,
@@ -167,6 +122,8 @@ def _attributes(module: str) -> Iterator[tuple[Path, Any]]:
     def within(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[Path, Any]]:
         for name, value in list(vars(owner).items()):
             path, kind = Path(module, (*names, name)), type(value)
+            if str(name).startswith("__annotate"):  # from Python 3.14 on, its import makes these
+                continue
             if kind is types.FunctionType and (_is_the_scripts(value) or value.__name__ != name):
                 yield path, value
             elif kind is types.FunctionType and value.__module__ == module:
@@ -187,23 +144,6 @@ def _attributes(module: str) -> Iterator[tuple[Path, Any]]:
 
 def _is_machinery(kind: type) -> bool:
     return hasattr(kind, "__get__") or issubclass(kind, types.ModuleType)
-
-
-def _library_changes(module: str) -> dict[Path, object]:
-    """Of an env's library, only public constants and the script's own functions travel."""
-    if module.partition(".")[0] in (
-        "__main__",
-        "numpy",
-        "torch",
-        "shmvec",
-        *sys.stdlib_module_names,
-    ):
-        return {}
-    return {
-        path: value
-        for path, value in _attributes(module)
-        if _is_the_scripts(value) or (not path.names[-1].startswith("_") and script.is_plain(value))
-    }
 
 
 def _is_the_scripts(value: object) -> bool:

@@ -29,6 +29,28 @@ shmvec.make_vec("CartPole-v1", 2).close()"""
     assert "clean interpreter, because a library's threads" in scripts.output_of(code)
 
 
+def test_every_import_survives_what_windows_lacks():
+    code = """
+    import ctypes, mmap, os, select, selectors, signal, socket, sys
+    import asyncio, gymnasium
+    sys.modules.update(dict.fromkeys(["posix_ipc", "resource", "fcntl", "termios", "pwd"]))
+    for module, names in {
+        os: "fork register_at_fork sched_yield sched_getaffinity killpg sysconf uname getuid",
+        signal: "SIGKILL SIGALRM SIGPROF SIGVTALRM SIGUSR1 SIGUSR2 SIGCHLD pthread_sigmask",
+        mmap: "MAP_SHARED MAP_PRIVATE PROT_READ PROT_WRITE",
+        select: "poll epoll", selectors: "PollSelector", socket: "AF_UNIX", ctypes: "CDLL PyDLL",
+    }.items():
+        for name in names.split():
+            delattr(module, name)
+    import shmvec, shmvec.adapters.envpool, shmvec._bench.cli
+    sys.platform = "win32"
+    try:
+        shmvec.make_vec("CartPole-v1")
+    except shmvec.ShmvecError as error:
+        print(error)"""
+    assert "Windows" in scripts.output_of(code)
+
+
 def test_an_idle_pool_of_threads_does_not(caplog):
     caplog.set_level(logging.INFO, "shmvec")
     np.ones((500, 500)) @ np.ones((500, 500))

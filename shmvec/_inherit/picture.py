@@ -1,0 +1,179 @@
+"""Sum up a library's data, in a way that two processes agree on unless it has been changed."""
+
+from __future__ import annotations
+
+import contextvars
+import enum
+import functools
+import gc
+import hashlib
+import io
+import logging
+import os
+import random
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+from gymnasium.envs import registration
+
+from shmvec._data import script
+from shmvec._data.faithful import state_of
+from shmvec._errors import from_signal_handler
+from shmvec._inherit.paths import MISSING, Path
+from shmvec._inherit.reach import BYSTANDERS, RUNTIMES, package_of
+
+_Key = TypeVar("_Key")
+_DEEPEST = 10
+_ATOMS = frozenset({float, complex, bool, type(None), str, bytes})
+_CODE = (types.FunctionType, classmethod, staticmethod, property)
+_OUTLETS = (io.IOBase, logging.Logger, logging.Handler, threading.Thread)
+_FIRST_REGISTRY = registration.registry  # a clean template gets another
+_WITH_CACHE = type(functools.cache(int))
+# By package: objects that each process has of its own, and those whose state is not Python's.
+_OF_THE_PROCESS = (BYSTANDERS - {"__main__"}) | {
+    *("_thread", "threading", "queue", "asyncio", "concurrent", "selectors", "socket"),
+    *("os", "subprocess", "tempfile", "importlib", "typing", "weakref", "_weakrefset"),
+}
+_NATIVE = frozenset({"ctypes", "_ctypes", "mmap", "multiprocessing", "sqlite3"})
+
+
+def attributes(module: str) -> Iterator[tuple[Path, object]]:
+    """Yield what a module and its classes hold, but for Python's own book-keeping."""
+
+    def within(owner: object, names: tuple[str, ...]) -> Iterator[tuple[Path, object]]:
+        for name, value in list(vars(owner).items()):
+            kind = type(value)
+            if type(name) is not str or name.startswith(("__annotate", "_abc_")):
+                continue
+            if name.startswith("__") and kind not in _CODE:
+                continue
+            if issubclass(kind, types.ModuleType) and f"{module}.{name}" in sys.modules:
+                continue
+            yield (path := Path(module, (*names, name))), value
+            if issubclass(kind, type) and not issubclass(kind, enum.EnumMeta):
+                is_here = vars(value).get("__module__") == module
+                if is_here and value.__qualname__ == ".".join(path.names):
+                    yield from within(value, path.names)
+
+    return within(sys.modules[module], ())
+
+
+def is_users_code(value: object) -> bool:
+    """Return whether a library can hold this only because someone has put it there."""
+    if type(value) in (classmethod, staticmethod, types.MethodType, functools.partial, property):
+        return any(map(is_users_code, gc.get_referents(value)))
+    if type(value) is types.FunctionType:
+        name = value.__globals__.get("__name__")
+        return name == "__main__" or script.is_users_module(sys.modules.get(str(name)))
+    kind = value if issubclass(type(value), type) else type(value)
+    name = str(getattr(kind, "__module__", ""))
+    return name in ("__main__", "unittest.mock") or script.is_users_module(sys.modules.get(name))
+
+
+class Painter:
+    """It notes what it could not see into."""
+
+    def __init__(self) -> None:
+        self.met_native = self.met_cache = False
+        self._done: dict[tuple[int, int], tuple[object, str]] = {}
+        # These are the process's own, or travel in another way.
+        registries = _FIRST_REGISTRY, registration.registry
+        generators = random._inst, np.random.mtrand._rand
+        self._left_out = set(map(id, (sys.modules, sys.path, sys.argv, *registries, *generators)))
+
+    def digest(self, value: object, depth: int = 0) -> str:
+        if type(value) in _ATOMS:
+            return repr(value)
+        if type(value) is int:
+            return hex(value)
+        if (key := (id(value), depth)) not in self._done:
+            try:
+                parts = list(self._parts(value, depth + 1)) if depth < _DEEPEST else []
+            except Exception as error:  # such as a tensor on a GPU, or a proxy of nothing
+                if from_signal_handler(error):
+                    raise
+                parts, self.met_native = [], True
+            text = "\0".join(parts).encode(errors="backslashreplace")
+            self._done[key] = value, hashlib.blake2b(text, digest_size=8).hexdigest()
+        return self._done[key][1]
+
+    def _parts(self, value: object, depth: int) -> Iterator[str]:
+        kind = type(value)
+        package = package_of(str(getattr(kind, "__module__", "")))
+        if id(value) in self._left_out or issubclass(kind, _OUTLETS):
+            return
+        yield kind.__name__
+        if type(value) is types.FunctionType:
+            yield from self._function(value, depth)
+        elif issubclass(kind, type | types.ModuleType):
+            yield str(getattr(value, "__name__", ""))
+        elif issubclass(kind, threading.local):
+            yield from self._entries(vars(value), depth)
+        elif package in _NATIVE:
+            self.met_native = True
+        elif package not in _OF_THE_PROCESS:
+            yield from self._content(value, depth)
+
+    def _function(self, function: types.FunctionType, depth: int) -> Iterator[str]:
+        code = function.__code__
+        yield f"{code.co_filename}:{code.co_firstlineno}:{code.co_name}"
+        yield from self._each(function.__defaults__ or (), depth)
+        yield from self._entries({**(function.__kwdefaults__ or {}), **vars(function)}, depth)
+        if function.__globals__ is not vars(functools):  # whose closures hold its caches
+            for cell in function.__closure__ or ():
+                yield from self._each(gc.get_referents(cell), depth)
+
+    def _content(self, value: object, depth: int) -> Iterator[str]:
+        kind = type(value)
+        if type(value) is _WITH_CACHE:
+            self.met_cache |= bool(value.cache_info().currsize)
+            yield self.digest(value.__wrapped__, depth)
+            return
+        if issubclass(kind, os.PathLike):
+            yield os.fspath(value)  # type: ignore[call-overload]
+            return
+        if type(value) is contextvars.ContextVar:
+            yield self.digest(value.get(MISSING), depth)
+            return
+        own, slots = state_of(value)
+        yield from self._entries({**(own or {}), **slots}, depth)
+        if issubclass(kind, dict):
+            if not script.is_module_space(value):  # type: ignore[arg-type]
+                yield from self._entries(value, depth)  # type: ignore[arg-type]
+        elif issubclass(kind, set | frozenset):
+            yield from sorted(self._each(gc.get_referents(value), depth))
+        elif issubclass(kind, random.Random):
+            yield self.digest(super(random.Random, value).getstate(), depth)  # type: ignore[misc]
+        elif issubclass(kind, np.random.BitGenerator):
+            yield self.digest(value.state, depth)  # type: ignore[attr-defined]
+        elif hasattr(kind, "__array__") and package_of(kind.__module__) in RUNTIMES:
+            yield from self._array(value, depth)
+        elif kind.__new__ is not object.__new__ and not hasattr(kind, "gi_frame"):
+            yield from self._built_in(value, depth)
+
+    def _array(self, value: object, depth: int) -> Iterator[str]:
+        array = np.asarray(value)
+        yield f"{array.dtype}{array.shape}"
+        if array.dtype.hasobject:
+            yield from self._each(array.flat, depth)
+        else:
+            yield hashlib.blake2b(array.ravel().view(np.uint8).data).hexdigest()
+
+    def _built_in(self, value: object, depth: int) -> Iterator[str]:
+        """Of a list, a method, a date and their like."""
+        held = [each for each in gc.get_referents(value) if each is not type(value)]
+        yield from self._each(held, depth)
+        if not any(type(each) is not dict or each for each in held):
+            text = repr(value)
+            yield "" if "0x" in text else text
+
+    def _entries(self, table: dict[_Key, object], depth: int) -> list[str]:
+        pairs = list(dict.items(table))
+        return sorted(f"{self.digest(key, depth)}={self.digest(x, depth)}" for key, x in pairs)
+
+    def _each(self, values: Iterable[object], depth: int) -> list[str]:
+        return [self.digest(each, depth) for each in values]
