@@ -16,7 +16,7 @@ _INTERPRETERS_OWN = tuple(
     os.path.join(folder, "")
     for folder in (
         *map(sysconfig.get_path, ("stdlib", "platstdlib")),
-        Path(sysconfig.get_path("stdlib")).with_name("python{}{}.zip".format(*sys.version_info)),
+        os.path.join(sys.base_prefix, sys.platlibdir, "python{}{}.zip".format(*sys.version_info)),
         *site.getsitepackages(),
         site.getusersitepackages(),
     )

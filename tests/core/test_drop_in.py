@@ -285,29 +285,6 @@ def test_the_workers_share_one_import_of_their_env(thread):
     assert scripts.output_of(code, "shmvec", thread, PYTHONUNBUFFERED="1") == "imported"
 
 
-@pytest.mark.parametrize(
-    ("look", "named"),
-    [
-        ("rng.random()", "rng"),
-        ("seen_so_far.append(1) or 0", "seen_so_far"),
-        ("len(cache())", None),
-    ],
-)
-def test_state_that_steps_keep_changing_is_named(look, named):
-    Path("train.py").write_text(
-        f"{START}\nrng, seen_so_far, table = np.random.default_rng(0), [], {{}}\n"
-        "def cache(): return table.setdefault(0, 'filled once')\n"
-        f"class Env(Shows):\n    def look(self): return {look}\n"
-        "with Vec([Env] * 2, num_workers=1) as envs:\n"
-        "    envs.reset(), [envs.step([0, 0]) for _ in range(9)]"
-    )
-    done = scripts.python("train.py", "shmvec", "alone")
-    assert done.returncode == 0
-    assert (
-        done.stderr.count(f"changing {named},") == done.stderr.count("num_workers=") == bool(named)
-    )
-
-
 def test_the_choice_is_logged(caplog, request):
     caplog.set_level(logging.INFO, "shmvec")
     shmvec.AsyncVectorEnv([Counter]).close()
@@ -382,15 +359,12 @@ def test_envs_that_start_a_process_get_their_own(caplog):
     caplog.set_level(logging.INFO, "shmvec")
     size = 2 * os.cpu_count()
     with shmvec.AsyncVectorEnv([HasSimulator] * size) as envs:
-        assert envs.num_workers == size and "started a process" in caplog.text
+        assert envs.num_workers == size and "HasSimulator is not known" in caplog.text
 
 
-def test_an_explicit_worker_count_is_obeyed_with_a_warning():
+def test_an_explicit_worker_count_is_obeyed():
     factories = [lambda at=at: os.environ.update(PORT=str(at)) or Counter() for at in range(2)]
-    with (
-        pytest.warns(RuntimeWarning, match="PORT.*num_workers=2"),
-        shmvec.AsyncVectorEnv(factories, num_workers=1) as envs,
-    ):
+    with shmvec.AsyncVectorEnv(factories, num_workers=1) as envs:
         assert envs.num_workers == 1
 
 

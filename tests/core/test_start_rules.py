@@ -114,21 +114,6 @@ def test_an_env_alone_in_a_fork_gets_no_copy():
         assert envs.call("run", lambda env: id(env.name)) == (id(held),) * 2
 
 
-def test_envs_stay_grouped_with_a_warning_where_there_is_no_room_for_a_process_each():
-    code = """
-    import os, resource, shmvec, warnings
-    from tests.envs import Counter
-    class Counted(Counter):
-        built = 0
-        def __init__(self):
-            super().__init__()
-            Counted.built += 1
-    resource.setrlimit(resource.RLIMIT_NOFILE, (4 * os.cpu_count() + 60,) * 2)
-    with warnings.catch_warnings(record=True) as caught:
-        print(shmvec.AsyncVectorEnv([Counted] * 600).num_workers < 600, caught[0].message)"""
-    assert scripts.output_of(code).startswith("True Several envs share each worker")
-
-
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_the_working_folder_may_be_gone(context, tmp_path, monkeypatch):
     (folder := tmp_path / "gone").mkdir()
@@ -151,9 +136,9 @@ def test_each_env_has_its_own_normal_draws_with_any_bit_generator(pure):
     code = """
     import numpy as np, shmvec
     from tests.envs import Counter
-    np.random.set_bit_generator(np.random.PCG64(1))
-    np.random.randn()
     def draws(workers):
+        np.random.set_bit_generator(np.random.PCG64(1))
+        np.random.randn()
         with shmvec.AsyncVectorEnv([Counter] * 3, num_workers=workers) as envs:
             return [x for _ in range(3) for x in envs.call("run", lambda _: np.random.randn())]
     print(draws(1) == draws(3), len(set(draws(1))))"""

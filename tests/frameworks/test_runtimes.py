@@ -2,6 +2,7 @@
 
 import importlib.util
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +10,9 @@ from tests import scripts
 from tests.frameworks import require
 
 # Not imported here, as that would change how other tests start their workers.
-if not all(map(importlib.util.find_spec, ("torch", "jax", "tqdm"))):
-    require("torch"), require("jax"), require("tqdm")
+for needed in ("absl", "gin", "jax", "minigrid", "polars", "stable_baselines3", "tqdm"):
+    if not importlib.util.find_spec(needed):
+        require(needed)
 
 START = """
 import logging, os, sys, threading, time
@@ -86,3 +88,90 @@ def test_a_default_start(name):
     expected, script = SCRIPTS[name]
     done = scripts.python("-c", START + textwrap.dedent(script))
     assert expected in done.stdout.splitlines(), done.stderr
+
+
+ARENA = """
+import gin
+from absl import flags
+from tests.envs import Counter
+flags.DEFINE_integer("level", 1, "")
+@gin.configurable
+class Arena(Counter):
+    def __init__(self, size=3):
+        super().__init__(size)
+def level(): return flags.FLAGS.level
+"""
+BESIDE_A_THREAD = """
+import warnings, arena
+threading.Thread(target=time.sleep, args=(999,), daemon=True).start()
+def show(factory):
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            with shmvec.AsyncVectorEnv([factory]) as envs:
+                is_fork, = envs.call("run", lambda _: "CALLERS" in vars(sys.modules["__main__"]))
+                print(*envs.get_attr("name"), "fork" if is_fork else "clean", len(caught))
+        except shmvec.ShmvecError as error:
+            print("refused", "FLAGS" in str(error), 'context="fork"' in str(error))
+CALLERS = True
+"""
+CHANGES = {
+    "gin's bindings and absl's flags, where only the learner uses JAX": (
+        ["9 fork 1", "5 fork 1"],
+        """
+        import gin, jax
+        jax.numpy.ones(3).sum()
+        gin.parse_config("Arena.size = 9"), arena.flags.FLAGS(["train", "--level=5"])
+        warnings.filterwarnings("ignore", "os.fork")
+        show(arena.Arena), show(lambda: Counter(arena.level()))""",
+    ),
+    "the same, where the envs use JAX too": (
+        ["9 clean 0", "refused True True"],
+        """
+        import gin, jax
+        work = lambda: int(jax.numpy.ones(3).sum())
+        work(), gin.parse_config("Arena.size = 9"), arena.flags.FLAGS(["train", "--level=5"])
+        show(lambda: work() and arena.Arena()), show(lambda: work() and Counter(arena.level()))""",
+    ),
+    "gin's bindings, where the envs use polars": (
+        ["9 clean 0"],
+        """
+        import gin, polars
+        work = lambda: polars.DataFrame({"a": range(9999)}).group_by("a").len().height
+        work(), gin.parse_config("Arena.size = 9")
+        show(lambda: work() and arena.Arena())""",
+    ),
+    "gin's bindings, where the envs use OpenGL": (
+        ["9 clean 0"],
+        """
+        import gin
+        os.environ["MUJOCO_GL"] = "egl"
+        def work():
+            with gymnasium.make("Hopper-v5", render_mode="rgb_array", width=48) as task:
+                return task.reset() and task.render().any()
+        work(), gin.parse_config("Arena.size = 9")
+        show(lambda: work() and arena.Arena())""",
+    ),
+    "nothing but caches, and settings that travel": (
+        ["(False, 2, True) clean 0"],
+        """
+        import minigrid, mujoco, stable_baselines3 as sb3, torch
+        sb3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1).learn(64)
+        def make():
+            env = gymnasium.make("MiniGrid-Empty-5x5-v0", render_mode="rgb_array")
+            sb3.common.monitor.Monitor(env).reset(), env.render()
+            digits, control = np.get_printoptions()["precision"], mujoco.get_mjcb_control()
+            return Counter((torch.is_grad_enabled(), digits, control is not None))
+        make(), torch.set_grad_enabled(False), np.set_printoptions(precision=2)
+        mujoco.set_mjcb_control(lambda model, data: None)
+        show(make)""",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_librarys_state_beside_a_thread(name):
+    expected, script = CHANGES[name]
+    Path("arena.py").write_text(ARENA)
+    code = START + BESIDE_A_THREAD + textwrap.dedent(script)
+    done = scripts.python("-c", code, PYGAME_HIDE_SUPPORT_PROMPT="1")
+    assert done.stdout.splitlines() == expected, done.stderr
