@@ -90,7 +90,7 @@ def _shares(alone: Run, shared: Run, ignored: set[str]) -> Finding:
 
 def _restores(alone: Run, saved: Run, loaded: list[Run], ignored: set[str]) -> Finding:
     if problem := _problem(alone, saved, ignored):
-        return Finding(False, f"in a run with snapshots, {problem}")
+        return Finding(False, f"in a run with snapshots, {problem}", saved.was_refused)
     for run in loaded:
         if problem := _problem(alone, run, ignored):
             return Finding(False, f"saved at step {run.start - 1} and loaded anew, {problem}")

@@ -15,6 +15,7 @@ _WORDS = {True: "yes", False: "NO", None: "could not tell"}
 class Finding(NamedTuple):
     verdict: bool | None
     reason: str
+    is_refusal: bool = False  # an error that the user would get too, and so no wrong value
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,7 +45,7 @@ def advice(
     verdicts = [finding.verdict for finding in findings]
     notes = [] if gain is None else [_about(gain)]
     if False in verdicts:
-        return notes + _after_a_failure(verdicts[0] is False, doubts, claims)
+        return notes + _after_a_failure(findings, doubts, claims)
     if None in verdicts:
         return [*notes, "This does not show that it is self-contained."]
     if not doubts:
@@ -65,27 +66,24 @@ def _about(gain: Gain | str) -> str:
 
 
 def _after_a_failure(
-    is_unsteady: bool, doubts: Sequence[Doubt], claims: Sequence[str]
+    findings: Sequence[Finding], doubts: Sequence[Doubt], claims: Sequence[str]
 ) -> list[str]:
     notes = []
-    if is_unsteady:
+    if findings[0].verdict is False:
         notes.append("Look for the clock, or for a generator that `reset(seed=...)` does not seed.")
-    harm = "shmvec takes its word, so its results and snapshots may be wrong"
-    if claims and not doubts:
-        notes.append(
-            f"WARNING: {' and '.join(claims)} says `self_contained = True`, but failed. {harm}. "
-            "Mend it, or remove that line."
-        )
+    is_silent = any(each.verdict is False and not each.is_refusal for each in findings)
+    harm = "its results and snapshots may be wrong" if is_silent else "it cannot be saved"
+    warning = f"WARNING: {' and '.join(claims)} says `self_contained = True`, but the env failed"
+    if claims and doubts:
+        others = " and ".join(doubt.layer for doubt in doubts)
+        notes.append(f"{warning}. Check it without {others}, to see which is at fault.")
     elif claims:
-        notes.append(
-            f"WARNING: {' and '.join(claims)} says `self_contained = True`, but the env failed. "
-            f"Check it without {' and '.join(x.layer for x in doubts)}, to see which is at fault."
-        )
-    elif not doubts:
-        notes.append(
-            "WARNING: shmvec lists every layer as self-contained, but the env failed, so its "
-            "results and snapshots may be wrong. Pass self_contained=False."
-        )
-    else:
+        notes.append(f"{warning}: {harm}. Mend it, or remove that line.")
+    elif doubts:
         notes.append("Leave it a process of its own, which it has by default.")
+    elif is_silent:
+        notes.append(
+            f"WARNING: shmvec lists every layer as self-contained, but the env failed: {harm}. "
+            "Pass self_contained=False."
+        )
     return notes

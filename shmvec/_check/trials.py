@@ -22,6 +22,7 @@ from shmvec._check.rows import Row, are_unlike
 from shmvec._data.messages import Doubt
 from shmvec._errors import (
     ResourceError,
+    SnapshotError,
     StepTimeoutError,
     WorkerDiedError,
     from_signal_handler,
@@ -43,6 +44,7 @@ class Run:
     rows: list[Row] = dataclasses.field(default_factory=list)
     start: int = 0  # the step of its first row
     failure: str = ""  # why it ended early
+    was_refused: bool = False  # whether that was a snapshot's refusal
     # Its own rows, each with what another env showed at that moment: a neighbour, or the copy.
     contrasts: list[tuple[Row, Row]] = dataclasses.field(default_factory=list)
 
@@ -165,6 +167,8 @@ class Trials:
             yield
         except StepTimeoutError:
             run.failure = f"it gave no answer for {self._timeout:g} s"
+        except SnapshotError as error:
+            run.failure, run.was_refused = str(error).rstrip("."), True
         except WorkerDiedError as error:
             cause = str(error).partition(". ")[0]
             run.failure = f"its process crashed, or hung for {self._timeout:g} s ({cause})"

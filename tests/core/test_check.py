@@ -194,6 +194,18 @@ def test_hooks_count_and_a_refused_snapshot_gives_its_reason():
 
 
 @pytest.mark.slow
+def test_a_listed_env_whose_snapshot_is_refused_raises_no_alarm():
+    def make():
+        env = gymnasium.make("CartPole-v1")
+        env.unwrapped.plan = zip(x for x in "ab")
+        return env
+
+    report = shmvec.check(make, 20)
+    assert verdicts(report) == (True, True, False)
+    assert "Replayable" in str(report) and "WARNING" not in str(report)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("end", [fail, lambda: os.kill(os.getpid(), signal.SIGKILL), signal.pause])
 def test_an_env_that_allows_no_second_in_its_process_does_not_share(end):
     env_fn = kind(__init__=lambda _: end() if count() > 1 else None)
