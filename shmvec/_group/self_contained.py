@@ -38,10 +38,16 @@ LISTED: Final = (
     "minigrid.envs",
     "minigrid.wrappers",
     "pettingzoo.utils.conversions",
-    "pettingzoo.utils.wrappers",
+    "pettingzoo.utils.wrappers.assert_out_of_bounds",
+    "pettingzoo.utils.wrappers.clip_out_of_bounds",
+    "pettingzoo.utils.wrappers.order_enforcing",
     "stable_baselines3.common.atari_wrappers",
     "stable_baselines3.common.monitor",
-    "shmvec",
+    "shmvec._vector.in_shard",
+    "shmvec.adapters._atari",
+    "shmvec.adapters._game",
+    "shmvec.adapters._in_worker",
+    "shmvec.wrappers",
 )
 # What those are built from.
 _OWN_PACKAGES = {name.partition(".")[0] for name in LISTED} | {"Box2D", "mujoco", "numpy", "pygame"}
