@@ -18,6 +18,7 @@ _LOOK_SECONDS = 1.0
 # Of computing, to count as progress. A loop that sleeps and looks again stays below it.
 _WORK_SECONDS = 0.5
 _PID_BITS = 22
+_MOST_LISTINGS = 8
 
 
 class Process(NamedTuple):
@@ -50,7 +51,14 @@ class Processes:
     """All that are alive now."""
 
     def __init__(self) -> None:
-        self._by_pid = {each.pid: each for each in _alive(Path("/proc").glob("[0-9]*"))}
+        self._by_pid: dict[int, Process] = {}
+        listed: set[Path] = set()
+        for _ in range(_MOST_LISTINGS):  # one may have forked and ended before it was read
+            new = set(Path("/proc").glob("[0-9]*")) - listed
+            self._by_pid |= {each.pid: each for each in _alive(new)}
+            listed |= new
+            if not new:
+                break
         self._children: dict[int, list[Process]] = defaultdict(list)
         self._groups: dict[int, list[Process]] = defaultdict(list)
         for each in self._by_pid.values():

@@ -2,7 +2,7 @@
 
 A layer is self-contained if all that it changes is in its own attributes, or in the global `random`
 and `numpy.random`. It is known to be if its class says so, or if it is listed here and holds no
-code from elsewhere.
+function from elsewhere.
 """
 
 from __future__ import annotations
@@ -104,7 +104,10 @@ def _patch_of(kind: type, seen: set[int]) -> str | None:
 
 
 def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
-    """Not through `vars`, which gives the layer a real dict, and so slows each of its steps."""
+    """Others' data does not count, as a wrapper may keep what an env returns.
+
+    It does not use `vars`, which gives the layer a real dict, and so slows each of its steps.
+    """
     waiting = gc.get_referents(layer)
     while waiting:
         found = waiting.pop()
@@ -112,32 +115,35 @@ def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
         if kind in _ATOMS or id(found) in seen or issubclass(kind, types.ModuleType):
             continue
         seen.add(id(found))
-        if kind in _CONTAINERS:
-            waiting += gc.get_referents(found)
-            continue
-        code = found if kind is types.FunctionType or issubclass(kind, type) else kind
-        if _is_foreign(code):
-            return _name_of(code)
-        if kind is types.FunctionType:
+        if kind not in _CONTAINERS and _is_foreign(found):
+            if callable(found):
+                return _name_of(found)
+        elif kind is types.FunctionType:
             waiting += found.__closure__, found.__defaults__, found.__kwdefaults__
-        elif code is kind:
+        elif not issubclass(kind, type):
             waiting += gc.get_referents(found)
     return None
 
 
-def _is_foreign(code: type | types.FunctionType) -> bool:
-    package = _package_of(code)
-    if package == "ctypes":  # its objects are another library's functions and memory
+def _is_foreign(found: object) -> bool:
+    package = _package_of(found)
+    if package == "ctypes":  # its functions are another library's
         return True
     return package not in _OWN_PACKAGES and package not in sys.stdlib_module_names
 
 
-def _package_of(code: type | types.FunctionType) -> str:
-    """A function's own `__module__` may be borrowed, as by `functools.wraps`."""
-    if isinstance(code, type):
-        return str(getattr(code, "__module__", "builtins")).partition(".")[0]  # SWIG's have none
-    return str(code.__globals__.get("__name__")).partition(".")[0]
+def _package_of(found: object) -> str:
+    if type(found) is types.FunctionType:  # its `__module__` may be borrowed, by `functools.wraps`
+        module = found.__globals__.get("__name__")
+    elif type(found) is types.BuiltinFunctionType:
+        module = found.__module__ or _package_of(found.__self__)
+    else:
+        kind = found if issubclass(type(found), type) else type(found)
+        module = getattr(kind, "__module__", "builtins")  # SWIG's have none
+    return str(module).partition(".")[0]
 
 
-def _name_of(code: type | types.FunctionType) -> str:
-    return f"the {'class' if isinstance(code, type) else 'function'} {code.__qualname__}"
+def _name_of(code: object) -> str:
+    if isinstance(code, type | types.FunctionType | types.BuiltinFunctionType):
+        return f"the function {code.__qualname__}"
+    return f"a callable {type(code).__qualname__}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import os
 import pickle
 import resource
@@ -12,11 +13,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from time import monotonic
 from typing import NoReturn
 
 from shmvec._data.messages import Grace
@@ -107,15 +108,18 @@ class TemplateProcess:
             template.REGROUP, len(wiring.wires), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         )
         order = template.ORDER.pack(template.SPILLS, 0, 0)
-        self.socket.setblocking(True)
-        try:
-            for start in range(0, len(spills), template.MOST_DESCRIPTORS):
-                some = spills[start : start + template.MOST_DESCRIPTORS]
-                socket.send_fds(self.socket, [order], some)
-        except ConnectionError:
-            pass  # it has ended, which the socket will show
-        finally:
-            self.socket.setblocking(False)
+        while spills:
+            try:
+                socket.send_fds(self.socket, [order], spills[: template.MOST_DESCRIPTORS])
+            except ConnectionError:
+                return  # it has ended, which the socket will show
+            except OSError as error:
+                # The second is a limit on those under way in all of this user's processes.
+                if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
+                    raise
+                time.sleep(0.01)
+            else:
+                del spills[: template.MOST_DESCRIPTORS]
 
     def _order(self, kind: int, one: float = 0.0, other: float = 0.0) -> None:
         order = template.ORDER.pack(kind, one, other)
@@ -130,13 +134,13 @@ class TemplateProcess:
         if self._pid is not None:
             self._order(template.CLOSE, *grace)
             margin = 2 * NUDGE_SECONDS + TERMINATE_SECONDS + _REAP_MARGIN_SECONDS
-            patience, seen, since = grace.stuck + margin, pulse(), monotonic()
+            patience, seen, since = grace.stuck + margin, pulse(), time.monotonic()
             with selectors.PollSelector() as selector:
                 selector.register(self.socket, selectors.EVENT_READ)
                 while not selector.select(0.1):
                     if pulse() != seen:
-                        seen, since = pulse(), monotonic()
-                    elif monotonic() > since + patience:
+                        seen, since = pulse(), time.monotonic()
+                    elif time.monotonic() > since + patience:
                         os.kill(self._pid, signal.SIGKILL)
                         break
             if self._popen is not None:

@@ -144,6 +144,25 @@ def test_a_listed_class_that_was_patched_is_unknown(monkeypatch):
     assert len(set(pids([cartpole] * N))) == N
 
 
+class Report:
+    pass
+
+
+class Reports(Counter):
+    self_contained = True
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"report": Report()}
+
+
+def test_data_that_passes_through_a_listed_layer_raises_no_doubt():
+    spec = gymnasium.envs.registration.EnvSpec("Reports-v0", Reports, kwargs={"name": 3})
+    with shmvec.make_vec(spec, N) as envs:
+        envs.reset()
+        assert type(envs.restore(envs.snapshot())[1]["report"][0]) is Report
+        assert envs.num_workers == CORES
+
+
 def test_a_capture_that_cannot_be_copied_gets_each_a_process():
     numbers = (at for at in range(9))
     with shmvec.AsyncVectorEnv([lambda: Declared(next(numbers))] * N) as envs:

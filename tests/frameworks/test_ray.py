@@ -64,6 +64,10 @@ class TestOnRay(ConformanceWithWorkers):
             assert len(set(envs.call("pid"))) == actors
         assert builds in (None, len((tmp_path / "builds").read_text().split()))
 
+    def test_more_actors_than_fit_are_refused(self):
+        with pytest.raises(shmvec.ShmvecError, match=r"num_workers.*Unknown is not known"):
+            shmvec.AsyncVectorEnv([Unknown] * 100_000, backend="ray")
+
     def test_close_waits_for_work_and_jobs_and_no_longer(self, options, tmp_path, monkeypatch):
         monkeypatch.setattr(messages, "PATIENCE_SECONDS", closing.PATIENCE)
         closing.close(closing.computes, tmp_path, options)

@@ -95,7 +95,7 @@ class RayTransport(Transport):
         needs = cluster.reserved(settings)
         if cluster.Session.is_private and needs and cluster.capacity(needs) < count:
             raise ResourceError(f"Ray has no room: {cluster.shortage(settings, count)}")
-        cluster.require_memory(count - len(self._links))
+        cluster.require_room(settings, count - len(self._links))
         for worker in range(len(self._links), count):
             self._links.append(self._new_link(worker, None))
         late = [link.placing for link in self._links if link.placing is not None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
@@ -123,10 +124,13 @@ def capacity(needs: dict[str, float]) -> int:
     )
 
 
-def require_memory(count: int) -> None:
-    """Another's cluster may grow to fit, so only ours is known to be too small."""
+def require_room(settings: RayBackend, count: int) -> None:
+    """Refuse so many more actors if they cannot fit. A cluster grows only for what is reserved."""
     if Session.is_private:
         machine.require_room(count, _LEAST_ACTOR_BYTES)
+    elif not reserved(settings):
+        room = ray.cluster_resources().get("memory", math.inf)
+        machine.require_memory(count, _LEAST_ACTOR_BYTES, room)
 
 
 def default_workers(settings: RayBackend) -> int:
