@@ -70,14 +70,14 @@ class Inheritance:
         for name in self._modules:
             with contextlib.suppress(Exception):  # the env that needs it will say what is wrong
                 importlib.import_module(name)
-        if self._sharing:
-            when_imported("gymnasium.envs.mujoco.mujoco_rendering", _render_in_own_context)
         if self._transfer is not None:
             sharing = [each for each in self._sharing if env_ids is None or each in env_ids]
             try:
                 self._receive(self._transfer, sharing)
             except FactoryNotPortableError as error:
                 self._error = error
+        if self._sharing:  # only now, or it would look like a change of the caller's
+            when_imported("gymnasium.envs.mujoco.mujoco_rendering", _render_in_own_context)
         pickling.known_objects[:] = self._classes
 
     def factory(self, env_id: int, copied: bool) -> Factory:

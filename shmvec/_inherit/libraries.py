@@ -116,7 +116,8 @@ class Libraries:
             if script.is_plain_atom(value):
                 if has_settings and _is_public(path.names):
                     digests[path] = painter.digest(value)
-                    self._constants |= {path: value} if is_named else {}
+                    if is_named or path.names[-1].isupper():  # others may be flags of its own
+                        self._constants[path] = value
             elif callable(value) and path.names[-1] != "_" and is_users_code(value):
                 digests[path] = painter.digest(value)
                 self._imports.append(module)

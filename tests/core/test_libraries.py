@@ -204,7 +204,7 @@ def test_gymnasiums_own_envs_start_clean_and_in_silence_after_use():
     for name in ("CartPole-v1", "Hopper-v5", "ALE/Pong-v5"):
         env = gymnasium.make(name)
         env.reset(), env.step(env.action_space.sample())
-        shmvec.make_vec(name, 1).close()"""
+        shmvec.make_vec(name, 2, num_workers=1).close()"""
     done = scripts.python("-c", textwrap.dedent(code))
     assert done.stderr.count("clean interpreter") == 3 and "orking" not in done.stderr
 
