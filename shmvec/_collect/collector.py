@@ -28,10 +28,11 @@ from shmvec._data.trees import Tree, is_tensor
 from shmvec._errors import ResetNeededError, ResourceError, SnapshotError
 from shmvec._pool.options import check_count
 from shmvec._snapshot import layers as saving
+from shmvec._snapshot import names
+from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
-from shmvec._snapshot.pickler import BlobReader
 from shmvec._snapshot.pools import checked_seed
-from shmvec._snapshot.stored import Blobs, Snapshot
+from shmvec._snapshot.stored import Snapshot
 from shmvec._transport.machine import memory_ceiling
 from shmvec._vector import batch_rows, infos
 from shmvec._vector.arguments import ActionSplitter
@@ -167,14 +168,19 @@ class Collector:
             raise ResetNeededError("call collect() or reset() first: there is nothing to save")
         position = self._where_we_left_off()
         snapshot, blobs = _stack.take(list(layers(self._envs)), None, check), Blobs()
-        own = (
-            vars(position),
-            vars(self._totals),
-            self._noise,
-            [vars(x) for x in self._stack.pending],
-        )
-        snapshot.collector = saving.dump([Entry(-1, "collector", own)], [], blobs)
-        snapshot.blobs |= blobs.stored
+        own = {
+            "obs": position.obs,
+            "memory": position.memory,
+            "first": position.first,
+            "rewards": position.rewards,
+            "infos": position.infos,
+            "returns": self._totals.returns,
+            "lengths": self._totals.lengths,
+            "noise": self._noise,
+            "pending": [names.own_state(each) for each in self._stack.pending],
+        }
+        snapshot.collector = saving.dump([Entry(-1, "collector", own)], [], blobs, check=check)
+        snapshot.add(blobs)
         return snapshot.to_bytes()
 
     def restore(self, state: bytes) -> None:
@@ -182,11 +188,11 @@ class Collector:
         snapshot = Snapshot.from_bytes(state)
         own: Any = None
         if snapshot.collector is not None:
-            with contextlib.closing(BlobReader(Blobs(snapshot.blobs))) as reader:
-                own = saving.read(snapshot.collector, [], reader)[0].value
+            with contextlib.closing(BlobReader(Blobs(snapshot.blobs, snapshot.code))) as reader:
+                own = saving.read(snapshot.collector, [], reader)[1][0].value
             shapes = [
                 [tuple(x.shape[1:]) for x in y]
-                for y in (own[0]["memory"], fresh_memory(self._form, 1))
+                for y in (own["memory"], fresh_memory(self._form, 1))
             ]
             if shapes[0] != shapes[1]:
                 raise SnapshotError(
@@ -195,11 +201,12 @@ class Collector:
         obs, batched = _stack.restore(list(layers(self._envs)), snapshot, None, None)
         self._seed = None
         if own is not None:
-            position, totals, self._noise, pending = own
-            for each, saved in zip(self._stack.pending, pending, strict=True):
-                vars(each).update(saved)
-            self._totals = Totals(**totals)
-            self._stand_at(Position(**position))
+            for each, saved in zip(self._stack.pending, own["pending"], strict=True):
+                names.set_own_state(each, saved)
+            self._noise, self._totals = own["noise"], Totals(own["returns"], own["lengths"])
+            self._stand_at(
+                Position(own["obs"], own["memory"], own["first"], own["rewards"], own["infos"])
+            )
             return
         self._stack.after_restore()
         self._begin_at(obs, batched, np.zeros(self._envs.num_envs, np.bool_))

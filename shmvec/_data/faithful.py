@@ -174,7 +174,10 @@ def _fill_cell(cell: types.CellType, state: tuple[object]) -> None:
 
 def reduce_function(function: types.FunctionType, space: object) -> tuple[Any, ...]:
     """Return the reduction of a function whose globals are to be whatever `space` unpickles as."""
-    names = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")
+    names = ["__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__"]
+    # From Python 3.14 on, hints are evaluated only when they are read, which may fail.
+    names += ["__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"]
+    names += ["__type_params__"] if getattr(function, "__type_params__", ()) else []
     state = vars(function), {name: getattr(function, name) for name in names}
     parts = function.__code__, space, function.__name__, function.__closure__
     return _new_function, parts, state, None, None, pickling.set_attributes

@@ -116,6 +116,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.to_caller and _sent_classes.get(id(obj)) is obj:
             return _sent_class, (id(obj),)  # the worker is a fork of the caller, or the caller
         reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented and "self_contained" in vars(obj):
+            # cloudpickle leaves out what equals a base's attribute, but each class must say this.
+            reduced[2][0]["self_contained"] = vars(obj)["self_contained"]
         if reduced is not NotImplemented and not self.to_caller:
             self.classes[id(obj)] = obj
             note_sent(obj)

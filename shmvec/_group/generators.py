@@ -9,21 +9,18 @@ from __future__ import annotations
 import ctypes
 import gc
 import hashlib
-import itertools
+import importlib.util
 import pickle
 import random
 import sys
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium.utils import seeding
 
 from shmvec._core import Core
 from shmvec._core.streams import Streams
 from shmvec._data.messages import Entropy
 from shmvec._data.trees import Array
-from shmvec._group.building import has_hooks
 
 
 def positions() -> tuple[object, bytes]:
@@ -53,28 +50,15 @@ def load(state: Any) -> None:
     np.random.set_state(numpy)
 
 
-def start_anew(layers: list[Any], seed: int, with_globals: bool) -> None:
-    """Seed an env's `np_random` as a reset would. A shard's next env gets the next seed."""
-    seeds = itertools.count(seed)
-    if with_globals:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-    for layer in layers:
-        if hasattr(type(layer), "_start_anew"):  # a `Replayable`, which must note it
-            layer._start_anew(next(seeds), False)
-            continue
-        core = layer.unwrapped if has_hooks(layer) and hasattr(layer, "unwrapped") else layer
-        names = getattr(core, "__dict__", {})
-        is_env = isinstance(core, gymnasium.Env) and not isinstance(core, gymnasium.Wrapper)
-        old = names.get("_np_random", names.get("np_random"))
-        if is_env or isinstance(old, np.random.Generator):
-            new, names["_np_random_seed"] = seeding.np_random(next(seeds))
-            if old is not None and type(getattr(old, "bit_generator", None)) is type(
-                new.bit_generator
-            ):
-                old.bit_generator.state = new.bit_generator.state  # others may hold it too
-            else:
-                names["np_random" if "np_random" in names else "_np_random"] = new
+def save_torch() -> bytes | None:
+    torch = sys.modules.get("torch")
+    return None if torch is None else bytes(torch.get_rng_state().numpy())
+
+
+def load_torch(state: bytes | None) -> None:
+    if state is not None and ("torch" in sys.modules or importlib.util.find_spec("torch")):
+        torch = importlib.import_module("torch")
+        torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def new_streams(core: Core, count: int) -> Streams:

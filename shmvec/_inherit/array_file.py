@@ -53,13 +53,13 @@ class ArrayFile:
         return read
 
 
-def map_file(descriptor: int, size: int, sharing: int | None = None) -> Array:
+def map_file(descriptor: int, size: int, sharing: int | None = None, offset: int = 0) -> Array:
     """Map privately by default. Python's own `mmap` would hold a descriptor for each mapping."""
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_ssize_t
     rights = mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.mmap(None, size, rights, sharing or mmap.MAP_PRIVATE, descriptor, 0)
+    address = libc.mmap(None, size, rights, sharing or mmap.MAP_PRIVATE, descriptor, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_char * size).from_address(address)

@@ -80,6 +80,11 @@ class History:
         self._faults.update({env_id: record["faults"]} if record["faults"] else {})
         (self._just_rebuilt.add if record["just rebuilt"] else self._just_rebuilt.discard)(env_id)
 
+    def bare_revival(self, env_id: int, record: dict[str, Any]) -> Revival:
+        """Return what builds an env as the one of this record was built, and no more."""
+        factory = self._factories[env_id]
+        return Revival(env_id, factory, [], None, None, None, None, False, record["builds"])
+
     def record(self, ledger: Ledger, index: Array) -> None:
         """Copy rows as they arrive: a worker may die while writing the next, and the caller may
         change a batch that it was lent."""

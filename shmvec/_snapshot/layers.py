@@ -2,7 +2,8 @@
 
 A layer with the two hooks is saved by them, and any other by its attributes. Each attribute is a
 pickle of its own, largest first, and all share one memo. So the objects stay one graph, and yet a
-dataset comes out as the same bytes for each env that has it.
+dataset comes out as the same bytes for each env that has it. A *recipe* has the format, the names
+of the layers' classes, and the keys of the blobs that make up those pickles.
 """
 
 from __future__ import annotations
@@ -12,21 +13,31 @@ import io
 import mmap
 import threading
 import types
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import gymnasium
 import numpy as np
 
-from shmvec._data.faithful import state_of, tie_to_other_processes
+from shmvec._data.faithful import is_users_class, state_of, tie_to_other_processes
+from shmvec._data.trees import Array
 from shmvec._errors import SnapshotError, from_signal_handler
 from shmvec._group.awaiting import blocking
 from shmvec._group.building import has_hooks
-from shmvec._snapshot.pickler import BlobReader, StatePickler, StateUnpickler
-from shmvec._snapshot.stored import Blobs
+from shmvec._snapshot import code, files, format_1, names, views
+from shmvec._snapshot.blobs import BlobReader, Blobs
+from shmvec._snapshot.pickler import Loading, StatePickler
 
+Recipe: TypeAlias = dict[str, Any]
 _OWN_BLOB_BYTES = 1 << 13
-_PICTURES = ("Surface", "Clock", "Font", "Window")  # pygame's, which only rendering uses
-_LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Semaphore, threading.Event
+_PICTURES = ("Surface", "Clock", "Font", "Window")  # pygame's
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+# Attributes of other libraries' classes that are no state, by the class's module.
+_KEPT = {
+    "gymnasium.core": {"_cached_spec"},
+    "gymnasium.vector.sync_vector_env": {"env_fns"},
+    "stable_baselines3.common.monitor": {"results_writer", "t_start"},  # its times count from that
+}
 _sizes: dict[tuple[type, str], int] = {}  # of each class's large attributes, when last pickled
 
 
@@ -35,126 +46,241 @@ class Entry(NamedTuple):
 
     layer: int
     name: str
-    value: object
+    value: Any
 
 
 class UnsavedError(SnapshotError):
     entry: Entry
 
 
+class Stays:
+    """In the place of an attribute that is no state, so that the live one is left as it is."""
+
+
+def as_it_is(value: object) -> object:
+    return value
+
+
 def entries_of(
-    layers: Sequence[Any], awaited: Callable[[object], object], ignored: Container[str] = ()
+    layers: Sequence[Any], awaited: Callable[[object], object] | None = as_it_is
 ) -> list[Entry]:
+    """Without `awaited`, layers with hooks are left out."""
     found = []
     for at, layer in enumerate(layers):
-        if has_hooks(layer):
+        if not has_hooks(layer):
+            found += [Entry(at, *each) for each in saved_attributes(layer).items()]
+        elif awaited is not None:
             found.append(Entry(at, "", awaited(layer.save_state())))
-            continue
-        for name, value in _attributes(layer).items():
-            if name not in ignored:
-                found.append(Entry(at, name, _Stays if _stays(value) else value))
     return found
 
 
-def dump(entries: list[Entry], layers: Sequence[object], blobs: Blobs) -> list[bytes]:
-    """Return the recipe of these entries. Raise `UnsavedError` for one that does not pickle."""
+def saved_attributes(layer: Any) -> dict[str, object]:
+    kind = type(layer)
+    for cls in filter(names.is_ours, kind.__mro__):
+        if names.stored_class(cls) is None:
+            raise SnapshotError(f"{cls.__name__} cannot be in a snapshot.")
+    if attributes_of(layer).get("_np_random", getattr(kind, "_np_random", False)) is None:
+        _ = _is_wrapper(layer) or layer.np_random  # else each copy would make one of its own
+    kept, paints = _kept(layer), _paints(layer)
+    ours, saved = names.own_attributes(layer), {}
+    for name, value in attributes_of(layer).items():
+        if name not in ours:
+            saved[name] = Stays if name in kept or _stays(value, paints) else value
+    return saved | ({names.OWN: own} if (own := names.own_state(layer)) else {})
+
+
+def dump(
+    entries: list[Entry],
+    layers: Sequence[object],
+    blobs: Blobs,
+    others: Sequence[object] = (),
+    check: bool = True,
+) -> Recipe:
+    """Raise `UnsavedError` for an entry that does not pickle. `others` are only referred to.
+
+    Without `check`, an object whose attributes do not pickle is left to its own pickling hooks.
+    """
 
     def key(entry: Entry) -> tuple[type, str]:
         return type(layers[entry.layer]) if entry.layer >= 0 else object, entry.name
 
     ordered = sorted(entries, key=lambda entry: -_sizes.get(key(entry), 0))
-    pieces = _pieces(ordered, layers, blobs)
+    pieces = _pieces(ordered, [*layers, *others], blobs, check)
     large = {key(x): len(piece) for x, piece in zip(ordered, pieces, strict=True)}
     if new := {k: size for k, size in large.items() if size >= _OWN_BLOB_BYTES and k not in _sizes}:
         _sizes.update(new)
-        return dump(entries, layers, blobs)
+        return dump(entries, layers, blobs, others, check)
     count = sum(key(entry) in _sizes for entry in entries)
-    return [*map(blobs.put, pieces[:count]), blobs.put(b"".join(pieces[count:]) + b"N.")]
+    keys = [*map(blobs.put, pieces[:count]), blobs.put(b"".join(pieces[count:]) + b"N.")]
+    return {"format": 2, "layers": [_class_name(type(x)) for x in layers], "pieces": keys}
 
 
-def read(recipe: list[bytes], layers: Sequence[object], reader: BlobReader) -> list[Entry]:
-    """Undo `dump`. No layer changes yet."""
-    unpickler = StateUnpickler(recipe, layers, reader)
-    return [Entry(*fields) for fields in iter(unpickler.load, None)]
+def read(
+    recipe: Recipe, live: Sequence[object], reader: BlobReader, others: Sequence[object] = ()
+) -> tuple[list[Any], list[Entry]]:
+    """Undo `dump`, but change no layer yet. Return the layers to load into, and the entries.
+
+    Those are the `live` ones, and a blank one for each inner env that is not there at present.
+    """
+    is_old = recipe["format"] == 1
+    layers = list(live)
+    loading = (format_1.OldLoading if is_old else Loading)(layers, [*live, *others], reader)
+    if not is_old:
+        layers = [_layer_for(name, live[at:], loading) for at, name in enumerate(recipe["layers"])]
+    loading.layers = [*layers, *others]
+    file = io.BytesIO(b"".join(map(reader.get, recipe["pieces"])))
+    found = list(iter(loading.unpickler(file).load, None))
+    return layers, [Entry(*each) for each in (format_1.entries(found, layers) if is_old else found)]
 
 
 def load(
     entries: list[Entry],
     layers: Sequence[Any],
-    awaited: Callable[[object], object],
-    ignored: Container[str] | None = (),
+    awaited: Callable[[object], object] = as_it_is,
+    are_all: bool = True,
 ) -> None:
-    """An attribute that the entries lack goes, unless it is `ignored`. None ignores all such."""
-    saved: dict[int, dict[str, object]] = {at: {} for at in range(-1, len(layers))}
+    """If the entries `are_all`, an attribute that they lack goes."""
+    saved: dict[int, dict[str, Any]] = {at: {} for at in range(-1, len(layers))}
     for at, name, value in entries:
         saved[at][name] = value
     for at, layer in enumerate(layers):
         if "" in saved[at]:
             awaited(layer.load_state(saved[at][""]))
+        elif not has_hooks(layer) or saved[at]:
+            set_attributes(layer, saved[at], are_all)
+
+
+def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
+    space, live, kept = state_of(layer)[0], attributes_of(layer), _kept(layer)
+    paints = _paints(layer)
+    for name in live.keys() - saved.keys() - kept if are_all else ():
+        if not _outlasts(live[name], paints):
+            object.__delattr__(layer, name)
+    for name, value in saved.items():
+        old = live.get(name)
+        if name == names.OWN:
+            names.set_own_state(layer, value)
             continue
-        space, live = state_of(layer)[0], _attributes(layer)
-        for name in live.keys() - saved[at].keys() if ignored is not None else ():
-            if not (ignored and name in ignored) and not _stays(live[name]):
-                object.__delattr__(layer, name)
-        for name, value in saved[at].items():
-            if value is _Stays or (value is None and _stays(live.get(name))):
-                continue
-            if type(live.get(name)).__name__ == "MujocoRenderer":
-                live[name].close()
-            if (
-                space is None
-                or type(getattr(type(layer), name, None)) is types.MemberDescriptorType
-            ):
-                object.__setattr__(layer, name, value)
-            else:
-                space[name] = value
+        if name in kept and live:
+            continue
+        if (value is Stays and live) or (value is None and _outlasts(old, paints)):
+            continue
+        if type(value) in _LOCKS and type(old) is type(value):  # a thread may be waiting for it
+            continue
+        if type(old).__name__ == "MujocoRenderer":
+            live[name].close()
+        value = None if value is Stays else value  # a blank layer has nothing that could stay
+        if space is None or type(getattr(type(layer), name, None)) is types.MemberDescriptorType:
+            object.__setattr__(layer, name, value)
+        else:
+            space[name] = value
 
 
-class _Stays:
-    """In the place of an attribute that is no state, so that the live one is left as it is."""
-
-
-def _stays(value: Any) -> bool:
-    """What only draws, or joins the env to other threads or processes, is not its own state."""
-    kind = type(value)
-    if kind in (list, tuple, dict):
-        items = value.values() if kind is dict else value
-        return bool(value) and all(map(_stays, items))
-    if kind is functools.partial:
-        return value.func is blocking
-    if kind is np.memmap:
-        return type(value.base) is mmap.mmap and value.mode != "c"
-    module = str(kind.__module__).partition(".")[0]
-    is_picture = module == "pygame" and kind.__name__ in _PICTURES
-    is_shared = module == "multiprocessing" and kind.__name__.startswith("Synchronized")
-    if kind is np.ndarray or module == "torch":
-        return tie_to_other_processes(value) is not None
-    return is_picture or is_shared or issubclass(kind, _LOCKS)
-
-
-def _attributes(obj: object) -> dict[str, Any]:
+def attributes_of(obj: object) -> dict[str, Any]:
     space, slots = state_of(obj)
     return {**(space or {}), **slots}
 
 
-def _pieces(entries: list[Entry], layers: Sequence[object], blobs: Blobs) -> list[bytes]:
-    file, pieces = io.BytesIO(), []
-    pickler = StatePickler(file, layers, blobs)
-    for entry in entries:
+def _class_name(kind: type) -> tuple[str, str]:
+    stored = names.stored_class(kind)
+    return ("shmvec", stored) if stored else (kind.__module__, kind.__qualname__)
+
+
+def _layer_for(name: tuple[str, str], live: Sequence[object], loading: Loading) -> object:
+    """The first of `live` will do if its class is called the same, wherever that has moved."""
+    if live and _class_name(type(live[0]))[1].split(".")[-1] == name[1].split(".")[-1]:
+        return live[0]
+    if name[0] == "shmvec":
+        raise SnapshotError(f"it had a {name[1]} inside, which it has not built here")
+    code.space_of(name[0])  # imports it
+    return object.__new__(code.find_class(loading, *name, None))
+
+
+def _kept(layer: object) -> frozenset[str]:
+    of_libraries = (_KEPT.get(cls.__module__, ()) for cls in type(layer).__mro__)
+    return names.own_attributes(layer).union(*of_libraries)
+
+
+def _is_wrapper(layer: object) -> bool:
+    return isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+
+
+def _paints(layer: object) -> bool:
+    """A user's env that does not render can have a pygame Surface only as its state."""
+    return is_users_class(type(layer)) and attributes_of(layer).get("render_mode") is None
+
+
+def _outlasts(value: object, paints: bool) -> bool:
+    """Return whether a live attribute stays where the snapshot has nothing."""
+    return _stays(value, paints) or type(value) in _LOCKS or files.is_output(value)
+
+
+def _stays(value: Any, paints: bool) -> bool:
+    """What only draws, or joins the env to other threads or processes, is not its own state."""
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        items = value.values() if kind is dict else value
+        return bool(value) and all(_stays(x, paints) or type(x) in _LOCKS for x in items)
+    if kind is functools.partial:
+        return value.func is blocking
+    if kind is np.memmap:
+        return type(value.base) is mmap.mmap and value.mode in ("r+", "w+")
+    module = str(getattr(kind, "__module__", "")).partition(".")[0]
+    is_picture = module == "pygame" and kind.__name__ in _PICTURES[paints:]
+    is_shared = module == "multiprocessing" and kind.__name__.startswith("Synchronized")
+    if kind is np.ndarray or module == "torch":
+        return tie_to_other_processes(value) is not None
+    return is_picture or is_shared or issubclass(kind, threading.Semaphore | threading.Event)
+
+
+def _pieces(
+    entries: list[Entry], layers: Sequence[object], blobs: Blobs, check: bool
+) -> list[bytes]:
+    """Pickle again whenever a try has taught something: whose hooks to trust, or what overlaps."""
+    trusted: set[type] = set()
+    regions: list[views.Region] = []
+    while True:
+        file, pieces, borrowed = io.BytesIO(), [], list[tuple[Entry, Array]]()
+        pickler = StatePickler(file, layers, blobs, trusted, regions)
+        for entry in entries:
+            pickler.bypassed.clear()
+            try:
+                pickler.dump(tuple(entry))
+            except Exception as cause:
+                if check or not pickler.bypassed or from_signal_handler(cause):
+                    raise _unsaved(entry, layers, cause) from None
+                trusted |= pickler.bypassed
+                break
+            borrowed += [(entry, array) for array in pickler.borrowed[len(borrowed) :]]
+            pieces.append(file.getvalue())
+            file.seek(0)
+            file.truncate()
+        else:
+            if regions or not (regions := _regions(pickler, borrowed, layers)):
+                return pieces
+
+
+def _regions(
+    pickler: StatePickler, borrowed: list[tuple[Entry, Array]], layers: Sequence[object]
+) -> list[views.Region]:
+    saved = {key: obj for key, (_, obj) in pickler.memo.copy().items()} if borrowed else {}
+    found: list[views.Region] = []
+    for entry, array in borrowed:
         try:
-            pickler.dump(tuple(entry))
-        except Exception as cause:
-            if from_signal_handler(cause):
-                raise
-            owner = f"{type(layers[entry.layer]).__name__}." if entry.layer >= 0 else ""
-            path = owner + (entry.name or "save_state()") + _path_in(entry.value, layers)
-            error = UnsavedError(f"{path} cannot be pickled ({cause})")
-            error.entry = entry
-            raise error from None
-        pieces.append(file.getvalue())
-        file.seek(0)
-        file.truncate()
-    return pieces
+            found += filter(None, [views.in_simulator(array, saved)])
+        except TypeError as cause:
+            raise _unsaved(entry, layers, cause) from None
+    return found + pickler.overlaps()
+
+
+def _unsaved(entry: Entry, layers: Sequence[object], cause: Exception) -> Exception:
+    if from_signal_handler(cause):
+        return cause
+    owner = f"{type(layers[entry.layer]).__name__}." if entry.layer >= 0 else ""
+    path = owner + (entry.name or "save_state()") + _path_in(entry.value, layers)
+    error = UnsavedError(f"{path} cannot be pickled ({cause})")
+    error.entry = entry
+    return error
 
 
 def _path_in(value: object, layers: Sequence[object], depth: int = 0) -> str:
@@ -165,7 +291,7 @@ def _path_in(value: object, layers: Sequence[object], depth: int = 0) -> str:
     elif isinstance(value, list | tuple):
         parts = ((f"[{at}]", each) for at, each in enumerate(value))
     else:
-        parts = ((f".{name}", each) for name, each in _attributes(value).items())
+        parts = ((f".{name}", each) for name, each in attributes_of(value).items())
     for step, part in parts if depth < 8 else ():
         try:
             StatePickler(io.BytesIO(), [*layers, value], Blobs(level=0)).dump(part)

@@ -1,141 +1,320 @@
-"""Pickle a layer's state for another process that runs the same code.
+"""Pickle a layer's state for another process that runs the same program.
 
 Code, a module's objects and the layers themselves go by name. Large arrays go to the blobs.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copyreg
 import functools
-import importlib
 import io
 import pickle
+import random
 import sys
-import tempfile
 import types
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Container, Sequence
+from typing import Any
 
+import gymnasium
 import numpy as np
 
-from shmvec._data import pickling, script
-from shmvec._data.faithful import (
-    FaithfulPickler,
-    Memory,
-    is_sentinel,
-    reduce_function,
-    tie_to_other_processes,
-)
+from shmvec._data import faithful, pickling, script
+from shmvec._data.faithful import FaithfulPickler, Memory, state_of
 from shmvec._data.trees import Array
-from shmvec._inherit.array_file import LARGE_BYTES, ArrayFile, Place
-from shmvec._snapshot.stored import Blobs
+from shmvec._errors import SnapshotError
+from shmvec._inherit.array_file import LARGE_BYTES
+from shmvec._snapshot import code, files, names, views
+from shmvec._snapshot.blobs import BlobReader, Blobs
+from shmvec._snapshot.holdings import Holdings
 
-_MAPPED_BYTES = 1 << 20  # from here on, envs that load one array share its pages
-
-
-class _Globals:
-    def __init__(self, module: str) -> None:
-        self.module = module
+_ATOMS = frozenset({int, float, bool, type(None), str, tuple})
+_CODE = (type, types.FunctionType)
+_HOOKS = frozenset({"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"})
+_CONTAINERS = (dict, list, set, collections.deque)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_LOADING = object()  # unpickles as the `Loading`
 
 
 class StatePickler(FaithfulPickler):
-    def __init__(self, file: io.BytesIO, layers: Sequence[object], blobs: Blobs) -> None:
+    """The pickling hooks of the env's own classes may drop state: only the `trusted` are used."""
+
+    def __init__(
+        self,
+        file: io.BytesIO,
+        layers: Sequence[object],
+        blobs: Blobs,
+        trusted: Container[type] = (),
+        regions: Sequence[views.Region] = (),
+    ) -> None:
         super().__init__(file)
-        self._blobs = blobs
-        self._names = {id(layer): ("layer", at) for at, layer in enumerate(layers)}
+        self._blobs, self._trusted, self._regions = blobs, trusted, regions
+        self._live = Holdings(layers)
+        self._names: dict[int, tuple[object, ...]] = {
+            id(_LOADING): ("loading",),
+            id(self._live): ("live",),
+            id(sys.stdout): ("attribute", "sys", ("stdout",)),
+            id(sys.stderr): ("attribute", "sys", ("stderr",)),
+            **{id(layer): ("layer", at) for at, layer in reversed([*enumerate(layers)])},
+        }
+        self._packages = frozenset(_package_of(type(x)) for x in layers) - {"gymnasium", "shmvec"}
         self._homes = _users_objects(len(sys.modules))
         self._stored: dict[int, tuple[object, ...]] = {}
+        self._spaces: dict[int, code.Globals] = {}
+        self._of_arrays: set[int] = set()  # the memories, by `id`
+        self._detached: list[Array] = []  # views that were saved without their base
+        self._may_overlap = False
+        self.borrowed: list[Array] = []  # arrays whose memory is no array's
+        self.bypassed: set[type] = set()  # classes whose hooks were not used
 
     def persistent_id(self, obj: Any) -> tuple[object, ...] | None:
         kind = type(obj)
-        if kind is bytes and len(obj) >= LARGE_BYTES:
-            return "bytes", self._blobs.put(obj)
-        if script.is_plain_atom(obj) or kind is tuple:
+        if kind in _ATOMS:
             return None
-        if kind is Memory and len(obj.content) >= LARGE_BYTES:
+        if kind is bytes:
+            return ("bytes", self._blobs.put(obj)) if len(obj) >= LARGE_BYTES else None
+        if kind is Memory and len(obj.content) >= LARGE_BYTES and not self._region_of(obj):
             if id(obj) not in self._stored:  # the number tells two equal arrays apart
-                self._stored[id(obj)] = (
-                    "array",
-                    self._blobs.put(obj.content.data),
-                    len(self._stored),
-                )
+                key = self._blobs.put(obj.content.data)
+                self._stored[id(obj)] = "array", key, len(self._stored)
             return self._stored[id(obj)]
-        if kind is _Globals:
-            return "globals", obj.module
         if id(obj) in self._names:
             return self._names[id(obj)]
-        if (home := self._homes.get(id(obj))) and not isinstance(obj, type | types.FunctionType):
+        if issubclass(kind, _CODE):
+            return _our_name(obj)
+        # A generator is never a constant, even if a module holds it.
+        if (home := self._homes.get(id(obj))) and not issubclass(kind, _GENERATORS):
             with contextlib.suppress(KeyError):
                 if _attribute(*home) is obj:
-                    return "attribute", *home
-        return _home_of_sentinel(obj) if is_sentinel(obj) else None
+                    return "attribute", *home, kind.__name__
+        return self._home_of_sentinel(obj) if faithful.is_sentinel(obj) else None
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if issubclass(kind, type) and (
-            obj.__module__ == "__main__" or "<locals>" in obj.__qualname__
-        ):
-            known = any(obj is each for each in pickling.known_objects)
-            return _find_class, (
-                obj.__module__,
-                obj.__qualname__,
-                None if known else _by_value(obj),
-            )
-        if (reason := tie_to_other_processes(obj)) and kind is not np.memmap:
+        kind: Any = type(obj)
+        if kind is Memory and (region := self._region_of(obj)):
+            return _view(obj.content, region)
+        if issubclass(kind, type):
+            return self._reduce_class(obj)
+        if kind is types.FunctionType:
+            if _is_importable(obj):
+                return NotImplemented
+            return code.reduce_function(obj, _LOADING, self._blobs.code, self._spaces)
+        if kind is not np.ndarray and (reduced := self._reduce_special(obj)):
+            return reduced
+        if (reason := faithful.tie_to_other_processes(obj)) and kind is not np.memmap:
             raise TypeError(f"it is {reason}")
-        if kind.__name__ == "MujocoRenderer":  # its windows are made again when needed
-            state = vars(obj) | {"viewer": None, "_viewers": {}}
-            return object.__new__, (kind,), state, None, None, pickling.set_attributes
-        reduced = super().reducer_override(obj)
-        if kind is types.FunctionType and reduced is not NotImplemented:
-            space = obj.__globals__
-            if space is script.shared_globals() or script.is_module_space(space):
-                return reduce_function(obj, _Globals(space["__name__"]))
+        if kind is memoryview or (kind is not np.ndarray and self._is_shared_subclass(obj)):
+            raise TypeError("it is a view that would come back as a copy")
+        if issubclass(kind, gymnasium.Space) and getattr(obj, "_np_random", False) is None:
+            obj._np_random = np.random.default_rng()  # else each copy would make one of its own
+        if issubclass(kind, _CONTAINERS) and self.ignores_hooks(kind):
+            base = next(cls for cls in kind.__mro__ if not _is_envs(cls, self._packages))
+            return _with_items(obj, base)
+        return super().reducer_override(obj)
+
+    def ignores_hooks(self, kind: type) -> bool:
+        if kind not in self._trusted and _has_own_hooks(kind, self._packages):
+            self.bypassed.add(kind)
+            return True
+        return super().ignores_hooks(kind)
+
+    def overlaps(self) -> list[views.Region]:
+        """Return the memory that several parts share, but that each has saved for itself."""
+        of_tensors = [each for each in self._memories.values() if each.storage]
+        if not (of_tensors or self._detached or self.borrowed or self._may_overlap):
+            return []
+        of_both = [each for each in of_tensors if id(each) in self._of_arrays]
+        contents = [each.content for each in (*self._memories.values(), *of_both)]
+        return views.overlaps(views.bounds(x) for x in (*contents, *self._detached) if x.size)
+
+    def _reduce_array(self, array: Array) -> tuple[Any, ...]:
+        if self._regions and (region := self._region_of(array)):
+            return _view(array, region)
+        reduced = super()._reduce_array(array)
+        memory = reduced[1][0]
+        self._of_arrays.add(id(memory))
+        if not (array.flags.owndata and array.flags.forc):
+            if not np.may_share_memory(array, memory.content):
+                self._detached.append(array)
+            owner = views.owner_of(array)
+            self._may_overlap |= getattr(owner, "nbytes", 0) != len(memory.content)
+            if not isinstance(owner, np.ndarray):
+                self.borrowed.append(array)
         return reduced
 
+    def _region_of(self, obj: Array | Memory) -> views.Region | None:
+        array = obj.content if isinstance(obj, Memory) else obj
+        if not self._regions or not array.size or any(x.source is obj for x in self._regions):
+            return None
+        low, high = views.bounds(array)
+        return next((x for x in self._regions if x.start <= low and high <= x.end), None)
 
-class BlobReader:
-    """For one restore: each blob is opened once, and a large array is mapped for each env."""
+    def _is_shared_subclass(self, obj: Any) -> bool:
+        """Such an array pickles itself, and so cannot join a region."""
+        if not issubclass(type(obj), np.ndarray) or not obj.size or type(obj) is np.memmap:
+            return False
+        self._detached.append(obj)
+        return self._region_of(obj) is not None
 
-    def __init__(self, blobs: Blobs) -> None:
-        self.get = functools.cache(blobs.get)
-        self._file: IO[bytes] | None = None
-        self._places: dict[bytes, Place] = {}
+    def _reduce_class(self, cls: type) -> Any:
+        module, name = getattr(cls, "__module__", ""), cls.__qualname__
+        if module != "__main__" and "<locals>" not in name:
+            return super().reducer_override(cls)
+        if module == "__main__" and "<locals>" not in name:
+            self._blobs.script_names.add(name.partition(".")[0])
+        is_known = _is_importable(cls, True) or any(cls is x for x in pickling.known_objects)
+        return code.find_class, (_LOADING, module, name, None if is_known else _by_value(cls))
 
-    def array(self, key: bytes) -> Array:
-        content = np.frombuffer(self.get(key), np.uint8)
-        if len(content) < _MAPPED_BYTES:
-            return content.copy()
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-        arrays = ArrayFile(self._file.fileno())
-        if key not in self._places:
-            self._places[key] = arrays.place(content)
-        return arrays.reader()(self._places[key])
+    def _reduce_special(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is Blobs:
+            self._blobs.code |= obj.code
+            self._blobs.script_names |= obj.script_names
+            return _inner_blobs, (_LOADING, obj.stored)
+        if kind is types.MethodType and names.is_ours(obj.__func__):
+            if not obj.__name__.startswith("_"):
+                return getattr, (obj.__self__, obj.__name__)
+        elif names.stored_class(kind) == "statistics":
+            return object.__new__, (kind,), names.own_state(obj), None, None, names.set_own_state
+        elif names.own_attributes(obj):
+            raise TypeError(f"it is a {kind.__name__} that is none of the saved layers")
+        elif kind.__name__ == "MujocoRenderer":  # its windows are made again when needed
+            state = vars(obj) | {"viewer": None, "_viewers": {}}
+            return object.__new__, (kind,), state, None, None, pickling.set_attributes
+        elif kind.__name__ == "Surface" and _package_of(kind) == "pygame":
+            return _reduce_surface(obj)
+        return files.reduce(obj, self._live)
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+    def _home_of_sentinel(self, obj: object) -> tuple[object, ...] | None:
+        for module in ("__main__", getattr(type(obj), "__module__", "")):
+            for name, value in list(code.space_of(module).items()) if module in sys.modules else ():
+                if value is obj and not names.is_ours(type(obj)):
+                    self._blobs.script_names |= {name} if module == "__main__" else set()
+                    return "attribute", module, (name,)
+        return None
 
 
-class StateUnpickler(pickle.Unpickler):
-    def __init__(self, recipe: list[bytes], layers: Sequence[object], reader: BlobReader) -> None:
-        super().__init__(io.BytesIO(b"".join(map(reader.get, recipe))))
-        self._layers, self._reader = layers, reader
+class Loading:
+    """What a pickle may refer to while it is read."""
+
+    def __init__(
+        self, layers: Sequence[object], live: Sequence[object], reader: BlobReader
+    ) -> None:
+        self.layers, self.live, self.reader = layers, Holdings(live), reader
+        self.code = reader.blobs.code
+        self.ready: set[int] = set()  # functions that were there already, by `id`
         self._arrays: dict[int, Array] = {}
 
-    def persistent_load(self, reference: tuple[Any, ...]) -> object:
+    def unpickler(self, file: io.BytesIO) -> pickle.Unpickler:
+        return Unpickler(file, self)
+
+    def class_from(self, by_value: bytes) -> Any:
+        return self.unpickler(io.BytesIO(by_value)).load()
+
+    def resolve(self, reference: tuple[Any, ...]) -> object:
         match reference:
+            case "ours", name:
+                return names.named(name)
             case "layer", at:
-                return self._layers[at]
+                return self.layers[at]
             case "bytes", key:
-                return self._reader.get(key)
+                return self.reader.get(key)
             case "array", key, number:
                 if number not in self._arrays:
-                    self._arrays[number] = self._reader.array(key)
+                    self._arrays[number] = self.reader.array(key)
                 return self._arrays[number]
-            case "globals", module:
-                return _space_of(module)
-        return _attribute(*reference[1:])
+            case "attribute", module, path, *kind:
+                found = _attribute(module, path)
+                if kind and type(found).__name__ != kind[0]:
+                    raise SnapshotError(f"{'.'.join([module, *path])} is no longer a {kind[0]}")
+                return found
+        return self.live if reference == ("live",) else self
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, loading: Loading) -> None:
+        super().__init__(file)
+        self.loading = loading
+
+    def persistent_load(self, reference: Any) -> object:
+        return self.loading.resolve(reference)
+
+
+class _ClassPickler(pickling.Pickler):
+    def persistent_id(self, obj: object) -> tuple[str, str] | None:
+        return _our_name(obj) if issubclass(type(obj), _CODE) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _by_value(cls: type) -> bytes | None:
+    """For a class that only running some code makes, in case that has not run yet."""
+    with contextlib.suppress(Exception):
+        _ClassPickler(file := io.BytesIO(), False).dump(cls)
+        return file.getvalue()
+    return None
+
+
+def _our_name(obj: object) -> tuple[str, str] | None:
+    return ("ours", names.name_of(obj)) if names.is_ours(obj) else None
+
+
+def _is_importable(obj: Any, from_script: bool = False) -> bool:
+    module = obj.__module__
+    if module not in sys.modules or (module == "__main__" and not from_script):
+        return False
+    first, *rest = obj.__qualname__.split(".")
+    found = code.space_of(module).get(first)
+    return functools.reduce(lambda x, name: getattr(x, name, None), rest, found) is obj
+
+
+def _package_of(kind: type) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+def _is_envs(cls: type, packages: frozenset[str]) -> bool:
+    package = _package_of(cls)
+    return bool(package) and (package in packages or faithful.is_users_class(cls))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_own_hooks(kind: type, packages: frozenset[str]) -> bool:
+    return any(_is_envs(cls, packages) and not _HOOKS.isdisjoint(vars(cls)) for cls in kind.__mro__)
+
+
+def _with_items(obj: Any, base: Any) -> Any:
+    """Return the reduction of a container's subclass by its items and its attributes."""
+    if base.__reduce__ is not object.__reduce__:
+        make, arguments, _, items, pairs = (*base.__reduce__(obj), None, None, None)[:5]
+        return make, arguments, state_of(obj), items, pairs, pickling.set_attributes
+    plain = dict(dict.items(obj)) if isinstance(obj, dict) else list.copy(obj)
+    arguments = type(obj), type(plain), plain
+    return copyreg._reconstructor, arguments, state_of(obj), None, None, pickling.set_attributes  # type: ignore[attr-defined]
+
+
+def _view(array: Array, region: views.Region) -> tuple[Any, ...]:
+    layout = array.shape, array.dtype, array.ctypes.data - region.start, array.strides
+    return names.named("array"), (region.source, *layout, array.flags.writeable)
+
+
+def _inner_blobs(loading: Loading, stored: dict[bytes, bytes]) -> Blobs:
+    return Blobs(stored, dict(loading.code))
+
+
+def _reduce_surface(surface: Any) -> tuple[Any, ...]:
+    if surface.get_parent() is not None or surface.get_bitsize() == 8:
+        raise TypeError("it is a part of another Surface, or has a palette")
+    form = surface.get_size(), surface.get_flags(), surface.get_bitsize(), surface.get_masks()
+    pixels = surface.get_buffer().raw
+    return _surface, (type(surface), form, pixels, surface.get_colorkey(), surface.get_alpha())
+
+
+def _surface(kind: Any, form: tuple[Any, ...], pixels: bytes, key: object, alpha: object) -> object:
+    surface = kind(*form)
+    surface.get_buffer().write(pixels)
+    surface.set_colorkey(key)
+    surface.set_alpha(alpha)
+    return surface
 
 
 @functools.lru_cache(maxsize=1)
@@ -143,46 +322,6 @@ def _users_objects(_modules_loaded: int) -> dict[int, tuple[str, tuple[str, ...]
     return script.module_objects(libraries=False)
 
 
-def _space_of(module: str) -> dict[str, Any]:
-    if module == "__main__" and len(script.shared_globals()) > 1:
-        return script.shared_globals()
-    return vars(importlib.import_module(module))
-
-
-def _attribute(module: str, names: tuple[str, ...]) -> object:
-    found = _space_of(module)[names[0]]
-    return vars(found)[names[1]] if names[1:] else found
-
-
-def _home_of_sentinel(obj: object) -> tuple[object, ...] | None:
-    for module in ("__main__", type(obj).__module__):
-        for name, value in list(_space_of(module).items()) if module in sys.modules else ():
-            if value is obj:
-                return "attribute", module, (name,)
-    return None
-
-
-@functools.lru_cache(maxsize=256)
-def _by_value(cls: type) -> bytes | None:
-    with contextlib.suppress(Exception):
-        return pickling.dumps_by_value(cls)
-    return None
-
-
-def _find_class(module: str, name: str, by_value: bytes | None) -> object:
-    """Return this process's class of that name, which no import can give."""
-    for cls in _classes_by_preference():
-        if getattr(cls, "__qualname__", None) == name and cls.__module__ == module:
-            return cls
-    if by_value is None:
-        raise ImportError(f"the class {name} is unknown here")
-    return pickling.loads(by_value)
-
-
-def _classes_by_preference() -> Iterator[type]:
-    yield from pickling.known_objects
-    yield from (x for x in list(_space_of("__main__").values()) if issubclass(type(x), type))
-    waiting: list[type] = [object]
-    while waiting:  # the newest first
-        yield (cls := waiting.pop())
-        waiting += type.__subclasses__(cls)
+def _attribute(module: str, path: tuple[str, ...]) -> object:
+    found = code.space_of(module)[path[0]]
+    return vars(found)[path[1]] if path[1:] else found

@@ -8,16 +8,17 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from shmvec._data import pickling
-from shmvec._data.messages import Entropy
+from shmvec._data import pickling, script
+from shmvec._data.messages import Entropy, Revive
 from shmvec._data.trees import digest_of, walk
 from shmvec._errors import SnapshotError
 from shmvec._group.building import Description
 from shmvec._pool import reports
 from shmvec._pool.pool import Pool
 from shmvec._pool.reader import Rows
-from shmvec._snapshot import envs
-from shmvec._snapshot.stored import Blobs, Snapshot
+from shmvec._snapshot import code, envs
+from shmvec._snapshot.blobs import Blobs
+from shmvec._snapshot.stored import Snapshot
 
 _BOUNDS = ("low", "high", "n", "start", "nvec", "min_length", "max_length")
 
@@ -28,19 +29,24 @@ def take(pool: Pool, env_ids: list[int], facts: dict[str, object], check: bool) 
         raise ValueError("a snapshot needs at least one env")
     pool.require_at_rest(env_ids)
     parts = [(pool.descriptions[x].layers, pool.history.settings_of(x)) for x in env_ids]
-    said = pool.options.self_contained if check else True
-    results = pool.run_on_groups(envs.save, env_ids, parts, lambda _: envs.Saving(said))
+    said = bool(check), pool.options.self_contained
+    results = pool.run_on_groups(envs.save, env_ids, parts, lambda _: envs.Saving(*said))
     if faults := [each for each in results if not isinstance(each, bytes)]:
         raise reports.faults(faults, lost=())
     entropy = pool.history.entropy
     snapshot = Snapshot(facts, [], {}, entropy and tuple(entropy))
     kinds = _kinds(pool.descriptions)
     for env_id, result in zip(env_ids, results, strict=True):
-        recipe, used, new = pickle.loads(result)
-        snapshot.blobs |= new
-        history = pool.history.record_of(env_id)
+        saved: envs.Saved = pickle.loads(result)
+        snapshot.add(saved.new)
         snapshot.envs.append(
-            {"kind": kinds[env_id], "recipe": recipe, "blobs": used, "history": history}
+            {
+                "kind": kinds[env_id],
+                "recipe": saved.recipe,
+                "blobs": saved.used,
+                "history": pool.history.record_of(env_id),
+                "is new": saved.is_new,
+            }
         )
     return snapshot
 
@@ -54,6 +60,11 @@ def require_fit(
             raise SnapshotError(
                 f"the snapshot's {name} is {snapshot.pool.get(name)}, but this pool's is {value}"
             )
+    if snapshot.is_joined and len(snapshot.envs) != len(env_ids):
+        raise SnapshotError(
+            f"a list of states must have one for each id, but has {len(snapshot.envs)} for "
+            f"{len(env_ids)}"
+        )
     if len(snapshot.envs) not in (1, len(env_ids)):
         raise SnapshotError(
             f"the snapshot holds {len(snapshot.envs)} envs, so it cannot be restored into "
@@ -73,15 +84,24 @@ def restore(
 ) -> Rows:
     """Return the envs' latest rows. `require_fit` comes first."""
     saved = dict(zip(env_ids, itertools.cycle(snapshot.envs)))
-    is_a_resume = len(snapshot.envs) == len(env_ids) == pool.num_envs
-    unknown = pool.spoil(env_ids)
-    parts = [
-        envs.Loading(saved[env_id]["recipe"], seed, env_id in unknown, is_a_resume)
-        for env_id, seed in zip(env_ids, seeds, strict=True)
-    ]
+    is_a_resume = len(snapshot.envs) == len(env_ids) == pool.num_envs and not snapshot.is_joined
+    entropy = pool.history.entropy
+    if is_a_resume and snapshot.entropy and entropy:
+        entropy = Entropy(*snapshot.entropy)
+    records, needed = code.with_scripts_code(snapshot.code)
+    _send_scripts_globals(pool, env_ids, needed.union(snapshot.script_names))
+    unknown, parts = pool.spoil(env_ids), []
+    for env_id, seed in zip(env_ids, seeds, strict=True):
+        own, rebuilding = saved[env_id], None
+        if own["is new"]:
+            rebuilding = Revive(0, [pool.history.bare_revival(env_id, own["history"])], entropy)
+        needs_reset = env_id in unknown
+        parts.append(
+            envs.Part(own["recipe"], own["blobs"], seed, needs_reset, is_a_resume, rebuilding)
+        )
 
-    def blobs_for(own: list[int]) -> Blobs:
-        return Blobs({key: snapshot.blobs[key] for env_id in own for key in saved[env_id]["blobs"]})
+    def blobs_for(ids: list[int]) -> Blobs:
+        return Blobs({key: snapshot.blobs[key] for x in ids for key in saved[x]["blobs"]}, records)
 
     results = pool.run_on_groups(envs.load, env_ids, parts, blobs_for)
     loaded = {
@@ -93,11 +113,21 @@ def restore(
             settings, options = pickling.loads(loaded[env_id])
             pool.adopt_history(env_id, saved[env_id]["history"], settings, options)
             pool.history.note_seed(env_id, seed)
-    if is_a_resume and snapshot.entropy and pool.history.entropy:
-        pool.history.entropy = Entropy(*snapshot.entropy)
+    pool.history.entropy = entropy
     if faults := [each for each in results if not isinstance(each, bytes)]:
         raise reports.faults(faults, lost=())
     return rows
+
+
+def _send_scripts_globals(pool: Pool, env_ids: list[int], names: set[str]) -> None:
+    """A worker has only what its factories needed of the script, or what was there at its fork."""
+    space = script.own_globals()
+    if pool.num_workers and (present := sorted(names & space.keys())):
+        wanted = set(env_ids)
+        ids = [x for group in pool.groups for x in sorted(wanted.intersection(group))[:1]]
+        lacking = pool.call(code.lacking, ids, [(present,)] * len(ids), "restore")
+        if values := {name: space[name] for each in lacking for name in each}:
+            pool.call(code.supply, ids, [(values,)] * len(ids), "restore")
 
 
 def require_wrappers(snapshot: Snapshot, names: list[str]) -> None:
@@ -113,11 +143,16 @@ def checked_seed(seed: object) -> int | None:
 
 def _kinds(descriptions: list[Description]) -> list[dict[str, object]]:
     """Return what an env must share with a saved one. Equal descriptions are one object."""
+
+    def is_shard(description: Description) -> bool:
+        """Then the first layer is our own."""
+        return hasattr(description.metadata, "size")
+
     distinct = {
         id(each): {
             "observation space": _outline(each.observation_space),
             "action space": _outline(each.action_space),
-            "stack of wrappers and env": list(each.layers),
+            "stack of wrappers and env": list(each.layers[is_shard(each) :]),
             "number of rows": getattr(each.metadata, "size", 1),
         }
         for each in {id(each): each for each in descriptions}.values()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from gymnasium.vector import SyncVectorEnv
-
 from shmvec._errors import SnapshotError
 from shmvec._group.building import has_hooks, layers_of
 from shmvec._group.self_contained import doubt_about
@@ -31,8 +29,7 @@ def require_self_contained(env: object, built: Container[str], said: bool | None
             f"the pool has self_contained=False, so the attributes of {type(judged[-1]).__name__} "
             f"may not be all of its state. Leave that argument out, {HOOKS}. {_ON_YOUR_WORD}"
         )
-    # These come last, only so that holding them does not count against a layer.
-    spent = [layer.env_fns for layer in judged if isinstance(layer, SyncVectorEnv)]
-    doubt = doubt_about([*judged, *spent, *layers_of(env, beneath_hooks=True)]) if judged else None
+    # The others come last, only so that holding them does not count against a layer.
+    doubt = doubt_about([*judged, *layers_of(env, beneath_hooks=True)]) if judged else None
     if doubt is not None and any(type(x).__name__ == doubt.layer for x in judged):
         raise SnapshotError(f"{doubt.reason}. {doubt.cure} If not, {HOOKS}. {_ON_YOUR_WORD}")

@@ -6,52 +6,52 @@ import dataclasses
 import hashlib
 import pickle
 import struct
-import zlib
-from typing import Any, Final
+from collections.abc import Sequence
+from typing import Any, Final, TypeAlias
 
 from shmvec._errors import SnapshotError
+from shmvec._snapshot import code, format_1
+from shmvec._snapshot.blobs import Blobs
 
-VERSION: Final = 1
+VERSION: Final = 2
+State: TypeAlias = bytes | Sequence[bytes]
 _NAME = b"shmvec snapshot\n"
 _HEAD = struct.Struct(f"<{len(_NAME)}sI32s")
 
 
-class Blobs:
-    """Pieces of pickles, each stored once under its hash, however many envs have it."""
-
-    def __init__(self, stored: dict[bytes, bytes] | None = None, level: int = 1) -> None:
-        self.stored = {} if stored is None else stored
-        self.used: set[bytes] = set()  # by `put`, since this was last cleared
-        self._level = level
-
-    def put(self, data: bytes | memoryview) -> bytes:
-        key = hashlib.sha256(data).digest()
-        if key not in self.stored:
-            self.stored[key] = zlib.compress(data, self._level)
-        self.used.add(key)
-        return key
-
-    def get(self, key: bytes) -> bytes:
-        return zlib.decompress(self.stored[key])
-
-
 @dataclasses.dataclass
 class Snapshot:
-    """Its fields are the stored format. A *recipe* is the keys of the blobs that make a pickle."""
+    """Its fields are the stored format. layers.py says what a recipe is."""
 
     pool: dict[str, object]  # what a pool must have to take it
-    envs: list[dict[str, Any]]  # "kind", "recipe", "blobs" that it uses, and "history"
+    envs: list[dict[str, Any]]  # "kind", "recipe", "blobs" that it uses, "history" and "is new"
     blobs: dict[bytes, bytes]
     entropy: tuple[Any, ...] | None
     wrappers: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # outermost first
-    collector: list[bytes] | None = None  # a recipe
+    collector: dict[str, Any] | None = None  # a recipe
+    code: dict[code.Key, code.Record] = dataclasses.field(default_factory=dict)
+    script_names: list[str] = dataclasses.field(default_factory=list)
+    is_joined = False  # from a list of states; never stored
+
+    def add(self, blobs: Blobs) -> None:
+        self.blobs |= blobs.stored
+        self.code |= blobs.code
+        self.script_names = sorted({*self.script_names, *blobs.script_names})
 
     def to_bytes(self) -> bytes:
+        code.name_scripts_code(self.code)
         body = pickle.dumps(vars(self), 4)
         return _HEAD.pack(_NAME, VERSION, hashlib.sha256(body).digest()) + body
 
     @classmethod
     def from_bytes(cls, state: object) -> Snapshot:
+        """Open a state, or a list of states of one env each."""
+        if isinstance(state, list | tuple):
+            return cls._joined([cls._opened(each) for each in state])
+        return cls._opened(state)
+
+    @classmethod
+    def _opened(cls, state: object) -> Snapshot:
         if not isinstance(state, bytes | bytearray | memoryview):
             raise TypeError(
                 f"a state is the bytes that snapshot() gave, not {type(state).__name__}"
@@ -62,10 +62,32 @@ class Snapshot:
         if len(data) < _HEAD.size:
             raise SnapshotError("the snapshot is cut short")
         _, version, checksum = _HEAD.unpack_from(data)
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise SnapshotError(
                 f"the snapshot has format version {version}: it needs a newer shmvec, or is damaged"
             )
         if hashlib.sha256(data[_HEAD.size :]).digest() != checksum:
             raise SnapshotError("the snapshot is cut short or damaged: its checksum is wrong")
-        return cls(**pickle.loads(data[_HEAD.size :]))
+        fields = pickle.loads(data[_HEAD.size :])
+        if (version == 1) == ("code" in fields):  # the checksum does not cover the version
+            raise SnapshotError("the snapshot is damaged: its version is wrong")
+        return cls(**(format_1.fields(fields) if version == 1 else fields))
+
+    @classmethod
+    def _joined(cls, parts: list[Snapshot]) -> Snapshot:
+        if not parts:
+            raise SnapshotError("the list of states is empty")
+        joined = cls(parts[0].pool, [], {}, None)
+        joined.is_joined = True
+        for at, part in enumerate(parts):
+            if len(part.envs) != 1 or part.wrappers or part.collector:
+                held = f"{len(part.envs)} envs" if len(part.envs) != 1 else "more than an env"
+                raise SnapshotError(
+                    f"each state of a list must be of one env, but {at} holds {held}"
+                )
+            if part.pool != joined.pool:
+                raise SnapshotError(f"state 0 is of {joined.pool}, but state {at} of {part.pool}")
+            joined.envs += part.envs
+            joined.add(Blobs(part.blobs, part.code))
+            joined.script_names += part.script_names
+        return joined

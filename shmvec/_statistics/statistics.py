@@ -62,6 +62,21 @@ class Statistics:
         """The population variance, laid out like `mean`."""
         return self._nested({path: np.array(each.var) for path, each in self._moments.items()})
 
+    @property
+    def _plain(self) -> dict[str, Any]:
+        """All of it, as a snapshot stores it."""
+        moments = {path: (x.count, x.mean, x.squares) for path, x in self._moments.items()}
+        settings = {"kind": self._kind, "clip": self._clip, "epsilon": self._epsilon}
+        return settings | {"moments": moments, "only starts": self._only_starts}
+
+    @_plain.setter
+    def _plain(self, plain: dict[str, Any]) -> None:
+        shapes = dict.fromkeys(plain["moments"], ())
+        Statistics.__init__(self, plain["kind"], shapes, plain["clip"], plain["epsilon"])
+        self._only_starts = plain["only starts"]
+        for path, moments in self._moments.items():
+            moments.count, moments.mean, moments.squares = plain["moments"][path]
+
     def normalize(self, value: Any) -> Any:
         """Normalise one observation or reward, or a batch, without taking it in."""
         for path, moments in self._moments.items():

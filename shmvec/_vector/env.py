@@ -32,7 +32,7 @@ from shmvec._pool.pool import ActionCheck, Pool, ResetArguments
 from shmvec._pool.reader import Rows
 from shmvec._pool.stats import Stats
 from shmvec._snapshot import pools
-from shmvec._snapshot.stored import Snapshot
+from shmvec._snapshot.stored import Snapshot, State
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector import arguments, infos, readiness, spaces
 from shmvec._vector.arguments import EnvIds, Options, Seed
@@ -331,12 +331,12 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
         return self._take_snapshot(env_ids, check).to_bytes()
 
     def restore(
-        self, state: bytes, env_ids: EnvIds = None, seed: int | None = None
+        self, state: State, env_ids: EnvIds = None, seed: int | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Load a snapshot from a trusted source, and return the envs' latest rows.
 
-        It holds an env for each id, or one that all of them get. With a `seed`, env i's random
-        generators start anew from `seed + i`.
+        It holds an env for each id, or one that all of them get. A list has a state of one env for
+        each id. With a `seed`, all of env i's random generators start anew from `seed + i`.
         """
         snapshot = Snapshot.from_bytes(state)
         pools.require_wrappers(snapshot, [])

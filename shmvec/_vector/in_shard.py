@@ -91,11 +91,6 @@ class Shard:
         actions = self._trees[1].unflatten([leaf[: self.size] for leaf in action])
         return then(self.envs.step(actions), self._stepped)
 
-    @property
-    def block_action_space(self) -> spaces.Space[Any]:
-        """The space of what `step` takes."""
-        return block_space(self.action_space, self.width)
-
     def close(self) -> Any:
         return self.envs.close()
 

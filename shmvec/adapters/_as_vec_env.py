@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._data.trees import Tree
 from shmvec._errors import NotInFlightError, SnapshotError
-from shmvec._snapshot.stored import Snapshot
+from shmvec._snapshot.stored import Snapshot, State
 from shmvec._vector.arguments import EnvIds
 from shmvec._vector.infos import row_of
 from shmvec._vector.peeking import has_everywhere, peek
@@ -117,7 +117,7 @@ class _FromGymnasium(SnapshotVecEnv):
         """See `shmvec.AsyncVectorEnv.snapshot`."""
         return _stack.take(list(layers(self.gymnasium_envs)), env_ids, check).to_bytes()
 
-    def restore(self, state: bytes, env_ids: EnvIds = None, seed: int | None = None) -> Any:
+    def restore(self, state: State, env_ids: EnvIds = None, seed: int | None = None) -> Any:
         """See `shmvec.AsyncVectorEnv.restore`. It returns the observations alone."""
         stack = list(layers(self.gymnasium_envs))
         obs, infos = _stack.restore(stack, Snapshot.from_bytes(state), env_ids, seed)

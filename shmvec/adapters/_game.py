@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 
@@ -74,10 +73,6 @@ class Game:
     def _as_step(self, infos: dict[int, Any]) -> tuple[object, ...]:
         packed, boxed = self._packed(infos)
         return packed, 0.0, False, False, boxed
-
-    @property
-    def block_action_space(self) -> Space[Any]:
-        return in_shard.block_space(self.action_space, len(self._agents))
 
     def close(self) -> object:
         return self.game.close() if hasattr(self.game, "close") else None

@@ -16,7 +16,7 @@ from shmvec._pool.options import PoolOptions, Threaded, check_env_ids
 from shmvec._pool.pool import Pool
 from shmvec._pool.stats import Stats
 from shmvec._snapshot import pools
-from shmvec._snapshot.stored import Snapshot
+from shmvec._snapshot.stored import Snapshot, State
 from shmvec._transport.ray_options import RayBackend
 from shmvec._vector.arguments import (
     ActionSplitter,
@@ -123,7 +123,7 @@ class SubprocVecEnv(SnapshotVecEnv):
         """See `shmvec.AsyncVectorEnv.snapshot`."""
         return pools.take(self._pool, self._idle_ids(env_ids), _FACTS, check).to_bytes()
 
-    def restore(self, state: bytes, env_ids: _Indices = None, seed: int | None = None) -> Any:
+    def restore(self, state: State, env_ids: _Indices = None, seed: int | None = None) -> Any:
         """See `shmvec.AsyncVectorEnv.restore`. It returns the observations alone."""
         snapshot, ids = Snapshot.from_bytes(state), self._idle_ids(env_ids)
         seeds = seeds_for(pools.checked_seed(seed), ids)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
+import sys
 from typing import Any
 
 import gymnasium
@@ -13,10 +15,9 @@ from shmvec._data.trees import digest_of
 from shmvec._errors import SnapshotError
 from shmvec._group import generators
 from shmvec._group.building import layers_of
-from shmvec._snapshot import layers
+from shmvec._snapshot import format_1, layers, reseeding
+from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
-from shmvec._snapshot.pickler import BlobReader
-from shmvec._snapshot.stored import Blobs
 
 _Base: Any = gymnasium.Wrapper
 
@@ -53,67 +54,82 @@ class Replayable(_Base):  # type: ignore[misc]
         if self._start is None:
             raise SnapshotError("Replayable has no episode before its first reset")
         # What was set since the reset may not show in a replay.
-        plain = [
-            tuple(each) for each in self._entries() if each.name and script.is_plain(each.value)
-        ]
-        return self._start, list(self._moves), self._arrival(), plain
+        entries = layers.entries_of(layers_of(self.env))
+        return {
+            "start": self._start,
+            "moves": list(self._moves),
+            "arrival": self._arrival(),
+            "plain": [tuple(x) for x in entries if x.name and script.is_plain(x.value)],
+            "attributes": layers.saved_attributes(self),  # a subclass's too
+        }
 
     def load_state(self, state: Any) -> None:
         """Play that episode again. It is an error if that does not arrive where it was."""
-        start, moves, arrival, plain = state
-        own = layers_of(self.env)
-        with contextlib.closing(BlobReader(Blobs(start["blobs"]))) as reader:
-            entries = layers.read(start["recipe"], own, reader)
-        attributes = []
-        for entry in entries:
-            live: Any = getattr(own[entry.layer], entry.name, None)
-            if _is_emulator(live):
-                live.restoreState(entry.value)
+        state = format_1.replayable(state) if isinstance(state, tuple) else state
+        start = state["start"]
+        self._go_back_to(start)
+        Replayable.reset(self, seed=start["seed"], options=copy.deepcopy(start["options"]))
+        for kind, value in state["moves"]:
+            if kind == "step":
+                Replayable.step(self, copy.deepcopy(value))
             else:
-                attributes.append(entry)
-        layers.load(attributes, own, _as_it_is, None)
-        generators.load(start["generators"])
-        self.reset(seed=start["seed"], options=copy.deepcopy(start["options"]))
-        for kind, value in moves:
-            (self.step if kind == "step" else self._start_anew)(copy.deepcopy(value))
-        if self._arrival() != arrival:
+                self._start_anew(value, kind)
+                reseeding.start_globals_anew(value, with_torch=True)
+        if self._arrival() != state["arrival"]:
             raise SnapshotError(
-                f"a replay of its {len(moves)} steps did not arrive where the episode was, so it "
-                "needs save_state() and load_state(state) in place of Replayable"
+                f"a replay of its {len(state['moves'])} steps did not arrive where the episode "
+                "was, so it needs save_state() and load_state(state) in place of Replayable"
             )
-        layers.load([Entry(*each) for each in plain], own, _as_it_is, None)
+        layers.load([Entry(*x) for x in state["plain"]], layers_of(self.env), are_all=False)
+        layers.set_attributes(self, state["attributes"], are_all=False)
 
-    def _start_anew(self, seed: int, with_globals: bool = True) -> None:
+    def _start_anew(self, seed: int, kind: str = "seed") -> None:
         """A restore's seed is part of the episode too."""
-        self._moves.append(("seed", seed))
-        generators.start_anew(layers_of(self.env), seed, with_globals)
+        self._moves.append((kind, seed))
+        if kind == "seed":
+            reseeding.start_anew(self.env, seed, salt=1)
+        else:  # all that a seed did in format 1
+            seeds = itertools.count(seed)
+            for layer in layers_of(self.env):
+                reseeding.seed_np_random(layer, seeds)
 
     def _arrival(self) -> str:
         return digest_of([self._obs, self._rewards])
 
-    def _entries(self) -> list[Entry]:
-        return layers.entries_of(layers_of(self.env), _as_it_is)
-
     def _before_reset(self) -> dict[str, Any]:
         _ = self.np_random  # an unseeded env would make it only during the reset
+        own = layers_of(self.env)
         entries = [
-            x._replace(value=x.value.cloneState(include_rng=True)) if _is_emulator(x.value) else x  # type: ignore[attr-defined]
-            for x in self._entries()
+            x._replace(value=x.value.cloneState(include_rng=True)) if _is_emulator(x.value) else x
+            for x in layers.entries_of(own)
         ]
+        start = {"generators": generators.save(), "torch": generators.save_torch()}
         while True:
             blobs = Blobs(level=0)
             try:
                 kept = [each for each in entries if each[:2] not in self._unsaved]
-                recipe = layers.dump(kept, layers_of(self.env), blobs)
+                return start | {
+                    "recipe": layers.dump(kept, own, blobs, check=False),
+                    "blobs": blobs,
+                }
             except layers.UnsavedError as error:
                 self._unsaved.add(error.entry[:2])
+
+    def _go_back_to(self, start: dict[str, Any]) -> None:
+        with contextlib.closing(BlobReader(start["blobs"])) as reader:
+            own, entries = layers.read(start["recipe"], layers_of(self.env), reader)
+        attributes = []
+        for entry in entries:
+            live: Any = layers.attributes_of(own[entry.layer]).get(entry.name)
+            if _is_emulator(live):
+                live.restoreState(entry.value)
             else:
-                return {"recipe": recipe, "blobs": blobs.stored, "generators": generators.save()}
+                attributes.append(entry)
+        layers.load(attributes, own, are_all=False)
+        generators.load(start["generators"])
+        if "torch" in sys.modules:  # the env has been reset, so it would have imported it
+            generators.load_torch(start["torch"])
 
 
 def _is_emulator(value: object) -> bool:
     return type(value).__name__ == "ALEInterface"
-
-
-def _as_it_is(value: object) -> object:
-    return value

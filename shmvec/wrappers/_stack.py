@@ -10,28 +10,14 @@ from typing import Any
 
 from shmvec._errors import SnapshotError, still_in_flight
 from shmvec._snapshot import layers
+from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
-from shmvec._snapshot.pickler import BlobReader
 from shmvec._snapshot.pools import require_wrappers
-from shmvec._snapshot.stored import Blobs, Snapshot
+from shmvec._snapshot.stored import Snapshot
+from shmvec._statistics.statistics import Statistics
 from shmvec._vector import arguments
 from shmvec._vector.arguments import EnvIds
 from shmvec._vector.env import AsyncVectorEnv
-
-# What ties a wrapper to its pool, and is no state of its own.
-_MACHINERY = frozenset(
-    {
-        "env",
-        "_tracker",
-        "_latest",
-        "_everyone",
-        "_kept",
-        "_repeats",
-        "_obstacle",
-        "_inner_tree",
-        "_restored_obs",
-    }
-)
 
 
 def take(stack: Sequence[Any], env_ids: EnvIds, check: bool) -> Snapshot:
@@ -45,14 +31,14 @@ def take(stack: Sequence[Any], env_ids: EnvIds, check: bool) -> Snapshot:
             Entry(-1, "clock", time.perf_counter()),
         )
         try:
-            entries = [*layers.entries_of([wrapper], lambda x: x, _MACHINERY), *beside]
-            recipe = layers.dump(entries, [wrapper, *stack], blobs)
+            entries = [*layers.entries_of([wrapper]), *beside]
+            recipe = layers.dump(entries, [wrapper], blobs, _around(wrapper, stack), check)
         except layers.UnsavedError as error:
             raise SnapshotError(
                 f"{error}. Give the wrapper the methods save_state() and load_state(state)."
             ) from None
         snapshot.wrappers.append({"name": type(wrapper).__name__, "recipe": recipe})
-    snapshot.blobs |= blobs.stored
+    snapshot.add(blobs)
     return snapshot
 
 
@@ -66,20 +52,27 @@ def restore(
             f"of this pool's {pool._pool.num_envs}"
         )
     require_wrappers(snapshot, [type(each).__name__ for each in wrappers])
-    with contextlib.closing(BlobReader(Blobs(snapshot.blobs))) as reader:
+    with contextlib.closing(BlobReader(Blobs(snapshot.blobs, snapshot.code))) as reader:
         states = [
-            layers.read(saved["recipe"], [wrapper, *stack], reader)
+            layers.read(saved["recipe"], [wrapper], reader, _around(wrapper, stack))[1]
             for wrapper, saved in zip(wrappers, snapshot.wrappers, strict=True)
         ]
     rows: tuple[Any, dict[str, Any]] = pool._restore_snapshot(snapshot, env_ids, seed)
     for wrapper, entries in reversed(list(zip(wrappers, states, strict=True))):
         beside: dict[str, Any] = {name: value for at, name, value in entries if at < 0}
         before = dict(vars(wrapper))
-        layers.load(entries, [wrapper], lambda x: x, _MACHINERY)
+        layers.load(entries, [wrapper])
         rows = wrapper._after_load(
             before, time.perf_counter() - beside["clock"], rows, beside["rows"]
         )
     return copy.deepcopy(rows) if wrappers else rows
+
+
+def _around(wrapper: object, stack: Sequence[Any]) -> list[object]:
+    """Return what a wrapper may hold that is not its own, and so must not come back as a copy."""
+    beneath = stack[[each is wrapper for each in stack].index(True) + 1 :]
+    kept = [vars(each).get("statistics") for each in beneath]
+    return [*stack, *(each for each in kept if isinstance(each, Statistics))]
 
 
 def _checked(stack: Sequence[Any], env_ids: EnvIds) -> Sequence[Any]:

@@ -318,7 +318,7 @@ def test_what_does_not_fit_is_refused_before_any_env_changes():
     states = {
         "cut short": good[:-1],
         "checksum": good[:200] + bytes([good[200] ^ 1]) + good[201:],
-        "newer": good[:16] + b"\2" + good[17:],
+        "newer": good[:16] + b"\3" + good[17:],
         "not a shmvec": b"text",
         "holds 2 envs": state_of(cartpoles(2)),
         "autoreset": state_of(cartpoles(3, autoreset_mode="SameStep")),

@@ -1,5 +1,6 @@
 """Snapshots of other libraries' envs, and through SB3."""
 
+import contextlib
 from functools import partial
 
 import gymnasium
@@ -9,7 +10,9 @@ import pytest
 import shmvec
 from shmvec.wrappers import Replayable
 from tests.compare import assert_same
+from tests.core.test_snapshot_state import holding, through_the_other
 from tests.core.test_snapshots import assert_resumes, run
+from tests.envs import Counter, counters
 from tests.frameworks import require
 
 
@@ -49,7 +52,7 @@ def test_a_real_game(mode):
     from shmvec.adapters.pettingzoo import ParallelVectorEnv
 
     game = partial(simple_spread_v4.parallel_env, max_cycles=6)
-    assert_resumes(partial(ParallelVectorEnv, [game] * 2, mode))
+    assert_resumes(partial(ParallelVectorEnv, [game] * 2, mode, self_contained=True))
 
 
 @pytest.mark.parametrize("adapter", ["SubprocVecEnv", "as_vec_env"])
@@ -75,3 +78,92 @@ def test_sb3(adapter):
     with pytest.raises(shmvec.ShmvecError, match="VecNormalize"):
         VecNormalize(envs).snapshot()
     envs.close(), other.close()
+
+
+def test_sb3_restores_a_list_of_states():
+    require("stable_baselines3")
+    from shmvec.adapters.sb3 import SubprocVecEnv
+
+    with contextlib.closing(SubprocVecEnv(counters(2))) as envs:
+        envs.reset()
+        assert envs.restore([envs.snapshot([1]), envs.snapshot([0])])[:, 0].tolist() == [1, 0]
+
+
+def test_sb3s_monitors_go_on_writing_their_own_files():
+    require("stable_baselines3")
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.monitor import load_results
+
+    from shmvec.adapters.sb3 import SubprocVecEnv
+
+    def pool(folder):
+        envs = make_vec_env(Counter, 2, monitor_dir=folder, vec_env_cls=SubprocVecEnv)
+        return contextlib.closing(envs)
+
+    with pool("first") as envs, pool("second") as other:
+        envs.reset()
+        for _ in range(3):
+            envs.step(np.array([1, 2]))
+        started = other.get_attr("t_start")
+        other.restore(envs.snapshot())
+        for _ in range(2):
+            other.step(np.array([0, 0]))
+        assert other.get_attr("t_start") == started
+    assert len(load_results("first")) == 0
+    assert sorted(load_results("second")[["r", "l"]].values.tolist()) == [[3, 5], [6, 5]]
+
+
+def test_torchs_generators():
+    torch = require("torch")
+
+    class Env(Counter):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator().manual_seed(0)
+
+        def step(self, action):
+            draws = torch.rand(1), torch.rand(1, generator=self.generator)
+            return self.observe(draws[0].item()), draws[1].item(), False, False, {}
+
+        def save_state(self):
+            return self.generator.get_state()
+
+        def load_state(self, state):
+            self.generator.set_state(state)
+
+    def draws(seed):
+        envs.restore(state, seed=seed)
+        obs, rewards, *_ = envs.step([0, 0])
+        return [*obs[:, 3], *rewards]
+
+    assert_resumes(partial(shmvec.AsyncVectorEnv, [Env] * 2), before=[3])
+    with shmvec.AsyncVectorEnv([Env] * 2) as envs:
+        envs.reset()
+        state = envs.snapshot([0])
+        assert draws(1) == draws(1) and len(set(draws(1))) == 4
+
+
+def test_an_array_and_a_tensor_go_on_sharing_memory():
+    torch = require("torch")
+
+    def of_a_tensor():
+        tensor = torch.zeros(6)
+        return tensor[2:].numpy(), tensor
+
+    def of_an_array():
+        array = np.zeros(6)
+        return array, torch.from_numpy(array)
+
+    for make in (of_a_tensor, of_an_array):
+        assert_resumes(holding(make, through_the_other), before=[2, 1], after=2)
+
+
+def test_a_surface_is_state_in_an_env_that_does_not_render():
+    pygame = require("pygame")
+
+    def paint(surface):
+        red = surface.get_at((1, 1)).r + 1
+        surface.set_at((1, 1), (red, 0, 0))
+        return red
+
+    assert_resumes(holding(partial(pygame.Surface, (3, 3)), paint), before=[2], after=2)

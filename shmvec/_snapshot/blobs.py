@@ -1,0 +1,83 @@
+"""Pieces of pickles, each stored once under its hash, however many envs have it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import mmap
+import os
+import resource
+import zlib
+from collections.abc import Container
+
+import numpy as np
+
+from shmvec._data.trees import Array
+from shmvec._inherit.array_file import map_file
+from shmvec._snapshot.code import Key, Record
+
+_MAPPED_BYTES = 1 << 20  # from here on, envs that load one array share its pages
+
+
+class Blobs:
+    """With them go the records of the code that they name, and the script's other names."""
+
+    def __init__(
+        self,
+        stored: dict[bytes, bytes] | None = None,
+        code: dict[Key, Record] | None = None,
+        level: int = 1,
+    ) -> None:
+        self.stored = {} if stored is None else stored
+        self.code = {} if code is None else code
+        self.script_names: set[str] = set()
+        self.used: set[bytes] = set()  # by `put`, since this was last cleared
+        self._level = level
+
+    def put(self, data: bytes | memoryview) -> bytes:
+        key = hashlib.sha256(data).digest()
+        if key not in self.stored:
+            self.stored[key] = zlib.compress(data, self._level)
+        self.used.add(key)
+        return key
+
+    def get(self, key: bytes) -> bytes:
+        return zlib.decompress(self.stored[key])
+
+
+class BlobReader:
+    """For one restore. A large array that is `common` to several envs is mapped for each."""
+
+    def __init__(self, blobs: Blobs, common: Container[bytes] = ()) -> None:
+        self.blobs, self._common = blobs, common
+        self.get = functools.cache(blobs.get)
+        self._file: int | None = None
+        self._places: dict[bytes, tuple[int, int]] = {}
+        self._end = 0
+
+    def array(self, key: bytes) -> Array:
+        if key not in self._places:
+            content = (self.get if key in self._common else self.blobs.get)(key)
+            if key not in self._common or not self._is_mappable(len(content)):
+                return np.frombuffer(content, np.uint8).copy()
+            self._place(key, content)
+        assert self._file is not None
+        offset, size = self._places[key]
+        return map_file(self._file, size, offset=offset)
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+
+    def _is_mappable(self, size: int) -> bool:
+        """A file in memory needs no folder, but `ulimit -f` bounds it like any other."""
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        fits = limit == resource.RLIM_INFINITY or self._end + size <= limit
+        return size >= _MAPPED_BYTES and fits and hasattr(os, "memfd_create")
+
+    def _place(self, key: bytes, content: bytes) -> None:
+        if self._file is None:
+            self._file = os.memfd_create("shmvec-restore")
+        with open(self._file, "r+b", closefd=False) as file:
+            self._places[key] = file.seek(self._end), file.write(content)
+        self._end += len(content) + -len(content) % mmap.ALLOCATIONGRANULARITY

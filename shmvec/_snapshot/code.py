@@ -1,0 +1,313 @@
+"""Functions and classes go by name, so that a restore runs the code as it is now.
+
+A function that no import can give, such as a lambda, is known by its `Key` in a pickle. A record
+beside the pickle has its name, and says which of that name's functions it was. Only the caller has
+all of the script, so it writes and reads the script's records.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import difflib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import marshal
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from shmvec._data import pickling, script
+from shmvec._errors import SnapshotError
+from shmvec._inherit.survey import codes_in, names_in
+
+if TYPE_CHECKING:
+    from shmvec._snapshot.pickler import Loading
+
+Key: TypeAlias = tuple[str, str, int, str]  # the module, the bare name, the line and a digest
+Record: TypeAlias = dict[str, Any]
+_Index: TypeAlias = dict[str, list[types.CodeType]]
+_SCRIPT = "__main__"
+_INLINED = ("<listcomp>", "<setcomp>", "<dictcomp>")  # they have no code from Python 3.12 on
+
+
+def space_of(module: str) -> dict[str, Any]:
+    if module == _SCRIPT and len(script.shared_globals()) > 1:
+        return script.shared_globals()
+    return vars(importlib.import_module(module)) if module else {}
+
+
+# Functions
+
+
+class Globals:
+    """A function's globals that are not its module's: a capture's copy, or a set sent by value."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _private_globals, (self._module,)
+
+
+def reduce_function(
+    function: types.FunctionType,
+    loading: object,
+    records: dict[Key, Record],
+    spaces: dict[int, Globals],
+) -> tuple[Any, ...]:
+    """What a function has captured is state. `loading` stands for the `Loading` of a restore."""
+    code, module = function.__code__, _home_of(function)
+    key = module, code.co_name, code.co_firstlineno, _digest(code)
+    records[key] = _by_value(code) if module in ("", _SCRIPT) else _in_module(module, code)
+    space, home = function.__globals__, space_of(module)
+    own = {}
+    if space is not home:
+        used = sorted(_globals_in(code) & space.keys())
+        own = {x: space[x] for x in used if x not in home or not _is_same(space[x], home[x])}
+    private = spaces.setdefault(id(space), Globals(module)) if own else None
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    names = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")
+    facts = {name: getattr(function, name) for name in names}
+    if getattr(function, "__type_params__", ()):
+        facts["__type_params__"] = function.__type_params__  # type: ignore[attr-defined, unused-ignore]
+    with contextlib.suppress(NameError):  # a lazy hint may name what is not there
+        facts["__annotations__"] = function.__annotations__
+    arguments = loading, key, function.__qualname__, _parameters(code), private, cells
+    return _function, arguments, (loading, own, vars(function), facts), None, None, _fill_function
+
+
+def _function(
+    loading: Loading,
+    key: Key,
+    name: str,
+    parameters: tuple[str, ...],
+    private: dict[str, Any] | None,
+    cells: dict[str, types.CellType],
+) -> types.FunctionType:
+    code, space = _code_for(key, loading.code[key]), private or space_of(key[0])
+    ready: Iterable[Any] = [] if private else [space.get(name)]
+    fits = _parameters(code) == parameters and cells.keys() >= set(code.co_freevars)
+    if not fits:  # what it had captured is of no use, but the live env may have the new function
+        ready = [*ready, *loading.live.by_place.values()]
+    for each in ready:
+        if type(each) is types.FunctionType and each.__code__ == code:
+            loading.ready.add(id(each))
+            return each
+    if not fits:
+        raise SnapshotError(f"the function {name} now takes or captures other variables")
+    closure = tuple(cells[variable] for variable in code.co_freevars)
+    return types.FunctionType(code, space, code.co_name, None, closure)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
+    loading, own, attributes, facts = state
+    if id(function) not in loading.ready:
+        function.__globals__.update(own)
+        pickling.set_attributes(function, (attributes, facts))
+
+
+def _private_globals(module: str) -> dict[str, Any]:
+    return {"__name__": module, **space_of(module)}
+
+
+def _home_of(function: types.FunctionType) -> str:
+    """Return the module of a function's code, or "" if there is none."""
+    module = function.__globals__.get("__name__")
+    with contextlib.suppress(Exception):
+        importlib.import_module(str(module))
+        return str(module)
+    return ""
+
+
+def _is_same(one: object, other: object) -> bool:
+    is_equal_atom = script.is_plain_atom(one) and type(one) is type(other) and one == other
+    return one is other or is_equal_atom
+
+
+def _parameters(code: types.CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    return frozenset(name for each in codes_in(code) for name in names_in(each, "LOAD_"))
+
+
+# Records
+
+
+def name_scripts_code(records: dict[Key, Record]) -> None:
+    """In the caller: put names in the place of the script's code, wherever it has one."""
+    keys = [key for key, record in records.items() if key[0] == _SCRIPT and "code" in record]
+    index = _index(_SCRIPT) if keys else {}
+    for key in keys:
+        records[key] = _located(marshal.loads(records[key]["code"]), index) or records[key]
+
+
+def with_scripts_code(records: dict[Key, Record]) -> tuple[dict[Key, Record], set[str]]:
+    """In the caller: return records with the script's present code, and the globals it needs."""
+    keys = [key for key in records if key[0] == _SCRIPT]
+    index, found, needed = _index(_SCRIPT) if keys else {}, dict(records), set()
+    for key in keys:
+        code = _code_for(key, records[key], index)
+        found[key] = _by_value(code)
+        needed |= {*_globals_in(code), records[key].get("name", "")}
+    return found, needed
+
+
+def lacking(_env: object, names: list[str]) -> list[str]:
+    """In a worker: return those of the script's globals that never came here."""
+    space = script.shared_globals()
+    space.setdefault("__builtins__", __builtins__)  # so that `space_of` sees that it is in use
+    wanted = {name for name in names if name not in space}
+    for cls in _all_classes() if wanted else ():  # to send a class again would reset it
+        if cls.__qualname__ in wanted and getattr(cls, "__module__", "") == _SCRIPT:
+            space.setdefault(cls.__qualname__, cls)
+    return [name for name in names if name not in space]
+
+
+def supply(_env: object, values: dict[str, object]) -> None:
+    for name, value in values.items():
+        script.shared_globals().setdefault(name, value)
+
+
+def _by_value(code: types.CodeType) -> Record:
+    return {"code": marshal.dumps(code), "python": importlib.util.MAGIC_NUMBER}
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_module(module: str, code: types.CodeType) -> Record:
+    return _located(code, _index(module)) or _by_value(code)
+
+
+def _located(code: types.CodeType, index: _Index) -> Record | None:
+    for name, namesakes in index.items():
+        for at, each in enumerate(namesakes):
+            if each.co_firstlineno == code.co_firstlineno and _digest(each) == _digest(code):
+                return {"name": name, "namesakes": list(map(_digest, namesakes)), "at": at}
+    return None
+
+
+def _code_for(key: Key, record: Record, index: _Index | None = None) -> types.CodeType:
+    if "code" in record:
+        if record["python"] != importlib.util.MAGIC_NUMBER:
+            raise SnapshotError(f"the function {key[1]} has no name, and is of another Python")
+        return marshal.loads(record["code"])  # type: ignore[no-any-return]
+    index = _index(key[0]) if index is None else index
+    now, then, at = index.get(record["name"], []), record["namesakes"], int(record["at"])
+    digests = list(map(_digest, now))
+    if digests == then:
+        return now[at]
+    unchanged = [x for each in (now, *index.values()) for x in each if _digest(x) == key[3]]
+    if digests.count(key[3]) == then.count(key[3]):
+        return unchanged[0]
+    for _, start, end, new_start, new_end in difflib.SequenceMatcher(
+        None, then, digests, autojunk=False
+    ).get_opcodes():
+        if start <= at < end and end - start == new_end - new_start:
+            return now[new_start + at - start]
+    if unchanged:  # it has moved
+        return unchanged[0]
+    problem = "cannot be told from the others of that name" if now else "is gone"
+    raise SnapshotError(f"the snapshot's function {record['name']} in {key[0]} {problem}")
+
+
+def _index(module: str) -> _Index:
+    """Return the code of a module's functions by name, in the order of the source."""
+    space = script.own_globals() if module == _SCRIPT else space_of(module)
+    running: _Index = collections.defaultdict(list)
+    for name, code in _defined_in(space, space, ""):
+        for inner, each in _named(code, name):
+            running[inner].append(each)
+    return _whole(_scripts_code() if module == _SCRIPT else _modules_code(module)) | running
+
+
+def _defined_in(
+    members: Any, space: dict[str, Any], prefix: str
+) -> Iterator[tuple[str, types.CodeType]]:
+    """A notebook has no other source than what it has defined."""
+    for name, value in list(members.items()):
+        kind = type(value)
+        if kind is types.FunctionType and value.__globals__ is space:
+            if value.__code__.co_name == name and value.__qualname__ == prefix + name:
+                yield prefix + name, value.__code__
+        elif issubclass(kind, type) and value.__qualname__ == f"{prefix}{name}":
+            is_own = getattr(value, "__module__", None) == space["__name__"]
+            yield from _defined_in(vars(value), space, f"{prefix}{name}.") if is_own else ()
+
+
+def _named(code: types.CodeType, name: str) -> Iterator[tuple[str, types.CodeType]]:
+    if code.co_name not in _INLINED:
+        yield name, code
+    for inner in code.co_consts:
+        if type(inner) is types.CodeType:
+            is_skipped = inner.co_name in _INLINED
+            yield from _named(inner, name if is_skipped else f"{name}.{inner.co_name}".lstrip("."))
+
+
+def _whole(code: types.CodeType | None) -> _Index:
+    index: _Index = collections.defaultdict(list)
+    for name, each in _named(code, "") if code else ():
+        index[name].append(each)
+    return dict(index)
+
+
+def _scripts_code() -> types.CodeType | None:
+    """Return the code that is running, which its file may no longer hold."""
+    space, found = script.own_globals(), None
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        is_script = frame.f_code.co_filename in (space.get("__file__"), "<string>")
+        found = frame.f_code if is_script and frame.f_globals is space else found
+        frame = frame.f_back
+    return found if found and found.co_name == "<module>" else None
+
+
+@functools.cache
+def _modules_code(module: str) -> types.CodeType | None:
+    with contextlib.suppress(Exception):  # not every loader gives it
+        return space_of(module)["__loader__"].get_code(module)  # type: ignore[no-any-return]
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(code: types.CodeType) -> str:
+    """Return a hash of what some code does, wherever in its file it is."""
+    constants = [_digest(x) if type(x) is types.CodeType else x for x in code.co_consts]
+    constants = [sorted(map(repr, x)) if type(x) is frozenset else x for x in constants]
+    facts = code.co_name, code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=8).hexdigest()
+
+
+# Classes
+
+
+def find_class(loading: Loading, module: str, name: str, by_value: bytes | None) -> Any:
+    """Return this process's class of that name, which no import can give."""
+    for cls in _classes_by_preference(loading, "<locals>" in name):
+        if getattr(cls, "__qualname__", None) == name and getattr(cls, "__module__", "") == module:
+            return cls
+    if by_value is None:
+        raise ImportError(f"the class {name} is unknown here")
+    return loading.class_from(by_value)
+
+
+def _classes_by_preference(loading: Loading, is_local: bool) -> Iterator[type]:
+    if is_local:  # each call of its function has made another, so take the env's own
+        held = loading.live.by_place.values()
+        yield from (x if issubclass(type(x), type) else type(x) for x in held)
+    yield from pickling.known_objects
+    yield from (x for x in list(space_of(_SCRIPT).values()) if issubclass(type(x), type))
+    yield from _all_classes()
+
+
+def _all_classes() -> Iterator[type]:
+    waiting: list[type] = [object]
+    while waiting:  # the newest first
+        yield (cls := waiting.pop())
+        waiting += type.__subclasses__(cls)

@@ -1,0 +1,197 @@
+"""Open what shmvec 0.3 saved. It named our private code and attributes as they were called then."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+from typing import Any, Final
+
+from shmvec._errors import SnapshotError
+from shmvec._snapshot import code, names
+from shmvec._snapshot.blobs import Blobs
+from shmvec._snapshot.pickler import Loading, Unpickler
+
+# Each old name, and the stored name that it has in names.py.
+NAMES: Final = {
+    "shmvec._data.faithful:_array": "array",
+    "shmvec._data.faithful:_writable": "memory",
+    "shmvec._data.faithful:_untyped_storage": "untyped storage",
+    "shmvec._data.faithful:_typed_storage": "typed storage",
+    "shmvec._data.faithful:_new_lock": "lock",
+    "shmvec._data.faithful:_new_cell": "cell",
+    "shmvec._data.faithful:_fill_cell": "fill cell",
+    "shmvec._data.faithful:_new_function": "function by value",
+    "shmvec._data.pickling:set_attributes": "set attributes",
+    "shmvec._data.pickling:_global_generator": "global generator",
+    "shmvec._snapshot.pickler:_find_class": "class",
+    "shmvec._snapshot.layers:_Stays": "stays",
+    "shmvec._group.accessors:set_through_wrappers": "set through wrappers",
+    "shmvec._vector.in_shard:Shard.set_place": "place a shard",
+    "shmvec._vector.in_shard:Shard.set_for_rows": "set in a shard",
+    "shmvec.adapters._game:Game.set_place": "place a game",
+    "shmvec.adapters._game:Game.set_for_rows": "set in a game",
+    "shmvec._vector.batch:Batch": "shmvec.Batch",
+    "shmvec._vector.batch:Transitions": "shmvec.Transitions",
+    "shmvec._collect.rollout:Decision": "shmvec.Decision",
+    "shmvec._collect.rollout:Rollout": "shmvec.Rollout",
+    "shmvec._episodes.passes:EpisodeResult": "shmvec.EpisodeResult",
+    "shmvec._pool.stats:Stats": "shmvec.Stats",
+    "shmvec._errors:ShmvecError": "shmvec.ShmvecError",
+    "shmvec.wrappers._base:BatchWrapper": "shmvec.wrappers.BatchWrapper",
+    "shmvec.wrappers._replayable:Replayable": "shmvec.wrappers.Replayable",
+}
+# For each of our classes in names.py: its state by its old attributes, and its old machinery.
+ATTRIBUTES: Final[dict[str, tuple[dict[str, str], str]]] = {
+    "shard": ({"over": "_over", "obs": "_obs"}, "*"),
+    "game": ({"shown": "_shown", "columns": "_columns", "playing": "_playing"}, "*"),
+    "wrapper": ({}, "env _mode _obstacle"),
+    "batch wrapper": (
+        {
+            "next rows": "_tracker._expected",
+            "resets due": "_tracker._due",
+            "missed rows": "_tracker._had_error",
+        },
+        "_padded _inner_tree _kept _repeats _everyone _latest",
+    ),
+    "normalizer": ({}, "_pending"),
+    "normalize observation": ({}, "_restored_obs"),
+    "normalize reward": ({"gamma": "_gamma", "returns": "_returns"}, ""),
+    "episode statistics": (
+        {
+            "complete": "_complete",
+            "returns": "_returns",
+            "lengths": "_lengths",
+            "started": "_started",
+        },
+        "",
+    ),
+    "transitions": (
+        {
+            "steps": "_steps",
+            "observations": "_observations.batches",
+            "sends": "_sends.batches",
+            "paths of extras": "_extra_paths",
+            "shown at": "_shown_at",
+            "sent at": "_sent_at",
+        },
+        "_before_sending _action_tree _split",
+    ),
+    "model rollout": (
+        {
+            "model": "_model",
+            "reward function": "_reward_fn",
+            "termination function": "_termination_fn",
+            "generator": "_rng",
+            "starts": "_starts",
+            "size": "_size",
+            "rows": "_everyone",
+            "row numbers": "_numbers",
+            "horizons": "_horizons",
+            "states": "_state",
+            "steps": "_steps",
+            "due": "_due",
+            "first": "_first",
+            "were reset": "_real.were_reset",
+        },
+        "_dynamics _tree _split _env_rewards _env_terminates _limits _queue _errors _holds_resets",
+    ),
+}
+
+
+def fields(old: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `Snapshot`."""
+    for env in old["envs"]:
+        env["recipe"], env["is new"] = _recipe(env["recipe"]), False
+        if old["pool"]["kind of pool"] != "env":  # the first was our own, around a shard or a game
+            stack = env["kind"]["stack of wrappers and env"]
+            env["kind"] = env["kind"] | {"stack of wrappers and env": stack[1:]}
+    for wrapper in old["wrappers"]:
+        wrapper["recipe"] = _recipe(wrapper["recipe"])
+    return old | {"collector": old["collector"] and _recipe(old["collector"])}
+
+
+def entries(old: list[tuple[int, str, Any]], layers: list[object]) -> list[tuple[int, str, Any]]:
+    """Return the entries that format 2 would have had. Ours are under the name `names.OWN`."""
+    new = [(at, x, _collector(y) if x == "collector" else y) for at, x, y in old if at < 0]
+    for at, layer in enumerate(layers):
+        attributes = {name: value for owner, name, value in old if owner == at}
+        stored = filter(None, map(names.stored_class, type(layer).__mro__))
+        tables = [] if "" in attributes else [ATTRIBUTES[x] for x in stored if x in ATTRIBUTES]
+        paths = {name: path for state, _ in tables for name, path in state.items()}
+        own = {name: _at(attributes, path) for name, path in paths.items()}
+        ours = {name for _, machinery in tables for name in machinery.split()}
+        ours |= {path.partition(".")[0] for path in paths.values()}
+        new += [(at, x, y) for x, y in attributes.items() if x not in ours and "*" not in ours]
+        if tables:
+            new.append((at, names.OWN, {x: y for x, y in own.items() if y is not _Old}))
+    return new
+
+
+def replayable(old: tuple[Any, ...]) -> dict[str, Any]:
+    """Return the state of a `Replayable`."""
+    start, moves, arrival, plain = old
+    start = start | {
+        "recipe": _recipe(start["recipe"]),
+        "blobs": Blobs(start["blobs"]),
+        "torch": None,
+    }
+    moves = [("seed np_random" if kind == "seed" else kind, value) for kind, value in moves]
+    return {"start": start, "moves": moves, "arrival": arrival, "plain": plain, "attributes": {}}
+
+
+class OldLoading(Loading):
+    def unpickler(self, file: io.BytesIO) -> pickle.Unpickler:
+        return _OldUnpickler(file, self)
+
+    def class_from(self, by_value: bytes) -> Any:
+        return super().class_from(by_value[1:])  # after a tag
+
+    def resolve(self, reference: tuple[Any, ...]) -> object:
+        is_globals = reference[0] == "globals"
+        return code.space_of(reference[1]) if is_globals else super().resolve(reference)
+
+
+class _OldUnpickler(Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] != "shmvec":
+            return super().find_class(module, name)
+        stored = NAMES.get(f"{module}:{name}")
+        if stored == "class":
+            return functools.partial(names.named(stored), self.loading)
+        return names.named(stored) if stored else _OldStatistics if name == "Statistics" else _Old
+
+
+class _Old:
+    """Stands in for our other objects. They were machinery, or held attributes of the table."""
+
+    def __new__(cls, *_: object) -> _Old:
+        return object.__new__(cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise SnapshotError("it is one of an earlier shmvec's own objects")
+
+
+class _OldStatistics:
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        moments = {path: (x.count, x.mean, x.squares) for path, x in old["_moments"].items()}
+        plain = {"kind": old["_kind"], "clip": old["_clip"], "epsilon": old["_epsilon"]}
+        self.__class__ = names.named("shmvec.wrappers.Statistics")
+        names.set_own_state(self, {"all": plain | {"moments": moments, "only starts": False}})
+
+
+def _recipe(pieces: list[bytes]) -> dict[str, Any]:
+    return {"format": 1, "pieces": pieces}
+
+
+def _at(attributes: dict[str, Any], path: str) -> Any:
+    """Return `_Old` for what is not there."""
+    first, _, rest = path.partition(".")
+    found = attributes.get(first, _Old)
+    return getattr(found, rest, _Old) if rest else found
+
+
+def _collector(old: tuple[Any, ...]) -> dict[str, Any]:
+    position, totals, noise, pending = old
+    sums = [{"leaves": x["leaves"], "counts": x["_counts"], "sums": x["_sums"]} for x in pending]
+    return {**position, **totals, "noise": noise, "pending": sums}

@@ -1,0 +1,89 @@
+"""All that some live layers hold, at any depth.
+
+Each object has a *place*: a hash of the way to it, which is the same in every env of that shape.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import hashlib
+import io
+import random
+import types
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec._data import script
+from shmvec._data.faithful import state_of
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_ENDS = (
+    *(type, types.ModuleType, types.CodeType, io.IOBase, np.generic),
+    *(np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random),
+)
+# Their objects lead out of the env, to its neighbours and the pool.
+_SURROUNDINGS = ("asyncio", "_asyncio", "concurrent", "logging", "threading", "shmvec")
+
+
+class Holdings:
+    """It looks only when asked."""
+
+    def __init__(self, layers: Sequence[object]) -> None:
+        self.layers = layers
+
+    @functools.cached_property
+    def by_place(self) -> dict[bytes, Any]:
+        return dict(walk(self.layers))
+
+    @functools.cached_property
+    def place_of(self) -> dict[int, bytes]:
+        """By `id`."""
+        return {id(obj): place for place, obj in self.by_place.items()}
+
+
+def walk(layers: Sequence[object], closed: Container[int] = ()) -> Iterator[tuple[bytes, Any]]:
+    """Yield each object once, nearest first. Those whose `id` is `closed` are not looked into."""
+    waiting = collections.deque((b"%d" % at, layer) for at, layer in enumerate(layers))
+    seen = {id(layer): layer for layer in layers}
+    while waiting:
+        yield (found := waiting.popleft())
+        for step, part in () if id(found[1]) in closed else parts_of(found[1]):
+            if type(part) not in _ATOMS and id(part) not in seen:
+                seen[id(part)] = part
+                way = found[0] + ascii(step).encode()
+                waiting.append((hashlib.blake2b(way, digest_size=16).digest(), part))
+
+
+def parts_of(obj: Any) -> Iterable[tuple[object, object]]:
+    """Return what an object holds. The step to each part is a name, a key or a position."""
+    kind: Any = type(obj)
+    if kind in (list, tuple, set, frozenset):
+        return () if _ATOMS.issuperset(map(type, obj)) else enumerate(obj)
+    if kind is dict:
+        return () if script.is_module_space(obj) else _items(obj)
+    if kind is np.ndarray:
+        return parts_of(obj.ravel().tolist()) if obj.dtype.hasobject else ()
+    if kind is types.FunctionType:
+        cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
+        return [*cells, (0, obj.__defaults__), (1, obj.__kwdefaults__)]
+    package = str(getattr(kind, "__module__", "")).partition(".")[0]
+    if issubclass(kind, _ENDS) or (package in _SURROUNDINGS and not hasattr(kind, "reset")):
+        return ()
+    space, slots = state_of(obj)
+    attributes = sorted({**(space or {}), **slots}.items(), key=lambda item: str(item[0]))
+    if issubclass(kind, dict):
+        return [*attributes, *_items(dict(dict.items(obj)))]
+    if attributes and kind.__new__ is object.__new__:
+        return attributes
+    return [*attributes, *enumerate(x for x in gc.get_referents(obj) if x is not space)]
+
+
+def _items(mapping: dict[object, object]) -> Iterable[tuple[object, object]]:
+    if _ATOMS.issuperset(map(type, mapping.values())):
+        return ()
+    items = enumerate(mapping.items())
+    return [((key,) if type(key) in _ATOMS else at, value) for at, (key, value) in items]

@@ -1,0 +1,203 @@
+"""The names under which a snapshot knows shmvec's own code and state.
+
+The keys are the stored format, so they never change. The values say where each thing is today, and
+follow every move. A public function or class is stored under its public name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import operator
+import pkgutil
+from typing import Any, Final, NamedTuple
+
+OWN: Final = "<shmvec>"  # among a layer's attributes, the name of our own state
+HELPERS: Final = {
+    "array": "shmvec._data.faithful:_array",
+    "memory": "shmvec._data.faithful:_writable",
+    "untyped storage": "shmvec._data.faithful:_untyped_storage",
+    "typed storage": "shmvec._data.faithful:_typed_storage",
+    "lock": "shmvec._data.faithful:_new_lock",
+    "cell": "shmvec._data.faithful:_new_cell",
+    "fill cell": "shmvec._data.faithful:_fill_cell",
+    "function by value": "shmvec._data.faithful:_new_function",
+    "set attributes": "shmvec._data.pickling:set_attributes",
+    "global generator": "shmvec._data.pickling:_global_generator",
+    "class": "shmvec._snapshot.code:find_class",
+    "function": "shmvec._snapshot.code:_function",
+    "fill function": "shmvec._snapshot.code:_fill_function",
+    "globals": "shmvec._snapshot.code:_private_globals",
+    "output": "shmvec._snapshot.files:_output",
+    "holder of output": "shmvec._snapshot.files:_holder",
+    "csv writer": "shmvec._snapshot.files:_csv_writer",
+    "mapped file": "shmvec._snapshot.files:_mapped",
+    "stays": "shmvec._snapshot.layers:Stays",
+    "blobs": "shmvec._snapshot.pickler:_inner_blobs",
+    "surface": "shmvec._snapshot.pickler:_surface",
+    "set state": "shmvec._snapshot.names:set_own_state",
+    "inside": "shmvec._snapshot.views:_inside",
+    # The calls that are made again on a rebuilt env.
+    "set through wrappers": "shmvec._group.accessors:set_through_wrappers",
+    "place a shard": "shmvec._vector.in_shard:Shard.set_place",
+    "set in a shard": "shmvec._vector.in_shard:Shard.set_for_rows",
+    "place a game": "shmvec.adapters._game:Game.set_place",
+    "set in a game": "shmvec.adapters._game:Game.set_for_rows",
+}
+
+
+class Own(NamedTuple):
+    """One of our classes. Its public attributes and a subclass's are saved as any layer's are."""
+
+    where: str
+    state: dict[str, str]  # by stored name, the attribute that holds it as plain data
+    machinery: str = ""  # the attributes that are no state
+
+
+_LINKS = "observation_space action_space metadata render_mode "
+CLASSES: Final = {
+    "shard": Own(
+        "shmvec._vector.in_shard:Shard",
+        {"over": "_over", "obs": "_obs"},
+        _LINKS + "envs size width _trees _expected _mode _is_ales _none _first_row",
+    ),
+    "game": Own(
+        "shmvec.adapters._game:Game",
+        {"shown": "_shown", "columns": "_columns", "playing": "_playing"},
+        _LINKS + "game _agents _rows _mode _observations _actions",
+    ),
+    "replayable": Own(  # its hooks save its episode
+        "shmvec.wrappers._replayable:Replayable", {}, "env _unsaved _start _moves _obs _rewards"
+    ),
+    "wrapper": Own("shmvec.wrappers._base:Wrapper", {}, "env _mode _obstacle"),
+    "batch wrapper": Own(
+        "shmvec.wrappers._base:BatchWrapper",
+        {
+            "next rows": "_tracker._expected",
+            "resets due": "_tracker._due",
+            "missed rows": "_tracker._had_error",
+        },
+        "_padded _inner_tree _kept _repeats _everyone _latest",
+    ),
+    "normalizer": Own("shmvec.wrappers._normalize:Normalizer", {}, "_pending"),
+    "normalize observation": Own(
+        "shmvec.wrappers._normalize:NormalizeObservation", {}, "_restored_obs"
+    ),
+    "normalize reward": Own(
+        "shmvec.wrappers._normalize:NormalizeReward", {"gamma": "_gamma", "returns": "_returns"}
+    ),
+    "episode statistics": Own(
+        "shmvec.wrappers._episode_statistics:RecordEpisodeStatistics",
+        {
+            "complete": "_complete",
+            "returns": "_returns",
+            "lengths": "_lengths",
+            "started": "_started",
+        },
+    ),
+    "transitions": Own(
+        "shmvec.wrappers._transitions:RecordTransitions",
+        {
+            "steps": "_steps",
+            "observations": "_observations.batches",
+            "sends": "_sends.batches",
+            "paths of extras": "_extra_paths",
+            "shown at": "_shown_at",
+            "sent at": "_sent_at",
+        },
+        "_before_sending _action_tree _split",
+    ),
+    "model rollout": Own(
+        "shmvec.wrappers._model:ModelRollout",
+        {
+            "model": "_model",
+            "reward function": "_reward_fn",
+            "termination function": "_termination_fn",
+            "generator": "_rng",
+            "starts": "_starts",
+            "size": "_size",
+            "rows": "_everyone",
+            "row numbers": "_numbers",
+            "horizons": "_horizons",
+            "states": "_state",
+            "steps": "_steps",
+            "due": "_due",
+            "first": "_first",
+            "were reset": "_real.were_reset",
+        },
+        "_dynamics _tree _split _env_rewards _env_terminates _limits _queue _errors _holds_resets "
+        "_own_rewards",
+    ),
+    "statistics": Own("shmvec._statistics.statistics:Statistics", {"all": "_plain"}),
+    "pending": Own(
+        "shmvec._statistics.pending:Pending",
+        {"leaves": "leaves", "counts": "_counts", "sums": "_sums"},
+    ),
+}
+_PUBLIC_MODULES = ("shmvec", "shmvec.wrappers")
+_HELPER_AT = {where: name for name, where in HELPERS.items()}
+_CLASS_AT = {own.where: name for name, own in CLASSES.items()}
+
+
+def is_ours(code: Any) -> bool:
+    """What `shmvec.check` runs does not count, as its snapshots never outlive it."""
+    module = f"{getattr(code, '__module__', '')}."
+    return module.startswith("shmvec.") and not module.startswith("shmvec._check.")
+
+
+@functools.cache
+def name_of(code: Any) -> str:
+    """Return the stored name of one of our functions or classes."""
+    name = code.__name__
+    for module in _PUBLIC_MODULES:
+        if getattr(importlib.import_module(module), name, None) is code:
+            return f"{module}.{name}"
+    if _where(code) not in _HELPER_AT:
+        raise TypeError(f"shmvec's own {code.__qualname__} has no stored form")
+    return _HELPER_AT[_where(code)]
+
+
+@functools.cache
+def named(name: str) -> Any:
+    return pkgutil.resolve_name(HELPERS.get(name, name))
+
+
+def stored_class(kind: type) -> str | None:
+    return _CLASS_AT.get(_where(kind))
+
+
+def own_attributes(obj: object) -> frozenset[str]:
+    """Return the attributes that are saved by `own_state`, or not at all."""
+    return _layout(type(obj))[1]
+
+
+def own_state(obj: object) -> dict[str, object]:
+    state = {}
+    for name, path in _layout(type(obj))[0].items():
+        with contextlib.suppress(AttributeError):
+            state[name] = operator.attrgetter(path)(obj)
+    return state
+
+
+def set_own_state(obj: object, state: dict[str, object]) -> None:
+    paths = _layout(type(obj))[0]
+    for name, value in state.items():
+        *holders, last = paths[name].split(".")
+        setattr(functools.reduce(getattr, holders, obj), last, value)
+
+
+def _layout(kind: type) -> tuple[dict[str, str], frozenset[str]]:
+    return _layout_of(kind.__mro__)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_of(bases: tuple[type, ...]) -> tuple[dict[str, str], frozenset[str]]:
+    classes = [CLASSES[name] for cls in bases if (name := stored_class(cls))]
+    paths = {name: path for own in classes for name, path in own.state.items()}
+    machinery = {name for own in classes for name in own.machinery.split()}
+    return paths, frozenset(machinery | {path.partition(".")[0] for path in paths.values()})
+
+
+def _where(code: Any) -> str:
+    return f"{getattr(code, '__module__', '')}:{code.__qualname__}"

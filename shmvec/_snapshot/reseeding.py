@@ -1,0 +1,99 @@
+"""Start anew every generator that an env holds."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import seeding
+
+from shmvec._group.building import has_hooks, layers_of
+from shmvec._snapshot.holdings import walk
+
+
+def start_globals_anew(seed: int, with_torch: bool) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if with_torch and "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed % 2**64)
+
+
+def start_anew(env: object, seed: int, salt: int = 0) -> None:
+    """Give each generator a stream that follows from the seed and from its place in the env.
+
+    `np_random` is as a reset would set it, and a shard's next env gets the next seed.
+    """
+    seeds, own = itertools.count(seed), layers_of(env)
+    done: list[object] = [random._inst, np.random.mtrand._rand]
+    done += [sys.modules["torch"].default_generator] if "torch" in sys.modules else []
+    for layer in own:
+        if hasattr(type(layer), "_start_anew"):  # a `Replayable`, which must note it
+            layer._start_anew(next(seeds))
+            done += [layer, *(obj for _, obj in walk([layer.env]))]
+        else:
+            done += seed_np_random(layer, seeds)
+    closed = {id(_source_of(obj)) for obj in done}
+    for place, obj in walk(own, closed):
+        if id(_source_of(obj)) not in closed and (restart := _restarter(obj)):
+            restart(obj, np.random.SeedSequence([seed, salt, int.from_bytes(place, "little")]))
+            closed |= {id(_source_of(obj))} - {id(obj)}
+
+
+def seed_np_random(layer: Any, seeds: itertools.count[int]) -> Sequence[object]:
+    """Return the generator that took the next seed, if the layer has one."""
+    core = layer.unwrapped if has_hooks(layer) and hasattr(layer, "unwrapped") else layer
+    names = getattr(core, "__dict__", {})
+    is_env = isinstance(core, gymnasium.Env) and not isinstance(core, gymnasium.Wrapper)
+    old: Any = names.get("_np_random", names.get("np_random"))
+    if not (is_env or isinstance(old, np.random.Generator)):
+        return []
+    new, names["_np_random_seed"] = seeding.np_random(next(seeds))
+    if type(getattr(old, "bit_generator", None)) is not type(new.bit_generator):
+        names["np_random" if "np_random" in names else "_np_random"] = new
+        return [new]
+    _take_over(old.bit_generator, new.bit_generator)  # others may hold it too
+    return [old]
+
+
+def _source_of(obj: Any) -> Any:
+    """Several of numpy's generators may draw from one source of bits."""
+    if issubclass(type(obj), np.random.RandomState):
+        return obj._bit_generator
+    return obj.bit_generator if issubclass(type(obj), np.random.Generator) else obj
+
+
+def _restarter(obj: object) -> Any:
+    kind = type(obj)
+    if issubclass(kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator):
+        return _restart_numpys
+    if issubclass(kind, random.Random):
+        return lambda obj, seed: obj.seed(_number(seed))
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Generator", ())):
+        return lambda obj, seed: obj.manual_seed(_number(seed))
+    return _restart_space if issubclass(kind, gymnasium.Space) else None
+
+
+def _restart_numpys(generator: Any, seed: np.random.SeedSequence) -> None:
+    bits = _source_of(generator)
+    _take_over(bits, type(bits)(seed))
+    if isinstance(generator, np.random.RandomState):  # drop a left-over normal draw
+        generator.set_state({**bits.state, "has_gauss": 0, "gauss": 0.0})
+
+
+def _restart_space(space: Any, seed: np.random.SeedSequence) -> None:
+    """One that has drawn already holds a generator, which the walk will come to."""
+    if getattr(space, "_np_random", False) is None:
+        space._np_random = np.random.default_rng(seed)
+
+
+def _take_over(bits: Any, new: Any) -> None:
+    bits.__setstate__(new.__getstate__())  # unlike `state`, with what `spawn` starts from
+
+
+def _number(seed: np.random.SeedSequence) -> int:
+    return int(seed.generate_state(1, np.uint64)[0])

@@ -1,0 +1,57 @@
+"""What a wrapper above some hooks shares with the layers beneath them.
+
+The hooks bring those layers back, so the wrapper must then hold their parts again, and no copies.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from shmvec._data import script
+from shmvec._data.trees import digest_of
+from shmvec._errors import SnapshotError
+from shmvec._snapshot import layers, views
+from shmvec._snapshot.holdings import walk
+from shmvec._snapshot.layers import Entry, Stays
+
+Tie: TypeAlias = tuple[int, str, int, str]  # a layer and its attribute, and the same beneath
+_DATA = (np.ndarray, list, dict, set, tuple, collections.deque)
+
+
+def untie(
+    entries: list[Entry], own: Sequence[object], beneath: Sequence[object]
+) -> tuple[list[Entry], list[Tie]]:
+    """Data is saved all the same, as the hooks may leave out what the env only remembers."""
+    parts = {
+        id(value): (at, name, value)
+        for at, layer in enumerate(beneath)
+        for name, value in layers.attributes_of(layer).items()
+        if not script.is_plain_atom(value) and not any(value is x for x in (*own, *beneath))
+    }
+    tied = [x for x in entries if x.name and id(x.value) in parts]
+    ties = [(x.layer, x.name, *parts[id(x.value)][:2]) for x in tied]
+    gone = {x[:2] for x in tied if not isinstance(x.value, _DATA)}
+    entries = [x._replace(value=Stays) if x[:2] in gone else x for x in entries]
+    simulators = [value for *_, value in parts.values() if views.is_mujocos(value)]
+    for entry in (x for x in entries if x.name) if simulators else ():
+        for _, obj in walk([entry.value], set(map(id, (*own, *beneath)))):
+            is_view = type(obj) is np.ndarray and obj.size and not obj.flags.owndata
+            if (is_view and views.region_in(obj, simulators)) or any(obj is x for x in simulators):
+                raise SnapshotError(
+                    f"{type(own[entry.layer]).__name__}.{entry.name} holds a view of a simulator "
+                    "that hooks save. Let the wrapper look it up each time, or put it beneath them."
+                )
+    return entries, ties
+
+
+def tie(ties: list[Tie], own: Sequence[object], beneath: Sequence[object]) -> None:
+    for at, name, inner, inner_name in ties:
+        saved = layers.attributes_of(own[at]).get(name)
+        parts = layers.attributes_of(beneath[inner]) if inner < len(beneath) else {}
+        part = parts.get(inner_name, saved)
+        if not isinstance(saved, _DATA) or digest_of(saved) == digest_of(part):
+            layers.set_attributes(own[at], {name: part}, are_all=False)

@@ -1,0 +1,122 @@
+"""Arrays that share memory with other parts of a state come back sharing it, or are refused.
+
+A view of a plain array needs nothing from here. For the rest, a first pickling notes where each
+array lies, and a second one writes those that meet as views of one `Region`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec._data.faithful import Memory
+from shmvec._data.trees import Array, is_tensor
+
+_ALIGNMENT = 16
+
+
+class Region(NamedTuple):
+    start: int
+    end: int
+    source: object  # unpickles as these bytes
+
+
+class Inside:
+    """Unpickles as the bytes of one of a simulator's arrays."""
+
+    def __init__(self, simulator: object, name: str) -> None:
+        self._arguments = simulator, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inside, self._arguments
+
+
+def bounds(array: Array) -> tuple[int, int]:
+    start = array.ctypes.data
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    low, high = sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0)
+    return start + low, start + high + array.itemsize
+
+
+def owner_of(array: Array) -> Any:
+    """Return what keeps an array's memory alive."""
+    found: Any = array
+    while True:
+        if isinstance(found, memoryview):
+            found = found.obj
+        elif isinstance(found, np.ndarray) and found.flags.owndata:
+            return found
+        elif isinstance(found, np.ndarray) or type(found).__name__ == "DummyArray":  # as_strided's
+            found = found.base
+        else:
+            return found
+
+
+def overlaps(spans: Iterable[tuple[int, int]]) -> list[Region]:
+    """Return a region for each stretch of memory in which several spans meet."""
+    stretches: list[list[int]] = []
+    for start, end in sorted(spans):
+        if stretches and start < stretches[-1][1]:
+            stretches[-1][1:] = max(end, stretches[-1][1]), stretches[-1][2] + 1
+        else:
+            stretches.append([start, end, 1])
+    regions = []
+    for start, end, _ in filter(lambda stretch: stretch[2] > 1, stretches):
+        start -= start % _ALIGNMENT
+        content = np.ctypeslib.as_array((ctypes.c_uint8 * (end - start)).from_address(start))
+        regions.append(Region(start, end, Memory(content)))
+    return regions
+
+
+def in_simulator(array: Array, saved: dict[int, Any]) -> Region | None:
+    """Return where an array lies in one of the `saved` objects, or None if it is in none."""
+    owner = owner_of(array)
+    if isinstance(owner, np.ndarray | bytes) or is_tensor(owner):
+        return None
+    if type(owner).__name__ == "PyCapsule":  # MuJoCo's arrays do not say whose they are
+        suspects = [obj for obj in saved.values() if is_mujocos(obj)]
+    elif id(owner) in saved:
+        suspects = [owner]
+    elif owner is None or _is_from_same_extension(owner, saved.values()):
+        suspects = [None]
+    else:
+        suspects = []
+    region = region_in(array, suspects)
+    if suspects and region is None:
+        raise TypeError("it is a view of another object's memory, and would come back as a copy")
+    return region
+
+
+def region_in(array: Array, simulators: Iterable[object]) -> Region | None:
+    low, high = bounds(array)
+    for simulator in simulators:
+        for name in dir(type(simulator)):
+            part = getattr(simulator, name, None) if not name.startswith("_") else None
+            if type(part) is np.ndarray and part.size and part.flags.c_contiguous:
+                start, end = bounds(part)
+                if start <= low and high <= end:
+                    return Region(start, end, Inside(simulator, name))
+    return None
+
+
+def is_mujocos(obj: object) -> bool:
+    return _module_of(obj) == "mujoco._structs"
+
+
+def _is_from_same_extension(owner: object, others: Iterable[object]) -> bool:
+    """A view of a simulator's part may name the part as its owner."""
+    module = _module_of(owner)
+    is_plain = module.partition(".")[0] in ("builtins", "ctypes", "shmvec", "numpy", "mmap")
+    return not is_plain and any(_module_of(obj) == module for obj in others)
+
+
+def _module_of(obj: object) -> str:
+    return str(getattr(type(obj), "__module__", ""))
+
+
+def _inside(simulator: object, name: str) -> Array:
+    part: Array = getattr(simulator, name)
+    return part.reshape(-1).view(np.uint8)

@@ -1,0 +1,134 @@
+"""Functions and classes go by name, so a corrected script runs its new code."""
+
+import sys
+import typing
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import shmvec
+from tests import scripts
+from tests.envs import Counter
+
+# Each term of the reward comes from another kind of function, and has a digit of its own.
+SCRIPT = """
+import pathlib, sys, shmvec
+from tests.envs import Counter
+import rules
+LATE = 1
+def named():
+    return VERSION
+def given_later():
+    return VERSION * LATE
+class Bonus:
+    def __call__(self):
+        return VERSION
+def counting():
+    count = 0
+    def closure():
+        nonlocal count
+        count += 1
+        return VERSION * (count == int(sys.argv[2]))
+    return closure
+class Env(Counter):
+    self_contained = True
+    def __init__(self, *terms):
+        super().__init__()
+        self.terms, self.more = list(terms), []
+    def reset(self, **options):
+        self.terms.append(lambda: VERSION * (self.steps == 0))
+        return super().reset(**options)
+    def step(self, action):
+        return self.observe(0), int("".join(str(x()) for x in self.terms + self.more)), 0, 0, {}
+def main():
+    INSERTED
+    first = lambda: 9
+    make = lambda: Env(first, named, counting(), lambda: VERSION, rules.RULES[1], rules.made())
+    with shmvec.AsyncVectorEnv([make] * 2, **eval(sys.argv[1])) as envs:
+        if (file := pathlib.Path("state")).exists():
+            envs.restore(file.read_bytes())
+        else:
+            envs.reset()
+            envs.set_attr("more", [[given_later, Bonus(), lambda: VERSION * LATE]] * 2)
+        print(int(envs.step([0, 0])[1][1]))
+        file.write_bytes(envs.snapshot())
+if __name__ == "__main__":
+    main()
+"""
+RULES = """
+RULES = [lambda: 7, lambda: VERSION]
+def made():
+    return lambda: VERSION
+"""
+
+
+def run(version, options, runs, script=SCRIPT, inserted="pass"):
+    Path("rules.py").write_text(RULES.replace("VERSION", str(version)))
+    code = script.replace("VERSION", str(version)).replace("INSERTED", inserted)
+    Path("script.py").write_text(code)
+    result = scripts.python("-B", "script.py", options, runs)
+    return result.stdout.strip() or result.stderr
+
+
+def assert_runs_corrected_code(first, second):
+    assert run(1, first, 1) == "9" + "1" * 9
+    assert run(2, second, 2) == "9" + "2" * 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [({}, {"context": "forkserver"}), ({"context": "spawn"}, {"num_workers": 0})],
+    ids=str,
+)
+def test_a_corrected_script_runs_its_new_code(options):
+    assert_runs_corrected_code(*options)
+
+
+@pytest.mark.slow
+def test_a_function_is_never_taken_for_another():
+    run(1, {}, 1)
+    assert run(1, {}, 2, inserted="unused = lambda: 5") == "9" + "1" * 9
+    assert "cannot be told from the others" in run(2, {}, 3, SCRIPT.replace("lambda: 9", "int"))
+    assert "given_later in __main__ is gone" in run(1, {}, 3, SCRIPT.replace("given_later", "gone"))
+
+
+@pytest.mark.slow
+def test_a_function_keeps_the_globals_that_it_was_sent_with():
+    code = """
+    import shmvec
+    from tests.envs import Counter
+    SCALE = 1
+    def scale():
+        return SCALE
+    with shmvec.AsyncVectorEnv([Counter]) as envs:
+        envs.reset()
+        SCALE = 2
+        envs.set_attr("scale", scale)
+        envs.restore(envs.snapshot())
+        print(*envs.call("scale"))"""
+    assert scripts.output_of(code) == "2"
+
+
+def test_copies_keep_their_type_hints():
+    def make_tool(found):
+        def search(query: str, limit: int | None = 3) -> list[str]:
+            return found
+
+        if sys.version_info >= (3, 12):
+            search.__type_params__ = (typing.TypeVar("T"),)
+        return search
+
+    def hints(env):
+        return typing.get_type_hints(env.name), len(getattr(env.name, "__type_params__", ()))
+
+    tool = make_tool([])
+    expected = typing.get_type_hints(tool), int(sys.version_info >= (3, 12))
+    with shmvec.AsyncVectorEnv([partial(Counter, tool)] * 2, num_workers=1) as envs:
+        assert envs.call("run", hints) == (expected,) * 2
+        envs.call("run", lambda env: vars(env).update(tool=env.name, name=0))
+        envs.reset()
+        envs.restore(envs.snapshot())
+        envs.call("run", lambda env: vars(env).update(name=env.tool))
+        assert envs.call("run", hints) == (expected,) * 2
