@@ -106,7 +106,7 @@ class Trials:
                 run.rows.append(self._play(envs, 0, step))
                 if step in pasts:
                     with _watched(envs):
-                        states[step] = envs.snapshot(check=False)
+                        states[step] = envs.snapshot()
         yield run
         for step, state in states.items():
             yield self._loaded(state, step, run.rows[step], pasts[step])
@@ -156,6 +156,7 @@ class Trials:
             return AsyncVectorEnv(
                 players,  # type: ignore[arg-type]
                 num_workers=num_workers,
+                self_contained=True,  # so that it is saved just as it would be once it says so
                 step_timeout=self._timeout,
                 max_concurrency=len(players),  # no limit, and no advice about envs that wait
             )
