@@ -54,6 +54,7 @@ slow:
 
 ding:
 	$(STRICT) $(DING)/pytest -q tests/frameworks/test_ding.py
+	$(STRICT) $(DING)/pytest -q tests/frameworks/test_listed.py -k test_ding
 
 test-release: .venv/ready
 	$(BIN)/python -m tests.release
