@@ -77,11 +77,13 @@ def start_by_default(
 def _start_clean_or_refuse(
     attempt: Callable[[Start], _Started], clean: Start, against_fork: str
 ) -> _Started:
+    if clean.carries:
+        _log.info("Starting clean again, and sending %s.", ", ".join(map(str, clean.carries)))
     try:
         return attempt(clean)
     except FactoryNotPortableError as error:
-        if isinstance(error, LibraryChangedError) and not clean.carries:
-            clean = clean._replace(carries=error.paths)
+        if isinstance(error, LibraryChangedError) and set(error.paths).isdisjoint(clean.carries):
+            clean = clean._replace(carries=clean.carries + error.paths)
             return _start_clean_or_refuse(attempt, clean, against_fork)
         raise FactoryNotPortableError(
             f"The workers cannot start clean, because {error}. shmvec does not fork them, because "

@@ -22,6 +22,7 @@ _HARMLESS_CLASSES = ("tqdm._monitor",)
 _HARMLESS_NAMES = ("SDL", "jemalloc_bg_thd")
 _NOTEBOOKS = "ZMQbg"  # the threads of its sockets, which are no env's
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg")
+_USING_JAX = frozenset({"jax", "flax", "mjx", "optax"})
 _DRAWING = frozenset({"OpenGL", "glfw", "moderngl", "mujoco", "pyglet"})
 _USING_GPUS = _DRAWING | {"cuda", "numba", "torch"}
 _GL_DRIVERS = re.compile(rb"libOSMesa|libgallium|_dri\.so|lib(EGL|GLX)_nvidia")
@@ -62,7 +63,7 @@ def runtime_in_use(but: tuple[str, ...] = (*_HARMLESS_NAMES, _NOTEBOOKS)) -> str
 def lost_in_fork(modules: Iterable[str]) -> str | None:
     """Return what envs that use these modules would wait for in vain in a fork."""
     names = {part for module in modules for part in module.split(".")}
-    if "jax" in names and getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+    if names & _USING_JAX and getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
         return "JAX"
     if "polars" in names and "polars" in sys.modules:
         return "polars"

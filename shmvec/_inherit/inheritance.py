@@ -89,7 +89,7 @@ class Inheritance:
         return None if self._error else self._captures.obstacle
 
     def after_build(self) -> None:
-        pass
+        """All is decided before the build."""
 
     def _receive(self, transfer: Transfer, sharing: list[int]) -> None:
         assert self.surroundings is not None

@@ -17,8 +17,9 @@ from collections.abc import Iterator, Sequence
 
 from shmvec._data import pickling, script
 from shmvec._data.faithful import FaithfulPickler
-from shmvec._errors import FactoryNotPortableError, from_signal_handler
-from shmvec._inherit import forking
+from shmvec._errors import FactoryNotPortableError, NotPicklableError, from_signal_handler
+from shmvec._group.building import load_factory
+from shmvec._inherit import flags, forking
 from shmvec._inherit.paths import MISSING, Path
 from shmvec._inherit.picture import Painter, attributes, is_users_code
 from shmvec._inherit.reach import BYSTANDERS, PLAIN, RUNTIMES, Reach, is_known, package_of
@@ -42,28 +43,23 @@ class Libraries:
 
     def __init__(self, survey: Survey, known: pickling.Known, carries: Sequence[Path]) -> None:
         reach = Reach(survey)
-        loaded = [x for x, each in list(sys.modules.items()) if _is_module(each)]
+        if reach.doubts:  # a fork spares the rest
+            _weigh_fork(reach)
+        loaded = [name for name, each in list(sys.modules.items()) if _is_module(each)]
         reached = [name for name in loaded if name in reach.modules]
         self.own_modules = [x for x in reached if script.is_users_module(sys.modules[x])]
         self.objects: dict[int, Path] = {}  # by `id`: what the template has of its own
-        self._imports = [x for x in reached if package_of(x) not in BYSTANDERS]
+        self._imports = [name for name in reached if package_of(name) not in BYSTANDERS]
         self._digests: dict[str, dict[Path, str]] = {}
         self._whole: set[str] = set()  # the modules of which all is compared
         self._constants: dict[Path, object] = {}
-        self._native, self._doubt = reach.native, reach.doubt
-        used = reach.modules | reach.beyond
-        packages = {"gymnasium", "numpy", *map(package_of, used)}
-        for name in loaded:
-            package = package_of(name)
-            if not is_known(name):
-                if name in reach.modules and name not in self.own_modules:
-                    self._read_whole(name)
-            elif package in PLAIN and package in packages:
-                self._read_whole(name)
-            elif (package in RUNTIMES and package in packages) or name in self._imports:
-                self._read_surface(name, name in reach.modules)
-        self._against_fork = self._weigh_fork(used, is_first_try=not carries)
-        self._carried = self._pickle(carries, known)
+        self._read(loaded, reach)
+        known = pickling.Known({}, known.script)
+        self._flags = self._read_flags(reach, known)
+        self._against_fork = _weigh_fork(reach)
+        self._carried = _pickle(carries, reach, known)
+        if reach.doubts and not carries:
+            _warn_of_doubts(reach)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"objects": {}}
@@ -74,6 +70,8 @@ class Libraries:
         for name in self._imports:
             with contextlib.suppress(Exception):  # the env that needs it will say what is wrong
                 importlib.import_module(name)
+        if self._flags is not None:
+            flags.install_flags(*load_factory(pickling.loads, self._flags))
         painter = Painter()
         for path, value in self._constants.items():
             if path.module in sys.modules and painter.digest(path.value()) != painter.digest(value):
@@ -89,8 +87,30 @@ class Libraries:
                 error.paths, error.against_fork = paths, self._against_fork
                 raise error
 
-    def _read_whole(self, module: str) -> None:
-        painter, is_unknown = Painter(), not is_known(module)
+    def _read(self, loaded: list[str], reach: Reach) -> None:
+        packages = {"gymnasium", "numpy", *map(package_of, reach.modules | reach.beyond)}
+        of_known, of_unknown, imports = Painter(), Painter(), set(self._imports)
+        for name in loaded:
+            package = package_of(name)
+            if package not in packages or name in self.own_modules:
+                continue
+            if not is_known(name):
+                if name in reach.modules:
+                    self._read_unknown(name, of_unknown, reach)
+            elif package in PLAIN:
+                self._read_whole(name, of_known)
+            elif package in RUNTIMES or name in imports:
+                self._read_surface(name, of_known, name in imports)
+
+    def _read_unknown(self, module: str, painter: Painter, reach: Reach) -> None:
+        painter.met_native = painter.met_cache = False
+        self._read_whole(module, painter)
+        if painter.met_native:
+            reach.note_native(package_of(module))
+        if painter.met_cache:
+            reach.doubts[package_of(module)] = f"{module} has cached results, which may be settings"
+
+    def _read_whole(self, module: str, painter: Painter) -> None:
         self._whole.add(module)
         self._digests[module] = digests = {}
         for path, value in attributes(module):
@@ -103,60 +123,31 @@ class Libraries:
             is_constant = script.is_plain_atom(value) or issubclass(type(value), _CONSTANTS)
             if len(path.names) == 1 and not is_constant:
                 self.objects.setdefault(id(value), path)
-        if is_unknown and painter.met_native:
-            self._native.add(package_of(module))
-        if is_unknown and painter.met_cache:
-            self._doubt = f"{module} has cached results, which you may have changed"
 
-    def _read_surface(self, module: str, is_named: bool) -> None:
+    def _read_flags(self, reach: Reach, known: pickling.Known) -> bytes | None:
+        if "absl" not in map(package_of, reach.modules) or flags.FLAGS.module not in sys.modules:
+            return None
+        self.objects[id(flags.FLAGS.value())] = flags.FLAGS
+        try:
+            return pickling.dumps(flags.read_flags(), "FLAGS", known=known)
+        except NotPicklableError as error:
+            reach.doubts["absl"] = str(error)
+            return None
+
+    def _read_surface(self, module: str, painter: Painter, is_named: bool) -> None:
         """Of a runtime or the standard library: replaced code, and a runtime's public constants."""
-        painter, digests = Painter(), {}
+        digests = {}
         has_settings = package_of(module) in RUNTIMES and _is_public(module.split("."))
         for path, value in attributes(module):
             if script.is_plain_atom(value):
-                if has_settings and _is_public(path.names):
-                    digests[path] = painter.digest(value)
-                    if is_named or path.names[-1].isupper():  # others may be flags of its own
-                        self._constants[path] = value
+                # Other names may well be its own book-keeping.
+                is_setting = is_named or path.names[-1].isupper()
+                if has_settings and is_setting and _is_public(path.names):
+                    self._constants[path] = value
             elif callable(value) and path.names[-1] != "_" and is_users_code(value):
                 digests[path] = painter.digest(value)
                 self._imports.append(module)
         self._digests[module] = digests
-
-    def _weigh_fork(self, used: set[str], is_first_try: bool) -> str | None:
-        """Return what rules out a fork, and ask for one if nothing does and there is a doubt."""
-        against = None
-        if sys.platform != "linux":
-            against = f"forking is unsafe on {sys.platform}"
-        elif runtime := forking.lost_in_fork(used):
-            against = f"the envs use {runtime}, as this process has"
-        doubt = f"{min(self._native)} keeps state outside Python" if self._native else self._doubt
-        if doubt is None:
-            return against
-        in_use = against or forking.runtime_in_use()
-        if not in_use and multiprocessing.get_start_method(allow_none=True) in (None, "fork"):
-            raise CannotTellError(doubt)
-        if is_first_try:
-            _log.warning(
-                "The workers start clean, and %s. If the envs depend on what you set there, set "
-                'it inside the factory, or pass context="fork".',
-                doubt,
-            )
-        return in_use if self._native else against  # the threads may be that library's
-
-    def _pickle(self, paths: Sequence[Path], known: pickling.Known) -> bytes:
-        """As one graph, so that two names of one object stay so."""
-        file = io.BytesIO()
-        try:
-            if self._native.intersection(package_of(path.module) for path in paths):
-                raise TypeError("the library keeps state outside Python")
-            pickler = FaithfulPickler(file, pickling.Known({}, known.script))
-            return pickling.dump_with(pickler, file, {path: path.value() for path in paths})
-        except Exception as error:
-            if from_signal_handler(error):
-                raise
-            message = f"{_say_changed(paths)}, which cannot travel ({error})"
-            raise FactoryNotPortableError(message) from error
 
     def _differences(self) -> Iterator[Path]:
         painter = Painter()
@@ -172,6 +163,48 @@ class Libraries:
             if module in self._whole:  # what the caller has deleted
                 found = (path for path, x in attributes(module) if not _is_cache(path, x))
                 yield from (path for path in found if path not in digests)
+
+
+def _weigh_fork(reach: Reach) -> str | None:
+    """Return what rules out a fork. If there is a doubt, and a fork is no risk, ask for one."""
+    if sys.platform != "linux":
+        return f"forking is unsafe on {sys.platform}"
+    if runtime := forking.lost_in_fork(reach.modules | reach.beyond):
+        return f"the envs use {runtime}, as this process has"
+    if not reach.doubts:
+        return None
+    if in_use := forking.runtime_in_use():
+        return in_use if reach.native else None  # the threads may be that library's
+    if multiprocessing.get_start_method(allow_none=True) in (None, "fork"):
+        raise CannotTellError(next(iter(reach.doubts.values())))
+    return None
+
+
+def _warn_of_doubts(reach: Reach) -> None:
+    """Only of the libraries that the user's code refers to, and so can have changed."""
+    survey = Survey(list(script.own_globals().values()))
+    named = {"__main__", *map(package_of, survey.modules | survey.imports)}
+    if doubts := [doubt for package, doubt in reach.doubts.items() if package in named]:
+        _log.warning(
+            "The workers start clean, and %s. If the envs depend on what you set there, set it "
+            'inside the factory, or pass context="fork".',
+            " and ".join(doubts),
+        )
+
+
+def _pickle(paths: Sequence[Path], reach: Reach, known: pickling.Known) -> bytes:
+    """As one graph, so that two names of one object stay so."""
+    file = io.BytesIO()
+    try:
+        if reach.native.intersection(package_of(path.module) for path in paths):
+            raise TypeError("the library keeps state outside Python")
+        values = {path: path.value() for path in paths}
+        return pickling.dump_with(FaithfulPickler(file, known), file, values)
+    except Exception as error:
+        if from_signal_handler(error):
+            raise
+        message = f"{_say_changed(paths)}, which cannot travel ({error})"
+        raise FactoryNotPortableError(message) from error
 
 
 def _put(path: Path, value: object) -> None:

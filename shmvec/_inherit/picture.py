@@ -37,6 +37,7 @@ _WITH_CACHE = type(functools.cache(int))
 _OF_THE_PROCESS = (BYSTANDERS - {"__main__"}) | {
     *("_thread", "threading", "queue", "asyncio", "concurrent", "selectors", "socket"),
     *("os", "subprocess", "tempfile", "importlib", "typing", "weakref", "_weakrefset"),
+    "absl",  # see flags.py
 }
 _NATIVE = frozenset({"ctypes", "_ctypes", "mmap", "multiprocessing", "sqlite3"})
 
@@ -121,11 +122,15 @@ class Painter:
     def _function(self, function: types.FunctionType, depth: int) -> Iterator[str]:
         code = function.__code__
         yield f"{code.co_filename}:{code.co_firstlineno}:{code.co_name}"
+        if function.__globals__ is vars(functools) and "registry" in vars(function):
+            # Of a `singledispatch`. What a library adds to it comes with that library's types.
+            own = vars(function)["registry"]
+            yield from self._entries({x: own[x] for x in own if is_users_code(own[x])}, depth)
+            return
         yield from self._each(function.__defaults__ or (), depth)
         yield from self._entries({**(function.__kwdefaults__ or {}), **vars(function)}, depth)
-        if function.__globals__ is not vars(functools):  # whose closures hold its caches
-            for cell in function.__closure__ or ():
-                yield from self._each(gc.get_referents(cell), depth)
+        for cell in function.__closure__ or ():
+            yield from self._each(gc.get_referents(cell), depth)
 
     def _content(self, value: object, depth: int) -> Iterator[str]:
         kind = type(value)
@@ -140,6 +145,9 @@ class Painter:
             yield self.digest(value.get(MISSING), depth)
             return
         own, slots = state_of(value)
+        if own and "__wrapped__" in own and package_of(kind.__module__) in RUNTIMES:
+            yield self.digest(own["__wrapped__"], depth)  # the rest is what it has compiled
+            return
         yield from self._entries({**(own or {}), **slots}, depth)
         if issubclass(kind, dict):
             if not script.is_module_space(value):  # type: ignore[arg-type]

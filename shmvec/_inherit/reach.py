@@ -19,12 +19,12 @@ from shmvec._inherit.survey import Survey, codes_in, imports_in
 # The libraries that we know. Any other is compared in full, and its imports are followed.
 # These keep their settings in their own Python data, and little else there.
 PLAIN = {"gymnasium", "ale_py", "minigrid", "pettingzoo", "stable_baselines3", "tianshou"}
-# These are full of caches. Their settings are public constants, or are listed in settings.py.
+# These are full of caches. Their settings are public constants, or are carried by our code.
 RUNTIMES = {
     *("numpy", "scipy", "numba", "pandas", "polars", "sklearn"),
     *("torch", "jax", "jaxlib", "flax", "optax"),
     *("mujoco", "Box2D", "OpenGL", "glfw", "pygame", "cv2", "PIL", "matplotlib"),
-    *("omegaconf", "hydra"),
+    *("omegaconf", "hydra", "absl"),
 }
 # These serve the process, and not the envs.
 BYSTANDERS = {
@@ -32,7 +32,7 @@ BYSTANDERS = {
     *("IPython", "ipykernel", "pytest", "_pytest", "psutil", "rich", "tqdm"),
 }
 _COMPUTED_IMPORTS = frozenset({"import_module", "__import__"})
-_MOST_UNLOADED = 300  # modules to read
+_MOST_UNKNOWN = 300  # modules to read, the nearest first
 
 
 def package_of(module: str) -> str:
@@ -52,42 +52,49 @@ class Reach:
         self.modules: set[str] = set()
         self.beyond: set[str] = set()  # what the known ones among them import
         self.native: set[str] = set()  # packages whose state is not Python's
-        self.doubt: str | None = None  # why there may be more
-        self._unloaded = 0
+        self.doubts: dict[str, str] = {}  # by package: why more may matter than can be seen
+        self._unknown = 0
         self._packages: set[str] = set()
         if not survey.words.isdisjoint(_COMPUTED_IMPORTS):
-            self.doubt = "the envs import a module by a computed name"
+            self.doubts["__main__"] = "the envs import a module by a computed name"
         self._waiting = deque(sorted({*survey.modules, *survey.imports, *_named_in(survey)}))
         followed = set(survey.own_modules)  # of which the survey has found the parts that matter
         while self._waiting:
             if (name := self._waiting.popleft()) not in self.modules and (spec := _spec_of(name)):
-                self.modules.add(name)
-                if not is_known(name):
-                    self._visit_unknown(spec, name in followed)
-                elif package_of(name) in PLAIN and name not in sys.modules:
-                    self.beyond.update(*(imports_in(x, spec.parent) for x in _codes_of(spec)))
-                elif package_of(name) in PLAIN:
-                    held = list(vars(sys.modules[name]).values())
-                    self.beyond.update(x.__name__ for x in held if type(x) is types.ModuleType)
+                if is_known(name):
+                    self._visit_known(spec)
+                elif name in followed and not isinstance(spec.loader, ExtensionFileLoader):
+                    self.modules.add(name)
+                elif self._unknown < _MOST_UNKNOWN:
+                    self._visit_unknown(spec)
+                else:
+                    self.doubts[package_of(name)] = f"{package_of(name)} is too much to compare"
 
-    def _visit_unknown(self, spec: ModuleSpec, is_followed: bool) -> None:
-        name, package = spec.name, package_of(spec.name)
-        if name not in sys.modules:
-            self._unloaded += 1
-            if self._unloaded > _MOST_UNLOADED:
-                self.doubt = f"{package} is too large to follow its imports"
-                return
-        elif isinstance(spec.loader, ExtensionFileLoader):
-            self.native.add(package)
-        elif is_followed:
-            return
-        elif package not in self._packages and _is_librarys(sys.modules[name]):
+    def note_native(self, package: str) -> None:
+        self.native.add(package)
+        self.doubts[package] = f"{package} keeps state outside Python"
+
+    def _visit_known(self, spec: ModuleSpec) -> None:
+        self.modules.add(name := spec.name)
+        if package_of(name) in PLAIN and name not in sys.modules:
+            self.beyond.update(*(imports_in(code, spec.parent) for code in _codes_of(spec)))
+        elif package_of(name) in PLAIN:
+            held = list(vars(sys.modules[name]).values())
+            self.beyond.update(each.__name__ for each in held if type(each) is types.ModuleType)
+
+    def _visit_unknown(self, spec: ModuleSpec) -> None:
+        name, package, loaded = spec.name, package_of(spec.name), sys.modules.get(spec.name)
+        self.modules.add(name)
+        self._unknown += 1
+        if loaded and isinstance(spec.loader, ExtensionFileLoader):
+            self.note_native(package)
+        if loaded and package not in self._packages and _is_librarys(loaded):
             self._packages.add(package)  # any of its modules may hold the settings of another
             self._waiting.extend(x for x in list(sys.modules) if package_of(x) == package)
         self._waiting.append(name.rpartition(".")[0] or name)
         for code in _codes_of(spec):
             if not _COMPUTED_IMPORTS.isdisjoint(code.co_names):
-                self.doubt = f"{name} imports a module by a computed name"
+                self.doubts.setdefault(package, f"{name} imports a module by a computed name")
             self._waiting.extend(imports_in(code, spec.parent))
             ids = [x for x in code.co_consts if type(x) is str and x in registration.registry]
             self._waiting.extend(map(_home_of, ids))
@@ -102,10 +109,11 @@ def _named_in(survey: Survey) -> Iterator[str]:
     """Yield the modules that strings stand for, as in "package:Env-v0" or "package.Class"."""
     ids = registration.registry.keys()
     for word in survey.words:
+        module, _, name = word.rpartition(".")
         if ":" in word:
             yield word.partition(":")[0]
-        elif word.rpartition(".")[0] in sys.modules:
-            yield word.rpartition(".")[0]
+        elif name in getattr(sys.modules.get(module), "__dict__", ()):
+            yield module
         elif word in sys.modules and not survey.words.isdisjoint(_COMPUTED_IMPORTS):
             yield word
     if "make" in survey.words and "gymnasium" in survey.modules and ids.isdisjoint(survey.words):

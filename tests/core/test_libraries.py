@@ -189,6 +189,7 @@ def test_macos_is_not_forked_for_a_factory_either(monkeypatch):
 
 def test_a_doubt_is_named_where_no_fork_can_settle_it(state, monkeypatch, caplog):
     state.shared()
+    monkeypatch.setattr(sys.modules["__main__"], "state", state, raising=False)
     monkeypatch.setattr(sys, "platform", "darwin")
     assert first_seen(make_arena) == 1
     assert "has cached results" in caplog.text

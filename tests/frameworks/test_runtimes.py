@@ -111,12 +111,12 @@ def show(factory):
                 is_fork, = envs.call("run", lambda _: "CALLERS" in vars(sys.modules["__main__"]))
                 print(*envs.get_attr("name"), "fork" if is_fork else "clean", len(caught))
         except shmvec.ShmvecError as error:
-            print("refused", "FLAGS" in str(error), 'context="fork"' in str(error))
+            print("refused", "gin.config" in str(error), 'context="fork"' in str(error))
 CALLERS = True
 """
 CHANGES = {
     "gin's bindings and absl's flags, where only the learner uses JAX": (
-        ["9 fork 1", "5 fork 1"],
+        ["9 fork 1", "5 clean 0"],
         """
         import gin, jax
         jax.numpy.ones(3).sum()
@@ -125,12 +125,16 @@ CHANGES = {
         show(arena.Arena), show(lambda: Counter(arena.level()))""",
     ),
     "the same, where the envs use JAX too": (
-        ["9 clean 0", "refused True True"],
+        ["9 clean 0", "(5, 6) clean 0", "refused True True"],
         """
         import gin, jax
         work = lambda: int(jax.numpy.ones(3).sum())
-        work(), gin.parse_config("Arena.size = 9"), arena.flags.FLAGS(["train", "--level=5"])
-        show(lambda: work() and arena.Arena()), show(lambda: work() and Counter(arena.level()))""",
+        lives, FLAGS = arena.flags.DEFINE_integer("lives", 3, ""), arena.flags.FLAGS
+        work(), gin.parse_config("Arena.size = 9"), FLAGS(["train", "--level=5", "--lives=6"])
+        show(lambda: work() and arena.Arena())
+        show(lambda: work() and Counter((FLAGS.level, lives.value)))
+        gin.bind_parameter("Arena.size", (x for x in "no copy"))
+        show(lambda: work() and arena.Arena())""",
     ),
     "gin's bindings, where the envs use polars": (
         ["9 clean 0"],
