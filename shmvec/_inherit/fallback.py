@@ -39,9 +39,9 @@ def start_by_default(
         _log.info("Forking the workers from this process, which is safe now.")
         return attempt(Start("fork", chosen=False))
     _log.info("Starting the workers in a clean interpreter, because %s.", reason)
+    if sys.platform != "linux":  # nor is the template forked, once it has imported the envs
+        return _start_clean_or_refuse(attempt, Start("spawn", chosen=False), forking.UNSAFE_HERE)
     clean = Start("forkserver", chosen=False)
-    if sys.platform != "linux":
-        return _start_clean_or_refuse(attempt, clean, f"forking is unsafe on {sys.platform}")
     unsafe_fork = Start("fork", chosen=False, patience=_PATIENCE_SECONDS)
     try:
         return attempt(clean)

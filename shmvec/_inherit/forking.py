@@ -17,6 +17,7 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
+UNSAFE_HERE = "forking is safe only on Linux"
 # No child ever waits for these: by the module of a Python thread's class, or a native one's name.
 _HARMLESS_CLASSES = ("tqdm._monitor",)
 _HARMLESS_NAMES = ("SDL", "jemalloc_bg_thd")
@@ -37,7 +38,7 @@ def reason_to_start_clean() -> str | None:
 def hazard() -> str | None:
     """Return why a fork of this process would be unsafe."""
     if sys.platform != "linux":
-        return f"forking is unsafe on {sys.platform}"
+        return UNSAFE_HERE
     harmless = [x for x in threading.enumerate() if type(x).__module__ in _HARMLESS_CLASSES]
     if sys._current_frames().keys() - {threading.get_ident(), *(x.ident for x in harmless)}:
         return "another Python thread is running"

@@ -168,7 +168,7 @@ class Libraries:
 def _weigh_fork(reach: Reach) -> str | None:
     """Return what rules out a fork. If there is a doubt, and a fork is no risk, ask for one."""
     if sys.platform != "linux":
-        return f"forking is unsafe on {sys.platform}"
+        return forking.UNSAFE_HERE
     if runtime := forking.lost_in_fork(reach.modules | reach.beyond):
         return f"the envs use {runtime}, as this process has"
     if not reach.doubts:
