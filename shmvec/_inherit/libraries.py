@@ -11,6 +11,7 @@ import importlib
 import io
 import logging
 import multiprocessing
+import pickle
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,8 @@ class Libraries:
         self._whole: set[str] = set()  # the modules of which all is compared
         self._constants: dict[Path, object] = {}
         self._read(loaded, reach)
+        # As they are now, for a template that has to be started again later.
+        self._constants = pickle.loads(pickle.dumps(self._constants))
         known = pickling.Known({}, known.script)
         self._flags = self._read_flags(reach, known)
         self._against_fork = _weigh_fork(reach)
@@ -155,10 +158,10 @@ class Libraries:
             if not _is_module(sys.modules.get(module)):
                 continue
             for path, digest in digests.items():
-                if path.value() is MISSING and len(path.names) == 1:
+                if (value := path.value()) is MISSING and len(path.names) == 1:
                     with contextlib.suppress(Exception):  # a module may make it on first use
-                        getattr(sys.modules[module], path.names[0])
-                if painter.digest(path.value()) != digest:
+                        value = getattr(sys.modules[module], path.names[0])
+                if painter.digest(value) != digest:
                     yield path
             if module in self._whole:  # what the caller has deleted
                 found = (path for path, x in attributes(module) if not _is_cache(path, x))

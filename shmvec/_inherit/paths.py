@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import types
 from typing import Any, Final, NamedTuple
 
@@ -19,7 +20,7 @@ class Path(NamedTuple):
         return ".".join((self.module, *self.names))
 
     def owner(self) -> Any:
-        found = importlib.import_module(self.module)
+        found: Any = sys.modules.get(self.module) or importlib.import_module(self.module)
         for name in self.names[:-1]:
             found = vars(found).get(name, MISSING) if found is not MISSING else found
         return found

@@ -30,6 +30,7 @@ _Key = TypeVar("_Key")
 _DEEPEST = 10
 _ATOMS = frozenset({float, complex, bool, type(None), str, bytes})
 _CODE = (types.FunctionType, classmethod, staticmethod, property)
+_HOLDING_CODE = {classmethod, staticmethod, property, types.MethodType, functools.partial}
 _OUTLETS = (io.IOBase, logging.Logger, logging.Handler, threading.Thread)
 _FIRST_REGISTRY = registration.registry  # a clean template gets another
 _WITH_CACHE = type(functools.cache(int))
@@ -65,13 +66,15 @@ def attributes(module: str) -> Iterator[tuple[Path, object]]:
 
 def is_users_code(value: object) -> bool:
     """Return whether a library can hold this only because someone has put it there."""
-    if type(value) in (classmethod, staticmethod, types.MethodType, functools.partial, property):
+    if type(value) in _HOLDING_CODE:
         return any(map(is_users_code, gc.get_referents(value)))
     if type(value) is types.FunctionType:
-        name = value.__globals__.get("__name__")
-        return name == "__main__" or script.is_users_module(sys.modules.get(str(name)))
-    kind = value if issubclass(type(value), type) else type(value)
-    name = str(getattr(kind, "__module__", ""))
+        name = str(value.__globals__.get("__name__"))
+    else:
+        kind = value if issubclass(type(value), type) else type(value)
+        name = str(getattr(kind, "__module__", "builtins"))
+    if name == "builtins" or package_of(name) in RUNTIMES:  # most are, and this is quicker
+        return False
     return name in ("__main__", "unittest.mock") or script.is_users_module(sys.modules.get(name))
 
 
