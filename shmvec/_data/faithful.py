@@ -102,9 +102,10 @@ def state_of(obj: object) -> tuple[dict[str, object] | None, dict[str, object]]:
     for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):
             slots[name] = object.__getattribute__(obj, name)
-    with contextlib.suppress(AttributeError):
+    try:
         return object.__getattribute__(obj, "__dict__"), slots
-    return None, slots
+    except AttributeError:
+        return None, slots
 
 
 def is_sentinel(obj: object) -> bool:

@@ -85,7 +85,10 @@ def wrapped_by(env: Any) -> Any:
 
 
 def has_hooks(layer: object) -> bool:
-    return all(callable(getattr(type(layer), name, None)) for name in ("save_state", "load_state"))
+    kind = type(layer)
+    return callable(getattr(kind, "save_state", None)) and callable(
+        getattr(kind, "load_state", None)
+    )
 
 
 def layers_of(env: object, beneath_hooks: bool = False) -> list[Any]:
@@ -97,9 +100,11 @@ def layers_of(env: object, beneath_hooks: bool = False) -> list[Any]:
             continue
         found[id(layer)] = layer
         for name in () if has_hooks(layer) and not beneath_hooks else _LINKS:
-            with contextlib.suppress(Exception):
+            try:
                 inner = object.__getattribute__(layer, name)
-                waiting += reversed(inner) if type(inner) is list else [inner]
+            except Exception:
+                continue
+            waiting += reversed(inner) if type(inner) is list else [inner]
     return list(found.values())
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import mmap
 import os
@@ -13,9 +12,10 @@ from collections.abc import Container
 import numpy as np
 
 from shmvec._data.trees import Array
-from shmvec._inherit.array_file import map_file
+from shmvec._inherit.array_file import LARGE_BYTES, map_file
 from shmvec._snapshot.code import Key, Record
 
+_MOST_HASHED = 4
 _MAPPED_BYTES = 1 << 20  # from here on, envs that load one array share its pages
 
 
@@ -33,9 +33,14 @@ class Blobs:
         self.script_names: set[str] = set()
         self.used: set[bytes] = set()  # by `put`, since this was last cleared
         self._level = level
+        self._hashed: dict[int, tuple[bytes, bytes]] = {}  # some content and its key, by size
 
     def put(self, data: bytes | memoryview) -> bytes:
-        key = hashlib.sha256(data).digest()
+        known, key = self._hashed.get(len(data), (None, b""))
+        if type(data) is not bytes or data != known:  # to compare is far quicker than to hash
+            key = hashlib.sha256(data).digest()
+        if type(data) is bytes and len(data) >= LARGE_BYTES and len(self._hashed) < _MOST_HASHED:
+            self._hashed.setdefault(len(data), (data, key))
         if key not in self.stored:
             self.stored[key] = zlib.compress(data, self._level)
         self.used.add(key)
@@ -50,17 +55,23 @@ class BlobReader:
 
     def __init__(self, blobs: Blobs, common: Container[bytes] = ()) -> None:
         self.blobs, self._common = blobs, common
-        self.get = functools.cache(blobs.get)
+        self._opened: dict[bytes, bytes] = {}
         self._file: int | None = None
         self._places: dict[bytes, tuple[int, int]] = {}
         self._end = 0
 
+    def get(self, key: bytes) -> bytes:
+        content = self._opened.get(key) or self.blobs.get(key)
+        if key in self._common:
+            self._opened[key] = content
+        return content
+
     def array(self, key: bytes) -> Array:
         if key not in self._places:
-            content = (self.get if key in self._common else self.blobs.get)(key)
+            content = self.get(key)
             if key not in self._common or not self._is_mappable(len(content)):
                 return np.frombuffer(content, np.uint8).copy()
-            self._place(key, content)
+            self._place(key, self._opened.pop(key))
         assert self._file is not None
         offset, size = self._places[key]
         return map_file(self._file, size, offset=offset)

@@ -41,6 +41,11 @@ def space_of(module: str) -> dict[str, Any]:
     return vars(importlib.import_module(module)) if module else {}
 
 
+def look_up(space: dict[str, Any], name: str) -> object:
+    first, *rest = name.split(".")
+    return functools.reduce(lambda x, each: getattr(x, each, None), rest, space.get(first))
+
+
 # Functions
 
 
@@ -90,7 +95,7 @@ def _function(
     cells: dict[str, types.CellType],
 ) -> types.FunctionType:
     code, space = _code_for(key, loading.code[key]), private or space_of(key[0])
-    ready: Iterable[Any] = [] if private else [space.get(name)]
+    ready: Iterable[Any] = [] if private else [look_up(space, name)]
     fits = _parameters(code) == parameters and cells.keys() >= set(code.co_freevars)
     if not fits:  # what it had captured is of no use, but the live env may have the new function
         ready = [*ready, *loading.live.by_place.values()]

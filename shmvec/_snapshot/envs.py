@@ -127,7 +127,8 @@ def _save_one(group: Group, member: Member, settings: Any, saving: Saving) -> tu
         "lost": lost and (lost.seed, lost.early_start),
         "options": member.options and pickling.loads(member.options),
         "settings": [(name, *map(pickling.loads, call)) for name, call in settings],
-        "generators": None if group.is_threaded else generators.save(),
+        # As bytes, which spares the pickler a look at each of their 1,250 numbers.
+        "generators": None if group.is_threaded else pickle.dumps(generators.save(), 4),
         "torch": generators.save_torch() if group.is_alone and may_use_torch else None,
         "np_random": getattr(core_of(member.env), "np_random", None) if is_new else None,
         "clock": time.perf_counter() if any(map(_is_timed, own)) else None,
@@ -179,7 +180,7 @@ def _load_generators(
     """`kept` is the state that the global ones had, if they are not this env's own."""
     resumes_callers = part.is_a_resume and part.seed is None and not group.is_threaded
     if beside["generators"] and (kept is None or resumes_callers):
-        generators.load(beside["generators"])
+        generators.load(pickle.loads(beside["generators"]))
     elif kept is not None and not group.is_threaded:
         generators.load(kept)
     if group.is_alone:

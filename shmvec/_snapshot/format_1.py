@@ -39,6 +39,8 @@ NAMES: Final = {
     "shmvec._pool.stats:Stats": "shmvec.Stats",
     "shmvec._errors:ShmvecError": "shmvec.ShmvecError",
     "shmvec.wrappers._base:BatchWrapper": "shmvec.wrappers.BatchWrapper",
+    "shmvec.wrappers._normalize:NormalizeObservation": "shmvec.wrappers.NormalizeObservation",
+    "shmvec.wrappers._normalize:NormalizeReward": "shmvec.wrappers.NormalizeReward",
     "shmvec.wrappers._replayable:Replayable": "shmvec.wrappers.Replayable",
 }
 # For each of our classes in names.py: its state by its old attributes, and its old machinery.
@@ -113,7 +115,7 @@ def fields(old: dict[str, Any]) -> dict[str, Any]:
 
 def entries(old: list[tuple[int, str, Any]], layers: list[object]) -> list[tuple[int, str, Any]]:
     """Return the entries that format 2 would have had. Ours are under the name `names.OWN`."""
-    new = [(at, x, _collector(y) if x == "collector" else y) for at, x, y in old if at < 0]
+    new = [(at, name, _beside(name, value)) for at, name, value in old if at < 0]
     for at, layer in enumerate(layers):
         attributes = {name: value for owner, name, value in old if owner == at}
         stored = filter(None, map(names.stored_class, type(layer).__mro__))
@@ -191,7 +193,11 @@ def _at(attributes: dict[str, Any], path: str) -> Any:
     return getattr(found, rest, _Old) if rest else found
 
 
-def _collector(old: tuple[Any, ...]) -> dict[str, Any]:
+def _beside(name: str, old: Any) -> object:
+    if name == "generators":
+        return old and pickle.dumps(old)
+    if name != "collector":
+        return old
     position, totals, noise, pending = old
     sums = [{"leaves": x["leaves"], "counts": x["_counts"], "sums": x["_sums"]} for x in pending]
     return {**position, **totals, "noise": noise, "pending": sums}

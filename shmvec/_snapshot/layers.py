@@ -16,7 +16,6 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import gymnasium
 import numpy as np
 
 from shmvec._data.faithful import is_users_class, state_of, tie_to_other_processes
@@ -27,9 +26,11 @@ from shmvec._group.building import has_hooks
 from shmvec._snapshot import code, files, format_1, names, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.pickler import Loading, StatePickler
+from shmvec._snapshot.reseeding import make_generator
 
 Recipe: TypeAlias = dict[str, Any]
 _OWN_BLOB_BYTES = 1 << 13
+_ATOMS = frozenset({int, float, bool, str, type(None)})
 _PICTURES = ("Surface", "Clock", "Font", "Window")  # pygame's
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 # Attributes of other libraries' classes that are no state, by the class's module.
@@ -79,13 +80,12 @@ def saved_attributes(layer: Any) -> dict[str, object]:
     for cls in filter(names.is_ours, kind.__mro__):
         if names.stored_class(cls) is None:
             raise SnapshotError(f"{cls.__name__} cannot be in a snapshot.")
-    if attributes_of(layer).get("_np_random", getattr(kind, "_np_random", False)) is None:
-        _ = _is_wrapper(layer) or layer.np_random  # else each copy would make one of its own
-    kept, paints = _kept(layer), _paints(layer)
-    ours, saved = names.own_attributes(layer), {}
+    make_generator(layer)
+    kept, ours, saved = _kept(kind.__mro__), names.own_attributes(kind), {}
     for name, value in attributes_of(layer).items():
         if name not in ours:
-            saved[name] = Stays if name in kept or _stays(value, paints) else value
+            is_kept = name in kept and type(value) not in _ATOMS  # a blank layer needs those
+            saved[name] = Stays if is_kept or _stays(value, layer) else value
     return saved | ({names.OWN: own} if (own := names.own_state(layer)) else {})
 
 
@@ -151,19 +151,16 @@ def load(
 
 
 def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
-    space, live, kept = state_of(layer)[0], attributes_of(layer), _kept(layer)
-    paints = _paints(layer)
+    space, live, kept = state_of(layer)[0], attributes_of(layer), _kept(type(layer).__mro__)
     for name in live.keys() - saved.keys() - kept if are_all else ():
-        if not _outlasts(live[name], paints):
+        if not _outlasts(live[name], layer):
             object.__delattr__(layer, name)
     for name, value in saved.items():
         old = live.get(name)
         if name == names.OWN:
             names.set_own_state(layer, value)
             continue
-        if name in kept and live:
-            continue
-        if (value is Stays and live) or (value is None and _outlasts(old, paints)):
+        if ((value is Stays or name in kept) and live) or (value is None and _outlasts(old, layer)):
             continue
         if type(value) in _LOCKS and type(old) is type(value):  # a thread may be waiting for it
             continue
@@ -196,13 +193,10 @@ def _layer_for(name: tuple[str, str], live: Sequence[object], loading: Loading) 
     return object.__new__(code.find_class(loading, *name, None))
 
 
-def _kept(layer: object) -> frozenset[str]:
-    of_libraries = (_KEPT.get(cls.__module__, ()) for cls in type(layer).__mro__)
-    return names.own_attributes(layer).union(*of_libraries)
-
-
-def _is_wrapper(layer: object) -> bool:
-    return isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+@functools.lru_cache(maxsize=256)
+def _kept(bases: tuple[type, ...]) -> frozenset[str]:
+    of_libraries = (_KEPT.get(cls.__module__, ()) for cls in bases)
+    return names.own_attributes(bases[0]).union(*of_libraries)
 
 
 def _paints(layer: object) -> bool:
@@ -210,27 +204,30 @@ def _paints(layer: object) -> bool:
     return is_users_class(type(layer)) and attributes_of(layer).get("render_mode") is None
 
 
-def _outlasts(value: object, paints: bool) -> bool:
+def _outlasts(value: object, layer: object) -> bool:
     """Return whether a live attribute stays where the snapshot has nothing."""
-    return _stays(value, paints) or type(value) in _LOCKS or files.is_output(value)
+    return _stays(value, layer) or type(value) in _LOCKS or files.is_output(value)
 
 
-def _stays(value: Any, paints: bool) -> bool:
+def _stays(value: Any, layer: object) -> bool:
     """What only draws, or joins the env to other threads or processes, is not its own state."""
     kind = type(value)
+    if kind in _ATOMS:
+        return False
     if kind in (list, tuple, dict):
         items = value.values() if kind is dict else value
-        return bool(value) and all(_stays(x, paints) or type(x) in _LOCKS for x in items)
+        return bool(value) and all(_stays(x, layer) or type(x) in _LOCKS for x in items)
     if kind is functools.partial:
         return value.func is blocking
     if kind is np.memmap:
         return type(value.base) is mmap.mmap and value.mode in ("r+", "w+")
     module = str(getattr(kind, "__module__", "")).partition(".")[0]
-    is_picture = module == "pygame" and kind.__name__ in _PICTURES[paints:]
+    if module == "pygame":
+        return kind.__name__ in _PICTURES and not (kind.__name__ == "Surface" and _paints(layer))
     is_shared = module == "multiprocessing" and kind.__name__.startswith("Synchronized")
     if kind is np.ndarray or module == "torch":
         return tie_to_other_processes(value) is not None
-    return is_picture or is_shared or issubclass(kind, threading.Semaphore | threading.Event)
+    return is_shared or issubclass(kind, threading.Semaphore | threading.Event)
 
 
 def _pieces(
@@ -243,7 +240,7 @@ def _pieces(
         file, pieces, borrowed = io.BytesIO(), [], list[tuple[Entry, Array]]()
         pickler = StatePickler(file, layers, blobs, trusted, regions)
         for entry in entries:
-            pickler.bypassed.clear()
+            pickler.bypassed, pickler.is_hooks_state = set(), not entry.name
             try:
                 pickler.dump(tuple(entry))
             except Exception as cause:

@@ -35,6 +35,7 @@ HELPERS: Final = {
     "mapped file": "shmvec._snapshot.files:_mapped",
     "stays": "shmvec._snapshot.layers:Stays",
     "blobs": "shmvec._snapshot.pickler:_inner_blobs",
+    "pcg64": "shmvec._snapshot.pickler:_pcg64",
     "surface": "shmvec._snapshot.pickler:_surface",
     "set state": "shmvec._snapshot.names:set_own_state",
     "inside": "shmvec._snapshot.views:_inside",
@@ -68,7 +69,9 @@ CLASSES: Final = {
         _LINKS + "game _agents _rows _mode _observations _actions",
     ),
     "replayable": Own(  # its hooks save its episode
-        "shmvec.wrappers._replayable:Replayable", {}, "env _unsaved _start _moves _obs _rewards"
+        "shmvec.wrappers._replayable:Replayable",
+        {},
+        "env _unsaved _start _moves _obs _rewards _keeps_world",
     ),
     "wrapper": Own("shmvec.wrappers._base:Wrapper", {}, "env _mode _obstacle"),
     "batch wrapper": Own(
@@ -167,9 +170,9 @@ def stored_class(kind: type) -> str | None:
     return _CLASS_AT.get(_where(kind))
 
 
-def own_attributes(obj: object) -> frozenset[str]:
+def own_attributes(kind: type) -> frozenset[str]:
     """Return the attributes that are saved by `own_state`, or not at all."""
-    return _layout(type(obj))[1]
+    return _layout(kind)[1]
 
 
 def own_state(obj: object) -> dict[str, object]:

@@ -17,7 +17,6 @@ import types
 from collections.abc import Container, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from shmvec._data import faithful, pickling, script
@@ -28,6 +27,7 @@ from shmvec._inherit.array_file import LARGE_BYTES
 from shmvec._snapshot import code, files, names, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.holdings import Holdings
+from shmvec._snapshot.reseeding import make_generator
 
 _ATOMS = frozenset({int, float, bool, type(None), str, tuple})
 _CODE = (type, types.FunctionType)
@@ -66,6 +66,7 @@ class StatePickler(FaithfulPickler):
         self._detached: list[Array] = []  # views that were saved without their base
         self._may_overlap = False
         self.borrowed: list[Array] = []  # arrays whose memory is no array's
+        self.is_hooks_state = False
         self.bypassed: set[type] = set()  # classes whose hooks were not used
 
     def persistent_id(self, obj: Any) -> tuple[object, ...] | None:
@@ -83,17 +84,21 @@ class StatePickler(FaithfulPickler):
             return self._names[id(obj)]
         if issubclass(kind, _CODE):
             return _our_name(obj)
-        # A generator is never a constant, even if a module holds it.
-        if (home := self._homes.get(id(obj))) and not issubclass(kind, _GENERATORS):
+        if (home := self._homes.get(id(obj))) and self._is_constant(obj):
             with contextlib.suppress(KeyError):
                 if _attribute(*home) is obj:
                     return "attribute", *home, kind.__name__
-        return self._home_of_sentinel(obj) if faithful.is_sentinel(obj) else None
+        is_sentinel = kind is not types.BuiltinFunctionType and faithful.is_sentinel(obj)
+        return self._home_of_sentinel(obj) if is_sentinel else None
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
         if kind is Memory and (region := self._region_of(obj)):
             return _view(obj.content, region)
+        if kind is np.random.Generator:
+            return kind, (obj.bit_generator,)
+        if kind is np.random.PCG64 and type(obj.seed_seq) is np.random.SeedSequence:
+            return _pcg64, (obj.seed_seq.state, obj.state)
         if issubclass(kind, type):
             return self._reduce_class(obj)
         if kind is types.FunctionType:
@@ -106,8 +111,7 @@ class StatePickler(FaithfulPickler):
             raise TypeError(f"it is {reason}")
         if kind is memoryview or (kind is not np.ndarray and self._is_shared_subclass(obj)):
             raise TypeError("it is a view that would come back as a copy")
-        if issubclass(kind, gymnasium.Space) and getattr(obj, "_np_random", False) is None:
-            obj._np_random = np.random.default_rng()  # else each copy would make one of its own
+        make_generator(obj)
         if issubclass(kind, _CONTAINERS) and self.ignores_hooks(kind):
             base = next(cls for cls in kind.__mro__ if not _is_envs(cls, self._packages))
             return _with_items(obj, base)
@@ -127,6 +131,12 @@ class StatePickler(FaithfulPickler):
         of_both = [each for each in of_tensors if id(each) in self._of_arrays]
         contents = [each.content for each in (*self._memories.values(), *of_both)]
         return views.overlaps(views.bounds(x) for x in (*contents, *self._detached) if x.size)
+
+    def _is_constant(self, obj: object) -> bool:
+        """What a module holds is, unless it is a generator or a hook has given it as state."""
+        if self.is_hooks_state:
+            return faithful.is_sentinel(obj)
+        return not issubclass(type(obj), _GENERATORS)
 
     def _reduce_array(self, array: Array) -> tuple[Any, ...]:
         if self._regions and (region := self._region_of(array)):
@@ -177,7 +187,7 @@ class StatePickler(FaithfulPickler):
                 return getattr, (obj.__self__, obj.__name__)
         elif names.stored_class(kind) == "statistics":
             return object.__new__, (kind,), names.own_state(obj), None, None, names.set_own_state
-        elif names.own_attributes(obj):
+        elif names.own_attributes(kind):
             raise TypeError(f"it is a {kind.__name__} that is none of the saved layers")
         elif kind.__name__ == "MujocoRenderer":  # its windows are made again when needed
             state = vars(obj) | {"viewer": None, "_viewers": {}}
@@ -205,6 +215,7 @@ class Loading:
         self.code = reader.blobs.code
         self.ready: set[int] = set()  # functions that were there already, by `id`
         self._arrays: dict[int, Array] = {}
+        self._bytes = functools.cache(reader.get)
 
     def unpickler(self, file: io.BytesIO) -> pickle.Unpickler:
         return Unpickler(file, self)
@@ -219,7 +230,7 @@ class Loading:
             case "layer", at:
                 return self.layers[at]
             case "bytes", key:
-                return self.reader.get(key)
+                return self._bytes(key)
             case "array", key, number:
                 if number not in self._arrays:
                     self._arrays[number] = self.reader.array(key)
@@ -263,9 +274,7 @@ def _is_importable(obj: Any, from_script: bool = False) -> bool:
     module = obj.__module__
     if module not in sys.modules or (module == "__main__" and not from_script):
         return False
-    first, *rest = obj.__qualname__.split(".")
-    found = code.space_of(module).get(first)
-    return functools.reduce(lambda x, name: getattr(x, name, None), rest, found) is obj
+    return code.look_up(code.space_of(module), obj.__qualname__) is obj
 
 
 def _package_of(kind: type) -> str:
@@ -299,6 +308,13 @@ def _view(array: Array, region: views.Region) -> tuple[Any, ...]:
 
 def _inner_blobs(loading: Loading, stored: dict[bytes, bytes]) -> Blobs:
     return Blobs(stored, dict(loading.code))
+
+
+def _pcg64(seed: dict[str, Any], state: Any) -> np.random.PCG64:
+    """numpy's own pickle is slower, and before its version 2 forgets what `spawn` starts from."""
+    bits = np.random.PCG64(np.random.SeedSequence(**seed))
+    bits.state = state
+    return bits
 
 
 def _reduce_surface(surface: Any) -> tuple[Any, ...]:

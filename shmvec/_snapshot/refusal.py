@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Container
+from typing import Any
 
 from shmvec._errors import SnapshotError
 from shmvec._group.building import has_hooks, layers_of
@@ -21,15 +23,23 @@ def require_self_contained(env: object, built: Container[str], said: bool | None
     `said` is the pool's `self_contained`. `built` names the layers that the factory made: an inner
     env that came later is the state of the layer that holds it.
     """
+    judged = [x for x in layers_of(env) if type(x).__name__ in built and not has_hooks(x)]
+    kind: Any
+    for kind in map(type, judged):
+        if kind.__new__ is not object.__new__ and type(kind.__new__) is not types.FunctionType:
+            raise SnapshotError(
+                f"{kind.__name__} has a compiled base, whose state is in no attribute. To save it, "
+                f"{HOOKS}. {_ON_YOUR_WORD}"
+            )
     if said:
         return
-    judged = [x for x in layers_of(env) if type(x).__name__ in built and not has_hooks(x)]
     if judged and said is False:
         raise SnapshotError(
             f"the pool has self_contained=False, so the attributes of {type(judged[-1]).__name__} "
             f"may not be all of its state. Leave that argument out, {HOOKS}. {_ON_YOUR_WORD}"
         )
     # The others come last, only so that holding them does not count against a layer.
-    doubt = doubt_about([*judged, *layers_of(env, beneath_hooks=True)]) if judged else None
+    everything = {id(x): x for x in (*judged, *layers_of(env, beneath_hooks=True))}
+    doubt = doubt_about(list(everything.values())) if judged else None
     if doubt is not None and any(type(x).__name__ == doubt.layer for x in judged):
         raise SnapshotError(f"{doubt.reason}. {doubt.cure} If not, {HOOKS}. {_ON_YOUR_WORD}")

@@ -15,6 +15,19 @@ from gymnasium.utils import seeding
 from shmvec._group.building import has_hooks, layers_of
 from shmvec._snapshot.holdings import walk
 
+_LAZY = gymnasium.Space, gymnasium.Env, gymnasium.vector.VectorEnv  # they make theirs at first use
+_WRAPPERS = gymnasium.Wrapper, gymnasium.vector.VectorWrapper
+
+
+def make_generator(obj: Any, seed: np.random.SeedSequence | None = None) -> None:
+    """Have a space or an env make its generator now, or else each copy would make another."""
+    kind = type(obj)
+    is_lazy = issubclass(kind, _LAZY) and not issubclass(kind, _WRAPPERS)
+    if is_lazy and getattr(obj, "_np_random", False) is None:
+        obj._np_random, number = seeding.np_random(None if seed is None else _number(seed))
+        if not issubclass(kind, gymnasium.Space):
+            obj._np_random_seed = number
+
 
 def start_globals_anew(seed: int, with_torch: bool) -> None:
     random.seed(seed)
@@ -75,7 +88,7 @@ def _restarter(obj: object) -> Any:
         return lambda obj, seed: obj.seed(_number(seed))
     if issubclass(kind, getattr(sys.modules.get("torch"), "Generator", ())):
         return lambda obj, seed: obj.manual_seed(_number(seed))
-    return _restart_space if issubclass(kind, gymnasium.Space) else None
+    return make_generator if issubclass(kind, _LAZY) else None
 
 
 def _restart_numpys(generator: Any, seed: np.random.SeedSequence) -> None:
@@ -83,12 +96,6 @@ def _restart_numpys(generator: Any, seed: np.random.SeedSequence) -> None:
     _take_over(bits, type(bits)(seed))
     if isinstance(generator, np.random.RandomState):  # drop a left-over normal draw
         generator.set_state({**bits.state, "has_gauss": 0, "gauss": 0.0})
-
-
-def _restart_space(space: Any, seed: np.random.SeedSequence) -> None:
-    """One that has drawn already holds a generator, which the walk will come to."""
-    if getattr(space, "_np_random", False) is None:
-        space._np_random = np.random.default_rng(seed)
 
 
 def _take_over(bits: Any, new: Any) -> None:

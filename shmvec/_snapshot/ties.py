@@ -6,19 +6,20 @@ The hooks bring those layers back, so the wrapper must then hold their parts aga
 from __future__ import annotations
 
 import collections
+import enum
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from shmvec._data import script
-from shmvec._data.trees import digest_of
+from shmvec._data.trees import digest_of, is_tensor
 from shmvec._errors import SnapshotError
 from shmvec._snapshot import layers, views
 from shmvec._snapshot.holdings import walk
 from shmvec._snapshot.layers import Entry, Stays
 
 Tie: TypeAlias = tuple[int, str, int, str]  # a layer and its attribute, and the same beneath
+_CONSTANTS = (int, float, complex, str, bytes, type(None), np.generic, enum.Enum, frozenset, type)
 _DATA = (np.ndarray, list, dict, set, tuple, collections.deque)
 
 
@@ -30,11 +31,11 @@ def untie(
         id(value): (at, name, value)
         for at, layer in enumerate(beneath)
         for name, value in layers.attributes_of(layer).items()
-        if not script.is_plain_atom(value) and not any(value is x for x in (*own, *beneath))
+        if not isinstance(value, _CONSTANTS) and not any(value is x for x in (*own, *beneath))
     }
     tied = [x for x in entries if x.name and id(x.value) in parts]
     ties = [(x.layer, x.name, *parts[id(x.value)][:2]) for x in tied]
-    gone = {x[:2] for x in tied if not isinstance(x.value, _DATA)}
+    gone = {x[:2] for x in tied if not _is_data(x.value)}
     entries = [x._replace(value=Stays) if x[:2] in gone else x for x in entries]
     simulators = [value for *_, value in parts.values() if views.is_mujocos(value)]
     for entry in (x for x in entries if x.name) if simulators else ():
@@ -53,5 +54,9 @@ def tie(ties: list[Tie], own: Sequence[object], beneath: Sequence[object]) -> No
         saved = layers.attributes_of(own[at]).get(name)
         parts = layers.attributes_of(beneath[inner]) if inner < len(beneath) else {}
         part = parts.get(inner_name, saved)
-        if not isinstance(saved, _DATA) or digest_of(saved) == digest_of(part):
+        if not _is_data(saved) or digest_of(saved) == digest_of(part):
             layers.set_attributes(own[at], {name: part}, are_all=False)
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, _DATA) or is_tensor(value)

@@ -36,11 +36,15 @@ class Replayable(_Base):  # type: ignore[misc]
         self._moves: list[tuple[str, Any]] = []
         self._obs: object = None
         self._rewards: Any = 0.0
+        self._keeps_world = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._start = self._before_reset() | {"seed": seed, "options": copy.deepcopy(options)}
         self._moves, self._rewards = [], 0.0
+        world = getattr(self.unwrapped, "world", None)
         self._obs, info = self.env.reset(seed=seed, options=options)
+        is_same = world is getattr(self.unwrapped, "world", None)
+        self._keeps_world = is_same and type(world).__name__ == "b2World"
         return self._obs, info
 
     def step(self, action: Any) -> Any:
@@ -53,6 +57,11 @@ class Replayable(_Base):  # type: ignore[misc]
         """Return the episode so far."""
         if self._start is None:
             raise SnapshotError("Replayable has no episode before its first reset")
+        if self._keeps_world:  # the order of its contacts depends on all earlier episodes
+            raise SnapshotError(
+                f"{type(self.unwrapped).__name__} keeps its Box2D world from one episode to the "
+                "next, so a replay would differ. Let its reset make a new one."
+            )
         # What was set since the reset may not show in a replay.
         entries = layers.entries_of(layers_of(self.env))
         return {

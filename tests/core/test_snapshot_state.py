@@ -20,6 +20,7 @@ from tests.compare import assert_same
 from tests.core.test_snapshots import assert_resumes
 from tests.envs import RAISE, Counter, Faulty, counters
 
+WORLD = {"time": 0}
 SHARED_GENERATOR = np.random.default_rng(0)
 
 
@@ -112,6 +113,28 @@ def test_a_generator_comes_back(parts):
         state, expected = envs.snapshot(), rewards(envs)
         envs.restore(state)
         assert rewards(envs) == expected
+
+
+def test_a_hook_may_give_what_a_module_holds():
+    class Global(Counter):
+        def observe(self, action):
+            WORLD["time"] += 1
+            return super().observe(WORLD["time"])
+
+        def save_state(self):
+            return WORLD, self.steps
+
+        def load_state(self, state):
+            WORLD["time"], self.steps = state[0]["time"], state[1]
+
+    assert_resumes(pool(partial(Global, length=99)), before=[3])
+
+
+def test_an_env_with_a_compiled_base_is_refused():
+    class Stack(Counter, list):
+        self_contained = True
+
+    assert_refused(pool(Stack), "Stack has a compiled base")
 
 
 def of_a_large_array():

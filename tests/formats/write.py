@@ -49,6 +49,8 @@ def of_scenario(scenario):
 def write(file):
     scenario = scenarios.SCENARIOS.get(file.stem)
     tied_to, needs = (scenario.tied_to, scenario.needs) if scenario else (("python",), ())
+    if file.parent.name != "v1":  # which alone held functions' code
+        tied_to = tuple(name for name in tied_to if name != "python")
     if not all(importlib.util.find_spec(MODULES.get(x, x)) for x in (*tied_to, *needs)):
         return
     state, future, (restored, resumed) = of_scenario(scenario) if scenario else of_the_script()

@@ -44,6 +44,14 @@ def test_lunar_lander_needs_replayable():
         assert_same(run(envs, 20), expected)
 
 
+def test_a_box2d_world_that_outlasts_a_reset_cannot_be_replayed():
+    require("Box2D")
+    with shmvec.make_vec("BipedalWalker-v3", 1, wrappers=[Replayable]) as envs:
+        envs.reset()
+        with pytest.raises(shmvec.SnapshotError, match="BipedalWalker keeps its Box2D world"):
+            envs.snapshot()
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_a_real_game(mode):
     require("mpe2")
