@@ -125,6 +125,8 @@ def entries(old: list[tuple[int, str, Any]], layers: list[object]) -> list[tuple
         ours = {name for _, machinery in tables for name in machinery.split()}
         ours |= {path.partition(".")[0] for path in paths.values()}
         new += [(at, x, y) for x, y in attributes.items() if x not in ours and "*" not in ours]
+        if attributes and "" not in attributes:  # it did not say, so all that it lacks goes
+            new.append((at, names.ABSENT, list(getattr(layer, "__dict__", ()))))
         if tables:
             new.append((at, names.OWN, {x: y for x, y in own.items() if y is not _Old}))
     return new

@@ -8,6 +8,7 @@ of the layers' classes, and the keys of the blobs that make up those pickles.
 
 from __future__ import annotations
 
+import dis
 import functools
 import io
 import mmap
@@ -86,7 +87,9 @@ def saved_attributes(layer: Any) -> dict[str, object]:
         if name not in ours:
             is_kept = name in kept and type(value) not in _ATOMS  # a blank layer needs those
             saved[name] = Stays if is_kept or _stays(value, layer) else value
-    return saved | ({names.OWN: own} if (own := names.own_state(layer)) else {})
+    absent = sorted(_set_by_constructors(kind.__mro__) - saved.keys() - ours)
+    more = {names.OWN: names.own_state(layer), names.ABSENT: absent}
+    return saved | {name: value for name, value in more.items() if value}
 
 
 def dump(
@@ -139,7 +142,7 @@ def load(
     awaited: Callable[[object], object] = as_it_is,
     are_all: bool = True,
 ) -> None:
-    """If the entries `are_all`, an attribute that they lack goes."""
+    """If the entries `are_all`, an attribute that they lack goes, unless the code is newer."""
     saved: dict[int, dict[str, Any]] = {at: {} for at in range(-1, len(layers))}
     for at, name, value in entries:
         saved[at][name] = value
@@ -152,8 +155,11 @@ def load(
 
 def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
     space, live, kept = state_of(layer)[0], attributes_of(layer), _kept(type(layer).__mro__)
+    saved = dict(saved)
+    absent = saved.pop(names.ABSENT, ())
     for name in live.keys() - saved.keys() - kept if are_all else ():
-        if not _outlasts(live[name], layer):
+        is_new = name in _set_by_constructors(type(layer).__mro__) and name not in absent
+        if not is_new and not _outlasts(live[name], layer):
             object.__delattr__(layer, name)
     for name, value in saved.items():
         old = live.get(name)
@@ -197,6 +203,14 @@ def _layer_for(name: tuple[str, str], live: Sequence[object], loading: Loading) 
 def _kept(bases: tuple[type, ...]) -> frozenset[str]:
     of_libraries = (_KEPT.get(cls.__module__, ()) for cls in bases)
     return names.own_attributes(bases[0]).union(*of_libraries)
+
+
+@functools.lru_cache(maxsize=256)
+def _set_by_constructors(bases: tuple[type, ...]) -> frozenset[str]:
+    methods = (vars(cls).get("__init__") for cls in bases)
+    codes = [each.__code__ for each in methods if type(each) is types.FunctionType]
+    steps = (step for each in codes for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 def _paints(layer: object) -> bool:

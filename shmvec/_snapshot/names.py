@@ -14,6 +14,7 @@ import pkgutil
 from typing import Any, Final, NamedTuple
 
 OWN: Final = "<shmvec>"  # among a layer's attributes, the name of our own state
+ABSENT: Final = "<absent>"  # and of those that its constructor may set, but that it has not
 HELPERS: Final = {
     "array": "shmvec._data.faithful:_array",
     "memory": "shmvec._data.faithful:_writable",

@@ -111,6 +111,30 @@ def test_a_function_keeps_the_globals_that_it_was_sent_with():
     assert scripts.output_of(code) == "2"
 
 
+def test_an_attribute_that_is_new_in_the_code_stays_and_a_deleted_one_goes():
+    def version(number):
+        class Env(Counter):
+            def __init__(self):
+                super().__init__()
+                self.cache = 1
+
+        class Corrected(Env):
+            def __init__(self):
+                super().__init__()
+                self.bonus = 2
+
+        Corrected.__name__ = Corrected.__qualname__ = "Env"
+        return shmvec.AsyncVectorEnv([(Env, Corrected)[number]])
+
+    with version(0) as envs, version(1) as corrected:
+        envs.reset()
+        envs.call("run", delattr, "cache")
+        corrected.set_attr("later", 3)
+        corrected.restore(envs.snapshot(check=False))
+        (names,) = corrected.call("run", lambda env: set(vars(env)))
+    assert names & {"cache", "bonus", "later"} == {"bonus"}
+
+
 def test_copies_keep_their_type_hints():
     def make_tool(found):
         def search(query: str, limit: int | None = 3) -> list[str]:
