@@ -7,6 +7,7 @@ import gc
 import io
 import mmap
 import os
+import tempfile
 from typing import IO, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from shmvec._data.faithful import state_of
 from shmvec._errors import SnapshotError
 from shmvec._snapshot.holdings import Holdings, walk
 
-_FILE = io.IOBase.__mro__[1]  # a plain class, and so quick to ask
+_FILES = io.IOBase.__mro__[1], tempfile._TemporaryFileWrapper  # the first is quick to ask
 _CSV_WRITER = type(csv.writer(io.StringIO()))
 _DIALECT = (
     *("delimiter", "quotechar", "escapechar", "doublequote"),
@@ -50,7 +51,7 @@ def reduce(obj: Any, live: Holdings) -> tuple[Any, ...] | None:
 
 
 def _is_file(obj: object) -> bool:
-    return issubclass(type(obj), _FILE) and not issubclass(type(obj), io.StringIO | io.BytesIO)
+    return issubclass(type(obj), _FILES) and not issubclass(type(obj), io.StringIO | io.BytesIO)
 
 
 def _opening(file: Any) -> dict[str, Any] | None:

@@ -5,9 +5,9 @@ Code, a module's objects and the layers themselves go by name. Large arrays go t
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import copyreg
+import enum
 import functools
 import io
 import pickle
@@ -32,7 +32,6 @@ from shmvec._snapshot.reseeding import make_generator
 _ATOMS = frozenset({int, float, bool, type(None), str, tuple})
 _CODE = (type, types.FunctionType)
 _HOOKS = frozenset({"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"})
-_CONTAINERS = (dict, list, set, collections.deque)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _LOADING = object()  # unpickles as the `Loading`
 
@@ -105,16 +104,18 @@ class StatePickler(FaithfulPickler):
             if _is_importable(obj):
                 return NotImplemented
             return code.reduce_function(obj, _LOADING, self._blobs.code, self._spaces)
-        if kind is not np.ndarray and (reduced := self._reduce_special(obj)):
+        if reduced := views.reduce(obj) or (kind is not np.ndarray and self._reduce_special(obj)):
             return reduced
         if (reason := faithful.tie_to_other_processes(obj)) and kind is not np.memmap:
             raise TypeError(f"it is {reason}")
         if kind is memoryview or (kind is not np.ndarray and self._is_shared_subclass(obj)):
             raise TypeError("it is a view that would come back as a copy")
         make_generator(obj)
-        if issubclass(kind, _CONTAINERS) and self.ignores_hooks(kind):
-            base = next(cls for cls in kind.__mro__ if not _is_envs(cls, self._packages))
-            return _with_items(obj, base)
+        is_plain = kind.__new__ is object.__new__ or issubclass(kind, enum.Enum)
+        is_trusted = kind in self._trusted or kind in copyreg.dispatch_table
+        if not (is_plain or is_trusted) and _is_envs(kind, self._packages):
+            self.bypassed.add(kind)
+            return _with_attributes(obj)
         return super().reducer_override(obj)
 
     def ignores_hooks(self, kind: type) -> bool:
@@ -281,6 +282,7 @@ def _package_of(kind: type) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_envs(cls: type, packages: frozenset[str]) -> bool:
     package = _package_of(cls)
     return bool(package) and (package in packages or faithful.is_users_class(cls))
@@ -291,14 +293,19 @@ def _has_own_hooks(kind: type, packages: frozenset[str]) -> bool:
     return any(_is_envs(cls, packages) and not _HOOKS.isdisjoint(vars(cls)) for cls in kind.__mro__)
 
 
-def _with_items(obj: Any, base: Any) -> Any:
-    """Return the reduction of a container's subclass by its items and its attributes."""
-    if base.__reduce__ is not object.__reduce__:
-        make, arguments, _, items, pairs = (*base.__reduce__(obj), None, None, None)[:5]
-        return make, arguments, state_of(obj), items, pairs, pickling.set_attributes
-    plain = dict(dict.items(obj)) if isinstance(obj, dict) else list.copy(obj)
-    arguments = type(obj), type(plain), plain
-    return copyreg._reconstructor, arguments, state_of(obj), None, None, pickling.set_attributes  # type: ignore[attr-defined]
+def _with_attributes(obj: object) -> Any:
+    """Return an object's own reduction, with its attributes on top. A compiled base drops them."""
+    reduced = obj.__reduce_ex__(4)
+    if isinstance(reduced, str) or len(reduced) > 5:
+        return reduced
+    make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    return make, arguments, (state, state_of(obj)), items, pairs, _set_both
+
+
+def _set_both(obj: Any, states: tuple[object, object]) -> None:
+    if states[0] is not None and hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(states[0])
+    pickling.set_attributes(obj, states[1])
 
 
 def _view(array: Array, region: views.Region) -> tuple[Any, ...]:

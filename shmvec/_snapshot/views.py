@@ -6,7 +6,11 @@ array lies, and a second one writes those that meet as views of one `Region`.
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import gc
+import operator
+import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,6 +20,11 @@ from shmvec._data.faithful import Memory
 from shmvec._data.trees import Array, is_tensor
 
 _ALIGNMENT = 16
+_OF_DICTS = {
+    type(getattr(kind(), name)()): operator.methodcaller(name)
+    for kind in (dict, collections.OrderedDict)
+    for name in ("keys", "values", "items")
+}
 
 
 class Region(NamedTuple):
@@ -32,6 +41,22 @@ class Inside:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inside, self._arguments
+
+
+def reduce(obj: Any) -> tuple[Any, ...] | None:
+    """Return how to pickle a view of a dict or of an array of objects, which pickle would copy."""
+    kind = type(obj)
+    if kind in _OF_DICTS or kind is types.MappingProxyType:
+        return _OF_DICTS.get(kind, kind), tuple(gc.get_referents(obj))
+    base = obj.base if kind is np.ndarray and obj.dtype == object and obj.size else None
+    if type(base) is np.ndarray and base.dtype == object and base.flags.forc:
+        first = (obj.ctypes.data - base.ctypes.data) // obj.itemsize
+        return _of_objects, (base, first, obj.shape, obj.strides)
+    return None
+
+
+def _of_objects(base: Array, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, object, base, first * base.itemsize, strides)
 
 
 def bounds(array: Array) -> tuple[int, int]:

@@ -16,7 +16,7 @@ SCRIPT = """
 import pathlib, sys, shmvec
 from tests.envs import Counter
 import rules
-LATE = 1
+LATE, RUNS = 1, int(sys.argv[2])
 def named():
     return VERSION
 def given_later():
@@ -29,7 +29,7 @@ def counting():
     def closure():
         nonlocal count
         count += 1
-        return VERSION * (count == int(sys.argv[2]))
+        return VERSION * (count == RUNS)
     return closure
 class Env(Counter):
     self_contained = True

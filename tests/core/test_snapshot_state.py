@@ -5,6 +5,7 @@ import csv
 import random
 import threading
 import time
+import types
 from functools import partial
 from pathlib import Path
 
@@ -81,12 +82,23 @@ class ForgetfulQueue(Forgetful, collections.deque):
     pass
 
 
+class ForgetfulWithNew(Forgetful):
+    def __new__(cls):
+        return super().__new__(cls)
+
+
+class Dice(random.Random):
+    count = 0
+
+
 def counted(held):
     held.count += 1
     return held.count
 
 
-@pytest.mark.parametrize("kind", [Forgetful, Rebuilt, ForgetfulDict, ForgetfulQueue])
+@pytest.mark.parametrize(
+    "kind", [Forgetful, Rebuilt, ForgetfulDict, ForgetfulQueue, ForgetfulWithNew, Dice]
+)
 def test_pickling_hooks_lose_nothing(kind):
     assert_resumes(holding(kind, counted), before=[3])
 
@@ -157,6 +169,22 @@ def transposed():
     return whole[1], whole
 
 
+def of_objects():
+    whole = np.zeros((3, 2), object)
+    return whole[::-1, 1], whole
+
+
+def test_a_view_of_a_dict_stays_one():
+    def make():
+        return (counts := {0: 0}), counts.values(), types.MappingProxyType(counts)
+
+    def use(held):
+        held[0][0] += 1
+        return sum(held[1]) + held[2][0]
+
+    assert_resumes(holding(make, use), before=[2], after=2)
+
+
 def through_the_other(pair):
     pair[0][...] += 1
     return pair[1].sum()
@@ -164,7 +192,13 @@ def through_the_other(pair):
 
 @pytest.mark.parametrize(
     "make",
-    [pytest.param(of_a_large_array, marks=pytest.mark.slow), of_one_buffer, strided, transposed],
+    [
+        pytest.param(of_a_large_array, marks=pytest.mark.slow),
+        of_one_buffer,
+        strided,
+        transposed,
+        of_objects,
+    ],
 )
 def test_a_view_stays_a_view(make):
     assert_resumes(holding(make, through_the_other), before=[2, 1], after=2)
