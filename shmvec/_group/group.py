@@ -127,8 +127,6 @@ class Group:
             case Build():
                 self._entropy = request.entropy
                 results = self._build(request)
-                if self._host.factories is not None:
-                    self._host.factories.after_build()
             case Attach(_, layout):
                 members = list(self._members.values())
                 self.loop = Loop(members, layout, self._mark, self._host, self._streams)

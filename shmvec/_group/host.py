@@ -19,8 +19,6 @@ class Factories(Protocol):
     def obstacle(self) -> Doubt | None:
         """Return why envs that share a process would share what their factories capture."""
 
-    def after_build(self) -> None: ...
-
 
 class Host(NamedTuple):
     core: Core

@@ -88,9 +88,6 @@ class Inheritance:
     def obstacle(self) -> Doubt | None:
         return None if self._error else self._captures.obstacle
 
-    def after_build(self) -> None:
-        """All is decided before the build."""
-
     def _receive(self, transfer: Transfer, sharing: list[int]) -> None:
         assert self.surroundings is not None
         with self._libraries.opened() if self._libraries else contextlib.nullcontext():

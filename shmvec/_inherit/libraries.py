@@ -176,8 +176,8 @@ def _weigh_fork(reach: Reach) -> str | None:
         return f"the envs use {runtime}, as this process has"
     if not reach.doubts:
         return None
-    if in_use := forking.runtime_in_use():
-        return in_use if reach.native else None  # the threads may be that library's
+    if reach.native and (in_use := forking.runtime_in_use()):
+        return in_use  # the threads may be that library's, and a fork would wait for them
     if multiprocessing.get_start_method(allow_none=True) in (None, "fork"):
         raise CannotTellError(next(iter(reach.doubts.values())))
     return None

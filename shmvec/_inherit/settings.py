@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -14,16 +15,30 @@ from shmvec._errors import NotPicklableError
 from shmvec._inherit.import_hooks import when_imported
 
 _log = logging.getLogger("shmvec")
+_TORCH_SWITCHES = ("mkldnn.enabled", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic")
 
 
-def _set_torch(torch: Any, values: tuple[str, bool, bool, str, bool]) -> None:
-    dtype, deterministic, warn_only, precision, with_gradients = values
-    torch.set_grad_enabled(with_gradients)
-    torch.set_default_dtype(getattr(torch, dtype.removeprefix("torch.")))
-    if deterministic:  # asking costs seconds of imports
-        torch.use_deterministic_algorithms(True, warn_only=warn_only)
-    if precision != torch.get_float32_matmul_precision():
-        torch.set_float32_matmul_precision(precision)
+def _settings_of_torch(torch: ModuleType) -> dict[str, object]:
+    return {
+        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "precision": torch.get_float32_matmul_precision(),
+        "gradients": torch.is_grad_enabled(),
+        **{name: operator.attrgetter(name)(torch.backends) for name in _TORCH_SWITCHES},
+    }
+
+
+def _set_torch(torch: ModuleType, values: dict[str, object]) -> None:
+    torch.set_grad_enabled(values["gradients"])
+    torch.set_default_dtype(getattr(torch, str(values["dtype"])))
+    if values["deterministic"]:  # asking costs seconds of imports
+        torch.use_deterministic_algorithms(True, warn_only=values["warn only"])
+    if values["precision"] != torch.get_float32_matmul_precision():
+        torch.set_float32_matmul_precision(values["precision"])
+    for name in _TORCH_SWITCHES:
+        backend, switch = name.split(".")
+        setattr(getattr(torch.backends, backend), switch, values[name])
 
 
 def _set_jax(jax: Any, values: dict[str, object]) -> None:
@@ -59,14 +74,7 @@ _LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object
     "numpy": (lambda x: (x.geterr(), x.get_printoptions()), _set_numpy),
     "mujoco": (_callbacks_of_mujoco, _set_mujoco),
     "flax": (lambda x: x.config._values, lambda x, values: x.config._values.update(values)),
-    "torch": (
-        lambda x: (
-            *(str(x.get_default_dtype()), x.are_deterministic_algorithms_enabled()),
-            *(x.is_deterministic_algorithms_warn_only_enabled(), x.get_float32_matmul_precision()),
-            x.is_grad_enabled(),
-        ),
-        _set_torch,
-    ),
+    "torch": (_settings_of_torch, _set_torch),
     "jax": (lambda x: _plain(x.config.values), _set_jax),
     "sklearn": (lambda x: x.get_config(), lambda x, values: x.set_config(**values)),
     "matplotlib": (lambda x: _plain(x.rcParams), lambda x, values: dict.update(x.rcParams, values)),

@@ -35,9 +35,6 @@ class _AsTheyAre:
     def obstacle(self) -> None:
         return None
 
-    def after_build(self) -> None:
-        pass
-
 
 class _InProcess(Transport):
     shares_memory = True

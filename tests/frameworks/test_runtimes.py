@@ -116,7 +116,7 @@ CALLERS = True
 """
 CHANGES = {
     "gin's bindings and absl's flags, where only the learner uses JAX": (
-        ["9 fork 1", "5 clean 0"],
+        ["9 fork 0", "5 clean 0"],
         """
         import gin, jax
         jax.numpy.ones(3).sum()
@@ -156,7 +156,7 @@ CHANGES = {
         show(lambda: work() and arena.Arena())""",
     ),
     "nothing but caches, and settings that travel": (
-        ["(False, 2, True) clean 0"],
+        ["(False, False, 2, True) clean 0"],
         """
         import minigrid, mujoco, stable_baselines3 as sb3, torch
         sb3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1).learn(64)
@@ -164,8 +164,10 @@ CHANGES = {
             env = gymnasium.make("MiniGrid-Empty-5x5-v0", render_mode="rgb_array")
             sb3.common.monitor.Monitor(env).reset(), env.render()
             digits, control = np.get_printoptions()["precision"], mujoco.get_mjcb_control()
-            return Counter((torch.is_grad_enabled(), digits, control is not None))
+            of_torch = torch.is_grad_enabled(), torch._C._get_mkldnn_enabled()
+            return Counter((*of_torch, digits, control is not None))
         make(), torch.set_grad_enabled(False), np.set_printoptions(precision=2)
+        torch.backends.mkldnn.enabled = False
         mujoco.set_mjcb_control(lambda model, data: None)
         show(make)""",
     ),
