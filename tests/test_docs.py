@@ -13,7 +13,7 @@ def test_snippet(code):
 
 
 def test_every_link_leads_somewhere():
-    for page in [scripts.ROOT / "README.md", *scripts.ROOT.glob("docs/*.md")]:
+    for page in [*scripts.ROOT.glob("*.md"), *scripts.ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
