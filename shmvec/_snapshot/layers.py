@@ -8,6 +8,7 @@ of the layers' classes, and the keys of the blobs that make up those pickles.
 
 from __future__ import annotations
 
+import copyreg
 import dis
 import functools
 import io
@@ -40,6 +41,7 @@ _KEPT = {
     "gymnasium.vector.sync_vector_env": {"env_fns"},
     "stable_baselines3.common.monitor": {"results_writer", "t_start"},  # its times count from that
 }
+_MISSING = object()
 _sizes: dict[tuple[type, str], int] = {}  # of each class's large attributes, when last pickled
 
 
@@ -161,8 +163,10 @@ def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
         is_new = name in _set_by_constructors(type(layer).__mro__) and name not in absent
         if not is_new and not _outlasts(live[name], layer):
             object.__delattr__(layer, name)
+    slots = copyreg._slotnames(type(layer))  # type: ignore[attr-defined]
     for name, value in saved.items():
-        old = live.get(name)
+        if (old := live.get(name, _MISSING)) is value:  # as most settings are
+            continue
         if name == names.OWN:
             names.set_own_state(layer, value)
             continue
@@ -173,7 +177,7 @@ def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
         if type(old).__name__ == "MujocoRenderer":
             live[name].close()
         value = None if value is Stays else value  # a blank layer has nothing that could stay
-        if space is None or type(getattr(type(layer), name, None)) is types.MemberDescriptorType:
+        if space is None or name in slots:
             object.__setattr__(layer, name, value)
         else:
             space[name] = value
