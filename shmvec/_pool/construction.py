@@ -55,7 +55,7 @@ class Construction(NamedTuple):
         self, transport: Transport, ledger: Ledger, inbox: Inbox, judges: bool
     ) -> list[Result]:
         answers: dict[int, list[Result]] = {}
-        seen, since = None, monotonic()
+        seen, idle, looked_at = None, 0.0, monotonic()
         while ledger.asked:
             inbox.absorb(transport.poll(ledger.table, self.patience and 0.25, 1, False), 0)
             new = {x: own for x, own in ledger.answers.items() if isinstance(own, list)}
@@ -69,9 +69,12 @@ class Construction(NamedTuple):
             if ledger.deaths:
                 raise NotForkedError if NOT_FORKED in str(ledger.deaths[0]) else ledger.deaths[0]
             if self.patience:
+                gap, looked_at = monotonic() - looked_at, monotonic()
                 if (now := [transport.activity(worker) for worker in ledger.asked]) != seen:
-                    seen, since = now, monotonic()
-                elif monotonic() > since + self.patience:
+                    seen, idle = now, 0.0
+                else:  # many that build at once are all slow
+                    idle += gap * min(transport.paces(ledger.asked).values(), default=1.0)
+                if idle > self.patience:
                     raise StuckForkError
         ledger.take_answers()
         return [each for _, own in sorted(answers.items()) for each in own]

@@ -27,7 +27,8 @@ class HangWatch:
     """A step or reset gets `step_timeout`, our own work a large multiple, and a call no limit.
 
     It adds up the gaps between its looks for as long as a worker is at the same thing. A long gap
-    counts only a little, as the whole job may have been suspended during it.
+    counts only a little, as the whole job may have been suspended during it. Nor is a worker to
+    blame for the time in which the others have its core.
     """
 
     def __init__(
@@ -66,11 +67,13 @@ class HangWatch:
         self._looked_at += gap
         transport, hung = self._transport, []
         seconds: dict[tuple[int, int, int], float] = {}
+        paces = transport.paces({key[0] for key, spent in self._seconds.items() if spent})
         for worker in range(len(transport.groups)):
             marks = transport.activity(worker) if transport.busy(worker) else None
             if marks is None:
                 continue
             keys, left = {}, {}
+            counted = min(gap, self._longest_gap) * paces.get(worker, 1.0)
             for mark in marks or [activity.IDLE]:
                 env_id = activity.read_mark(mark)[1]
                 request = (
@@ -78,7 +81,7 @@ class HangWatch:
                 )
                 key = worker, activity.with_count(mark, self._meters[env_id].tolist()), request
                 known, keys[mark] = self._seconds.get(key), key
-                seconds[key] = 0.0 if known is None else known + min(gap, self._longest_gap)
+                seconds[key] = 0.0 if known is None else known + counted
                 left[mark] = self._limits[activity.read_mark(mark)[0]] - seconds[key]
                 left[mark] += _SECOND_CHANCE_SECONDS * (key in self._reported)
             if min(left.values()) < 0:  # threads that hung together are seen a look apart at most

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
 from shmvec._core import Core
@@ -100,6 +100,10 @@ class Transport(abc.ABC):
     def progress(self, worker: int) -> int:
         """Return a number that changes whenever the worker finishes a request."""
         return 0
+
+    def paces(self, workers: Collection[int]) -> dict[int, float]:
+        """Return the part of a core that each has, for those that wait for one another's."""
+        return {}
 
     @abc.abstractmethod
     def replace(self, worker: int) -> None:

@@ -62,6 +62,11 @@ def private_bytes(pid: int) -> int:
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Private_Dirty"))
 
 
+def is_running(pid: int) -> bool:
+    """Return whether a process is on a core or waits for one, if the platform tells."""
+    return _read(Path(f"/proc/{pid}/stat")).rpartition(")")[2].startswith(" R")
+
+
 def require_room(num_workers: int, bytes_each: int) -> None:
     """Refuse more workers than this machine can hold, before any has been started."""
     if num_workers <= _FEW_WORKERS:
@@ -103,6 +108,6 @@ def _numbers(path: Path) -> list[int]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""

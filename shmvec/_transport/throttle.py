@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Collection
 
 from shmvec._core.table import Table
 from shmvec._data.messages import Exited, Grace, Request, Revive, runs_envs
@@ -50,6 +51,9 @@ class Throttle(Transport):
 
     def progress(self, worker: int) -> int:
         return self._inner.progress(worker)
+
+    def paces(self, workers: Collection[int]) -> dict[int, float]:
+        return self._inner.paces(workers)
 
     def replace(self, worker: int) -> None:
         self._held.pop(worker, None)

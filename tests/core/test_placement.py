@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import logging
+import multiprocessing
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import gymnasium
@@ -16,6 +18,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import SyncVectorEnv
 
 import shmvec
+from shmvec._inherit import fallback, forking
 from shmvec._transport.machine import process_ceiling, usable_cores
 from tests import scripts
 from tests.core.test_defaults import fake_machine
@@ -279,6 +282,57 @@ def test_a_lost_template_is_replaced_with_all_its_workers():
         psutil.wait_procs([psutil.Process(x) for x in before if psutil.pid_exists(x)], 10)
         envs.step(ZEROS)
         assert len(set(envs.call("pid")) - set(before)) == N
+
+
+def compute(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+
+
+class Computes(Counter):
+    def __init__(self, in_build=0.0, in_step=0.0):
+        super().__init__()
+        compute(in_build)
+        self.in_step = in_step
+
+    def step(self, action):
+        compute(self.in_step)
+        return super().step(action)
+
+
+needs_proc = pytest.mark.skipif(not Path("/proc/self").exists(), reason="only Linux tells")
+
+
+@needs_proc
+@pytest.mark.slow
+def test_waiting_for_a_core_is_no_hung_step():
+    factories = [functools.partial(Computes, in_step=0.25)] * 12 * CORES
+    with shmvec.AsyncVectorEnv(factories, step_timeout=1) as envs:
+        envs.reset()
+        envs.step(np.zeros(envs.num_envs, int))
+
+
+@needs_proc
+@pytest.mark.slow
+def test_envs_that_all_spin_are_still_hung():
+    factories = [functools.partial(Computes, in_step=999)] * N
+    with shmvec.AsyncVectorEnv(factories, step_timeout=0.2) as envs:
+        envs.reset()
+        with pytest.raises(shmvec.StepTimeoutError):
+            envs.step(ZEROS)
+
+
+@needs_proc
+@pytest.mark.slow
+def test_waiting_for_a_core_is_no_stuck_fork(monkeypatch):
+    monkeypatch.setattr(fallback, "_PATIENCE_SECONDS", 0.8)
+    monkeypatch.setattr(forking, "reason_to_start_clean", lambda: "a thread is running")
+    pipe, other_end = multiprocessing.Pipe()
+    with pipe, other_end, pytest.warns(RuntimeWarning, match="is forking"):
+        shmvec.AsyncVectorEnv([lambda: pipe and Computes(in_build=0.3)] * 16 * CORES).close()
+        with pytest.raises(TimeoutError, match="no progress"):
+            shmvec.AsyncVectorEnv([lambda: pipe and Computes(in_build=999)] * N)
 
 
 def test_stats_and_the_log_name_the_layer_and_the_line(caplog):

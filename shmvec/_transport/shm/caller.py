@@ -8,7 +8,7 @@ import mmap
 import selectors
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from time import monotonic
 from typing import Any, Protocol
 
@@ -180,6 +180,11 @@ class ShmTransport(Transport):
 
     def progress(self, worker: int) -> int:
         return int(self._blocks[worker].line[FINISHED])
+
+    def paces(self, workers: Collection[int]) -> dict[int, float]:
+        running = [x for x in workers if machine.is_running(self._blocks[x].status[PID])]
+        pace = machine.usable_cores() / len(running) if len(running) > 1 else 1.0
+        return dict.fromkeys(running, pace) if pace < 1 else {}
 
     def replace(self, worker: int) -> None:
         self._all_connected = False
