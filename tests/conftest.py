@@ -35,6 +35,14 @@ def pytest_collection_finish():
     gc.freeze()  # keeps the collection after each test quick
 
 
+@pytest.fixture(autouse=True, scope="session")
+def outside_the_checkout(tmp_path_factory):
+    """Also for what outlives one test, such as a Ray cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("run"))
+        yield
+
+
 @pytest.fixture
 def another_thread():
     """As a tracker or a notebook runs one, which makes a fork unsafe."""
