@@ -112,6 +112,8 @@ class Libraries:
             reach.note_native(package_of(module))
         if painter.met_cache:
             reach.doubts[package_of(module)] = f"{module} has cached results, which may be settings"
+        if painter.missed_some():
+            reach.doubts[package_of(module)] = f"{module} has data that lies too deep to compare"
 
     def _read_whole(self, module: str, painter: Painter) -> None:
         self._whole.add(module)

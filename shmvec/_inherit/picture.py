@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import enum
 import functools
@@ -15,7 +16,7 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from gymnasium.envs import registration
@@ -24,7 +25,7 @@ from shmvec._data import script
 from shmvec._data.faithful import state_of
 from shmvec._errors import from_signal_handler
 from shmvec._inherit.paths import MISSING, Path
-from shmvec._inherit.reach import BYSTANDERS, RUNTIMES, package_of
+from shmvec._inherit.reach import BYSTANDERS, RUNTIMES, is_known, package_of
 
 _Key = TypeVar("_Key")
 _DEEPEST = 10
@@ -41,27 +42,55 @@ _OF_THE_PROCESS = (BYSTANDERS - {"__main__"}) | {
     "absl",  # see flags.py
 }
 _NATIVE = frozenset({"ctypes", "_ctypes", "mmap", "multiprocessing", "sqlite3"})
+_OF_ANY_MODULE = {
+    *vars(types.ModuleType("")),
+    *("__all__", "__builtins__", "__cached__", "__file__", "__path__", "__warningregistry__"),
+}
+_WRITTEN_IN_C = 1 << 8  # among a class's flags, as only such a class is immutable
 
 
 def attributes(module: str) -> Iterator[tuple[Path, object]]:
-    """Yield what a module and its classes hold, but for Python's own book-keeping."""
+    """Yield what a module and its classes hold."""
 
     def within(owner: object, names: tuple[str, ...]) -> Iterator[tuple[Path, object]]:
-        for name, value in list(vars(owner).items()):
+        for name, value in _held_by(owner).items():
             kind = type(value)
-            if type(name) is not str or name.startswith(("__annotate", "_abc_")):
-                continue
-            if name.startswith("__") and kind not in _CODE:
-                continue
             if issubclass(kind, types.ModuleType) and f"{module}.{name}" in sys.modules:
                 continue
             yield (path := Path(module, (*names, name))), value
-            if issubclass(kind, type) and not issubclass(kind, enum.EnumMeta):
-                is_here = vars(value).get("__module__") == module
-                if is_here and value.__qualname__ == ".".join(path.names):
-                    yield from within(value, path.names)
+            is_here = issubclass(kind, type) and vars(value).get("__module__") == module
+            if is_here and cast(type, value).__qualname__ == ".".join(path.names):
+                yield from within(value, path.names)
 
     return within(sys.modules[module], ())
+
+
+def _held_by(owner: object) -> dict[str, object]:
+    """Return the attributes of a module or a class, but for Python's own book-keeping."""
+
+    def is_pythons(name: str, value: object) -> bool:
+        if name.startswith(("__annotat", "__conditional_annotat", "_abc_")):
+            return True
+        if issubclass(type(owner), types.ModuleType):
+            return name in _OF_ANY_MODULE
+        if issubclass(type(owner), enum.EnumMeta) and name.startswith("_") and name.endswith("_"):
+            return name != "_member_map_"
+        return name.startswith("__") and type(value) not in _CODE
+
+    held = list(vars(owner).items())
+    return {name: x for name, x in held if type(name) is str and not is_pythons(name, x)}
+
+
+def _has_no_path(owner: type | types.ModuleType) -> bool:
+    """Return whether a library has made this class or module where `attributes` cannot find it."""
+    if not isinstance(owner, type):
+        return vars(owner).get("__name__") not in sys.modules
+    home = str(vars(owner).get("__module__"))
+    if home not in sys.modules or is_known(home) or is_users_code(owner):
+        return False
+    with contextlib.suppress(TypeError):  # its name leads through something without attributes
+        return Path(home, tuple(owner.__qualname__.split("."))).value() is not owner
+    return True
 
 
 def is_users_code(value: object) -> bool:
@@ -83,6 +112,8 @@ class Painter:
 
     def __init__(self) -> None:
         self.met_native = self.met_cache = False
+        self._opened: set[int] = set()  # by `id`, as is the next
+        self._too_deep: set[int] = set()
         self._done: dict[tuple[int, int], tuple[object, str]] = {}
         # These are the process's own, or travel in another way.
         registries = _FIRST_REGISTRY, registration.registry
@@ -95,6 +126,7 @@ class Painter:
         if type(value) is int:
             return hex(value)
         if (key := (id(value), depth)) not in self._done:
+            (self._opened if depth < _DEEPEST else self._too_deep).add(id(value))
             try:
                 parts = list(self._parts(value, depth + 1)) if depth < _DEEPEST else []
             except Exception as error:  # such as a tensor on a GPU, or a proxy of nothing
@@ -104,6 +136,11 @@ class Painter:
             text = "\0".join(parts).encode(errors="backslashreplace")
             self._done[key] = value, hashlib.blake2b(text, digest_size=8).hexdigest()
         return self._done[key][1]
+
+    def missed_some(self) -> bool:
+        """Return whether anything has lain too deep since the last call. A cycle does not count."""
+        missed, self._too_deep = self._too_deep - self._opened, set()
+        return bool(missed)
 
     def _parts(self, value: object, depth: int) -> Iterator[str]:
         kind = type(value)
@@ -115,6 +152,8 @@ class Painter:
             yield from self._function(value, depth)
         elif issubclass(kind, type | types.ModuleType):
             yield str(getattr(value, "__name__", ""))
+            if _has_no_path(value):  # type: ignore[arg-type]
+                yield from self._entries(_held_by(value), depth)
         elif issubclass(kind, threading.local):
             yield from self._entries(vars(value), depth)
         elif package in _NATIVE:
@@ -165,6 +204,8 @@ class Painter:
             yield from self._array(value, depth)
         elif kind.__new__ is not object.__new__ and not hasattr(kind, "gi_frame"):
             yield from self._built_in(value, depth)
+        elif kind.__flags__ & _WRITTEN_IN_C:  # such as a compiled function, a pattern or a dtype
+            yield _shown(value)
 
     def _array(self, value: object, depth: int) -> Iterator[str]:
         array = np.asarray(value)
@@ -179,8 +220,7 @@ class Painter:
         held = [each for each in gc.get_referents(value) if each is not type(value)]
         yield from self._each(held, depth)
         if not any(type(each) is not dict or each for each in held):
-            text = repr(value)
-            yield "" if "0x" in text else text
+            yield _shown(value)
 
     def _entries(self, table: dict[_Key, object], depth: int) -> list[str]:
         pairs = list(dict.items(table))
@@ -188,3 +228,8 @@ class Painter:
 
     def _each(self, values: Iterable[object], depth: int) -> list[str]:
         return [self.digest(each, depth) for each in values]
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return "" if "0x" in text else text

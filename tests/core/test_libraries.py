@@ -19,7 +19,7 @@ from tests.envs import Counter
 LIBRARY = {
     "physics/__init__.py": "from physics.state import *",
     "physics/state.py": """
-        import contextvars, ctypes, functools, threading, types
+        import contextvars, ctypes, enum, functools, math, re, threading, types
         PUBLIC, TABLE, REMOVED = 1, {"g": 1}, 1
         _private, _registry, _lazy, _cache = 1, {}, None, {}
         settings = types.SimpleNamespace(world=types.SimpleNamespace(g=1))
@@ -36,10 +36,17 @@ LIBRARY = {
         enclosed, enclose = _pair()
         @functools.cache
         def shared(): return types.SimpleNamespace(g=1)
+        __hidden, rounding, pattern = 1, [math.floor], [re.compile("1")]
+        class Level(enum.Enum):
+            EASY = 0
+        Level.EASY.g = 1
+        Made, made = type("Options", (), {"g": 1}), types.ModuleType("options")
         def read():
             found = PUBLIC, TABLE["g"], _private, _registry.get("g", int)() or 1, settings.world.g
             found += variable.get(), getattr(local, "g", 1), World._g, World().g(), function()
             found += enclosed(), shared().g, _lazy.g if _lazy else 1, _cache.get("g", 1)
+            found += __hidden, rounding[0](1.5), int(pattern[0].pattern), Level.EASY.g
+            found += Made.g, getattr(made, "g", 1)
             return max(*found, 1 if "REMOVED" in globals() else 2)""",
     "arena.py": """
         from tests.envs import Counter
@@ -70,6 +77,12 @@ CHANGES = {
     "a deleted name": "del state.REMOVED",
     "a cached object": "state.shared().g = 2",
     "a cache": "state._cache['g'] = 2",
+    "a name with two underscores": "state.__hidden = 2",
+    "a compiled function": "state.rounding[0] = state.math.ceil",
+    "a pattern": "state.pattern[0] = state.re.compile('2')",
+    "an enum's member": "state.Level.EASY.g = 2",
+    "a class that was made": "state.Made.g = 2",
+    "a module that was made": "state.made.g = 2",
 }
 SENT, NAMED = list(CHANGES)[:10], list(CHANGES)[10:14]
 
@@ -88,7 +101,7 @@ def state(another_thread, monkeypatch, tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "shmvec is forking")
         yield importlib.import_module("physics.state")
-    for name in ("physics", "physics.state", "arena", "native"):
+    for name in ("physics", "physics.state", "arena", "native", "deep"):
         sys.modules.pop(name, None)
 
 
@@ -110,6 +123,17 @@ def first_seen(factory):
 def test_a_change_reaches_a_library_that_the_envs_library_imports_at_reset(state, name):
     exec(CHANGES[name], {"state": state})
     assert (first_seen(make_arena), Path("built").read_text()) == (2, "x")
+
+
+@pytest.mark.slow
+def test_a_change_that_lies_too_deep_to_compare_is_not_lost(state):
+    install("deps", {"deep.py": f"TABLE = {'[' * 12}1{']' * 12}"}, "deep-1.dist-info/RECORD")
+    importlib.invalidate_caches()
+    import deep
+
+    exec(f"deep.TABLE{'[0]' * 12} = 2")
+    with shmvec.AsyncVectorEnv([lambda: deep and Counter()]) as envs:
+        assert "2" in envs.call("run", lambda _: str(sys.modules["deep"].TABLE))[0]
 
 
 def test_an_unchanged_library_and_a_constant_keep_the_start_clean(state, caplog):
