@@ -118,11 +118,20 @@ def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
         if kind not in _CONTAINERS and _is_foreign(found):
             if callable(found):
                 return _name_of(found)
+            if _stands_for_an_env(found):
+                return f"a {kind.__qualname__}"
         elif kind is types.FunctionType:
             waiting += found.__closure__, found.__defaults__, found.__kwdefaults__
         elif not issubclass(kind, type):
             waiting += gc.get_referents(found)
     return None
+
+
+def _stands_for_an_env(found: object) -> bool:
+    """A proxy is not among the layers, as only its instances have the methods."""
+    with contextlib.suppress(Exception):
+        return not hasattr(type(found), "step") and callable(getattr(found, "step", None))
+    return False
 
 
 def _is_foreign(found: object) -> bool:

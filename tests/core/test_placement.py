@@ -20,6 +20,7 @@ from gymnasium.vector import SyncVectorEnv
 import shmvec
 from shmvec._inherit import fallback, forking
 from shmvec._transport.machine import process_ceiling, usable_cores
+from shmvec.adapters.pettingzoo import ParallelVectorEnv
 from tests import scripts
 from tests.core.test_defaults import fake_machine
 from tests.envs import KILL, RAISE, Counter, Faulty
@@ -63,8 +64,8 @@ class MyOwn(gymnasium.Wrapper):
 
 
 class Proxy:
-    def __init__(self):
-        self.inner = Counter()
+    def __init__(self, kind=Counter):
+        self.inner = kind()
 
     def __getattr__(self, name):
         return getattr(self.inner, name)
@@ -164,6 +165,26 @@ def test_data_that_passes_through_a_listed_layer_raises_no_doubt():
         envs.reset()
         assert type(envs.restore(envs.snapshot())[1]["report"][0]) is Report
         assert envs.num_workers == CORES
+
+
+class Solitaire:
+    possible_agents = agents = ("player",)
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Discrete(2)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        return {"player": 0}, {"player": {}}
+
+    def step(self, actions):
+        raise NotImplementedError
+
+
+def test_a_game_behind_a_proxy_is_unknown():
+    with ParallelVectorEnv([lambda: Proxy(Solitaire)] * N) as games:
+        assert games.num_workers == N
 
 
 def test_a_capture_that_cannot_be_copied_gets_each_a_process():
