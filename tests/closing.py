@@ -86,7 +86,7 @@ class Closing:
             time.sleep(LONGER)
             (tmp_path / "video").touch()
 
-        close(lambda: threading.Thread(target=upload, daemon=False).start(), tmp_path, options)
+        close(lambda: threading.Thread(target=upload).start(), tmp_path, options)
         assert (tmp_path / "video").exists()
 
     @pytest.mark.parametrize("timeout", [0.3, pytest.param(None, marks=pytest.mark.slow)])

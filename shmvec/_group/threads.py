@@ -137,6 +137,8 @@ class ThreadedGroup:
 
     def close(self, grace: Grace) -> None:
         """Have each thread close its env, and wait for as long as `grace` allows."""
+        for thread in self._threads():  # a thread that `close` starts takes after its parent
+            vars(thread)["_daemonic"] = False
         for lane in self._lanes.values():
             lane.queue.put(None)
         stuck_at, began = time.monotonic() + grace.stuck, progress.this_moment()
@@ -154,9 +156,11 @@ class ThreadedGroup:
 
     def _at_work(self, since: int) -> list[Process]:
         """Only our own threads and new jobs count, as this process may be the caller's."""
-        threads = [each.thread for each in (*self._lanes.values(), self._loop) if each]
         jobs = Processes().jobs_of(os.getpid(), os.getpgrp(), since)
-        return jobs + progress.threads(each.native_id for each in threads)
+        return jobs + progress.threads(each.native_id for each in self._threads())
+
+    def _threads(self) -> list[threading.Thread]:
+        return [each.thread for each in (*self._lanes.values(), self._loop) if each]
 
     def _new_lane(self, env_id: int) -> _Lane:
         at = env_id - self._env_ids[0]
