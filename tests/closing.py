@@ -54,6 +54,10 @@ def job(command, folder):
     return lambda: subprocess.Popen(["sh", "-c", command], cwd=folder)
 
 
+def upload(seconds, folder):
+    return lambda: threading.Timer(seconds, (folder / "video").touch).start()
+
+
 class Closing:
     @pytest.fixture
     def impatient(self, monkeypatch):
@@ -82,11 +86,7 @@ class Closing:
 
     @pytest.mark.slow
     def test_a_thread_that_close_starts_finishes(self, options, tmp_path):
-        def upload():
-            time.sleep(LONGER)
-            (tmp_path / "video").touch()
-
-        close(lambda: threading.Thread(target=upload).start(), tmp_path, options)
+        close(upload(LONGER, tmp_path), tmp_path, options)
         assert (tmp_path / "video").exists()
 
     @pytest.mark.parametrize("timeout", [0.3, pytest.param(None, marks=pytest.mark.slow)])

@@ -76,6 +76,11 @@ class TestOnRay(ConformanceWithWorkers):
         with pytest.warns(RuntimeWarning, match="env 0 did not finish closing"):
             closing.close(closing.polls, tmp_path, options)
 
+    @pytest.mark.parametrize("more", [{}, {"step_timeout": 60}])
+    def test_close_waits_for_a_thread_that_it_starts(self, more, options, tmp_path):
+        closing.close(closing.upload(2, tmp_path), tmp_path, options | more)
+        assert (tmp_path / "video").exists()
+
     def test_resources_and_runtime_env(self):
         backend = shmvec.RayBackend(resources={"licence": 2}, runtime_env={"env_vars": {"A": "b"}})
         with shmvec.AsyncVectorEnv(counters(4), backend=backend) as envs:

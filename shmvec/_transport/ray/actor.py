@@ -10,7 +10,9 @@ import os
 import pickle
 import queue
 import sys
+import threading
 import time
+from concurrent.futures.thread import _threads_queues
 from typing import Any
 
 from shmvec._core import Core
@@ -96,10 +98,13 @@ class GroupActor:
             self._marks[0] = activity.IDLE
         with contextlib.suppress(PermissionError):  # it leads a session, and so a group, already
             os.setpgid(0, 0)  # so that even a job's orphan is known to be ours
-        began = progress.this_moment()
+        began, earlier = progress.this_moment(), set(threading.enumerate())
+        vars(threading.current_thread())["_daemonic"] = False  # new threads take after it
         self._group.close(grace)
         # Ray ends an actor's children with it. The caller keeps the clock.
-        while progress.Processes().jobs_of(os.getpid(), os.getpgrp(), began):
+        while _threads_since(earlier) or progress.Processes().jobs_of(
+            os.getpid(), os.getpgrp(), began
+        ):
             time.sleep(_LOOK_SECONDS)
         return [at for at, state in enumerate(self._host.states) if state & activity.OPEN]
 
@@ -114,6 +119,12 @@ class GroupActor:
 
     def _finish(self, reply: Reply) -> None:
         self._replies.put((reply, True))
+
+
+def _threads_since(earlier: set[threading.Thread]) -> list[threading.Thread]:
+    """Not an executor's, such as Ray's own, which stay until Python exits."""
+    new = set(threading.enumerate()) - earlier
+    return [each for each in new if not each.daemon and each not in _threads_queues]
 
 
 def family_of(pid: int) -> list[progress.Process]:
