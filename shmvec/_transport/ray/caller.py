@@ -20,7 +20,7 @@ from typing import Any
 from shmvec._core import Core
 from shmvec._core.table import Table
 from shmvec._data import pickling, script
-from shmvec._data.messages import Exited, Grace, Request, runs_envs
+from shmvec._data.messages import PATIENCE_SECONDS, Exited, Grace, Request, runs_envs
 from shmvec._errors import ClosedError, ResourceError
 from shmvec._group.progress import Patience, Process
 from shmvec._inherit.registry import export_registrations
@@ -254,8 +254,9 @@ class RayTransport(Transport):
     def _look_at(self, worker: int) -> list[Process]:
         node, pid = self._links[worker].place
         task = ray.remote(family_of).options(**cluster.beside_an_actor(self._settings, node))
+        timeout = min(self._settings.schedule_timeout, PATIENCE_SECONDS)  # it may be infinite
         with contextlib.suppress(ray.exceptions.RayError):
-            return list(ray.get(task.remote(pid), timeout=self._settings.schedule_timeout))
+            return list(ray.get(task.remote(pid), timeout=timeout))
         return []
 
     def _new_link(self, worker: int, suspect: str | None) -> _Link:
