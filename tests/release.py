@@ -21,7 +21,8 @@ OLDEST = ["numpy==1.26.*", "gymnasium==1.1.*"]
 CORE = [
     *[f"tests/core/test_{name}.py" for name in ("values", "twin", "parity", "threads", "surface")],
     *[f"tests/wrappers/test_{name}.py" for name in ("async", "collector", "normalize", "scores")],
-    "tests/core/test_snapshots.py",
+    *[f"tests/core/test_{name}.py" for name in ("snapshots", "snapshot_state", "snapshot_code")],
+    "tests/core/test_placement.py",
 ]
 NO_COMPILER = ["env", "CC=/bin/false"]
 
