@@ -14,6 +14,7 @@ import pickle
 import random
 import sys
 import types
+import weakref
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -21,10 +22,10 @@ import numpy as np
 
 from shmvec._data import faithful, pickling, script
 from shmvec._data.faithful import FaithfulPickler, Memory, state_of
-from shmvec._data.trees import Array
+from shmvec._data.trees import Array, is_tensor
 from shmvec._errors import SnapshotError
 from shmvec._inherit.array_file import LARGE_BYTES
-from shmvec._snapshot import code, files, names, views
+from shmvec._snapshot import code, constants, files, names, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.holdings import Holdings
 from shmvec._snapshot.reseeding import make_generator
@@ -33,6 +34,7 @@ _ATOMS = frozenset({int, float, bool, type(None), str, tuple})
 _CODE = (type, types.FunctionType)
 _HOOKS = frozenset({"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"})
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_COPIED_VIEWS = (memoryview, *weakref.ProxyTypes)
 _LOADING = object()  # unpickles as the `Loading`
 
 
@@ -59,6 +61,7 @@ class StatePickler(FaithfulPickler):
         }
         self._packages = frozenset(_package_of(type(x)) for x in layers) - {"gymnasium", "shmvec"}
         self._homes = _users_objects(len(sys.modules))
+        self._constants = constants.named_by(tuple(map(type, layers)))
         self._stored: dict[int, tuple[object, ...]] = {}
         self._spaces: dict[int, code.Globals] = {}
         self._of_arrays: set[int] = set()  # the memories, by `id`
@@ -104,12 +107,17 @@ class StatePickler(FaithfulPickler):
             if _is_importable(obj):
                 return NotImplemented
             return code.reduce_function(obj, _LOADING, self._blobs.code, self._spaces)
+        if by_identity := self._reduce_by_identity(obj):
+            return by_identity
         if reduced := views.reduce(obj) or (kind is not np.ndarray and self._reduce_special(obj)):
             return reduced
         if (reason := faithful.tie_to_other_processes(obj)) and kind is not np.memmap:
             raise TypeError(f"it is {reason}")
-        if kind is memoryview or (kind is not np.ndarray and self._is_shared_subclass(obj)):
+        if kind in _COPIED_VIEWS or (kind is not np.ndarray and self._is_shared_subclass(obj)):
             raise TypeError("it is a view that would come back as a copy")
+        if is_tensor(obj) and obj.is_leaf and obj.grad is not None:  # torch's own pickle drops it
+            gradient = None, {"grad": obj.grad}
+            return *obj.__reduce_ex__(4)[:2], gradient, None, None, pickling.set_attributes
         make_generator(obj)
         is_plain = kind.__new__ is object.__new__ or issubclass(kind, enum.Enum)
         is_trusted = kind in self._trusted or kind in copyreg.dispatch_table
@@ -138,6 +146,15 @@ class StatePickler(FaithfulPickler):
         if self.is_hooks_state:
             return faithful.is_sentinel(obj)
         return not issubclass(type(obj), _GENERATORS)
+
+    def _reduce_by_identity(self, obj: object) -> tuple[object, ...] | None:
+        if issubclass(type(obj), enum.Enum) and faithful.is_users_class(type(obj)):
+            name = vars(obj)["_name_"]  # a corrected script may give it another value
+            return (getattr, (type(obj), name)) if name in vars(type(obj))["_member_map_"] else None
+        if (way := self._constants.get(id(obj))) is None:
+            return None
+        self._blobs.script_names |= {str(way[1])} if way[0] == "__main__" else set()
+        return constants.reduce(obj, way)
 
     def _reduce_array(self, array: Array) -> tuple[Any, ...]:
         if self._regions and (region := self._region_of(array)):

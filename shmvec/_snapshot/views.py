@@ -44,10 +44,14 @@ class Inside:
 
 
 def reduce(obj: Any) -> tuple[Any, ...] | None:
-    """Return how to pickle a view of a dict or of an array of objects, which pickle would copy."""
+    """Return how to pickle a view of a dict, a record or some objects, which pickle would copy."""
     kind = type(obj)
     if kind in _OF_DICTS or kind is types.MappingProxyType:
         return _OF_DICTS.get(kind, kind), tuple(gc.get_referents(obj))
+    table = obj.base if kind is np.void and not obj.dtype.hasobject else None
+    if type(table) is np.ndarray and table.flags.forc:
+        offset = np.asarray(obj).ctypes.data - table.ctypes.data
+        return operator.getitem, (np.ndarray((), obj.dtype, table, offset), ())
     base = obj.base if kind is np.ndarray and obj.dtype == object and obj.size else None
     if type(base) is np.ndarray and base.dtype == object and base.flags.forc:
         first = (obj.ctypes.data - base.ctypes.data) // obj.itemsize

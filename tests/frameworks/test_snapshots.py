@@ -175,3 +175,13 @@ def test_a_surface_is_state_in_an_env_that_does_not_render():
         return red
 
     assert_resumes(holding(partial(pygame.Surface, (3, 3)), paint), before=[2], after=2)
+
+
+def test_a_parameter_keeps_its_gradient():
+    torch = require("torch")
+
+    def use(weight):
+        (2 * weight).sum().backward()
+        return weight.grad.item()
+
+    assert_resumes(holding(lambda: torch.nn.Parameter(torch.ones(1)), use))
