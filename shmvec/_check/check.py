@@ -71,7 +71,7 @@ def _try(trials: Trials, first: Run) -> tuple[list[Finding], list[str]]:
         return [Finding(False, f"in a second run alone, {problem}"), unknown, unknown], []
     findings = [
         Finding(True, "two runs alone agree"),
-        _shares(first, shared, ignored),
+        _shares(first, shared, ignored, trials.set_globals),
         _restores(first, saved, loaded, ignored),
     ]
     if not rows.ever_vary(first.rows, ignored):
@@ -80,9 +80,12 @@ def _try(trials: Trials, first: Run) -> tuple[list[Finding], list[str]]:
     return findings, sorted(ignored)
 
 
-def _shares(alone: Run, shared: Run, ignored: set[str]) -> Finding:
+def _shares(alone: Run, shared: Run, ignored: set[str], set_globals: list[str]) -> Finding:
     if problem := _problem(alone, shared, ignored):
         return Finding(False, f"beside two neighbours, {problem}")
+    if set_globals:
+        names = ", ".join(set_globals[:5])
+        return Finding(None, f"building it sets {names}, as would a neighbour with other arguments")
     if not _had_contrast([shared], ignored):
         return Finding(None, "its neighbours never differed from it")
     return Finding(True, "beside two neighbours it gives what it gives alone")

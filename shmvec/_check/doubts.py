@@ -1,10 +1,15 @@
-"""Inside a worker: what is known of each of an env's layers."""
+"""Inside a worker: what is known of each of an env's layers, and what its constructor sets."""
 
 from __future__ import annotations
 
+import sys
+
+from shmvec._data import script
+from shmvec._data.faithful import is_users_class
 from shmvec._data.messages import Doubt
 from shmvec._group.building import layers_of
 from shmvec._group.self_contained import doubt_about
+from shmvec._inherit.survey import Survey, names_in
 
 
 def doubts_about(env: object) -> list[Doubt]:
@@ -19,3 +24,30 @@ def claims_of(env: object) -> list[str]:
     """Return the names of the classes that say that they are self-contained."""
     kinds = dict.fromkeys(map(type, layers_of(env, beneath_hooks=True)))
     return [kind.__name__ for kind in kinds if vars(kind).get("self_contained")]
+
+
+def globals_of(env_fn: object) -> dict[str, object]:
+    """Return a fingerprint of each global and class attribute that the user's code there names."""
+    survey = Survey([env_fn])
+    spaces = {"": script.shared_globals()}
+    spaces |= {f"{name}.": vars(sys.modules[name]) for name in survey.own_modules}
+    classes = [x for space in spaces.values() for x in space.values() if issubclass(type(x), type)]
+    classes = [*survey.classes, *filter(is_users_class, classes)]
+    spaces |= {f"{cls.__name__}.": dict(vars(cls)) for cls in classes}
+    return {
+        owner + name: script.fingerprint(space[name])
+        for owner, space in spaces.items()
+        for name in survey.words & space.keys()
+        if not name.startswith("__")
+    }
+
+
+def set_by_building(env: object, env_fn: object, before: dict[str, object]) -> list[str]:
+    """Return the globals that it has changed, or would with other arguments."""
+    classes = {cls for layer in layers_of(env, beneath_hooks=True) for cls in type(layer).__mro__}
+    codes = [
+        getattr(vars(x).get("__init__"), "__code__", None) for x in filter(is_users_class, classes)
+    ]
+    assigned = {name for code in filter(None, codes) for name in names_in(code, "STORE_")}
+    changed = {name for name, now in globals_of(env_fn).items() if before.get(name, now) != now}
+    return sorted(changed or assigned)

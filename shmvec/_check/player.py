@@ -44,12 +44,14 @@ class Player:
         if is_first and "torch" in sys.modules:
             sys.modules["torch"].default_generator.manual_seed(seed)
         self._timeout = timeout
+        before = doubts.globals_of(env_fn)
         self.watch(True)
         try:
             self.env: Any = env_fn()
         finally:
             self.watch(False)
         _require_playable(self.env)
+        self._set_globals = doubts.set_by_building(self.env, env_fn, before)
         self._is_game = callable(getattr(self.env, "action_space", None))
         self._seed = seed
         self._spaces: dict[object, spaces.Space[object]] = {}  # by agent, or None for no game
@@ -86,8 +88,8 @@ class Player:
         """Record nothing from now on, and keep an action while it serves, as that takes time."""
         self._is_timed = True
 
-    def what_is_known(self) -> tuple[list[Doubt], list[str]]:
-        return doubts.doubts_about(self.env), doubts.claims_of(self.env)
+    def what_is_known(self) -> tuple[list[Doubt], list[str], list[str]]:
+        return doubts.doubts_about(self.env), doubts.claims_of(self.env), self._set_globals
 
     def _step(self) -> Info:
         try:

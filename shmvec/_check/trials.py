@@ -66,12 +66,13 @@ class Trials:
         self._is_known_to_build = False
         self.doubts: list[Doubt] = []
         self.claims: list[str] = []
+        self.set_globals: list[str] = []  # by building it
 
     def alone(self) -> Run:
         run = Run()
         with self._ending(run), self._pool([_SEED]) as envs:
             self._is_known_to_build = True
-            self.doubts, self.claims = envs.call("what_is_known")[0]
+            self.doubts, self.claims, self.set_globals = envs.call("what_is_known")[0]
             for step in range(self._steps + 1):
                 run.rows.append(self._play(envs, 0, step))
         return run

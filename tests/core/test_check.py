@@ -388,3 +388,20 @@ def test_the_command_refuses_in_one_line(arguments):
     result = scripts.python("-m", "shmvec", "check", *arguments)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert arguments[0] in result.stderr
+
+
+friction = 1.0
+
+
+def _assigns(self, value=1.0):
+    global friction
+    friction = value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("constructor", "name"), [(_assigns, "friction"), (lambda self: STATE.update(mass=2), "STATE")]
+)
+def test_a_global_that_the_constructor_sets_is_not_passed(constructor, name):
+    report = shmvec.check(kind(__init__=constructor), steps=40)
+    assert (report.repeats, report.shares) == (True, None) and name in report.reasons["shares"]
