@@ -36,7 +36,7 @@ class Child:
         self._signals: list[tuple[float, int]] = []  # when, and which
         self._closing: list[int] = []  # the marks of the envs that were last seen closing
         self._patience = Patience(0.0)
-        self._has_jobs = False
+        self._has_exited = False
 
     def stop(self, seconds: float) -> None:
         nudge = time.monotonic() + seconds
@@ -50,7 +50,7 @@ class Child:
 
     def allow_for_work(self, grace: Grace, stuck_at: float, now: Callable[[], Processes]) -> None:
         """Start the clock again at progress, as each env begins to close, and after the last."""
-        if self._has_jobs:
+        if self._has_exited:
             return
         closing, moment = self._block.closing(), time.monotonic()
         if closing != self._closing:
@@ -64,30 +64,28 @@ class Child:
     @property
     def has_time(self) -> bool:
         """False once it has been killed."""
-        return self._has_jobs or bool(self._signals)
+        return self._has_exited or bool(self._signals)
 
     def send_signal(self) -> float:
         """Send one if it is due, and return the seconds until the next."""
-        if self._has_jobs or not self._signals:
+        if self._has_exited or not self._signals:
             return math.inf
         if self._signals[0][0] <= time.monotonic():
             os.kill(self.pid, self._signals.pop(0)[1])  # unreaped, so still ours
         return max(self._signals[0][0] - time.monotonic(), 0.0) if self._signals else math.inf
 
     def awaits_jobs(self, grace: Grace, now: Callable[[], Processes]) -> bool:
-        """After its exit: return whether a process that its envs' `close` started may go on."""
+        """After its exit: return whether the processes that its envs left may go on."""
         began = self._block.status[CLOSE_BEGAN]
         if not (began and self.process.exitcode == 0 and self._signal_group(0)):
             return False
+        if not self._has_exited and grace.closing:
+            self._patience = Patience(grace.closing)
+            self._restart(grace.stuck)
+        self._has_exited, is_in_time = True, time.monotonic() < self._nudge_at
         if not (jobs := now().jobs_of(self.pid, self.pid, began)):
-            return False
-        if not self._has_jobs:
-            self._has_jobs, self._patience = True, Patience(grace.closing)
-        if (
-            self._patience.lasts(lambda: jobs)
-            if grace.closing
-            else time.monotonic() < self._nudge_at
-        ):
+            return is_in_time and bool(now().family_of(self.pid))  # as an encoder, now at its end
+        if self._patience.lasts(lambda: jobs) if grace.closing else is_in_time:
             return True
         self._block.states[:] = bytes([activity.OPEN]) * len(self._block.states)
         return False

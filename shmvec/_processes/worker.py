@@ -103,8 +103,12 @@ def run_worker(
     helpers = _helpers()
     block.status[CLOSE_BEGAN] = progress.this_moment()
     group.close(_UNTIL_NUDGED)
-    if _helpers() - helpers:  # Python waits for them before it exits, and that is still closing
-        block.marks[0] = activity.mark_of(activity.CLOSE, env_ids[0])
+    block.marks[0] = activity.mark_of(activity.CLOSE, env_ids[0])
+    # Python waits for executors, threads and children before it exits, and that is still closing.
+    if (executors := sys.modules.get("concurrent.futures.thread")) is not None:
+        executors._python_exit()
+    if not _helpers() - helpers:
+        block.marks[0] = activity.IDLE
 
 
 def _helpers() -> set[object]:
@@ -145,6 +149,8 @@ def _close_when_nudged(
         if os.getpid() == pid and is_ending():
             block.status[CLOSE_BEGAN] = block.status[CLOSE_BEGAN] or progress.this_moment()
             group.close(_WHEN_NUDGED)
+            if any(x.is_alive() and not x.daemon for x in threading.enumerate()[1:]):
+                block.states[:] = bytes([activity.OPEN]) * len(block.states)  # so that it is named
             own.flush_streams()
             os._exit(0)
 
