@@ -6,12 +6,12 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from shmvec._core.stepper import Stepper
 from shmvec._core.streams import Streams
-from shmvec._data import pickling
+from shmvec._data import pickling, script
 from shmvec._data.failures import Failure, add_note
 from shmvec._data.messages import (
     Abandon,
@@ -146,6 +146,7 @@ class Group:
 
     def _build(self, request: Build) -> list[Result]:
         results: list[Result] = []
+        of_modules = script.module_objects(libraries=False) if request.judges else {}
         distinct: dict[bytes, bytes] = {}  # equal descriptions then pickle as one
         # Unpickling a class resets its attributes, so do all of it before any env exists.
         makers = {}
@@ -166,7 +167,7 @@ class Group:
                     add_note(error, building.ONE_PER_PROCESS_HINT)
                 return [*results, Failure(member.env_id, "construction", error)]
             results.append(distinct.setdefault(data, data))
-            if request.judges and (doubt := _doubt_about(member.env)):
+            if request.judges and (doubt := _doubt_about(member.env, of_modules)):
                 return [*results, doubt]
         obstacle = self._host.factories and self._host.factories.obstacle()
         return [*results, obstacle] if obstacle else results
@@ -266,11 +267,11 @@ class Group:
             progress.show()
 
 
-def _doubt_about(env: object) -> Doubt | None:
+def _doubt_about(env: object, of_modules: Container[int]) -> Doubt | None:
     layers = building.layers_of(env, beneath_hooks=True) or [env]
     if getattr(env, "render_mode", None) == "human":
         return Doubt("", 'render_mode="human" needs a window for each', "")
-    return doubt_about(layers)
+    return doubt_about(layers, of_modules)
 
 
 def set_reset_options(

@@ -8,13 +8,17 @@ function from elsewhere.
 from __future__ import annotations
 
 import contextlib
+import enum
 import gc
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from pathlib import PurePath
 from typing import Final
 
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Space
 from gymnasium.vector import SyncVectorEnv
 
 from shmvec._data.messages import Doubt
@@ -53,10 +57,14 @@ LISTED: Final = (
 _OWN_PACKAGES = {name.partition(".")[0] for name in LISTED} | {"Box2D", "mujoco", "numpy", "pygame"}
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), EnvSpec})  # a spec only describes
 _CONTAINERS = frozenset({list, tuple, dict})
+_ONLY_READ = (*_CONTAINERS, np.ndarray, np.generic, Space, enum.Enum, PurePath)  # by listed code
 
 
-def doubt_about(layers: Sequence[object]) -> Doubt | None:
-    """Return why the first of an env's layers that is not known to be self-contained is not."""
+def doubt_about(layers: Sequence[object], of_modules: Container[int] = ()) -> Doubt | None:
+    """Return why the first of an env's layers that is not known to be self-contained is not.
+
+    `of_modules` has the `id` of each object that all envs of a process can reach.
+    """
     seen = set(map(id, layers))
     seen.update(id(x.env_fns) for x in layers if type(x) is SyncVectorEnv)  # they run no more
     for layer in layers:
@@ -71,7 +79,7 @@ def doubt_about(layers: Sequence[object]) -> Doubt | None:
                 f"If it is, add `self_contained = True` to the class {name}, or pass "
                 "self_contained=True. shmvec.check can tell.",
             )
-        if (code := _patch_of(kind, seen) or _foreign_code_in(layer, seen)) is not None:
+        if (code := _patch_of(kind, seen) or _foreign_code_in(layer, seen, of_modules)) is not None:
             return Doubt(
                 name,
                 f"{name} holds {code}, which is not known to be self-contained",
@@ -103,7 +111,7 @@ def _patch_of(kind: type, seen: set[int]) -> str | None:
     return None
 
 
-def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
+def _foreign_code_in(layer: object, seen: set[int], of_modules: Container[int]) -> str | None:
     """Others' data does not count, as a wrapper may keep what an env returns.
 
     It does not use `vars`, which gives the layer a real dict, and so slows each of its steps.
@@ -115,6 +123,8 @@ def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
         if kind in _ATOMS or id(found) in seen or issubclass(kind, types.ModuleType):
             continue
         seen.add(id(found))
+        if id(found) in of_modules and not (callable(found) or issubclass(kind, _ONLY_READ)):
+            return f"a module's {kind.__name__}"
         if kind not in _CONTAINERS and _is_foreign(found):
             if callable(found):
                 return _name_of(found)

@@ -70,6 +70,9 @@ def _plain(values: Any) -> dict[str, object]:
 # By module: how to read its settings, and how to set them.
 _LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
     "sys": (lambda x: x.getrecursionlimit(), lambda x, limit: x.setrecursionlimit(limit)),
+    "csv": (lambda x: x.field_size_limit(), lambda x, limit: x.field_size_limit(limit)),
+    "locale": (lambda x: x.setlocale(x.LC_ALL), lambda x, name: x.setlocale(x.LC_ALL, name)),
+    "tempfile": (lambda x: x.tempdir, lambda x, folder: setattr(x, "tempdir", folder)),
     "decimal": (lambda x: x.getcontext(), lambda x, context: x.setcontext(context)),
     "numpy": (lambda x: (x.geterr(), x.get_printoptions()), _set_numpy),
     "mujoco": (_callbacks_of_mujoco, _set_mujoco),

@@ -6,11 +6,13 @@ modules. The template is then like a fork of the caller. What cannot travel is n
 
 from __future__ import annotations
 
+import contextvars
 import enum
 import importlib
 import io
 import signal
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -171,7 +173,11 @@ def _outline(value: object, depth: int = 0) -> object:
     ):
         return id(value), "of one process"
     parts: Iterable[object] = ()
-    if isinstance(value, dict | list | tuple) and depth < 3:
+    if isinstance(value, contextvars.ContextVar):
+        parts = [value.get(None)]
+    elif isinstance(value, threading.local):
+        parts = vars(value).values()
+    elif isinstance(value, dict | list | tuple) and depth < 3:
         parts = value.values() if isinstance(value, dict) else value
     elif (is_users_class(kind) or kind.__name__.endswith("Namespace")) and depth < 3:
         parts = (state_of(value)[0] or {}).values()

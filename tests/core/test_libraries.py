@@ -170,6 +170,24 @@ def test_a_librarys_object_stays_itself_where_a_factory_holds_it(state):
     assert first_seen(make) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("read", ["level.get()", "local.level"])
+def test_a_value_for_one_thread_in_an_own_module_is_not_lost(read):
+    Path("mine.py").write_text(
+        "import contextvars, threading\nlevel = contextvars.ContextVar('level', default=0)\n"
+        "local = threading.local()\nlocal.level = 0"
+    )
+    code = f"""
+    import mine, shmvec, threading, time, warnings
+    from tests.envs import Counter
+    warnings.simplefilter("ignore")
+    threading.Thread(target=time.sleep, args=(99,), daemon=True).start()
+    mine.level.set(3)
+    mine.local.level = 3
+    print(*shmvec.AsyncVectorEnv([lambda: Counter(mine.{read})]).get_attr("name"))"""
+    assert scripts.output_of(code) == "3"
+
+
 def test_state_outside_python_is_forked_without_a_warning(state, caplog):
     import native
 

@@ -28,6 +28,7 @@ from tests.envs import KILL, RAISE, Counter, Faulty
 CORES = usable_cores()
 N = 2 * CORES
 ZEROS = np.zeros(N, int)
+GENERATOR = np.random.default_rng(0)
 _steps = 0
 
 
@@ -92,6 +93,12 @@ def with_a_c_function():
     return env
 
 
+def with_a_modules_generator():
+    env = cartpole()
+    env.np_random = GENERATOR
+    return env
+
+
 def shaped(function):
     return lambda: gymnasium.wrappers.TransformReward(cartpole(), function)
 
@@ -124,6 +131,7 @@ APART = {
     "a partial": (shaped(functools.partial(lambda reward: -reward)), {}),
     "an object": (shaped(Scale()), {}),
     "a C function": (with_a_c_function, {}),
+    "a module's generator": (with_a_modules_generator, {}),
     "a replaced method": (patched, {}),
     "a window": (lambda: gymnasium.make("CartPole-v1", render_mode="human"), {}),
     "on the user's word": (cartpole, {"self_contained": False}),
