@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
-import resource
 import zlib
 from collections.abc import Container
 
@@ -82,6 +81,8 @@ class BlobReader:
 
     def _is_mappable(self, size: int) -> bool:
         """A file in memory needs no folder, but `ulimit -f` bounds it like any other."""
+        import resource  # not at the top: Windows lacks it
+
         limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
         fits = limit == resource.RLIM_INFINITY or self._end + size <= limit
         return size >= _MAPPED_BYTES and fits and hasattr(os, "memfd_create")
