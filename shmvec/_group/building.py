@@ -58,7 +58,7 @@ def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
 def build(make: Callable[[], Any], cores: dict[int, Any]) -> Any:
     """Return a new env whose core is none of the group's `cores`, and add it to those."""
     env = make()
-    if not (hasattr(env, "step") and hasattr(env, "reset")):
+    if not _is_env(env):
         raise TypeError(f"a factory must return an env, but one returned {env!r}")
     claim = [core_of(env)]  # of this call alone, as other threads may be building too
     if cores.setdefault(id(claim[0]), claim) is claim:
@@ -96,7 +96,7 @@ def layers_of(env: object, beneath_hooks: bool = False) -> list[Any]:
     found, waiting = {}, [env]
     while waiting:
         layer = waiting.pop()
-        if id(layer) in found or not all(hasattr(type(layer), x) for x in ("step", "reset")):
+        if id(layer) in found or not _is_env(layer):
             continue
         found[id(layer)] = layer
         for name in () if has_hooks(layer) and not beneath_hooks else _LINKS:
@@ -106,6 +106,13 @@ def layers_of(env: object, beneath_hooks: bool = False) -> list[Any]:
                 continue
             waiting += reversed(inner) if type(inner) is list else [inner]
     return list(found.values())
+
+
+def _is_env(found: object) -> bool:
+    """Its class may lack the methods, as a proxy's does."""
+    with contextlib.suppress(Exception):  # a dict with attribute access may raise KeyError
+        return not isinstance(found, type) and hasattr(found, "step") and hasattr(found, "reset")
+    return False
 
 
 def core_of(env: Any) -> Any:

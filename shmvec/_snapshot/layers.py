@@ -19,13 +19,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from gymnasium.wrappers import PassiveEnvChecker
 
 from shmvec._data.faithful import is_users_class, state_of, tie_to_other_processes
 from shmvec._data.trees import Array
 from shmvec._errors import SnapshotError, from_signal_handler
 from shmvec._group.awaiting import blocking
 from shmvec._group.building import has_hooks
-from shmvec._snapshot import code, files, format_1, names, views
+from shmvec._snapshot import code, files, format_1, names, renderers, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.pickler import Loading, StatePickler
 from shmvec._snapshot.reseeding import make_generator
@@ -153,6 +154,14 @@ def load(
             awaited(layer.load_state(saved[at][""]))
         elif not has_hooks(layer) or saved[at]:
             set_attributes(layer, saved[at], are_all)
+        if type(layer) is PassiveEnvChecker and layer.checked_reset:
+            _end_checks(layer)
+
+
+def _end_checks(checker: Any) -> None:
+    """They compare the first steps with the reset, which an earlier Gymnasium did not keep."""
+    if getattr(checker, "_previous_data", ()) is None:
+        checker.checked_step = checker.checked_data_reuse = True
 
 
 def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
@@ -174,8 +183,8 @@ def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
             continue
         if type(value) in _LOCKS and type(old) is type(value):  # a thread may be waiting for it
             continue
-        if type(old).__name__ == "MujocoRenderer":
-            live[name].close()
+        if renderers.is_renderer(old):
+            renderers.close(old)
         value = None if value is Stays else value  # a blank layer has nothing that could stay
         if space is None or name in slots:
             object.__setattr__(layer, name, value)

@@ -35,6 +35,7 @@ HELPERS: Final = {
     "holder of output": "shmvec._snapshot.files:_holder",
     "csv writer": "shmvec._snapshot.files:_csv_writer",
     "mapped file": "shmvec._snapshot.files:_mapped",
+    "viewers": "shmvec._snapshot.renderers:Viewers",
     "stays": "shmvec._snapshot.layers:Stays",
     "blobs": "shmvec._snapshot.pickler:_inner_blobs",
     "pcg64": "shmvec._snapshot.pickler:_pcg64",

@@ -25,7 +25,7 @@ from shmvec._data.faithful import FaithfulPickler, Memory, state_of
 from shmvec._data.trees import Array, is_tensor
 from shmvec._errors import SnapshotError
 from shmvec._inherit.array_file import LARGE_BYTES
-from shmvec._snapshot import code, constants, files, names, views
+from shmvec._snapshot import code, constants, files, names, renderers, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.holdings import Holdings
 from shmvec._snapshot.reseeding import make_generator
@@ -207,9 +207,8 @@ class StatePickler(FaithfulPickler):
             return object.__new__, (kind,), names.own_state(obj), None, None, names.set_own_state
         elif names.own_attributes(kind):
             raise TypeError(f"it is a {kind.__name__} that is none of the saved layers")
-        elif kind.__name__ == "MujocoRenderer":  # its windows are made again when needed
-            state = vars(obj) | {"viewer": None, "_viewers": {}}
-            return object.__new__, (kind,), state, None, None, pickling.set_attributes
+        elif renderers.is_renderer(obj):
+            return renderers.reduce(obj)
         elif kind.__name__ == "Surface" and _package_of(kind) == "pygame":
             return _reduce_surface(obj)
         return files.reduce(obj, self._live)

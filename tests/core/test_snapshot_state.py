@@ -526,6 +526,44 @@ def test_a_subclass_of_our_wrappers_keeps_its_own_attributes():
     assert_resumes(lambda: Scaled(wrappers.NormalizeObservation(make())))
 
 
+class Proxy:
+    def __init__(self):
+        self.inner = Counter()
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+def test_an_env_whose_class_has_no_step():
+    assert_refused(pool(Proxy), "Proxy is not known")
+    assert_resumes(pool(Proxy, self_contained=True))
+
+
+class OfAnEarlierGymnasium(gymnasium.Wrapper):
+    self_contained = True
+
+    def forget(self):
+        """Gymnasium 1.1 saves neither, so they stay as a new checker has them."""
+        self.env.checked_data_reuse, self.env._previous_data = False, None
+
+
+@pytest.mark.parametrize("steps", range(3))
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_gymnasiums_checker_goes_on(steps, is_earlier):
+    make = pool(lambda: OfAnEarlierGymnasium(gymnasium.wrappers.PassiveEnvChecker(Counter())))
+    with make() as envs, make() as other:
+        envs.reset(seed=0)
+        for _ in range(steps):
+            rewards(envs)
+        state, future = envs.snapshot(check=False), [envs.step([0]) for _ in range(3)]
+        if is_earlier:
+            envs.restore(state)
+            envs.call("forget")
+            state = envs.snapshot(check=False)
+        other.restore(state)
+        assert_same([other.step([0]) for _ in range(3)], future)
+
+
 # Limits
 
 

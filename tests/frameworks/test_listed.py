@@ -165,14 +165,45 @@ def test_each_wrapper_has_a_proof(entry):
     assert not listed.unproved_classes(entry, PROOFS[entry] + core.PROOFS.get(entry, []))
 
 
-@pytest.mark.xfail(reason="a snapshot takes the renderer's OpenGL context for foreign state")
-def test_mujoco_draws_its_own_frames():
-    code = """
-    from tests import listed
-    factories = listed.copies("Hopper-v5", count=2, render_mode="rgb_array", width=32, height=32)
-    listed.prove(listed.Proof("drawn", factories, renders=True))"""
+def run_with_opengl(code):
     done = scripts.python("-c", textwrap.dedent(code), MUJOCO_GL="egl")
     assert done.returncode == 0, done.stderr
+
+
+def test_mujoco_draws_its_own_frames():
+    run_with_opengl("""
+    from functools import partial
+    import shmvec
+    from gymnasium.wrappers import AddRenderObservation
+    from tests import listed
+    def seeded(env):  # the next wrapper resets it, and the camera is aimed at that state
+        env.reset(seed=0)
+        return env
+    options = dict(count=2, render_mode="rgb_array", width=32, height=32)
+    observed = listed.copies("Reacher-v5", seeded, AddRenderObservation, **options)
+    listed.prove(listed.Proof("drawn", listed.copies("Hopper-v5", **options), renders=True))
+    # Not against Gymnasium's pool, which would draw here and then fork.
+    listed.prove(listed.Proof("observed", observed, partial(shmvec.AsyncVectorEnv)))""")
+
+
+def test_mujocos_cameras_come_back():
+    run_with_opengl("""
+    import numpy as np, shmvec
+    from tests.compare import assert_same
+    def pool():
+        options = dict(render_mode="rgb_array", width=32, height=32)
+        return shmvec.make_vec("Reacher-v5", 2, num_workers=1, **options)
+    with pool() as envs, pool() as other:
+        envs.reset(seed=0)
+        envs.render()
+        envs.reset(seed=5)
+        state, frames = envs.snapshot(), envs.render()
+        for _ in range(2):  # before it has drawn, and after
+            other.restore(state)
+            other.restore(other.snapshot())
+            assert_same(other.render(), frames)
+        other.restore(other.snapshot([0]), [0])  # its neighbour drew last
+        assert_same(other.render(), frames)""")
 
 
 def sb3_pool(function, name, **options):
