@@ -72,7 +72,7 @@ def reduce_function(
     space, home = function.__globals__, space_of(module)
     own = {}
     if space is not home:
-        used = sorted(_globals_in(code) & space.keys())
+        used = sorted(globals_in(code) & space.keys())
         own = {x: space[x] for x in used if x not in home or not _is_same(space[x], home[x])}
     private = spaces.setdefault(id(space), Globals(module)) if own else None
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -139,7 +139,7 @@ def _parameters(code: types.CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_in(code: types.CodeType) -> frozenset[str]:
+def globals_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(name for each in codes_in(code) for name in names_in(each, "LOAD_"))
 
 
@@ -161,7 +161,7 @@ def with_scripts_code(records: dict[Key, Record]) -> tuple[dict[Key, Record], se
     for key in keys:
         code = _code_for(key, records[key], index)
         found[key] = _by_value(code)
-        needed |= {*_globals_in(code), records[key].get("name", "")}
+        needed |= {*globals_in(code), records[key].get("name", "")}
     return found, needed
 
 

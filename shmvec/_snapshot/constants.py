@@ -23,10 +23,13 @@ _DEEPEST, _LONGEST = 4, 10_000
 def named_by(classes: tuple[type, ...]) -> dict[int, Way]:
     """Return, by `id`, the objects of the user's that lie in the globals that these classes use."""
     survey = Survey([each for each in classes if faithful.is_users_class(each)])
+    # Not any word: `self.sim` may be what a factory took from a global `sim`, which is state.
+    in_script = {cls.__name__ for cls in survey.classes}
+    in_script.update(*(code.globals_in(each.__code__) for each in survey.script_functions))
     found: dict[int, Way] = {}
     for module in ["__main__", *survey.own_modules] if survey.words else ():
-        space = code.space_of(module)
-        for name in sorted(survey.words & space.keys()):
+        space, used = code.space_of(module), in_script if module == "__main__" else survey.words
+        for name in sorted(used & space.keys()):
             found = dict(_within(space[name], (module, name))) | found
     return found
 

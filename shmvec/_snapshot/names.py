@@ -40,6 +40,8 @@ HELPERS: Final = {
     "blobs": "shmvec._snapshot.pickler:_inner_blobs",
     "pcg64": "shmvec._snapshot.pickler:_pcg64",
     "surface": "shmvec._snapshot.pickler:_surface",
+    "container": "shmvec._snapshot.pickler:_container",
+    "fill container": "shmvec._snapshot.pickler:_fill_container",
     "set state and attributes": "shmvec._snapshot.pickler:_set_both",
     "view of objects": "shmvec._snapshot.views:_of_objects",
     "set state": "shmvec._snapshot.names:set_own_state",

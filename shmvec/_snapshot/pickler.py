@@ -5,6 +5,7 @@ Code, a module's objects and the layers themselves go by name. Large arrays go t
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copyreg
 import enum
@@ -35,6 +36,7 @@ _CODE = (type, types.FunctionType)
 _HOOKS = frozenset({"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"})
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _COPIED_VIEWS = (memoryview, *weakref.ProxyTypes)
+_CONTAINERS = (collections.OrderedDict, collections.defaultdict, collections.deque, dict, list, set)
 _LOADING = object()  # unpickles as the `Loading`
 
 
@@ -311,17 +313,50 @@ def _has_own_hooks(kind: type, packages: frozenset[str]) -> bool:
 
 def _with_attributes(obj: object) -> Any:
     """Return an object's own reduction, with its attributes on top. A compiled base drops them."""
+    kind = type(obj)
+    base = next((cls for cls in kind.__mro__ if cls in _CONTAINERS), None)
+    if base and kind.__new__ is base.__new__:
+        state = base, _contents(obj, base), state_of(obj)
+        return _container, (kind, base), state, None, None, _fill_container
     reduced = obj.__reduce_ex__(4)
     if isinstance(reduced, str) or len(reduced) > 5:
         return reduced
-    make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    return make, arguments, (state, state_of(obj)), items, pairs, _set_both
+    make, arguments, own, items, pairs = (*reduced, None, None, None)[:5]
+    return make, arguments, (own, state_of(obj)), items, pairs, _set_both
 
 
 def _set_both(obj: Any, states: tuple[object, object]) -> None:
     if states[0] is not None and hasattr(type(obj), "__setstate__"):
         obj.__setstate__(states[0])
     pickling.set_attributes(obj, states[1])
+
+
+def _contents(obj: Any, base: Any) -> tuple[list[object], object]:
+    """Return a container's items, and the one setting that its base may have."""
+    items = list(base.items(obj) if issubclass(base, dict) else base.__iter__(obj))
+    if base is collections.deque:
+        return items, obj.maxlen
+    return items, obj.default_factory if base is collections.defaultdict else None
+
+
+def _container(kind: type, base: Any) -> object:
+    return base.__new__(kind)
+
+
+def _fill_container(obj: Any, state: tuple[Any, ...]) -> None:
+    """Only by its base's methods, as its own may take other arguments, or change the items."""
+    base, (items, setting), attributes = state
+    if base is collections.defaultdict:
+        base.__init__(obj, setting)
+    if issubclass(base, dict):
+        for key, value in items:
+            base.__setitem__(obj, key, value)
+    else:
+        base.__init__(obj, *([items, setting] if base is collections.deque else [items]))
+    if attributes[0] is obj:  # a dict whose items are its attributes
+        object.__setattr__(obj, "__dict__", obj)
+    else:
+        pickling.set_attributes(obj, attributes)
 
 
 def _view(array: Array, region: views.Region) -> tuple[Any, ...]:

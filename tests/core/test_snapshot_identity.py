@@ -43,6 +43,30 @@ def test_constants_come_back_as_themselves_even_in_a_corrected_script(context):
         assert scripts.output_of(TILES, context, names) == "True True food food"
 
 
+def test_what_a_factory_took_from_the_script_is_each_envs_own():
+    code = """
+    import shmvec
+    from tests.envs import Counter
+    class Sim:
+        pass
+    class Env(Counter):
+        self_contained = True
+        def __init__(self, sim):
+            super().__init__()
+            self.sim = sim
+        def tick(self):
+            self.sim.time += 1
+            return self.sim.time
+    sim = Sim()
+    sim.time = 0
+    apart, together = (shmvec.AsyncVectorEnv([lambda: Env(sim)] * 2, num_workers=n) for n in (2, 1))
+    with apart, together:
+        apart.reset()
+        together.restore(apart.snapshot())
+        print(*together.call("tick"))"""
+    assert scripts.output_of(code) == "1 1"
+
+
 def test_a_record_stays_a_view_of_its_table():
     def make():
         table = np.zeros(3, [("x", "f8"), ("y", "i4")])

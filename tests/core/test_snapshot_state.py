@@ -564,6 +564,44 @@ def test_gymnasiums_checker_goes_on(steps, is_earlier):
         assert_same([other.step([0]) for _ in range(3)], future)
 
 
+class Dotted(dict):
+    def __init__(self):
+        super().__init__(count=0)
+        self.__dict__ = self
+
+
+class Window(collections.deque):
+    def __init__(self):
+        super().__init__([0], maxlen=3)
+
+
+class Halving(collections.OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value / 2)
+
+
+def add_one(mapping):
+    mapping[len(mapping)] = 1
+    return sum(mapping.values())
+
+
+def count_both_ways(dotted):
+    dotted["count"] += 1
+    return dotted.count
+
+
+def slide(window):
+    window.append(window[-1] + 1)
+    return sum(window)
+
+
+@pytest.mark.parametrize(
+    ("make", "use"), [(Dotted, count_both_ways), (Window, slide), (Halving, add_one)]
+)
+def test_a_subclass_of_a_container(make, use):
+    assert_resumes(holding(make, use))
+
+
 # Limits
 
 
