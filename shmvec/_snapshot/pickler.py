@@ -34,7 +34,7 @@ from shmvec._snapshot.reseeding import make_generator
 _ATOMS = frozenset({int, float, bool, type(None), str, tuple})
 _CODE = (type, types.FunctionType)
 _HOOKS = frozenset({"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"})
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.SeedSequence, random.Random)
 _COPIED_VIEWS = (memoryview, *weakref.ProxyTypes)
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, collections.deque, dict, list, set)
 _LOADING = object()  # unpickles as the `Loading`

@@ -84,6 +84,8 @@ def _restarter(obj: object) -> Any:
     kind = type(obj)
     if issubclass(kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator):
         return _restart_numpys
+    if kind is np.random.SeedSequence:
+        return _restart_sequence
     if issubclass(kind, random.Random):
         return lambda obj, seed: obj.seed(_number(seed))
     if issubclass(kind, getattr(sys.modules.get("torch"), "Generator", ())):
@@ -100,6 +102,12 @@ def _restart_numpys(generator: Any, seed: np.random.SeedSequence) -> None:
 
 def _take_over(bits: Any, new: Any) -> None:
     bits.__setstate__(new.__getstate__())  # unlike `state`, with what `spawn` starts from
+    if bits.seed_seq is not new.seed_seq and type(bits.seed_seq) is np.random.SeedSequence:
+        _restart_sequence(bits.seed_seq, new.seed_seq)  # but not before numpy 2
+
+
+def _restart_sequence(sequence: Any, seed: np.random.SeedSequence) -> None:
+    sequence.__init__(**seed.state)
 
 
 def _number(seed: np.random.SeedSequence) -> int:

@@ -564,6 +564,20 @@ def test_gymnasiums_checker_goes_on(steps, is_earlier):
         assert_same([other.step([0]) for _ in range(3)], future)
 
 
+@pytest.mark.parametrize("kind", [np.random.SeedSequence, np.random.default_rng])
+def test_a_seed_reaches_what_is_spawned_later(kind):
+    def use(held):
+        return np.random.default_rng(held.spawn(1)[0]).random()
+
+    with holding(partial(kind, 0), use, 2)() as envs:
+        envs.reset(seed=0)
+        state, drawn = envs.snapshot([0]), []
+        for seed in (1, 1, 5):
+            envs.restore(state, seed=seed)
+            drawn += rewards(envs).tolist()
+    assert drawn[:2] == drawn[2:4] and len(set(drawn)) == 4
+
+
 class Dotted(dict):
     def __init__(self):
         super().__init__(count=0)
