@@ -268,7 +268,7 @@ class Group:
 
 
 def _doubt_about(env: object, of_modules: Container[int]) -> Doubt | None:
-    layers = building.layers_of(env, beneath_hooks=True) or [env]
+    layers = building.layers_of(env, beneath_hooks=True)
     if getattr(env, "render_mode", None) == "human":
         return Doubt("", 'render_mode="human" needs a window for each', "")
     return doubt_about(layers, of_modules)

@@ -104,9 +104,10 @@ ATTRIBUTES: Final[dict[str, tuple[dict[str, str], str]]] = {
 def fields(old: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a `Snapshot`."""
     for env in old["envs"]:
-        env["recipe"], env["is new"] = _recipe(env["recipe"]), False
+        stack = env["kind"]["stack of wrappers and env"]
+        # It did not count a proxy or what that wraps as layers, but saved them as an attribute.
+        env["recipe"], env["is new"] = _recipe(env["recipe"]) | {"count": len(stack) or None}, False
         if old["pool"]["kind of pool"] != "env":  # the first was our own, around a shard or a game
-            stack = env["kind"]["stack of wrappers and env"]
             env["kind"] = env["kind"] | {"stack of wrappers and env": stack[1:]}
     for wrapper in old["wrappers"]:
         wrapper["recipe"] = _recipe(wrapper["recipe"])

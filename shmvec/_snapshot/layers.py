@@ -26,7 +26,7 @@ from shmvec._data.trees import Array
 from shmvec._errors import SnapshotError, from_signal_handler
 from shmvec._group.awaiting import blocking
 from shmvec._group.building import has_hooks
-from shmvec._snapshot import code, files, format_1, names, renderers, views
+from shmvec._snapshot import code, files, format_1, names, renderers, sets, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.pickler import Loading, StatePickler
 from shmvec._snapshot.reseeding import make_generator
@@ -129,13 +129,14 @@ def read(
     Those are the `live` ones, and a blank one for each inner env that is not there at present.
     """
     is_old = recipe["format"] == 1
-    layers = list(live)
+    layers = list(live)[: recipe.get("count")]
     loading = (format_1.OldLoading if is_old else Loading)(layers, [*live, *others], reader)
     if not is_old:
         layers = [_layer_for(name, live[at:], loading) for at, name in enumerate(recipe["layers"])]
     loading.layers = [*layers, *others]
     file = io.BytesIO(b"".join(map(reader.get, recipe["pieces"])))
-    found = list(iter(loading.unpickler(file).load, None))
+    # A list is no entry, and has done its work by being read.
+    found = [x for x in iter(loading.unpickler(file).load, None) if type(x) is not list]
     return layers, [Entry(*each) for each in (format_1.entries(found, layers) if is_old else found)]
 
 
@@ -281,6 +282,9 @@ def _pieces(
             file.truncate()
         else:
             if regions or not (regions := _regions(pickler, borrowed, layers)):
+                if pickler.sets:
+                    pickler.dump(list(map(sets.Order, pickler.sets.values())))
+                    pieces[-1] += file.getvalue()
                 return pieces
 
 

@@ -31,6 +31,7 @@ HELPERS: Final = {
     "fill function": "shmvec._snapshot.code:_fill_function",
     "globals": "shmvec._snapshot.code:_private_globals",
     "constant": "shmvec._snapshot.constants:_constant",
+    "arrange a set": "shmvec._snapshot.sets:_arrange",
     "output": "shmvec._snapshot.files:_output",
     "holder of output": "shmvec._snapshot.files:_holder",
     "csv writer": "shmvec._snapshot.files:_csv_writer",

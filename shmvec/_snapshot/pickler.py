@@ -17,6 +17,7 @@ import sys
 import types
 import weakref
 from collections.abc import Container, Sequence
+from collections.abc import Set as AbstractSet
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,7 @@ class StatePickler(FaithfulPickler):
         self._detached: list[Array] = []  # views that were saved without their base
         self._may_overlap = False
         self.borrowed: list[Array] = []  # arrays whose memory is no array's
+        self.sets: dict[int, AbstractSet[object]] = {}  # those that it has saved, by `id`
         self.is_hooks_state = False
         self.bypassed: set[type] = set()  # classes whose hooks were not used
 
@@ -92,6 +94,8 @@ class StatePickler(FaithfulPickler):
             with contextlib.suppress(KeyError):
                 if _attribute(*home) is obj:
                     return "attribute", *home, kind.__name__
+        if issubclass(kind, set | frozenset):  # `reducer_override` is not asked about these
+            self.sets[id(obj)] = obj
         is_sentinel = kind is not types.BuiltinFunctionType and faithful.is_sentinel(obj)
         return self._home_of_sentinel(obj) if is_sentinel else None
 

@@ -6,7 +6,7 @@ import itertools
 import numbers
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from shmvec._data import pickling, script
 from shmvec._data.messages import Entropy, Revive
@@ -20,6 +20,7 @@ from shmvec._snapshot import code, envs
 from shmvec._snapshot.blobs import Blobs
 from shmvec._snapshot.stored import Snapshot
 
+_STACK = "stack of wrappers and env"
 _BOUNDS = ("low", "high", "n", "start", "nvec", "min_length", "max_length")
 
 
@@ -73,6 +74,8 @@ def require_fit(
     kinds = _kinds(pool.descriptions)
     for env_id, saved in zip(env_ids, itertools.cycle(snapshot.envs)):
         for name, value in kinds[env_id].items():
+            if name == _STACK and (count := saved["recipe"].get("count")):
+                value = cast(list[str], value)[: count - (facts["kind of pool"] != "env")]
             if saved["kind"][name] != value:
                 raise SnapshotError(
                     f"the snapshot's {name} is {saved['kind'][name]}, but env {env_id} has {value}"
@@ -152,7 +155,7 @@ def _kinds(descriptions: list[Description]) -> list[dict[str, object]]:
         id(each): {
             "observation space": _outline(each.observation_space),
             "action space": _outline(each.action_space),
-            "stack of wrappers and env": list(each.layers[is_shard(each) :]),
+            _STACK: list(each.layers[is_shard(each) :]),
             "number of rows": getattr(each.metadata, "size", 1),
         }
         for each in {id(each): each for each in descriptions}.values()

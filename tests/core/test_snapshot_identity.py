@@ -1,5 +1,6 @@
 """What an env tells apart by identity, or reaches through another object, stays so."""
 
+import random
 import weakref
 
 import numpy as np
@@ -85,3 +86,17 @@ class Node:
 
 def test_a_weak_proxy_is_refused():
     assert_refused(holding(lambda: (node := Node(), weakref.proxy(node)), len), "copy")
+
+
+@pytest.mark.parametrize("size", [3, 40, 3000])
+@pytest.mark.parametrize("item", [int, lambda at: (at % 7, at // 7)], ids=["numbers", "cells"])
+def test_a_set_keeps_its_order_through_later_changes(size, item):
+    def use(held):
+        free, dice = held
+        for _ in range(size):
+            free.add(item(dice.randrange(8 * size)))
+            free.discard(item(dice.randrange(8 * size)))
+        taken = free.pop(), dice.choice([None, *free]), *free
+        return hash(tuple(filter(None, taken))) % 10**9
+
+    assert_resumes(holding(lambda: ({item(8 * size)}, random.Random(0)), use))

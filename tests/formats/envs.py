@@ -89,6 +89,19 @@ class Forwarding:
         return getattr(self.inner, name)
 
 
+class Proxying(Unknown):
+    """Draws from an inner env behind a proxy, and keeps a set."""
+
+    def __init__(self):
+        super().__init__()
+        self.env, self.drawn = Forwarding(Walk()), set()
+        self.env.reset(seed=0)
+
+    def draw(self):
+        self.drawn.add(self.env.draw())
+        return self.env.draw() + len(self.drawn)
+
+
 @dataclasses.dataclass(slots=True)
 class Slotted:
     count: int

@@ -287,6 +287,7 @@ SCENARIOS = {
     "global-generators": Scenario(partial(pool, kinds.GlobalDraws, num_workers=1)),
     "views-and-locks": Scenario(partial(pool, kinds.Holder)),
     "closures": Scenario(partial(pool, kinds.Closures), tied_to=("python",)),
+    "proxy": Scenario(partial(pool, kinds.Proxying)),
     "hooks": Scenario(partial(pool, kinds.Hooked), with_settings),
     "replayable": Scenario(partial(pool, replayable), with_a_bonus),
     "replayable-reseeded": Scenario(partial(pool, replayable), after_a_seeded_restore),
