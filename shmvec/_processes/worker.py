@@ -149,7 +149,8 @@ def _close_when_nudged(
         if os.getpid() == pid and is_ending():
             block.status[CLOSE_BEGAN] = block.status[CLOSE_BEGAN] or progress.this_moment()
             group.close(_WHEN_NUDGED)
-            if any(x.is_alive() and not x.daemon for x in threading.enumerate()[1:]):
+            has_threads = any(x.is_alive() and not x.daemon for x in threading.enumerate()[1:])
+            if has_threads and not any(block.states):
                 block.states[:] = bytes([activity.OPEN]) * len(block.states)  # so that it is named
             own.flush_streams()
             os._exit(0)
