@@ -10,6 +10,10 @@ INSTALL := pip install -q --no-compile
 # With a skipped framework as a failure, and on loopback alone, for Ray's sake.
 STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tests.isolated
 FRAMEWORK_TESTS := tests/frameworks --ignore=tests/frameworks/test_ding.py
+# These do not depend on the core. They run with the rest, and so not again on the twin.
+NOT_CORE := $(patsubst %,tests/core/test_%.py,libraries listed snapshot_code)
+CORE_TESTS := tests/core $(NOT_CORE:%=--ignore=%)
+OTHER_TESTS := $(NOT_CORE) tests/formats tests/stress tests/wrappers $(wildcard tests/test_*.py)
 IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 
 # Tests start many interpreters, and each would compile its imports again.
@@ -26,16 +30,16 @@ test: .venv/ready
 	$(BIN)/pytest -q -m 'alone and not slow' --ignore=tests/frameworks
 
 quick-core:
-	$(BIN)/pytest -q -m 'not alone and not slow' tests/core
+	$(BIN)/pytest -q -m 'not alone and not slow' $(CORE_TESTS)
 
 quick-rest:
-	$(BIN)/pytest -q -m 'not alone and not slow' --ignore=tests/core --ignore=tests/frameworks
+	$(BIN)/pytest -q -m 'not alone and not slow' $(OTHER_TESTS)
 
 test-twin: .venv/ready
 	SHMVEC_PURE=1 $(MAKE) --no-print-directory test
 
 twin-core:
-	SHMVEC_PURE=1 $(BIN)/pytest -q -m 'not alone and not slow' tests/core
+	SHMVEC_PURE=1 $(BIN)/pytest -q -m 'not alone and not slow' $(CORE_TESTS)
 
 test-sanitized: .venv/ready
 	$(BIN)/python -m tests.sanitized
