@@ -14,11 +14,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Final, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
-from shmvec._data.trees import Leaf, Tree, checked, walk
+from shmvec._data.trees import Leaf, Tree, checked
 from shmvec._errors import BadValueError
 from shmvec._vector.batch import HAS_FIRST_ROWS
 from shmvec._vector.peeking import has_everywhere, peek
@@ -155,10 +153,6 @@ def _checked(value: Any, leaf: Leaf, what: str) -> Any:
     if len(value) != leaf.shape[0]:
         raise BadValueError(f"{what} has {len(value)} rows; expected {leaf.shape[0]}")
     return tuple(value)
-
-
-def block_space(space: object, width: int) -> spaces.Space[Any]:
-    return spaces.Tuple(batch_space(leaf, width) for _, leaf in walk(space))
 
 
 def padded(leaf: Any, width: int) -> Any:
