@@ -26,6 +26,7 @@ from shmvec._bench.subjects import (
     standard_subjects,
     try_out,
 )
+from shmvec._data.messages import Doubt
 from shmvec._transport.machine import usable_cores
 
 _BUSY_SHARE = 0.25  # of our cores, taken by others
@@ -172,4 +173,4 @@ def _print_tuning(report: dict[str, Any]) -> None:
 def _print_doubts(report: dict[str, Any]) -> None:
     for doubt in report["not_known"]:
         if doubt["reason"] not in report["verdict"]:
-            print("{reason}. {cure}".format(**doubt))
+            print(Doubt(**doubt).in_full())

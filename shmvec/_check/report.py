@@ -51,9 +51,7 @@ def advice(
     if not doubts:
         return [*notes, "Every layer is known to be self-contained, so there is nothing to add."]
     notes.append("To let it share a process, and be saved by its attributes:")
-    # Each cure ends by pointing to this very check.
-    cures = (f"{x.reason}. {x.cure}".removesuffix(" shmvec.check can tell.") for x in doubts)
-    return notes + [f"- {cure}" for cure in cures]
+    return notes + [f"- {each.reason}. {each.cure}" for each in doubts]
 
 
 def _about(gain: Gain | str) -> str:

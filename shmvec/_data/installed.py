@@ -23,6 +23,14 @@ _INTERPRETERS_OWN = tuple(
 )
 
 
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def package_of_class(kind: type) -> str:
+    return package_of(str(getattr(kind, "__module__", "")))  # SWIG's have none
+
+
 @functools.cache
 def is_installed(file: str, module_name: str) -> bool:
     """Return whether a module belongs to the standard library or to an installed distribution.

@@ -98,7 +98,11 @@ class Doubt(NamedTuple):
     cure: str  # whole sentences
 
     def as_advice(self, verb: str = "has") -> str:
-        return f"Each env {verb} a process of its own, because {self.reason}. {self.cure}".rstrip()
+        return f"Each env {verb} a process of its own, because {self.in_full()}"
+
+    def in_full(self) -> str:
+        check = " shmvec.check can tell." if self.layer else ""
+        return f"{self.reason}. {self.cure}".rstrip() + check
 
 
 Result: TypeAlias = bytes | Failure | Doubt  # of one env; bytes are a pickle

@@ -7,6 +7,8 @@ has changed one of its globals since the pool began, it brings a set of its own 
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import pickle
 import signal
 import sys
@@ -71,6 +73,23 @@ def module_objects(
             if is_users and issubclass(type(value), type) and value.__module__ == module_name:
                 found |= {id(x): (module_name, (name, key)) for key, x in vars(value).items()}
     return found
+
+
+def users_objects() -> dict[int, tuple[str, tuple[str, ...]]]:
+    """Return those of the user's modules, as of the last import. So ask `holds` about each."""
+    return _users_objects(len(sys.modules), os.getpid())
+
+
+@functools.lru_cache(maxsize=1)
+def _users_objects(_modules: int, _process: int) -> dict[int, tuple[str, tuple[str, ...]]]:
+    return module_objects(libraries=False)
+
+
+def holds(home: tuple[str, tuple[str, ...]], obj: object) -> bool:
+    found = sys.modules.get(home[0])
+    for name in home[1]:
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is obj
 
 
 def set_function_state(function: Any, packed: tuple[Any, Any]) -> None:

@@ -27,6 +27,17 @@ def positions() -> tuple[object, bytes]:
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
+def mark_of(generator: object) -> bytes:
+    """Return something that changes with each draw. It is far quicker than asking for the state."""
+    start = object.__basicsize__
+    return ctypes.string_at(id(generator) + start, type(generator).__basicsize__ - start)
+
+
+def mark_of_globals() -> bytes:
+    numpy = np.random.mtrand
+    return mark_of(random._inst) + mark_of(numpy._rand) + mark_of(numpy.get_bit_generator())
+
+
 def seed_for(entropy: Entropy, env_id: int, rebuilds: int, with_torch: bool) -> None:
     """Seed the generators that are in place. torch's is one for the whole worker."""
     random.seed(_seed(entropy.python, env_id, rebuilds))

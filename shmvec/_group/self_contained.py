@@ -12,7 +12,7 @@ import enum
 import gc
 import sys
 import types
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Final
 
@@ -21,6 +21,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Space
 from gymnasium.vector import SyncVectorEnv
 
+from shmvec._data import script
 from shmvec._data.messages import Doubt
 
 # Modules and packages. Each entry has a test that compares it with a process for each env.
@@ -60,11 +61,8 @@ _CONTAINERS = frozenset({list, tuple, dict})
 _ONLY_READ = (*_CONTAINERS, np.ndarray, np.generic, Space, enum.Enum, PurePath)  # by listed code
 
 
-def doubt_about(layers: Sequence[object], of_modules: Container[int] = ()) -> Doubt | None:
-    """Return why the first of an env's layers that is not known to be self-contained is not.
-
-    `of_modules` has the `id` of each object that all envs of a process can reach.
-    """
+def doubt_about(layers: Sequence[object]) -> Doubt | None:
+    """Return why the first of an env's layers that is not known to be self-contained is not."""
     seen = set(map(id, layers))
     seen.update(id(x.env_fns) for x in layers if type(x) is SyncVectorEnv)  # they run no more
     for layer in layers:
@@ -77,13 +75,13 @@ def doubt_about(layers: Sequence[object], of_modules: Container[int] = ()) -> Do
                 name,
                 f"{name} is not known to be self-contained",
                 f"If it is, add `self_contained = True` to the class {name}, or pass "
-                "self_contained=True. shmvec.check can tell.",
+                "self_contained=True.",
             )
-        if (code := _patch_of(kind, seen) or _foreign_code_in(layer, seen, of_modules)) is not None:
+        if (code := _patch_of(kind, seen) or _foreign_code_in(layer, seen)) is not None:
             return Doubt(
                 name,
                 f"{name} holds {code}, which is not known to be self-contained",
-                "If it is, pass self_contained=True. shmvec.check can tell.",
+                "If it is, pass self_contained=True.",
             )
     return None
 
@@ -111,19 +109,20 @@ def _patch_of(kind: type, seen: set[int]) -> str | None:
     return None
 
 
-def _foreign_code_in(layer: object, seen: set[int], of_modules: Container[int]) -> str | None:
+def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
     """Others' data does not count, as a wrapper may keep what an env returns.
 
     It does not use `vars`, which gives the layer a real dict, and so slows each of its steps.
     """
-    waiting = gc.get_referents(layer)
+    waiting, homes = gc.get_referents(layer), script.users_objects()
     while waiting:
         found = waiting.pop()
         kind = type(found)
         if kind in _ATOMS or id(found) in seen or issubclass(kind, types.ModuleType):
             continue
         seen.add(id(found))
-        if id(found) in of_modules and not (callable(found) or issubclass(kind, _ONLY_READ)):
+        is_a_modules = id(found) in homes and script.holds(homes[id(found)], found)
+        if is_a_modules and not (callable(found) or issubclass(kind, _ONLY_READ)):
             return f"a module's {kind.__name__}"
         if kind not in _CONTAINERS and _is_foreign(found):
             if callable(found):

@@ -1,4 +1,4 @@
-"""Functions and classes go by name, so that a restore runs the code as it is now.
+"""Functions go by name, so that a restore runs the code as it is now.
 
 A function that no import can give, such as a lambda, is known by its `Key` in a pickle. A record
 beside the pickle has its name, and says which of that name's functions it was. Only the caller has
@@ -26,7 +26,7 @@ from shmvec._errors import SnapshotError
 from shmvec._inherit.survey import codes_in, names_in
 
 if TYPE_CHECKING:
-    from shmvec._snapshot.pickler import Loading
+    from shmvec._snapshot.loading import Loading
 
 Key: TypeAlias = tuple[str, str, int, str]  # the module, the bare name, the line and a digest
 Record: TypeAlias = dict[str, Any]
@@ -44,6 +44,18 @@ def space_of(module: str) -> dict[str, Any]:
 def look_up(space: dict[str, Any], name: str) -> object:
     first, *rest = name.split(".")
     return functools.reduce(lambda x, each: getattr(x, each, None), rest, space.get(first))
+
+
+def attribute(module: str, path: tuple[str, ...]) -> object:
+    found = space_of(module)[path[0]]
+    return vars(found)[path[1]] if path[1:] else found
+
+
+def all_classes() -> Iterator[type]:
+    waiting: list[type] = [object]
+    while waiting:  # the newest first
+        yield (cls := waiting.pop())
+        waiting += type.__subclasses__(cls)
 
 
 # Functions
@@ -82,31 +94,47 @@ def reduce_function(
         facts["__type_params__"] = function.__type_params__  # type: ignore[attr-defined, unused-ignore]
     with contextlib.suppress(NameError):  # a lazy hint may name what is not there
         facts["__annotations__"] = function.__annotations__
-    arguments = loading, key, function.__qualname__, _parameters(code), private, cells
+    is_global = look_up(home, function.__qualname__) is function
+    identity = function.__qualname__, is_global, _defaults(function)
+    arguments = loading, key, identity, _parameters(code), private, cells
     return _function, arguments, (loading, own, vars(function), facts), None, None, _fill_function
 
 
 def _function(
     loading: Loading,
     key: Key,
-    name: str,
+    identity: tuple[str, bool, str | None],
     parameters: tuple[str, ...],
     private: dict[str, Any] | None,
     cells: dict[str, types.CellType],
 ) -> types.FunctionType:
-    code, space = _code_for(key, loading.code[key]), private or space_of(key[0])
-    ready: Iterable[Any] = [] if private else [look_up(space, name)]
+    """One `def` can make many functions. Only the one that had its name is today's of that name."""
+    record, (name, is_global, defaults) = loading.code[key], identity
+    code, space = _code_for(key, record), private or space_of(key[0])
+    is_a_copy = defaults is not None and defaults == record.get("defaults")
+    ready = _with_code(code, [look_up(space, name)] * (not private and (is_global or is_a_copy)))
     fits = _parameters(code) == parameters and cells.keys() >= set(code.co_freevars)
-    if not fits:  # what it had captured is of no use, but the live env may have the new function
-        ready = [*ready, *loading.live.by_place.values()]
-    for each in ready:
-        if type(each) is types.FunctionType and each.__code__ == code:
-            loading.ready.add(id(each))
-            return each
+    if not (ready or fits):  # what it had captured is of no use, but the env may have the new one
+        ready = _with_code(code, loading.live.by_place.values())
+    if len(ready) == 1:
+        loading.ready.add(id(ready[0]))
+        return ready[0]
     if not fits:
         raise SnapshotError(f"the function {name} now takes or captures other variables")
     closure = tuple(cells[variable] for variable in code.co_freevars)
     return types.FunctionType(code, space, code.co_name, None, closure)
+
+
+def _with_code(code: types.CodeType, objects: Iterable[object]) -> list[types.FunctionType]:
+    return [x for x in objects if type(x) is types.FunctionType and x.__code__ == code]
+
+
+def _defaults(function: object) -> str | None:
+    """Return all that tells a function from others of its code, if that is plain."""
+    if type(function) is not types.FunctionType or function.__closure__ or vars(function):
+        return None
+    defaults = function.__defaults__, function.__kwdefaults__
+    return repr(defaults) if all(map(script.is_plain, defaults)) else None
 
 
 def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
@@ -151,7 +179,9 @@ def name_scripts_code(records: dict[Key, Record]) -> None:
     keys = [key for key, record in records.items() if key[0] == _SCRIPT and "code" in record]
     index = _index(_SCRIPT) if keys else {}
     for key in keys:
-        records[key] = _located(marshal.loads(records[key]["code"]), index) or records[key]
+        if found := _located(marshal.loads(records[key]["code"]), index):
+            named = look_up(script.own_globals(), found["name"])  # an env holds a copy of it
+            records[key] = found | {"defaults": _defaults(named)}
 
 
 def with_scripts_code(records: dict[Key, Record]) -> tuple[dict[Key, Record], set[str]]:
@@ -160,7 +190,7 @@ def with_scripts_code(records: dict[Key, Record]) -> tuple[dict[Key, Record], se
     index, found, needed = _index(_SCRIPT) if keys else {}, dict(records), set()
     for key in keys:
         code = _code_for(key, records[key], index)
-        found[key] = _by_value(code)
+        found[key] = _by_value(code) | {"defaults": records[key].get("defaults")}
         needed |= {*globals_in(code), records[key].get("name", "")}
     return found, needed
 
@@ -170,7 +200,7 @@ def lacking(_env: object, names: list[str]) -> list[str]:
     space = script.shared_globals()
     space.setdefault("__builtins__", __builtins__)  # so that `space_of` sees that it is in use
     wanted = {name for name in names if name not in space}
-    for cls in _all_classes() if wanted else ():  # to send a class again would reset it
+    for cls in all_classes() if wanted else ():  # to send a class again would reset it
         if cls.__qualname__ in wanted and getattr(cls, "__module__", "") == _SCRIPT:
             space.setdefault(cls.__qualname__, cls)
     return [name for name in names if name not in space]
@@ -287,32 +317,3 @@ def _digest(code: types.CodeType) -> str:
     constants = [sorted(map(repr, x)) if type(x) is frozenset else x for x in constants]
     facts = code.co_name, code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
     return hashlib.blake2b(ascii(facts).encode(), digest_size=8).hexdigest()
-
-
-# Classes
-
-
-def find_class(loading: Loading, module: str, name: str, by_value: bytes | None) -> Any:
-    """Return this process's class of that name, which no import can give."""
-    for cls in _classes_by_preference(loading, "<locals>" in name):
-        if getattr(cls, "__qualname__", None) == name and getattr(cls, "__module__", "") == module:
-            return cls
-    if by_value is None:
-        raise ImportError(f"the class {name} is unknown here")
-    return loading.class_from(by_value)
-
-
-def _classes_by_preference(loading: Loading, is_local: bool) -> Iterator[type]:
-    if is_local:  # each call of its function has made another, so take the env's own
-        held = loading.live.by_place.values()
-        yield from (x if issubclass(type(x), type) else type(x) for x in held)
-    yield from pickling.known_objects
-    yield from (x for x in list(space_of(_SCRIPT).values()) if issubclass(type(x), type))
-    yield from _all_classes()
-
-
-def _all_classes() -> Iterator[type]:
-    waiting: list[type] = [object]
-    while waiting:  # the newest first
-        yield (cls := waiting.pop())
-        waiting += type.__subclasses__(cls)

@@ -6,17 +6,26 @@ Each is saved with its content too, which is used if the program has another in 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
+import hashlib
+import types
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
 
 from shmvec._data import faithful, pickling, script
 from shmvec._inherit.survey import Survey
 from shmvec._snapshot import code
 
-# A module, a global's name, and then attributes' names, or keys in tuples of one.
+if TYPE_CHECKING:
+    from shmvec._snapshot.loading import Loading
+
+# A module, a global's name, and then attributes' names, keys in tuples of one, or keys' positions.
 Way: TypeAlias = tuple[object, ...]
-_DEEPEST, _LONGEST = 4, 10_000
+_DEEPEST, _LONGEST = 6, 10_000
+_MOST_PARTS = 1000
 
 
 @functools.lru_cache(maxsize=64)
@@ -30,48 +39,109 @@ def named_by(classes: tuple[type, ...]) -> dict[int, Way]:
     for module in ["__main__", *survey.own_modules] if survey.words else ():
         space, used = code.space_of(module), in_script if module == "__main__" else survey.words
         for name in sorted(used & space.keys()):
-            found = dict(_within(space[name], (module, name))) | found
+            found = {id(x): way for x, way in _within(space[name], (module, name))} | found
     return found
 
 
-def reduce(obj: object, way: Way) -> tuple[object, ...] | None:
-    state = faithful.state_of(obj)
-    if _follow(way) is not obj or not all(script.is_plain(part) for part in state):
+def reduce(obj: object, way: Way, loading: object) -> tuple[object, ...] | None:
+    if _follow(way) is not obj or (summary := _summary(obj)) is None:
         return None
-    return _constant, (way, type(obj), state)
+    return _constant, (loading, way, type(obj), summary), faithful.state_of(obj), None, None, _fill
 
 
-def _within(value: object, way: Way) -> Iterator[tuple[int, Way]]:
-    kind, parts = type(value), list[tuple[object, object]]()
-    if type(value) is dict and len(value) <= _LONGEST:
-        parts = [((key,), each) for key, each in value.items() if script.is_plain(key)]
-    elif (type(value) is list or type(value) is tuple) and len(value) <= _LONGEST:
-        parts = [((at,), each) for at, each in enumerate(value)]
-    elif issubclass(kind, type):
-        parts = list(vars(value).items()) if faithful.is_users_class(value) else []  # type: ignore[arg-type]
-    elif kind is object or (kind.__new__ is object.__new__ and faithful.is_users_class(kind)):
-        yield id(value), way
-    for step, part in parts if len(way) <= _DEEPEST else ():
-        yield from _within(part, (*way, step))
+def _within(root: object, start: Way) -> Iterator[tuple[object, Way]]:
+    """Nearest first, so that each has its shortest way."""
+    found, seen = [(root, start)], {id(root)}
+    for value, way in found:
+        if _is_object(value):
+            yield value, way
+        for step, part in _parts(value) if len(way) <= _DEEPEST else ():
+            if id(part) not in seen and not script.is_plain_atom(part):
+                seen.add(id(part))
+                found.append((part, (*way, step)))
+
+
+def _is_object(value: object) -> bool:
+    kind: type = type(value)
+    is_plain = kind.__new__ is object.__new__ and faithful.is_users_class(kind)  # type: ignore[comparison-overlap]
+    return is_plain or kind is object
+
+
+def _parts(value: object) -> list[tuple[object, object]]:
+    if isinstance(value, dict) and len(value) <= _LONGEST and not script.is_module_space(value):
+        items = list(dict.items(value))
+        keys = [(at, key) for at, (key, _) in enumerate(items) if not script.is_plain(key)]
+        return [
+            *keys,
+            *(((x if script.is_plain(x) else [at],), y) for at, (x, y) in enumerate(items)),
+        ]
+    if isinstance(value, list | tuple) and len(value) <= _LONGEST:
+        return [((at,), each) for at, each in enumerate(value)]
+    if isinstance(value, type):
+        return list(vars(value).items()) if faithful.is_users_class(value) else []
+    if _is_object(value) or type(value) is types.SimpleNamespace:
+        space, slots = faithful.state_of(value)
+        return list({**(space or {}), **slots}.items())
+    return []
 
 
 def _follow(way: Way) -> object:
     with contextlib.suppress(ImportError, LookupError, TypeError):
         found = code.space_of(str(way[0]))[str(way[1])]
         for step in way[2:]:
-            found = found[step[0]] if isinstance(step, tuple) else vars(found)[str(step)]
+            match step:
+                case int():
+                    found = list(found)[step]
+                case ([int() as at],) if type(step[0]) is list:  # of a key that is an object
+                    found = list(found.values())[at]
+                case (key,):
+                    found = found[key]
+                case _:
+                    found = dict(_parts(found))[step]
         return found
     return None
 
 
-def _constant(way: Way, kind: type, state: object) -> object:
-    live = _follow(way)
-    if type(live) is kind and _is_same(faithful.state_of(live), state):
-        return live
-    copy: object = object.__new__(kind)
-    pickling.set_attributes(copy, state)
-    return copy
+def _summary(obj: object) -> str | None:
+    """Return a hash of all its content, or None if that cannot be read or is too much."""
+    found, numbers, words = [obj], {id(obj): 0}, list[object]()
+    for value in found:
+        words.append(type(value).__name__)
+        if type(value) in (set, frozenset) and script.is_plain(value):
+            words.append(sorted(map(repr, value)))  # type: ignore[call-overload]
+        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            words.append((value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()))
+        elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+            words.append(value.__qualname__)
+        elif isinstance(value, enum.Enum):
+            words.append(value.name)
+        elif _is_object(value) or isinstance(value, dict | list | tuple | types.SimpleNamespace):
+            if len(found) > _MOST_PARTS or (
+                isinstance(value, dict | list | tuple) and len(value) > _MOST_PARTS
+            ):
+                return None
+            for step, part in _parts(value):
+                if not script.is_plain_atom(part) and id(part) not in numbers:
+                    numbers[id(part)] = len(found)
+                    found.append(part)
+                words.append((step, [part] if script.is_plain_atom(part) else numbers[id(part)]))
+        elif type(value) in (bytes, complex, range):
+            words.append(value)
+        else:
+            return None
+    return hashlib.blake2b(ascii(words).encode(), digest_size=16).hexdigest()
 
 
-def _is_same(live: tuple[object, object], saved: object) -> bool:
-    return all(map(script.is_plain, live)) and live == saved
+def _constant(loading: Loading, way: Way, kind: type, summary: str) -> object:
+    """It may have moved within its table, as when the script has put another before it."""
+    if type(found := _follow(way)) is kind and _summary(found) == summary:
+        return found
+    if (root := way[:2]) not in loading.tables:
+        loading.tables[root] = {_summary(x): x for x, _ in _within(_follow(root), root)}
+    found = loading.tables[root].pop(summary, None)  # two that are alike stay two
+    return found if type(found) is kind else object.__new__(kind)
+
+
+def _fill(obj: object, state: object) -> None:
+    if not any(faithful.state_of(obj)):  # it is a copy
+        pickling.set_attributes(obj, state)

@@ -133,6 +133,7 @@ def _save_one(group: Group, member: Member, settings: Any, saving: Saving) -> tu
         "np_random": getattr(core_of(member.env), "np_random", None) if is_new else None,
         "clock": time.perf_counter() if any(map(_is_timed, own)) else None,
         "ties": tied,
+        "generators beneath": ties.generator_states(beneath),
     }
     entries += [Entry(-1, *each) for each in beside.items()]
     return layers.dump(entries, own, saving.blobs, beneath, saving.check), is_new
@@ -158,7 +159,9 @@ def _load_one(group: Group, member: Member, part: Part, reader: BlobReader) -> o
         if _lacks_hooks(own, live):
             raise SnapshotError("it had an inner env with hooks, which its reset has not built")
     layers.load(entries, own, group.awaited)
-    ties.tie(beside.get("ties", []), own, _beneath_hooks(own) if has_any_hooks else [])
+    beneath = _beneath_hooks(own) if has_any_hooks else []
+    ties.tie(beside.get("ties", []), own, beneath)
+    ties.load_generators(beside.get("generators beneath", {}), beneath)
     if beside.get("np_random") is not None:
         core_of(member.env).np_random = beside["np_random"]
     if beside.get("clock") is not None:

@@ -35,7 +35,7 @@ def reduce(obj: Any, live: Holdings) -> tuple[Any, ...] | None:
     kind: Any = type(obj)
     if _is_file(obj):
         if not is_output(obj):
-            raise TypeError("it is a file that is open for reading")
+            raise TypeError('it is a file that is open for reading, unlike one in mode "w" or "a"')
         return _output, (live, live.place_of.get(id(obj)), obj.closed, _opening(obj))
     if kind is _CSV_WRITER:
         (file,) = (x.__self__ for x in gc.get_referents(obj) if hasattr(x, "__self__"))

@@ -10,7 +10,7 @@ from typing import Any, Final
 from shmvec._errors import SnapshotError
 from shmvec._snapshot import code, names
 from shmvec._snapshot.blobs import Blobs
-from shmvec._snapshot.pickler import Loading, Unpickler
+from shmvec._snapshot.loading import Loading, Unpickler
 
 # Each old name, and the stored name that it has in names.py.
 NAMES: Final = {
@@ -149,7 +149,7 @@ class OldLoading(Loading):
     def unpickler(self, file: io.BytesIO) -> pickle.Unpickler:
         return _OldUnpickler(file, self)
 
-    def class_from(self, by_value: bytes) -> Any:
+    def class_from(self, by_value: bytes) -> type:
         return super().class_from(by_value[1:])  # after a tag
 
     def resolve(self, reference: tuple[Any, ...]) -> object:

@@ -19,6 +19,7 @@ import numpy as np
 
 from shmvec._data import script
 from shmvec._data.faithful import state_of
+from shmvec._data.installed import package_of_class
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _ENDS = (
@@ -70,7 +71,7 @@ def parts_of(obj: Any) -> Iterable[tuple[object, object]]:
     if kind is types.FunctionType:
         cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
         return [*cells, (0, obj.__defaults__), (1, obj.__kwdefaults__)]
-    package = str(getattr(kind, "__module__", "")).partition(".")[0]
+    package = package_of_class(kind)
     if issubclass(kind, _ENDS) or (package in _SURROUNDINGS and not hasattr(kind, "reset")):
         return ()
     space, slots = state_of(obj)

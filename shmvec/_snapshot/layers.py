@@ -13,6 +13,7 @@ import dis
 import functools
 import io
 import mmap
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -22,13 +23,16 @@ import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
 from shmvec._data.faithful import is_users_class, state_of, tie_to_other_processes
+from shmvec._data.installed import package_of_class
 from shmvec._data.trees import Array
 from shmvec._errors import SnapshotError, from_signal_handler
 from shmvec._group.awaiting import blocking
 from shmvec._group.building import has_hooks
-from shmvec._snapshot import code, files, format_1, names, renderers, sets, views
+from shmvec._snapshot import classes, code, files, format_1, names, renderers, sets, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
-from shmvec._snapshot.pickler import Loading, StatePickler
+from shmvec._snapshot.holdings import Holdings
+from shmvec._snapshot.loading import Loading
+from shmvec._snapshot.pickler import StatePickler
 from shmvec._snapshot.reseeding import make_generator
 
 Recipe: TypeAlias = dict[str, Any]
@@ -210,7 +214,7 @@ def _layer_for(name: tuple[str, str], live: Sequence[object], loading: Loading) 
     if name[0] == "shmvec":
         raise SnapshotError(f"it had a {name[1]} inside, which it has not built here")
     code.space_of(name[0])  # imports it
-    return object.__new__(code.find_class(loading, *name, None))
+    return object.__new__(classes.find_class(loading, *name, None))
 
 
 @functools.lru_cache(maxsize=256)
@@ -249,7 +253,7 @@ def _stays(value: Any, layer: object) -> bool:
         return value.func is blocking
     if kind is np.memmap:
         return type(value.base) is mmap.mmap and value.mode in ("r+", "w+")
-    module = str(getattr(kind, "__module__", "")).partition(".")[0]
+    module = package_of_class(kind)
     if module == "pygame":
         return kind.__name__ in _PICTURES and not (kind.__name__ == "Surface" and _paints(layer))
     is_shared = module == "multiprocessing" and kind.__name__.startswith("Synchronized")
@@ -282,17 +286,36 @@ def _pieces(
             file.truncate()
         else:
             if regions or not (regions := _regions(pickler, borrowed, layers)):
+                _refuse_addresses(pickler, layers)
                 if pickler.sets:
                     pickler.dump(list(map(sets.Order, pickler.sets.values())))
                     pieces[-1] += file.getvalue()
                 return pieces
 
 
+def _refuse_addresses(pickler: StatePickler, layers: Sequence[object]) -> None:
+    """A key that is an object's `id` would belong to no object after a restore."""
+    if not pickler.addresses or not (ids := pickler.addresses & pickler.memo.copy().keys()):
+        return
+    held = Holdings(layers).by_place.values()
+    keys = {x for each in held if isinstance(each, dict | set) for x in each if type(x) is int}
+    for each in held:
+        if id(each) in ids and id(each) in keys:
+            raise SnapshotError(
+                f"it has the `id` of a {type(each).__name__} as a key, which a restore would not "
+                "keep. Use the object itself as the key, or a number of your own."
+            )
+
+
 def _regions(
     pickler: StatePickler, borrowed: list[tuple[Entry, Array]], layers: Sequence[object]
 ) -> list[views.Region]:
-    saved = {key: obj for key, (_, obj) in pickler.memo.copy().items()} if borrowed else {}
-    found: list[views.Region] = []
+    of_tensors = pickler.memory_of_tensors() if "mujoco" in sys.modules else []
+    saved = (
+        {x: obj for x, (_, obj) in pickler.memo.copy().items()} if borrowed or of_tensors else {}
+    )
+    simulators = list(filter(views.is_mujocos, saved.values())) if of_tensors else []
+    found = list(filter(None, (views.region_in(x, simulators) for x in of_tensors if x.size)))
     for entry, array in borrowed:
         try:
             found += filter(None, [views.in_simulator(array, saved)])

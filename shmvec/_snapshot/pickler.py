@@ -5,13 +5,11 @@ Code, a module's objects and the layers themselves go by name. Large arrays go t
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import copyreg
 import enum
 import functools
 import io
-import pickle
 import random
 import sys
 import types
@@ -23,13 +21,24 @@ from typing import Any
 import numpy as np
 
 from shmvec._data import faithful, pickling, script
-from shmvec._data.faithful import FaithfulPickler, Memory, state_of
+from shmvec._data.faithful import FaithfulPickler, Memory
+from shmvec._data.installed import package_of_class
 from shmvec._data.trees import Array, is_tensor
-from shmvec._errors import SnapshotError
 from shmvec._inherit.array_file import LARGE_BYTES
-from shmvec._snapshot import code, constants, files, names, renderers, views
-from shmvec._snapshot.blobs import BlobReader, Blobs
+from shmvec._snapshot import (
+    classes,
+    code,
+    compiled,
+    constants,
+    files,
+    hashed,
+    names,
+    renderers,
+    views,
+)
+from shmvec._snapshot.blobs import Blobs
 from shmvec._snapshot.holdings import Holdings
+from shmvec._snapshot.loading import inner_blobs
 from shmvec._snapshot.reseeding import make_generator
 
 _ATOMS = frozenset({int, float, bool, type(None), str, tuple})
@@ -37,7 +46,7 @@ _CODE = (type, types.FunctionType)
 _HOOKS = frozenset({"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"})
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.SeedSequence, random.Random)
 _COPIED_VIEWS = (memoryview, *weakref.ProxyTypes)
-_CONTAINERS = (collections.OrderedDict, collections.defaultdict, collections.deque, dict, list, set)
+_LOWEST_ADDRESS = 1 << 22
 _LOADING = object()  # unpickles as the `Loading`
 
 
@@ -62,8 +71,11 @@ class StatePickler(FaithfulPickler):
             id(sys.stderr): ("attribute", "sys", ("stderr",)),
             **{id(layer): ("layer", at) for at, layer in reversed([*enumerate(layers)])},
         }
-        self._packages = frozenset(_package_of(type(x)) for x in layers) - {"gymnasium", "shmvec"}
-        self._homes = _users_objects(len(sys.modules))
+        self._packages = frozenset(package_of_class(type(x)) for x in layers) - {
+            "gymnasium",
+            "shmvec",
+        }
+        self._homes = script.users_objects()
         self._constants = constants.named_by(tuple(map(type, layers)))
         self._stored: dict[int, tuple[object, ...]] = {}
         self._spaces: dict[int, code.Globals] = {}
@@ -72,12 +84,15 @@ class StatePickler(FaithfulPickler):
         self._may_overlap = False
         self.borrowed: list[Array] = []  # arrays whose memory is no array's
         self.sets: dict[int, AbstractSet[object]] = {}  # those that it has saved, by `id`
+        self.addresses: set[int] = set()  # numbers that may be an object's `id`
         self.is_hooks_state = False
         self.bypassed: set[type] = set()  # classes whose hooks were not used
 
     def persistent_id(self, obj: Any) -> tuple[object, ...] | None:
         kind = type(obj)
         if kind in _ATOMS:
+            if kind is int and obj > _LOWEST_ADDRESS:
+                self.addresses.add(obj)
             return None
         if kind is bytes:
             return ("bytes", self._blobs.put(obj)) if len(obj) >= LARGE_BYTES else None
@@ -90,10 +105,12 @@ class StatePickler(FaithfulPickler):
             return self._names[id(obj)]
         if issubclass(kind, _CODE):
             return _our_name(obj)
-        if (home := self._homes.get(id(obj))) and self._is_constant(obj):
-            with contextlib.suppress(KeyError):
-                if _attribute(*home) is obj:
-                    return "attribute", *home, kind.__name__
+        if (
+            (home := self._homes.get(id(obj)))
+            and script.holds(home, obj)
+            and self._is_constant(obj)
+        ):
+            return "attribute", *home, kind.__name__
         if issubclass(kind, set | frozenset):  # `reducer_override` is not asked about these
             self.sets[id(obj)] = obj
         is_sentinel = kind is not types.BuiltinFunctionType and faithful.is_sentinel(obj)
@@ -106,7 +123,7 @@ class StatePickler(FaithfulPickler):
         if kind is np.random.Generator:
             return kind, (obj.bit_generator,)
         if kind is np.random.PCG64 and type(obj.seed_seq) is np.random.SeedSequence:
-            return _pcg64, (obj.seed_seq.state, obj.state)
+            return compiled.pcg64, (obj.seed_seq.state, obj.state)
         if issubclass(kind, type):
             return self._reduce_class(obj)
         if kind is types.FunctionType:
@@ -129,7 +146,10 @@ class StatePickler(FaithfulPickler):
         is_trusted = kind in self._trusted or kind in copyreg.dispatch_table
         if not (is_plain or is_trusted) and _is_envs(kind, self._packages):
             self.bypassed.add(kind)
-            return _with_attributes(obj)
+            return compiled.with_attributes(obj)
+        if hashed.has_own_hash(kind) and not is_trusted and _is_envs(kind, self._packages):
+            self.bypassed |= {kind} if _has_own_hooks(kind, self._packages) else set()
+            return hashed.reduce(obj)
         return super().reducer_override(obj)
 
     def ignores_hooks(self, kind: type) -> bool:
@@ -147,6 +167,9 @@ class StatePickler(FaithfulPickler):
         contents = [each.content for each in (*self._memories.values(), *of_both)]
         return views.overlaps(views.bounds(x) for x in (*contents, *self._detached) if x.size)
 
+    def memory_of_tensors(self) -> list[Array]:
+        return [each.content for each in self._memories.values() if each.storage]
+
     def _is_constant(self, obj: object) -> bool:
         """What a module holds is, unless it is a generator or a hook has given it as state."""
         if self.is_hooks_state:
@@ -157,10 +180,13 @@ class StatePickler(FaithfulPickler):
         if issubclass(type(obj), enum.Enum) and faithful.is_users_class(type(obj)):
             name = vars(obj)["_name_"]  # a corrected script may give it another value
             return (getattr, (type(obj), name)) if name in vars(type(obj))["_member_map_"] else None
+        if callable(obj) and (name := _name_in_script(obj)):
+            self._blobs.script_names.add(name)
+            return code.attribute, ("__main__", (name,))
         if (way := self._constants.get(id(obj))) is None:
             return None
         self._blobs.script_names |= {str(way[1])} if way[0] == "__main__" else set()
-        return constants.reduce(obj, way)
+        return constants.reduce(obj, way, _LOADING)
 
     def _reduce_array(self, array: Array) -> tuple[Any, ...]:
         if self._regions and (region := self._region_of(array)):
@@ -197,15 +223,17 @@ class StatePickler(FaithfulPickler):
             return super().reducer_override(cls)
         if module == "__main__" and "<locals>" not in name:
             self._blobs.script_names.add(name.partition(".")[0])
-        is_known = _is_importable(cls, True) or any(cls is x for x in pickling.known_objects)
-        return code.find_class, (_LOADING, module, name, None if is_known else _by_value(cls))
+        if _is_importable(cls, True):
+            return classes.find_class, (_LOADING, module, name, None)
+        by_value = None if any(cls is x for x in pickling.known_objects) else _by_value(cls)
+        return classes.find_class, (_LOADING, module, name, by_value, classes.traits_of(cls))
 
     def _reduce_special(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is Blobs:
             self._blobs.code |= obj.code
             self._blobs.script_names |= obj.script_names
-            return _inner_blobs, (_LOADING, obj.stored)
+            return inner_blobs, (_LOADING, obj.stored)
         if kind is types.MethodType and names.is_ours(obj.__func__):
             if not obj.__name__.startswith("_"):
                 return getattr, (obj.__self__, obj.__name__)
@@ -215,8 +243,8 @@ class StatePickler(FaithfulPickler):
             raise TypeError(f"it is a {kind.__name__} that is none of the saved layers")
         elif renderers.is_renderer(obj):
             return renderers.reduce(obj)
-        elif kind.__name__ == "Surface" and _package_of(kind) == "pygame":
-            return _reduce_surface(obj)
+        elif kind.__name__ == "Surface" and package_of_class(kind) == "pygame":
+            return compiled.reduce_surface(obj)
         return files.reduce(obj, self._live)
 
     def _home_of_sentinel(self, obj: object) -> tuple[object, ...] | None:
@@ -226,53 +254,6 @@ class StatePickler(FaithfulPickler):
                     self._blobs.script_names |= {name} if module == "__main__" else set()
                     return "attribute", module, (name,)
         return None
-
-
-class Loading:
-    """What a pickle may refer to while it is read."""
-
-    def __init__(
-        self, layers: Sequence[object], live: Sequence[object], reader: BlobReader
-    ) -> None:
-        self.layers, self.live, self.reader = layers, Holdings(live), reader
-        self.code = reader.blobs.code
-        self.ready: set[int] = set()  # functions that were there already, by `id`
-        self._arrays: dict[int, Array] = {}
-        self._bytes = functools.cache(reader.get)
-
-    def unpickler(self, file: io.BytesIO) -> pickle.Unpickler:
-        return Unpickler(file, self)
-
-    def class_from(self, by_value: bytes) -> Any:
-        return self.unpickler(io.BytesIO(by_value)).load()
-
-    def resolve(self, reference: tuple[Any, ...]) -> object:
-        match reference:
-            case "ours", name:
-                return names.named(name)
-            case "layer", at:
-                return self.layers[at]
-            case "bytes", key:
-                return self._bytes(key)
-            case "array", key, number:
-                if number not in self._arrays:
-                    self._arrays[number] = self.reader.array(key)
-                return self._arrays[number]
-            case "attribute", module, path, *kind:
-                found = _attribute(module, path)
-                if kind and type(found).__name__ != kind[0]:
-                    raise SnapshotError(f"{'.'.join([module, *path])} is no longer a {kind[0]}")
-                return found
-        return self.live if reference == ("live",) else self
-
-
-class Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, loading: Loading) -> None:
-        super().__init__(file)
-        self.loading = loading
-
-    def persistent_load(self, reference: Any) -> object:
-        return self.loading.resolve(reference)
 
 
 class _ClassPickler(pickling.Pickler):
@@ -293,6 +274,14 @@ def _our_name(obj: object) -> tuple[str, str] | None:
     return ("ours", names.name_of(obj)) if names.is_ours(obj) else None
 
 
+def _name_in_script(obj: object) -> str | None:
+    """Return the name of a function of the script that a decorator has made an object of."""
+    function = (faithful.state_of(obj)[0] or {}).get("__wrapped__")
+    if type(function) is not types.FunctionType or faithful.is_users_class(type(obj)):
+        return None  # one of the user's own may have state, such as a count of its calls
+    return function.__name__ if code.space_of("__main__").get(function.__name__) is obj else None
+
+
 def _is_importable(obj: Any, from_script: bool = False) -> bool:
     module = obj.__module__
     if module not in sys.modules or (module == "__main__" and not from_script):
@@ -300,13 +289,9 @@ def _is_importable(obj: Any, from_script: bool = False) -> bool:
     return code.look_up(code.space_of(module), obj.__qualname__) is obj
 
 
-def _package_of(kind: type) -> str:
-    return str(getattr(kind, "__module__", "")).partition(".")[0]
-
-
 @functools.lru_cache(maxsize=1024)
 def _is_envs(cls: type, packages: frozenset[str]) -> bool:
-    package = _package_of(cls)
+    package = package_of_class(cls)
     return bool(package) and (package in packages or faithful.is_users_class(cls))
 
 
@@ -315,91 +300,6 @@ def _has_own_hooks(kind: type, packages: frozenset[str]) -> bool:
     return any(_is_envs(cls, packages) and not _HOOKS.isdisjoint(vars(cls)) for cls in kind.__mro__)
 
 
-def _with_attributes(obj: object) -> Any:
-    """Return an object's own reduction, with its attributes on top. A compiled base drops them."""
-    kind = type(obj)
-    base = next((cls for cls in kind.__mro__ if cls in _CONTAINERS), None)
-    if base and kind.__new__ is base.__new__:
-        state = base, _contents(obj, base), state_of(obj)
-        return _container, (kind, base), state, None, None, _fill_container
-    reduced = obj.__reduce_ex__(4)
-    if isinstance(reduced, str) or len(reduced) > 5:
-        return reduced
-    make, arguments, own, items, pairs = (*reduced, None, None, None)[:5]
-    return make, arguments, (own, state_of(obj)), items, pairs, _set_both
-
-
-def _set_both(obj: Any, states: tuple[object, object]) -> None:
-    if states[0] is not None and hasattr(type(obj), "__setstate__"):
-        obj.__setstate__(states[0])
-    pickling.set_attributes(obj, states[1])
-
-
-def _contents(obj: Any, base: Any) -> tuple[list[object], object]:
-    """Return a container's items, and the one setting that its base may have."""
-    items = list(base.items(obj) if issubclass(base, dict) else base.__iter__(obj))
-    if base is collections.deque:
-        return items, obj.maxlen
-    return items, obj.default_factory if base is collections.defaultdict else None
-
-
-def _container(kind: type, base: Any) -> object:
-    return base.__new__(kind)
-
-
-def _fill_container(obj: Any, state: tuple[Any, ...]) -> None:
-    """Only by its base's methods, as its own may take other arguments, or change the items."""
-    base, (items, setting), attributes = state
-    if base is collections.defaultdict:
-        base.__init__(obj, setting)
-    if issubclass(base, dict):
-        for key, value in items:
-            base.__setitem__(obj, key, value)
-    else:
-        base.__init__(obj, *([items, setting] if base is collections.deque else [items]))
-    if attributes[0] is obj:  # a dict whose items are its attributes
-        object.__setattr__(obj, "__dict__", obj)
-    else:
-        pickling.set_attributes(obj, attributes)
-
-
 def _view(array: Array, region: views.Region) -> tuple[Any, ...]:
     layout = array.shape, array.dtype, array.ctypes.data - region.start, array.strides
     return names.named("array"), (region.source, *layout, array.flags.writeable)
-
-
-def _inner_blobs(loading: Loading, stored: dict[bytes, bytes]) -> Blobs:
-    return Blobs(stored, dict(loading.code))
-
-
-def _pcg64(seed: dict[str, Any], state: Any) -> np.random.PCG64:
-    """numpy's own pickle is slower, and before its version 2 forgets what `spawn` starts from."""
-    bits = np.random.PCG64(np.random.SeedSequence(**seed))
-    bits.state = state
-    return bits
-
-
-def _reduce_surface(surface: Any) -> tuple[Any, ...]:
-    if surface.get_parent() is not None or surface.get_bitsize() == 8:
-        raise TypeError("it is a part of another Surface, or has a palette")
-    form = surface.get_size(), surface.get_flags(), surface.get_bitsize(), surface.get_masks()
-    pixels = surface.get_buffer().raw
-    return _surface, (type(surface), form, pixels, surface.get_colorkey(), surface.get_alpha())
-
-
-def _surface(kind: Any, form: tuple[Any, ...], pixels: bytes, key: object, alpha: object) -> object:
-    surface = kind(*form)
-    surface.get_buffer().write(pixels)
-    surface.set_colorkey(key)
-    surface.set_alpha(alpha)
-    return surface
-
-
-@functools.lru_cache(maxsize=1)
-def _users_objects(_modules_loaded: int) -> dict[int, tuple[str, tuple[str, ...]]]:
-    return script.module_objects(libraries=False)
-
-
-def _attribute(module: str, path: tuple[str, ...]) -> object:
-    found = code.space_of(module)[path[0]]
-    return vars(found)[path[1]] if path[1:] else found

@@ -42,4 +42,4 @@ def require_self_contained(env: object, built: Container[str], said: bool | None
     everything = {id(x): x for x in (*judged, *layers_of(env, beneath_hooks=True))}
     doubt = doubt_about(list(everything.values())) if judged else None
     if doubt is not None and any(type(x).__name__ == doubt.layer for x in judged):
-        raise SnapshotError(f"{doubt.reason}. {doubt.cure} If not, {HOOKS}. {_ON_YOUR_WORD}")
+        raise SnapshotError(f"{doubt.in_full()} If not, {HOOKS}. {_ON_YOUR_WORD}")

@@ -12,6 +12,8 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import seeding
 
+from shmvec._data.faithful import state_of
+from shmvec._errors import SnapshotError
 from shmvec._group.building import has_hooks, layers_of
 from shmvec._snapshot.holdings import walk
 
@@ -55,6 +57,31 @@ def start_anew(env: object, seed: int, salt: int = 0) -> None:
         if id(_source_of(obj)) not in closed and (restart := _restarter(obj)):
             restart(obj, np.random.SeedSequence([seed, salt, int.from_bytes(place, "little")]))
             closed |= {id(_source_of(obj))} - {id(obj)}
+    if "jax" in sys.modules:
+        for place, obj in list(walk(own, closed)):
+            if id(obj) not in closed:
+                _replace_jax_keys(obj, [seed, salt, int.from_bytes(place, "little")])
+
+
+def _replace_jax_keys(holder: Any, entropy: list[int]) -> None:
+    """A key cannot be changed, so its holder gets another. JAX takes any two uint32 for one."""
+    jax = sys.modules["jax"]
+    parts: Any = holder if isinstance(holder, dict | list | tuple) else state_of(holder)[0] or {}
+    for at, (name, key) in enumerate(
+        parts.items() if isinstance(parts, dict) else enumerate(parts)
+    ):
+        if not isinstance(key, jax.Array):
+            continue
+        is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if is_typed or (key.dtype == np.uint32 and key.shape == (2,)):
+            if isinstance(parts, tuple):
+                raise SnapshotError("it has a JAX key in a tuple, where a seed cannot replace it")
+            old = jax.random.key_data(key)
+            words = np.random.SeedSequence([*entropy, at]).generate_state(old.size)
+            new = jax.numpy.asarray(words.reshape(old.shape))
+            parts[name] = (
+                jax.random.wrap_key_data(new, impl=jax.random.key_impl(key)) if is_typed else new
+            )
 
 
 def seed_np_random(layer: Any, seeds: itertools.count[int]) -> Sequence[object]:

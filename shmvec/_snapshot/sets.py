@@ -33,7 +33,7 @@ class Order:
         slots = _slots(head)
         taken = np.flatnonzero(slots[:, 0])
         layout = len(slots), int(head[_FINGER]), taken.tobytes(), slots[taken, 1].tobytes()
-        return _arrange, (self._items, tuple(self._items), *layout)
+        return _arrange, (self._items, _held_by(self._items), *layout)
 
 
 def _arrange(
@@ -45,7 +45,7 @@ def _arrange(
     their_hashes: bytes,
 ) -> None:
     taken, hashes = np.frombuffer(taken_slots, np.int64), np.frombuffer(their_hashes, np.int64)
-    is_held, own = hashes != _REMOVED, {each: each for each in items}
+    is_held, own = hashes != _REMOVED, {each: each for each in _held_by(items)}
     is_whole = len(in_order) == len(own) and all(each in own for each in in_order)
     if not (_IS_KNOWN_LAYOUT and is_whole and hashes[is_held].tolist() == [*map(hash, in_order)]):
         return
@@ -66,6 +66,11 @@ def _arrange(
     head[:] = new  # all at once, as the garbage collector may look at any other moment
     if old_table != small:
         ctypes.pythonapi.PyMem_Free(ctypes.c_void_p(old_table))
+
+
+def _held_by(items: AbstractSet[object]) -> tuple[object, ...]:
+    """A subclass may iterate over other objects than those in its slots."""
+    return tuple(set.__iter__(items) if isinstance(items, set) else frozenset.__iter__(items))  # type: ignore[arg-type]
 
 
 def _mark_of_removal() -> int:

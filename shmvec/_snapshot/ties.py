@@ -1,22 +1,25 @@
 """What a wrapper above some hooks shares with the layers beneath them.
 
 The hooks bring those layers back, so the wrapper must then hold their parts again, and no copies.
+It also draws from their generators, as `self.np_random`, of which the hooks know nothing.
 """
 
 from __future__ import annotations
 
 import collections
 import enum
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import Space
 
 from shmvec._data.trees import digest_of, is_tensor
 from shmvec._errors import SnapshotError
 from shmvec._snapshot import layers, views
 from shmvec._snapshot.holdings import walk
 from shmvec._snapshot.layers import Entry, Stays
+from shmvec._snapshot.reseeding import make_generator
 
 Tie: TypeAlias = tuple[int, str, int, str]  # a layer and its attribute, and the same beneath
 _CONSTANTS = (int, float, complex, str, bytes, type(None), np.generic, enum.Enum, frozenset, type)
@@ -56,6 +59,34 @@ def tie(ties: list[Tie], own: Sequence[object], beneath: Sequence[object]) -> No
         part = parts.get(inner_name, saved)
         if not _is_data(saved) or digest_of(saved) == digest_of(part):
             layers.set_attributes(own[at], {name: part}, are_all=False)
+
+
+def generator_states(beneath: Sequence[object]) -> dict[tuple[int, bytes], object]:
+    return {key: bits.state for key, bits in _generators_of(beneath)}
+
+
+def load_generators(states: dict[tuple[int, bytes], Any], beneath: Sequence[object]) -> None:
+    for key, bits in _generators_of(beneath) if states else ():
+        if key in states and states[key]["bit_generator"] == type(bits).__name__:
+            bits.state = states[key]
+
+
+def _generators_of(
+    beneath: Sequence[object],
+) -> Iterator[tuple[tuple[int, bytes], np.random.BitGenerator]]:
+    """Yield those of each layer and of its spaces, by the layer and a place in it."""
+    for at, layer in enumerate(beneath):
+        spaces = [getattr(layer, name, None) for name in ("action_space", "observation_space")]
+        parts = [
+            x for x in walk([x for x in spaces if isinstance(x, Space)]) if isinstance(x[1], Space)
+        ]
+        for place, holder in [(b"", layer), *parts]:
+            make_generator(holder)
+            own = layers.attributes_of(holder)
+            if isinstance(
+                found := own.get("_np_random", own.get("np_random")), np.random.Generator
+            ):
+                yield (at, place), found.bit_generator
 
 
 def _is_data(value: object) -> bool:

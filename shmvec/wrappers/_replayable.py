@@ -15,7 +15,7 @@ from shmvec._data.trees import digest_of
 from shmvec._errors import SnapshotError
 from shmvec._group import generators
 from shmvec._group.building import layers_of
-from shmvec._snapshot import format_1, layers, reseeding
+from shmvec._snapshot import format_1, layers, meddling, reseeding
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
 
@@ -37,6 +37,7 @@ class Replayable(_Base):  # type: ignore[misc]
         self._obs: object = None
         self._rewards: Any = 0.0
         self._keeps_world = False
+        self._watch = meddling.Watch([])
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._start = self._before_reset() | {"seed": seed, "options": copy.deepcopy(options)}
@@ -45,11 +46,13 @@ class Replayable(_Base):  # type: ignore[misc]
         self._obs, info = self.env.reset(seed=seed, options=options)
         is_same = world is getattr(self.unwrapped, "world", None)
         self._keeps_world = is_same and type(world).__name__ == "b2World"
+        self._watch = meddling.Watch(layers_of(self.env))
         return self._obs, info
 
     def step(self, action: Any) -> Any:
-        self._moves.append(("step", copy.deepcopy(action)))
+        self._moves += *self._watch.before_step(), ("step", copy.deepcopy(action))
         result = self.env.step(action)
+        self._moves[-1:-1] = self._watch.after_step()
         self._obs, self._rewards = result[0], self._rewards + result[1]
         return result
 
@@ -62,13 +65,14 @@ class Replayable(_Base):  # type: ignore[misc]
                 f"{type(self.unwrapped).__name__} keeps its Box2D world from one episode to the "
                 "next, so a replay would differ. Let its reset make a new one."
             )
-        # What was set since the reset may not show in a replay.
+        # A replay ends with the last step, and something may have been set since.
         entries = layers.entries_of(layers_of(self.env))
         return {
             "start": self._start,
             "moves": list(self._moves),
             "arrival": self._arrival(),
             "plain": [tuple(x) for x in entries if x.name and script.is_plain(x.value)],
+            "since": self._watch.before_step(),
             "attributes": layers.saved_attributes(self),  # a subclass's too
         }
 
@@ -81,15 +85,20 @@ class Replayable(_Base):  # type: ignore[misc]
         for kind, value in state["moves"]:
             if kind == "step":
                 Replayable.step(self, copy.deepcopy(value))
+            elif kind in meddling.KINDS:
+                self._watch.redo(kind, value)
             else:
                 self._start_anew(value, kind)
                 reseeding.start_globals_anew(value, with_torch=True)
         if self._arrival() != state["arrival"]:
+            steps = sum(kind == "step" for kind, _ in state["moves"])
             raise SnapshotError(
-                f"a replay of its {len(state['moves'])} steps did not arrive where the episode "
+                f"a replay of its {steps} steps did not arrive where the episode "
                 "was, so it needs save_state() and load_state(state) in place of Replayable"
             )
         layers.load([Entry(*x) for x in state["plain"]], layers_of(self.env), are_all=False)
+        for move in state.get("since", ()):
+            self._watch.redo(*move)
         layers.set_attributes(self, state["attributes"], are_all=False)
 
     def _start_anew(self, seed: int, kind: str = "seed") -> None:

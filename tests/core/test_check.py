@@ -187,7 +187,8 @@ def test_hooks_count_and_a_refused_snapshot_gives_its_reason():
 
     hooked = kind(look=lambda _: count(), save_state=save, load_state=load)
     assert checked(hooked) == (True, False, True)
-    assert checked(kind(save_state=save, load_state=load)) == (True, True, False)
+    forgetful = kind(save_state=save, load_state=lambda self, _: load(self, (0, 0)))
+    assert checked(forgetful) == (True, True, False)
     report = shmvec.check(kind(__init__=lambda self: setattr(self, "plan", (x for x in "ab"))), 20)
     assert verdicts(report) == (True, True, False)
     assert "Mine.plan" in str(report) and "add `self_contained" not in str(report)

@@ -156,3 +156,67 @@ def test_copies_keep_their_type_hints():
         envs.restore(envs.snapshot())
         envs.call("run", lambda env: vars(env).update(name=env.tool))
         assert envs.call("run", hints) == (expected,) * 2
+
+
+NAMESAKES = """
+import functools, pathlib, shmvec, sys, typing
+from tests.envs import Counter
+def scaled(factor):
+    return lambda function: functools.wraps(function)(lambda: factor * function())
+@scaled(2)
+def bonus():
+    return 1
+def default(value=VERSION):
+    return value
+made = []
+for number in (1, 2):
+    def of_the_loop(value=number):
+        return value
+    made += [of_the_loop, scaled(number + 2)(bonus)]
+def kind(value):
+    class Item:
+        def __call__(self):
+            return value
+    return Item
+KINDS = [kind(3), kind(4), *(type("T", (), {"n": n, "__call__": lambda x: x.n}) for n in (5, 6))]
+class Point(typing.NamedTuple):
+    x: int
+    INSERTED
+    y: int = 0
+class Env(Counter):
+    self_contained = True
+    def __init__(self, *given):
+        super().__init__()
+        self.terms = [*given]
+    def reset(self, **options):
+        self.terms += [each() for each in KINDS]
+        self.point = Point(x=0, y=7)
+        return super().reset(**options)
+    def look(self):
+        return *(each() for each in self.terms), self.point.y
+make = functools.partial(Env, default, *made)
+with shmvec.AsyncVectorEnv([make] * 2, **eval(sys.argv[1])) as envs:
+    if not (saved := pathlib.Path("state")).exists():
+        envs.reset()
+        saved.write_bytes(envs.snapshot())
+    envs.restore(saved.read_bytes())
+    print(*envs.call("look")[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
+@pytest.mark.parametrize("num_workers", [1, 2])
+def test_what_one_piece_of_code_has_made_stays_apart(context, num_workers):
+    options = str({"context": context, "num_workers": num_workers})
+    for version, field in (("1", ""), ("9", "new: int = 0")):
+        code = NAMESAKES.replace("VERSION", version).replace("INSERTED", field)
+        assert scripts.output_of(code, options) == f"{version} 1 6 2 8 3 4 5 6 7"
+
+
+@pytest.mark.slow
+def test_a_class_is_never_taken_for_another():
+    code = NAMESAKES.replace("VERSION", "1").replace("INSERTED", "")
+    scripts.output_of(code, "{}")
+    Path("script.py").write_text(code.replace("kind(4)", "kind(8)"))
+    assert "Item cannot be told from others" in scripts.python("script.py", "{}").stderr

@@ -1,14 +1,21 @@
 """What an env tells apart by identity, or reaches through another object, stays so."""
 
+import copy
 import random
 import weakref
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.wrappers.utils import RunningMeanStd
 
+from shmvec.wrappers import Replayable
 from tests import scripts
-from tests.core.test_snapshot_state import assert_refused, holding
+from tests.core.test_snapshot_state import assert_refused, holding, pool
 from tests.core.test_snapshots import assert_resumes
+from tests.envs import Counter
+
+STATISTICS = RunningMeanStd(shape=(4,))
 
 TILES = """
 import enum, pathlib, shmvec, sys
@@ -100,3 +107,138 @@ def test_a_set_keeps_its_order_through_later_changes(size, item):
         return hash(tuple(filter(None, taken))) % 10**9
 
     assert_resumes(holding(lambda: ({item(8 * size)}, random.Random(0)), use))
+
+
+class FreshFloats(set):
+    def __iter__(self):
+        return map(float, super().__iter__())
+
+
+def test_a_set_that_shows_other_objects_than_it_holds():
+    assert_resumes(holding(lambda: FreshFloats(range(1000, 1040)), lambda x: sum(set.copy(x))))
+
+
+TABLES = """
+import pathlib, shmvec, sys, types
+import numpy as np
+from tests.envs import Counter
+class Tile:
+    def __init__(self, value):
+        self.value = value
+COLOURS, PRICES = {"coin": Tile(np.ones(3))}, {Tile("gem"): Tile(len)}
+ROOMS = types.SimpleNamespace(hall=Tile(None))
+ROOMS.hall.value = Tile(ROOMS.hall)
+ORDER = [Tile(name) for name in sys.argv[1].split()]
+class Grid(Counter):
+    self_contained = True
+    def now(self):
+        return COLOURS["coin"], *PRICES, *PRICES.values(), ROOMS.hall.value, ORDER[-1]
+    def reset(self, **kwargs):
+        self.held = self.now()
+        return super().reset(**kwargs)
+    def look(self):
+        return [one is other for one, other in zip(self.held, self.now())]
+with shmvec.AsyncVectorEnv([Grid]) as envs:
+    if not (saved := pathlib.Path("state")).exists():
+        envs.reset()
+        saved.write_bytes(envs.snapshot())
+    envs.restore(saved.read_bytes())
+    print(*envs.call("look")[0])
+"""
+
+
+def test_constants_of_any_content_and_place():
+    for names in ("a b", "new a b"):
+        assert scripts.output_of(TABLES, names).split() == ["True"] * 5
+
+
+class Place:
+    def __init__(self, at):
+        self.links, self.at = set(), at
+
+    def __hash__(self):
+        return hash(self.at)
+
+    def __eq__(self, other):
+        return self.at == other.at
+
+
+def test_a_graph_of_objects_that_hash_by_their_attributes():
+    def make():
+        one, other = Place((0, 0)), Place((1, 1))
+        one.links.add(other)
+        other.links.add(one)
+        return one
+
+    def use(one):
+        (other,) = one.links
+        return one in other.links and list(vars(other)) == ["links", "at"]
+
+    assert_resumes(holding(make, use))
+
+
+def test_an_address_as_a_key_is_refused():
+    assert_refused(holding(lambda: (node := Node(), {id(node): 5}), len), "`id` of a Node")
+    assert_resumes(holding(lambda: (node := Node(), id(node)), len))
+
+
+def test_a_listed_layer_with_a_modules_object_is_refused():
+    def make():
+        env = gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+        env.obs_rms = STATISTICS
+        return env
+
+    assert_refused(pool(make), "a module's RunningMeanStd")
+
+
+# What a wrapper does to the env beneath
+
+
+class Tracks(Counter):
+    """Its hooks hold all that it changes itself."""
+
+    def save_state(self):
+        return self.episode, self.steps, self.seeds
+
+    def load_state(self, state):
+        self.episode, self.steps, self.seeds = copy.deepcopy(state)
+
+
+class Draws(Counter):
+    wind = np.zeros(1)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        drawn = self.np_random.random() + (self.steps % 2 and np.random.random() + random.random())
+        return obs, drawn + self.wind[0], *rest
+
+
+class Meddles(gymnasium.Wrapper):
+    self_contained = True
+
+    def __init__(self, env, meddle):
+        super().__init__(env)
+        self.meddle, self.action_space = meddle, copy.deepcopy(env.action_space)
+
+    def reset(self, **kwargs):
+        result = self.env.reset(**kwargs)
+        self.meddle(self)
+        return result
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward + (self.meddle(self) or 0), *rest
+
+
+MEDDLING = {
+    "np_random": lambda wrapper: wrapper.np_random.random(),
+    "a space": lambda wrapper: wrapper.env.action_space.sample(),
+    "the global generators": lambda _: np.random.random() + random.random(),
+    "an attribute": lambda x: setattr(x.unwrapped, "wind", x.np_random.random(1)),
+}
+
+
+@pytest.mark.parametrize("name", MEDDLING)
+@pytest.mark.parametrize("make", [Tracks, lambda: Replayable(Draws())], ids=["hooks", "replay"])
+def test_a_wrapper_above_hooks(make, name):
+    assert_resumes(pool(lambda: Meddles(make(), MEDDLING[name])))

@@ -9,6 +9,7 @@ import pytest
 
 import shmvec
 from shmvec.wrappers import Replayable
+from tests import scripts
 from tests.compare import assert_same
 from tests.core.test_snapshot_state import holding, through_the_other
 from tests.core.test_snapshots import assert_resumes, run
@@ -185,3 +186,69 @@ def test_a_parameter_keeps_its_gradient():
         return weight.grad.item()
 
     assert_resumes(holding(lambda: torch.nn.Parameter(torch.ones(1)), use))
+
+
+def test_atari_wrappers_above_replayable_draw_the_same_no_ops():
+    wrapper = require("stable_baselines3.common.atari_wrappers").AtariWrapper
+    make = partial(shmvec.make_vec, "ale_py:BreakoutNoFrameskip-v4", 1, max_episode_steps=150)
+    assert_resumes(partial(make, wrappers=[Replayable, wrapper]), before=[5], after=120)
+
+
+def test_a_tensor_over_mujocos_data_stays_a_view():
+    torch = require("torch")
+
+    class Pays(gymnasium.RewardWrapper):
+        self_contained = True
+
+        def __init__(self, env):
+            super().__init__(env)
+            self.view = torch.from_numpy(env.unwrapped.data.qpos)
+
+        def reward(self, _):
+            return self.view[0].item()
+
+    assert_resumes(partial(shmvec.make_vec, "InvertedPendulum-v5", 1, wrappers=[Pays]), before=[2])
+
+
+@pytest.mark.parametrize("kind", ["key", "PRNGKey"])
+def test_a_seed_replaces_a_jax_key(kind):
+    code = """
+    import jax, shmvec, sys
+    from tests.envs import Counter
+    class Env(Counter):
+        self_contained = True
+        def __init__(self):
+            super().__init__()
+            self.held = [getattr(jax.random, sys.argv[1])(0)]
+        def draw(self):
+            return float(jax.random.uniform(self.held[0]))
+    with shmvec.AsyncVectorEnv([Env] * 2, num_workers=0) as envs:
+        envs.reset()
+        state = envs.snapshot([0])
+        draws = [envs.restore(state, seed=seed) and envs.call("draw") for seed in (None, 5, 5)]
+    print(*(len(set(each)) for each in draws), draws[1] == draws[2])"""
+    assert scripts.output_of(code, kind) == "1 2 2 True"
+
+
+def test_a_compiled_function_of_a_corrected_script_runs_its_new_code():
+    code = """
+    import jax, pathlib, shmvec
+    from tests.envs import Counter
+    @jax.jit
+    def pay():
+        return VERSION
+    class Env(Counter):
+        self_contained = True
+        def __init__(self):
+            super().__init__()
+            self.pay = pay
+        def look(self):
+            return int(self.pay()), self.pay is pay
+    with shmvec.AsyncVectorEnv([Env], num_workers=0) as envs:
+        if not (saved := pathlib.Path("state")).exists():
+            envs.reset()
+            saved.write_bytes(envs.snapshot())
+        envs.restore(saved.read_bytes())
+        print(*envs.call("look")[0])"""
+    for version in "12":
+        assert scripts.output_of(code.replace("VERSION", version)) == f"{version} True"

@@ -1,0 +1,52 @@
+"""An object that hashes by its attributes needs them before it joins a set or becomes a key.
+
+In a cycle, as among a graph's nodes, pickle would add it first. So it is made with those of its
+attributes that can lead to no cycle, and gets the others later.
+"""
+
+from __future__ import annotations
+
+import enum
+import types
+
+import numpy as np
+
+from shmvec._data import pickling, script
+from shmvec._data.faithful import state_of
+
+_DEEPEST = 4
+
+
+def has_own_hash(kind: type) -> bool:
+    return type(kind.__hash__) is types.FunctionType and kind.__new__ is object.__new__  # type: ignore[comparison-overlap]
+
+
+def reduce(obj: object) -> tuple[object, ...]:
+    space, slots = state = state_of(obj)
+    early = tuple({x: y for x, y in each.items() if _is_value(y)} for each in (space or {}, slots))
+    return _begin, (type(obj), early), state, None, None, _fill
+
+
+def _is_value(value: object, depth: int = 0) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject
+    if script.is_plain_atom(value) or isinstance(value, bytes | enum.Enum | type):
+        return True
+    if isinstance(value, tuple | frozenset | list):
+        parts = list(value)
+    elif has_own_hash(type(value)):
+        parts = [x for each in state_of(value) if each for x in each.values()]
+    else:
+        return False
+    return depth < _DEEPEST and all(_is_value(each, depth + 1) for each in parts)
+
+
+def _begin(kind: type, early: object) -> object:
+    obj: object = object.__new__(kind)
+    pickling.set_attributes(obj, early)
+    return obj
+
+
+def _fill(obj: object, state: object) -> None:
+    (state_of(obj)[0] or {}).clear()  # so that they are in their order
+    pickling.set_attributes(obj, state)
