@@ -23,6 +23,7 @@ CORE = [
     *[f"tests/wrappers/test_{name}.py" for name in ("async", "collector", "normalize", "scores")],
     *[f"tests/core/test_{name}.py" for name in ("snapshots", "snapshot_state", "snapshot_code")],
     "tests/core/test_placement.py",
+    "tests/core/test_libraries.py::test_a_modules_annotations_do_not_prevent_a_clean_start",
 ]
 NO_COMPILER = ["env", "CC=/bin/false"]
 

@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import random
 import statistics
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -27,7 +26,7 @@ from shmvec._errors import (
     WorkerDiedError,
     from_signal_handler,
 )
-from shmvec._group import generators
+from shmvec._inherit import entropy
 from shmvec._transport.machine import usable_cores
 from shmvec._vector.env import AsyncVectorEnv
 
@@ -153,7 +152,7 @@ class Trials:
             functools.partial(Player, self._env_fn, seed, self._timeout, is_first=env_id == 0)
             for env_id, seed in enumerate(seeds)
         ]
-        with _callers_generators_kept():
+        with entropy.uncounted():
             return AsyncVectorEnv(
                 players,  # type: ignore[arg-type]
                 num_workers=num_workers,
@@ -209,13 +208,3 @@ def _watched(envs: AsyncVectorEnv) -> Iterator[None]:
     envs.call("watch", True)
     yield
     envs.call("watch", False)
-
-
-@contextlib.contextmanager
-def _callers_generators_kept() -> Iterator[None]:
-    """A pool counts itself in them, which would change the seeds of the caller's later pools."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(generators.load, generators.save())
-        if (torch := sys.modules.get("torch")) is not None:
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-        yield

@@ -7,6 +7,7 @@ own with that. Public constants travel. Any other difference is raised before an
 from __future__ import annotations
 
 import contextlib
+import enum
 import importlib
 import io
 import logging
@@ -14,20 +15,25 @@ import multiprocessing
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+
+import numpy as np
 
 from shmvec._data import pickling, script
 from shmvec._data.faithful import FaithfulPickler
+from shmvec._data.installed import package_of
 from shmvec._errors import FactoryNotPortableError, NotPicklableError, from_signal_handler
 from shmvec._group.building import load_factory
 from shmvec._inherit import flags, forking
+from shmvec._inherit.contents import Contents, value_or_contents
 from shmvec._inherit.paths import MISSING, Path
 from shmvec._inherit.picture import Painter, attributes, is_users_code
-from shmvec._inherit.reach import BYSTANDERS, PLAIN, RUNTIMES, Reach, is_known, package_of
+from shmvec._inherit.reach import BYSTANDERS, PLAIN, RUNTIMES, Reach, is_known
 from shmvec._inherit.survey import Survey
 
 _log = logging.getLogger("shmvec")
 _CONSTANTS = (tuple, bytes, frozenset, type, types.FunctionType, types.BuiltinFunctionType)
+_TABLES = (dict, list, set, np.ndarray)
 
 
 class CannotTellError(Exception):
@@ -54,7 +60,7 @@ class Libraries:
         self._digests: dict[str, dict[Path, str]] = {}
         self._whole: set[str] = set()  # the modules of which all is compared
         self._constants: dict[Path, object] = {}
-        self._read(loaded, reach)
+        self._read(loaded, reach, survey.words)
         # As they are now, for a template that has to be started again later.
         self._constants = pickle.loads(pickle.dumps(self._constants))
         known = pickling.Known({}, known.script)
@@ -90,20 +96,22 @@ class Libraries:
                 error.paths, error.against_fork = paths, self._against_fork
                 raise error
 
-    def _read(self, loaded: list[str], reach: Reach) -> None:
+    def _read(self, loaded: list[str], reach: Reach, words: Container[str]) -> None:
         packages = {"gymnasium", "numpy", *map(package_of, reach.modules | reach.beyond)}
         of_known, of_unknown, imports = Painter(), Painter(), set(self._imports)
         for name in loaded:
             package = package_of(name)
-            if package not in packages or name in self.own_modules:
+            if package not in packages:
                 continue
-            if not is_known(name):
+            if name in self.own_modules:
+                self._read_own(name, reach, words)
+            elif not is_known(name):
                 if name in reach.modules:
                     self._read_unknown(name, of_unknown, reach)
             elif package in PLAIN:
                 self._read_whole(name, of_known)
             elif package in RUNTIMES or name in imports:
-                self._read_surface(name, of_known, name in imports)
+                self._read_surface(name, of_known, name in imports, words)
 
     def _read_unknown(self, module: str, painter: Painter, reach: Reach) -> None:
         painter.met_native = painter.met_cache = False
@@ -114,6 +122,14 @@ class Libraries:
             reach.doubts[package_of(module)] = f"{module} has cached results, which may be settings"
         if painter.missed_some():
             reach.doubts[package_of(module)] = f"{module} has data that lies too deep to compare"
+
+    def _read_own(self, module: str, reach: Reach, words: Container[str]) -> None:
+        """Its data travels. But its functions and enums can hold state too, and go by name."""
+        painter = Painter()
+        named = [x for x in attributes(module) if x[0].names[-1] in words and _is_code(*x)]
+        self._digests[module] = {path: painter.digest(value) for path, value in named}
+        if painter.met_cache:
+            reach.doubts[package_of(module)] = f"{module} has cached results, which may be settings"
 
     def _read_whole(self, module: str, painter: Painter) -> None:
         self._whole.add(module)
@@ -139,8 +155,11 @@ class Libraries:
             reach.doubts["absl"] = str(error)
             return None
 
-    def _read_surface(self, module: str, painter: Painter, is_named: bool) -> None:
-        """Of a runtime or the standard library: replaced code, and a runtime's public constants."""
+    def _read_surface(
+        self, module: str, painter: Painter, is_named: bool, words: Container[str]
+    ) -> None:
+        """Of a runtime or the standard library: replaced code, the public tables that the envs'
+        code names, and a runtime's public constants."""
         digests = {}
         has_settings = package_of(module) in RUNTIMES and _is_public(module.split("."))
         for path, value in attributes(module):
@@ -149,6 +168,11 @@ class Libraries:
                 is_setting = is_named or path.names[-1].isupper()
                 if has_settings and is_setting and _is_public(path.names):
                     self._constants[path] = value
+            elif type(value) in _TABLES:
+                way = [*module.split(".")[1:] * (not is_named), *path.names]
+                if all(name in words for name in way) and _is_public(way):
+                    digests[path] = painter.digest(value)
+                    self._imports.append(module)
             elif callable(value) and path.names[-1] != "_" and is_users_code(value):
                 digests[path] = painter.digest(value)
                 self._imports.append(module)
@@ -176,6 +200,8 @@ def _weigh_fork(reach: Reach) -> str | None:
         return forking.UNSAFE_HERE
     if runtime := forking.lost_in_fork(reach.modules | reach.beyond):
         return f"the envs use {runtime}, as this process has"
+    if reach.thread is not None:
+        return f"the envs use the thread {reach.thread}, which a fork lacks"
     if not reach.doubts:
         return None
     if reach.native and (in_use := forking.runtime_in_use()):
@@ -203,7 +229,7 @@ def _pickle(paths: Sequence[Path], reach: Reach, known: pickling.Known) -> bytes
     try:
         if reach.native.intersection(package_of(path.module) for path in paths):
             raise TypeError("the library keeps state outside Python")
-        values = {path: path.value() for path in paths}
+        values = {path: value_or_contents(path) for path in paths}
         return pickling.dump_with(FaithfulPickler(file, known), file, values)
     except Exception as error:
         if from_signal_handler(error):
@@ -214,7 +240,19 @@ def _pickle(paths: Sequence[Path], reach: Reach, known: pickling.Known) -> bytes
 
 def _put(path: Path, value: object) -> None:
     with contextlib.suppress(AttributeError, TypeError):  # it is then still different, and named
-        setattr(path.owner(), path.names[-1], value)
+        if type(value) is Contents:
+            value.put_into(path.value())
+        else:
+            setattr(path.owner(), path.names[-1], value)
+
+
+def _is_code(path: Path, value: object) -> bool:
+    if type(value) in (staticmethod, classmethod):
+        value = value.__func__  # type: ignore[attr-defined]
+    if issubclass(type(value), enum.Enum):
+        return len(path.names) > 1
+    is_function = type(value) is types.FunctionType or hasattr(type(value), "cache_info")
+    return is_function and getattr(value, "__qualname__", "") == ".".join(path.names)
 
 
 def _is_cache(path: Path, value: object) -> bool:

@@ -23,9 +23,10 @@ from gymnasium.envs import registration
 
 from shmvec._data import script
 from shmvec._data.faithful import state_of
+from shmvec._data.installed import package_of, package_of_class
 from shmvec._errors import from_signal_handler
 from shmvec._inherit.paths import MISSING, Path
-from shmvec._inherit.reach import BYSTANDERS, RUNTIMES, is_known, package_of
+from shmvec._inherit.reach import BYSTANDERS, RUNTIMES, is_known
 
 _Key = TypeVar("_Key")
 _DEEPEST = 10
@@ -144,7 +145,7 @@ class Painter:
 
     def _parts(self, value: object, depth: int) -> Iterator[str]:
         kind = type(value)
-        package = package_of(str(getattr(kind, "__module__", "")))
+        package = package_of_class(kind)
         if id(value) in self._left_out or issubclass(kind, _OUTLETS):
             return
         yield kind.__name__

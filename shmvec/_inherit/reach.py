@@ -14,6 +14,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from gymnasium.envs import registration
 
 from shmvec._data import script
+from shmvec._data.installed import package_of
 from shmvec._inherit.survey import Survey, codes_in, imports_in
 
 # The libraries that we know. Any other is compared in full, and its imports are followed.
@@ -35,10 +36,6 @@ _COMPUTED_IMPORTS = frozenset({"import_module", "__import__"})
 _MOST_UNKNOWN = 300  # modules to read, the nearest first
 
 
-def package_of(module: str) -> str:
-    return module.partition(".")[0]
-
-
 def is_known(module: str) -> bool:
     package = package_of(module)
     listed = any(package in each for each in (PLAIN, RUNTIMES, BYSTANDERS, sys.stdlib_module_names))
@@ -53,10 +50,13 @@ class Reach:
         self.beyond: set[str] = set()  # what the known ones among them import
         self.native: set[str] = set()  # packages whose state is not Python's
         self.doubts: dict[str, str] = {}  # by package: why more may matter than can be seen
+        self.thread = survey.thread
         self._unknown = 0
         self._packages: set[str] = set()
         if not survey.words.isdisjoint(_COMPUTED_IMPORTS):
             self.doubts["__main__"] = "the envs import a module by a computed name"
+        if "__subclasses__" in survey.words:
+            self.doubts["__main__"] = "the envs ask for subclasses, which the script may have made"
         self._waiting = deque(sorted({*survey.modules, *survey.imports, *_named_in(survey)}))
         followed = set(survey.own_modules)  # of which the survey has found the parts that matter
         while self._waiting:

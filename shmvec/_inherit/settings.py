@@ -25,6 +25,8 @@ def _settings_of_torch(torch: ModuleType) -> dict[str, object]:
         "warn only": torch.is_deterministic_algorithms_warn_only_enabled(),
         "precision": torch.get_float32_matmul_precision(),
         "gradients": torch.is_grad_enabled(),
+        "device": str(torch.empty(0).device),
+        "validation": torch.distributions.Distribution._validate_args,
         **{name: operator.attrgetter(name)(torch.backends) for name in _TORCH_SWITCHES},
     }
 
@@ -32,6 +34,9 @@ def _settings_of_torch(torch: ModuleType) -> dict[str, object]:
 def _set_torch(torch: ModuleType, values: dict[str, object]) -> None:
     torch.set_grad_enabled(values["gradients"])
     torch.set_default_dtype(getattr(torch, str(values["dtype"])))
+    torch.distributions.Distribution.set_default_validate_args(values["validation"])
+    if values["device"] != "cpu":
+        torch.set_default_device(values["device"])
     if values["deterministic"]:  # asking costs seconds of imports
         torch.use_deterministic_algorithms(True, warn_only=values["warn only"])
     if values["precision"] != torch.get_float32_matmul_precision():
@@ -73,8 +78,11 @@ _LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object
     "csv": (lambda x: x.field_size_limit(), lambda x, limit: x.field_size_limit(limit)),
     "locale": (lambda x: x.setlocale(x.LC_ALL), lambda x, name: x.setlocale(x.LC_ALL, name)),
     "tempfile": (lambda x: x.tempdir, lambda x, folder: setattr(x, "tempdir", folder)),
+    "socket": (lambda x: x.getdefaulttimeout(), lambda x, seconds: x.setdefaulttimeout(seconds)),
     "decimal": (lambda x: x.getcontext(), lambda x, context: x.setcontext(context)),
     "numpy": (lambda x: (x.geterr(), x.get_printoptions()), _set_numpy),
+    "scipy.special": (lambda x: x.geterr(), lambda x, values: x.seterr(**values)),
+    "cv2": (lambda x: x.useOptimized(), lambda x, is_on: x.setUseOptimized(is_on)),
     "mujoco": (_callbacks_of_mujoco, _set_mujoco),
     "flax": (lambda x: x.config._values, lambda x, values: x.config._values.update(values)),
     "torch": (_settings_of_torch, _set_torch),

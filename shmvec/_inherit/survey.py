@@ -7,13 +7,16 @@ import gc
 import logging
 import modulefinder
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from gymnasium.envs import registration
 
 from shmvec._data import script
+from shmvec._data.installed import package_of_class
 
 _MOST_OBJECTS = 100_000  # what lies beyond is data, and unlikely to name more code
 _NAMING = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
@@ -29,6 +32,7 @@ class Survey:
         self.imports: set[str] = set()  # all that the user's functions may import as they run
         self.classes: list[type] = []  # those of the script and of functions, which have no import
         self.script_functions: list[types.FunctionType] = []
+        self.thread: str | None = None  # the name of another that runs, such as an executor's
         self._own_spaces: dict[str, dict[str, object]] = {}
         self._codes: set[types.CodeType] = set()
         self._seen: dict[int, object] = {}
@@ -74,6 +78,12 @@ class Survey:
             self._note_module(found["__name__"])  # of a compiled function
         elif type(found) is types.BuiltinFunctionType and found.__module__:
             self._note_module(found.__module__)
+        elif package_of_class(kind) == "numba":  # which leads to all of its compiler
+            self._add([kind, getattr(found, "__dict__", {}).get("__wrapped__")])
+        elif issubclass(kind, threading.Thread):
+            thread = cast(threading.Thread, found)
+            if thread.is_alive() and thread is not threading.current_thread():
+                self.thread = thread.name
         elif not issubclass(kind, logging.Logger):  # which leads to every handler of the process
             self._add([kind, *gc.get_referents(found)[:_LONG]])
 

@@ -10,12 +10,13 @@ import contextvars
 import enum
 import importlib
 import io
+import queue
 import signal
 import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shmvec._data import pickling, script
 from shmvec._data.faithful import (
@@ -130,7 +131,7 @@ def _attributes(module: str) -> Iterator[tuple[Path, Any]]:
                 yield path, value
             elif kind is types.FunctionType and value.__module__ == module:
                 for part in ("__defaults__", "__kwdefaults__"):
-                    if getattr(value, part) and not script.is_plain(getattr(value, part)):
+                    if not _are_atoms(getattr(value, part) or ()):
                         yield Path(module, (*path.names, part)), getattr(value, part)
             elif issubclass(kind, type):
                 is_here = value.__module__ == module and value.__qualname__ == ".".join(path.names)
@@ -144,8 +145,20 @@ def _attributes(module: str) -> Iterator[tuple[Path, Any]]:
     return within(sys.modules[module], ()) if module in sys.modules else iter(())
 
 
+def _are_atoms(defaults: tuple[object, ...] | dict[str, object]) -> bool:
+    return all(
+        map(script.is_plain_atom, defaults.values() if isinstance(defaults, dict) else defaults)
+    )
+
+
 def _is_machinery(kind: type) -> bool:
     return hasattr(kind, "__get__") or issubclass(kind, types.ModuleType)
+
+
+def _may_be_awaited(value: object) -> bool:
+    if issubclass(type(value), queue.Queue):
+        return cast("queue.Queue[object]", value).empty()
+    return type(value) is threading.Event and not value.is_set()
 
 
 def _is_the_scripts(value: object) -> bool:
@@ -175,6 +188,8 @@ def _outline(value: object, depth: int = 0) -> object:
     parts: Iterable[object] = ()
     if isinstance(value, contextvars.ContextVar):
         parts = [value.get(None)]
+    elif isinstance(value, queue.Queue | threading.Event):
+        parts = [_may_be_awaited(value)]
     elif isinstance(value, threading.local):
         parts = vars(value).values()
     elif isinstance(value, dict | list | tuple) and depth < 3:
@@ -234,6 +249,8 @@ class _Sender(FaithfulPickler):
     def reducer_override(self, obj: Any) -> Any:
         if reason := tie_to_other_processes(obj):
             raise TypeError(f"it holds {reason}, which belongs to this process")
+        if self._arrays is None and _may_be_awaited(obj):
+            raise TypeError("a thread that the import starts may be waiting for it")
         reduced = super().reducer_override(obj)
         by_value = type(obj) is types.FunctionType and reduced is not NotImplemented
         if by_value and (module := obj.__globals__.get("__name__")) in self._own:

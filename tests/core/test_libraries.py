@@ -84,7 +84,7 @@ CHANGES = {
     "a class that was made": "state.Made.g = 2",
     "a module that was made": "state.made.g = 2",
 }
-SENT, NAMED = list(CHANGES)[:10], list(CHANGES)[10:14]
+SENT, NAMED = list(CHANGES)[:13], ["a deleted name", "an enum's member"]
 
 
 def install(folder, files, record="sim-1.0.dist-info/RECORD"):
@@ -309,3 +309,62 @@ def test_a_modules_annotations_do_not_prevent_a_clean_start():
     held = Own, world.SIZE, world.Point(), world.Settings(), world.Shape
     shmvec.AsyncVectorEnv([lambda: Counter((held, world.SIZE))]).close()"""
     assert scripts.output_of(code) == ""
+
+
+@pytest.mark.slow
+def test_a_large_librarys_table_that_the_envs_name(state, monkeypatch):
+    monkeypatch.setitem(np.typecodes, "Mine", "abc")
+    assert first_seen(lambda: Counter(len(np.typecodes.get("Mine", "")))) == 3
+
+
+OWN = """
+import concurrent.futures, enum, functools, importlib, queue, threading, types
+from tests.envs import Counter
+@functools.lru_cache
+def settings(): return types.SimpleNamespace(g=1)
+def scaled(): return scaled.g
+scaled.g = 1
+def remembered(found={"g": 1}): return found["g"]
+@functools.singledispatch
+def by_kind(value): return 1
+class Level(enum.Enum):
+    EASY = {"g": 1}
+class Task: pass
+LOADER, REQUESTS = concurrent.futures.ThreadPoolExecutor(1), queue.Queue()
+def serve():
+    while True: REQUESTS.get().put(2)
+def ask():
+    REQUESTS.put(reply := queue.SimpleQueue())
+    return reply.get(timeout=10)
+"""
+OWN_CHANGES = {
+    "a cached object": ("own.settings().g = 2", "settings().g"),
+    "a function's attribute": ("own.scaled.g = 2", "scaled()"),
+    "a default argument": ("own.remembered.__defaults__[0]['g'] = 2", "remembered()"),
+    "a dispatch": ("own.by_kind.register(int, lambda _: 2)", "by_kind(0)"),
+    "an enum's value": ("own.Level.EASY.value['g'] = 2", "Level.EASY.value['g']"),
+    "a subclass": ("class Mine(own.Task): pass", "1 + len(Task.__subclasses__())"),
+    "a doubt, beside an executor that the env uses": (
+        "own.settings(), own.make()",
+        "LOADER.submit(lambda: settings().g + 1).result(10)",
+    ),
+    "a queue that the import's thread reads": (
+        "",
+        "ask()\nthreading.Thread(target=serve, daemon=True).start()",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OWN_CHANGES)
+def test_state_of_an_own_module_that_is_no_plain_global(name):
+    change, read = OWN_CHANGES[name]
+    Path("own.py").write_text(f"{OWN}def make(): return Counter(look())\ndef look(): return {read}")
+    code = f"""
+    import own, shmvec, threading, time
+    threading.Thread(target=time.sleep, args=(999,), daemon=True).start()
+    {change}
+    with shmvec.AsyncVectorEnv([own.make]) as envs:
+        print(*envs.get_attr("name"))"""
+    done = scripts.python("-c", textwrap.dedent(code))
+    assert done.stdout == "2\n", done.stderr

@@ -447,3 +447,23 @@ def test_building_a_pool_changes_none_of_the_callers_draws():
     expected = draws() + draws()
     seed_both()
     assert [each for _ in range(2) for each in first_draws() and draws()] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("generator", ["random", "np.random"])
+def test_building_a_pool_rewinds_no_other_threads_draws(generator):
+    code = f"""
+    import random, shmvec, threading
+    import numpy as np
+    from tests.envs import Counter
+    drawn, done = [], threading.Event()
+    def draw():
+        while not done.is_set():
+            drawn.append({generator}.random())
+    (thread := threading.Thread(target=draw)).start()
+    for _ in range(3):
+        shmvec.AsyncVectorEnv([Counter], context="spawn").close()
+    done.set()
+    thread.join()
+    print(len(drawn) - len(set(drawn)))"""
+    assert scripts.output_of(code) == "0"

@@ -10,7 +10,7 @@ from tests import scripts
 from tests.frameworks import require
 
 # Not imported here, as that would change how other tests start their workers.
-for needed in ("absl", "gin", "jax", "minigrid", "polars", "stable_baselines3", "tqdm"):
+for needed in ("absl", "gin", "jax", "minigrid", "numba", "polars", "stable_baselines3", "tqdm"):
     if not importlib.util.find_spec(needed):
         require(needed)
 
@@ -135,6 +135,29 @@ CHANGES = {
         show(lambda: work() and Counter((FLAGS.level, lives.value)))
         gin.bind_parameter("Arena.size", (x for x in "no copy"))
         show(lambda: work() and arena.Arena())""",
+    ),
+    "the same, once the script has built an env": (
+        ["9 clean 0"],
+        """
+        import gin, jax
+        work = lambda: int(jax.numpy.ones(3).sum())
+        work(), gin.parse_config("Arena.size = 9"), arena.Arena()
+        show(lambda: work() and arena.Arena())""",
+    ),
+    "numba's functions, and settings that only a call shows": (
+        ["(2, False, False, 'raise', 3.0) clean 0"],
+        """
+        import cv2, scipy.special, socket, torch
+        open("jitted.py", "w").write("import numba\\n@numba.njit\\ndef two(): return 2")
+        import jitted
+        def make():
+            validates = torch.distributions.Normal(0, 1)._validate_args
+            found = jitted.two(), validates, cv2.useOptimized(), scipy.special.geterr()["domain"]
+            return Counter((*found, socket.getdefaulttimeout()))
+        jitted.two(), cv2.setUseOptimized(False), scipy.special.seterr(domain="raise")
+        torch.distributions.Distribution.set_default_validate_args(False)
+        socket.setdefaulttimeout(3)
+        show(make)""",
     ),
     "gin's bindings, where the envs use polars": (
         ["9 clean 0"],
