@@ -33,6 +33,7 @@ def awaits_an_encoder():
 
 def polls():
     while True:
+        Path(__file__).read_bytes()
         time.sleep(0.1)
 
 

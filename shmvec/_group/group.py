@@ -6,12 +6,12 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 from shmvec._core.stepper import Stepper
 from shmvec._core.streams import Streams
-from shmvec._data import pickling, script
+from shmvec._data import pickling
 from shmvec._data.failures import Failure, add_note
 from shmvec._data.messages import (
     Abandon,
@@ -103,9 +103,9 @@ class Group:
         stuck = self._members.get(busy) if operation else None
         for member in self._members.values():
             if member is not stuck:
-                self._close(member, activity.CLOSE)
-        if stuck is not None:
-            self._close(stuck, operation)  # under its old mark, as it gets no more patience
+                self._close(member)
+        if stuck is not None:  # last, as its `close` may be stuck too
+            self._close(stuck)
             if operation in (activity.STEP, activity.RESET, activity.CALL):
                 self._host.states[busy - self._first_id] |= activity.CUT_SHORT
         self._mark[0] = activity.IDLE
@@ -146,7 +146,6 @@ class Group:
 
     def _build(self, request: Build) -> list[Result]:
         results: list[Result] = []
-        of_modules = script.module_objects(libraries=False) if request.judges else {}
         distinct: dict[bytes, bytes] = {}  # equal descriptions then pickle as one
         # Unpickling a class resets its attributes, so do all of it before any env exists.
         makers = {}
@@ -167,7 +166,7 @@ class Group:
                     add_note(error, building.ONE_PER_PROCESS_HINT)
                 return [*results, Failure(member.env_id, "construction", error)]
             results.append(distinct.setdefault(data, data))
-            if request.judges and (doubt := _doubt_about(member.env, of_modules)):
+            if request.judges and (doubt := _doubt_about(member.env)):
                 return [*results, doubt]
         obstacle = self._host.factories and self._host.factories.obstacle()
         return [*results, obstacle] if obstacle else results
@@ -204,7 +203,7 @@ class Group:
 
     def _revive(self, revival: Revival) -> None:
         member = self._members[revival.env_id]
-        self._close(member, activity.CLOSE)
+        self._close(member)
         try:
             member.obs, last_step = (
                 None if pickled is None else pickling.loads(pickled)
@@ -218,7 +217,7 @@ class Group:
             member.driver = LostEpisode(member, revival.seed, last_step)
             member.reset_due = revival.episode_over
         except Exception as error:
-            self._close(member, activity.CLOSE)
+            self._close(member)
             member.env = member.base_driver = member.driver = Unbuilt(error)
 
     def _call(self, call: RunFunction) -> list[Result]:
@@ -250,14 +249,14 @@ class Group:
         call = functools.partial(pickling.loads(function), member.env, *pickling.loads(arguments))
         return call() if self._host.tether is None else self._host.tether.loop.run(call)
 
-    def _close(self, member: Member, operation: int) -> None:
+    def _close(self, member: Member) -> None:
         env, driver = member.env, member.base_driver
         member.env = member.base_driver = member.driver = Unbuilt(
             ShmvecError(f"env {member.env_id} was closed")
         )
         self._host.cores.pop(id(building.core_of(env)), None)
         if not isinstance(env, Unbuilt) and hasattr(env, "close"):
-            self.enter(member, operation)
+            self.enter(member, activity.CLOSE)
             try:
                 (driver if isinstance(driver, Awaited) else env).close()
             except Exception:
@@ -267,11 +266,11 @@ class Group:
             progress.show()
 
 
-def _doubt_about(env: object, of_modules: Container[int]) -> Doubt | None:
+def _doubt_about(env: object) -> Doubt | None:
     layers = building.layers_of(env, beneath_hooks=True)
     if getattr(env, "render_mode", None) == "human":
         return Doubt("", 'render_mode="human" needs a window for each', "")
-    return doubt_about(layers, of_modules)
+    return doubt_about(layers)
 
 
 def set_reset_options(

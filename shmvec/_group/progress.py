@@ -6,6 +6,8 @@ It reads /proc. Without that no work is seen, so patience is a plain time limit.
 from __future__ import annotations
 
 import contextlib
+import logging
+import math
 import os
 import sys
 import time
@@ -14,9 +16,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+_log = logging.getLogger("shmvec")
 _LOOK_SECONDS = 1.0
-# Of computing, to count as progress. A loop that sleeps and looks again stays below it.
+# What counts as progress. A loop that sleeps and looks at a file again stays below both.
 _WORK_SECONDS = 0.5
+_READ_BYTES = 1 << 20
 _PID_BITS = 22
 _MOST_LISTINGS = 8
 
@@ -29,7 +33,8 @@ class Process(NamedTuple):
     group: int
     birth: int  # to compare with `this_moment`
     seconds: float  # on a core or waiting for one, with its children that have ended
-    traffic: int  # bytes read and written
+    read: int  # bytes
+    written: int
 
 
 def this_moment() -> int:
@@ -86,22 +91,49 @@ class Processes:
 
 
 class Patience:
-    """It lasts until so many seconds pass with no reading or writing, and next to no computing."""
+    """It lasts until so many seconds pass with no writing, and next to no reading or computing."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._since = seconds, time.monotonic()
         self._look_due = self._since + _LOOK_SECONDS
-        self._computed, self._traffic = 0.0, 0
+        self._computed, self._read, self._written = 0.0, 0, 0
 
     def lasts(self, look: Callable[[], list[Process]]) -> bool:
         """`look` returns those who should be at work. It is called now and then."""
         now = time.monotonic()
         if now > self._look_due and self._seconds:
             self._look_due, found = now + _LOOK_SECONDS, look()
-            computed, traffic = sum(x.seconds for x in found), sum(x.traffic for x in found)
-            if traffic != self._traffic or abs(computed - self._computed) > _WORK_SECONDS:
-                self._computed, self._traffic, self._since = computed, traffic, now
+            computed, read = sum(x.seconds for x in found), sum(x.read for x in found)
+            written = sum(x.written for x in found)
+            if (
+                written != self._written
+                or abs(read - self._read) > _READ_BYTES
+                or abs(computed - self._computed) > _WORK_SECONDS
+            ):
+                self._computed, self._read, self._written, self._since = (
+                    computed,
+                    read,
+                    written,
+                    now,
+                )
         return now < self._since + self._seconds
+
+
+class LongWait:
+    """Tells of a long close. What looks like progress may be a simulator beside a stuck env."""
+
+    def __init__(self, patience: float) -> None:
+        self._seconds = 2 * patience or math.inf
+        self._due = time.monotonic() + self._seconds
+
+    def tell(self) -> None:
+        if time.monotonic() > self._due:
+            self._due = math.inf
+            _log.warning(
+                "close has waited %g s for envs whose processes are still at work, and waits for "
+                "as long as they are. Ctrl-C ends that, and close(timeout=...) sets a bound.",
+                self._seconds,
+            )
 
 
 def show() -> None:
@@ -121,7 +153,7 @@ def _alive(folders: Iterable[Path]) -> list[Process]:
             _, read, _, written = _words(folder / "io", 4)
             if stat[0] != b"Z":
                 numbers = int(stat[1]), int(stat[2]), birth | pid
-                found.append(Process(pid, *numbers, seconds, int(read) + int(written)))
+                found.append(Process(pid, *numbers, seconds, int(read), int(written)))
     return found
 
 

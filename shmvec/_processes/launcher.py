@@ -22,6 +22,7 @@ from typing import NoReturn
 
 from shmvec._data.messages import Grace
 from shmvec._data.pickling import Known
+from shmvec._group.progress import LongWait
 from shmvec._inherit import forking
 from shmvec._inherit.captures import Factory
 from shmvec._inherit.inheritance import Inheritance, Start
@@ -135,9 +136,11 @@ class TemplateProcess:
             self._order(template.CLOSE, *grace)
             margin = 2 * NUDGE_SECONDS + TERMINATE_SECONDS + _REAP_MARGIN_SECONDS
             patience, seen, since = grace.stuck + margin, pulse(), time.monotonic()
+            long_wait = LongWait(grace.closing)
             with selectors.PollSelector() as selector:
                 selector.register(self.socket, selectors.EVENT_READ)
                 while not selector.select(0.1):
+                    long_wait.tell()
                     if pulse() != seen:
                         seen, since = pulse(), time.monotonic()
                     elif time.monotonic() > since + patience:

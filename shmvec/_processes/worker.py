@@ -105,8 +105,9 @@ def run_worker(
     group.close(_UNTIL_NUDGED)
     block.marks[0] = activity.mark_of(activity.CLOSE, env_ids[0])
     # Python waits for executors, threads and children before it exits, and that is still closing.
-    if (executors := sys.modules.get("concurrent.futures.thread")) is not None:
-        executors._python_exit()
+    for kind in ("thread", "process"):
+        if (executors := sys.modules.get(f"concurrent.futures.{kind}")) is not None:
+            executors._python_exit()
     if not _helpers() - helpers:
         block.marks[0] = activity.IDLE
 

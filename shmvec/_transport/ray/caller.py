@@ -22,7 +22,7 @@ from shmvec._core.table import Table
 from shmvec._data import pickling, script
 from shmvec._data.messages import PATIENCE_SECONDS, Exited, Grace, Request, runs_envs
 from shmvec._errors import ClosedError, ResourceError
-from shmvec._group.progress import Patience, Process
+from shmvec._group.progress import LongWait, Patience, Process
 from shmvec._inherit.registry import export_registrations
 from shmvec._transport.base import CutOff, Events, Threads, Transport, split_evenly
 from shmvec._transport.ray import cluster
@@ -243,8 +243,9 @@ class RayTransport(Transport):
     def _while_at_work(self, closing: dict[object, int], seconds: float) -> list[object]:
         """Wait for these workers' results. Return those that were given up for lack of progress."""
         late, patience = list(closing), {each: Patience(seconds) for each in closing}
-        given_up = []
+        given_up, long_wait = [], LongWait(seconds)
         while late := _wait_for_all(late, 0.5):
+            long_wait.tell()
             for each in list(late):
                 if not patience[each].lasts(functools.partial(self._look_at, closing[each])):
                     late.remove(each)
