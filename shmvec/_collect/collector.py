@@ -126,32 +126,17 @@ class Collector:
         self._require_room(steps := int(steps))
         if self._position is None:
             self.reset()
-        start, pool = self._where_we_left_off(), self._core._pool
-        if (anew := self._stack.normalized_anew()) is not None:
-            start.obs = self._form.observations.flatten(anew, "observation")
-        if self._in_workers:
-            packed = policies.pack(self._policy)
-            self._position = None  # until it has gone well
-            recorders, obs, end = workers_way.run(
-                pool, self._stack, self._form, start, steps, packed, self._next_noise()
-            )
-            self._stack.note_rows_of_workers(self._form.observations.unflatten(end.obs), end.infos)
-        else:
-            self._position, recorder = None, Recorder(self._form, start, steps)
-            with self._stack.held():
-                in_caller.CallersLoop(self._envs, recorder, self._policy).run(self._batch_size)
-            pool.note_policy_time(recorder.policy_seconds)
-            recorders, obs, end = [recorder], recorder.obs.stores, recorder.end()
-        rollout = assemble(recorders, obs, self._totals)
-        self._stack.take_in()
-        self._stand_at(end)
-        return rollout
+        try:
+            return self._collect(self._where_we_left_off(), steps)
+        finally:
+            if self._position is None:  # after an error, so that later moves are known as others'
+                self._row_numbers = self._core._pool.row_numbers.tobytes()
 
     def reset(self, seed: int | None = None) -> None:
         """Start a new episode in every env. Only a `seed` makes earlier ones come again."""
         if (seed := checked_seed(seed)) is not None:
             self._seed, self._noise = seed, _new_noise(seed)
-        elif self._position is not None and self._have_moved():
+        elif self._seed is None and self._row_numbers and self._have_moved():
             # An evaluation leaves the envs' generators at the same place each time.
             self._seed = int(np.random.SeedSequence(self._next_noise()).generate_state(1)[0] >> 1)
         self._position = None
@@ -211,6 +196,28 @@ class Collector:
         self._stack.after_restore()
         self._begin_at(obs, batched, np.zeros(self._envs.num_envs, np.bool_))
         self._start_what_is_over()
+
+    def _collect(self, start: Position, steps: int) -> Rollout:
+        pool = self._core._pool
+        if (anew := self._stack.normalized_anew()) is not None:
+            start.obs = self._form.observations.flatten(anew, "observation")
+        if self._in_workers:
+            packed = policies.pack(self._policy)
+            self._position = None  # until it has gone well
+            recorders, obs, end = workers_way.run(
+                pool, self._stack, self._form, start, steps, packed, self._next_noise()
+            )
+            self._stack.note_rows_of_workers(self._form.observations.unflatten(end.obs), end.infos)
+        else:
+            self._position, recorder = None, Recorder(self._form, start, steps)
+            with self._stack.held():
+                in_caller.CallersLoop(self._envs, recorder, self._policy).run(self._batch_size)
+            pool.note_policy_time(recorder.policy_seconds)
+            recorders, obs, end = [recorder], recorder.obs.stores, recorder.end()
+        rollout = assemble(recorders, obs, self._totals)
+        self._stack.take_in()
+        self._stand_at(end)
+        return rollout
 
     def _start_what_is_over(self) -> None:
         assert self._position is not None

@@ -18,6 +18,7 @@ from shmvec._statistics.moments import Moments, require_finite
 
 FORMAT_VERSION: Final = 1
 _FORMAT_NAME = "shmvec statistics"
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 FilePath = str | os.PathLike[str]
 
@@ -167,9 +168,13 @@ class Statistics:
     def _normalized(self, centred: Array, moments: Moments) -> Array:
         """`_scaled`, but a component that has shown no variation is never magnified or clipped."""
         var = moments.var + self._epsilon
-        unknown = np.True_ if self._only_starts or not moments.count else var == self._epsilon
-        has_unknown = np.count_nonzero(unknown) if unknown.ndim else unknown  # the quickest way
-        if not has_unknown or not (moved := unknown & (centred != 0)).any():
+        is_blank = self._only_starts or not moments.count
+        unknown = np.True_ if is_blank else var < 1.0001 * self._epsilon
+        if not (np.count_nonzero(unknown) if unknown.ndim else unknown):  # the quickest way
+            return self._scaled(centred, var)
+        if not is_blank:  # a value's own rounding is no variation
+            unknown &= var <= self._epsilon + (_ROUNDING * moments.mean) ** 2
+        if not (moved := unknown & (centred != 0)).any():
             return self._scaled(centred, var)
         plain = centred[moved]
         if self._kind == "observation":  # these must stay within their space

@@ -46,7 +46,7 @@ class Source(Protocol):
 
 
 class Tracker:
-    own_rewards: OwnRewards | None = None  # to read, if the wrapper reports returns
+    rewards_beneath: OwnRewards | None = None  # to read, if the wrapper reports returns
     _own_rewards: OwnRewards | None = None  # to write, if it stands in for a source
 
     def __init__(self, source: Source) -> None:

@@ -32,7 +32,7 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
         if any(type(layer).__name__ == "RecordEpisodeStatistics" for layer in layers(envs)):
             raise ValueError("these envs already have a RecordEpisodeStatistics wrapper")
         super().__init__(envs)
-        self._tracker.own_rewards = own_rewards_of(envs)
+        self._tracker.rewards_beneath = own_rewards_of(envs)
         self.episode_count = 0
         self.return_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
         self.length_queue: deque[int] = deque(maxlen=_KEPT_EPISODES)
@@ -54,7 +54,7 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
         return super()._after_load(before, seconds, *others)
 
     def process_batch(self, batch: Batch) -> Batch:
-        own = self._tracker.own_rewards
+        own = self._tracker.rewards_beneath
         return self._record(batch, as_numpy(batch.rewards) if own is None else own.of(batch))
 
     def _record(self, batch: Batch, own_rewards: Array) -> Batch:

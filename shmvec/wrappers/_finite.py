@@ -76,8 +76,9 @@ class FiniteEpisodes(Wrapper):
         super().__init__(envs)
         if self._obstacle is not None:
             raise TypeError(
-                f"FiniteEpisodes must reset and step single envs, which {self._obstacle} cannot. "
-                "Put it on a shmvec.AsyncVectorEnv, with only shmvec wrappers between."
+                "FiniteEpisodes and evaluate must reset and step single envs, which "
+                f"{self._obstacle} cannot. Give them a shmvec.AsyncVectorEnv, beneath only "
+                "shmvec's wrappers."
             )
         require_single_rows(envs, "FiniteEpisodes")
         if any(isinstance(layer, FiniteEpisodes) for layer in layers(envs)):

@@ -222,12 +222,18 @@ def test_a_seed_is_spent_by_the_reset_that_succeeds_or_by_a_restore():
         assert envs.get_attr("seeds")[1] == ["failed", 4, None, 4, None]
 
 
-def test_training_goes_on_with_new_episodes_after_each_evaluation():
+@pytest.mark.parametrize("fails", [False, True])
+def test_training_goes_on_with_new_episodes_after_each_evaluation(fails):
     def train():
         with shmvec.make_vec("CartPole-v1", 1, num_workers=0) as envs:
             collector, starts = shmvec.Collector(envs, zeros, seed=0), []
             for _ in range(3):
                 starts.append(collector.collect(2).obs[0].tobytes())
+                if fails:
+                    collector.policy = lambda _: 1 / 0
+                    with pytest.raises(ZeroDivisionError):
+                        collector.collect(1)
+                    collector.policy = zeros
                 shmvec.evaluate(envs, zeros, 1)
                 collector.reset()
         return starts

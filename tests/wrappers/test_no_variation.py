@@ -127,3 +127,17 @@ def test_each_objective_waits_for_variation_of_its_own():
         early, late = collector.collect(1).rewards[0, 0]
     assert late == 500
     assert early == pytest.approx(100 / np.std(100 * np.cumsum(0.99 ** np.arange(4))))
+
+
+@pytest.mark.parametrize(("level", "is_scaled"), [(1.0, False), (0.0, True)])
+def test_a_values_own_rounding_is_no_variation(level, is_scaled):
+    class Jitters(Waking):
+        def observe(self):
+            return {"body": np.full(3, level + 1e-7 * (-1) ** self.t)}
+
+    with NormalizeObservation(SyncVectorEnv([Jitters])) as envs:
+        envs.reset()
+        for _ in range(9):
+            envs.step([0])
+        found = envs.normalize({"body": np.full(3, level + 0.25)})["body"]
+    np.testing.assert_allclose(found, 10 if is_scaled else 0.25, rtol=1e-5)
