@@ -38,8 +38,8 @@ def interrupted(operation, after, as_a_signal=False):
             raise KeyboardInterrupt
         return trace
 
-    sys.settrace(trace)
     try:
+        sys.settrace(trace)  # inside, as a real signal may come just after it
         operation()
     except KeyboardInterrupt:
         return True

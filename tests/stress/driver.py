@@ -95,7 +95,9 @@ class Driver:
         try:
             with self.envs:
                 self.reset()
-                for _ in range(turns):
+                for turn in range(5 * turns):  # timing decides whether an error gets through
+                    if turn >= turns and self.counts["errors"]:
+                        break
                     self.attempt(moves[self.rng.integers(len(moves))])
         finally:
             signal.signal(SIGUSR1, before)
