@@ -7,6 +7,7 @@ swapped is the C body of the two objects, so a draw by any name for them finds i
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import hashlib
 import importlib.util
@@ -29,13 +30,13 @@ def positions() -> tuple[object, bytes]:
 
 def mark_of(generator: object) -> bytes:
     """Return something that changes with each draw. It is far quicker than asking for the state."""
-    start = object.__basicsize__
-    return ctypes.string_at(id(generator) + start, type(generator).__basicsize__ - start)
+    return _whole_body(generator).tobytes()
 
 
-def mark_of_globals() -> bytes:
-    numpy = np.random.mtrand
-    return mark_of(random._inst) + mark_of(numpy._rand) + mark_of(numpy.get_bit_generator())
+def mark_of_globals() -> tuple[object, ...]:
+    python, numpy = random._inst, np.random.mtrand
+    left_over = vars(python)["gauss_next"]
+    return left_over, mark_of(python), mark_of(numpy._rand), mark_of(numpy.get_bit_generator())
 
 
 def seed_for(entropy: Entropy, env_id: int, rebuilds: int, with_torch: bool) -> None:
@@ -81,6 +82,11 @@ def new_streams(core: Core, count: int) -> Streams:
     first, second = _body(python, random.Random.__mro__[1]), _body(numpy, type(numpy))
     stored = np.tile(first, (count, 1)), np.tile(second, (count, 1))
     return core.Streams((first, second), stored, python, [None] * count)
+
+
+@functools.lru_cache(maxsize=1024)  # which keeps the generator alive
+def _whole_body(generator: object) -> memoryview:
+    return _body(generator, type(generator)).data
 
 
 def _body(generator: object, c_type: type) -> Array:

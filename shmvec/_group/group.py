@@ -197,9 +197,9 @@ class Group:
             member.base_driver = Awaited(member.env, tether)
         member.driver = member.with_options()
 
-    def awaited(self, value: object) -> object:
-        tether = self._host.tether
-        return value if tether is None else tether.loop.result_of(value)
+    def run(self, call: Callable[[], object]) -> object:
+        """Run some of an env's code where its other code runs, and await it if need be."""
+        return call() if self._host.tether is None else self._host.tether.loop.run(call)
 
     def _revive(self, revival: Revival) -> None:
         member = self._members[revival.env_id]
@@ -247,7 +247,7 @@ class Group:
 
     def _apply(self, member: Member, function: bytes, arguments: bytes) -> object:
         call = functools.partial(pickling.loads(function), member.env, *pickling.loads(arguments))
-        return call() if self._host.tether is None else self._host.tether.loop.run(call)
+        return self.run(call)
 
     def _close(self, member: Member) -> None:
         env, driver = member.env, member.base_driver

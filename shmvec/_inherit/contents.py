@@ -8,7 +8,8 @@ import threading
 import types
 from typing import NamedTuple
 
-from shmvec._inherit.paths import Path
+from shmvec._inherit.paths import MISSING, Path
+from shmvec._inherit.picture import is_users_code
 
 
 class Contents(NamedTuple):
@@ -17,7 +18,7 @@ class Contents(NamedTuple):
     cells: tuple[tuple[int, object], ...] = ()  # a function's, by position
 
     def put_into(self, owner: object) -> None:
-        for name, each in self.attributes.items():
+        for name, each in self.attributes.items() if owner is not MISSING else ():
             setattr(owner, name, each)
         if isinstance(owner, contextvars.ContextVar) and self.value:
             owner.set(*self.value)
@@ -34,6 +35,17 @@ def value_or_contents(path: Path) -> object:
         return Contents({}, tuple(x for x in [value.get(Contents)] if x is not Contents))
     if type(value) is not types.FunctionType or not _is_at_home(value, path):
         return value
+    return _of_function(value)
+
+
+def of_own_function(path: Path) -> Contents | None:
+    """Return what a function of the user's holds, if it has attributes or a closure."""
+    value = path.value()
+    is_own = type(value) is types.FunctionType and is_users_code(value) and _is_at_home(value, path)
+    return _of_function(value) if is_own and (value.__closure__ or vars(value)) else None
+
+
+def _of_function(value: types.FunctionType) -> Contents:
     held = [
         (at, x) for at, cell in enumerate(value.__closure__ or ()) for x in gc.get_referents(cell)
     ]

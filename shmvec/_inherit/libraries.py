@@ -158,8 +158,8 @@ class Libraries:
     def _read_surface(
         self, module: str, painter: Painter, is_named: bool, words: Container[str]
     ) -> None:
-        """Of a runtime or the standard library: replaced code, the public tables that the envs'
-        code names, and a runtime's public constants."""
+        """Of a runtime or the standard library: replaced code. Of a runtime also its public
+        constants, and the tables that the envs' code names."""
         digests = {}
         has_settings = package_of(module) in RUNTIMES and _is_public(module.split("."))
         for path, value in attributes(module):
@@ -170,7 +170,7 @@ class Libraries:
                     self._constants[path] = value
             elif type(value) in _TABLES:
                 way = [*module.split(".")[1:] * (not is_named), *path.names]
-                if all(name in words for name in way) and _is_public(way):
+                if has_settings and all(name in words for name in way) and _is_public(way):
                     digests[path] = painter.digest(value)
                     self._imports.append(module)
             elif callable(value) and path.names[-1] != "_" and is_users_code(value):
@@ -200,8 +200,8 @@ def _weigh_fork(reach: Reach) -> str | None:
         return forking.UNSAFE_HERE
     if runtime := forking.lost_in_fork(reach.modules | reach.beyond):
         return f"the envs use {runtime}, as this process has"
-    if reach.thread is not None:
-        return f"the envs use the thread {reach.thread}, which a fork lacks"
+    if reach.uses_executor:
+        return "the envs use an executor, whose threads a fork lacks"
     if not reach.doubts:
         return None
     if reach.native and (in_use := forking.runtime_in_use()):

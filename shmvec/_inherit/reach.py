@@ -50,12 +50,12 @@ class Reach:
         self.beyond: set[str] = set()  # what the known ones among them import
         self.native: set[str] = set()  # packages whose state is not Python's
         self.doubts: dict[str, str] = {}  # by package: why more may matter than can be seen
-        self.thread = survey.thread
+        self.uses_executor = survey.uses_executor
         self._unknown = 0
         self._packages: set[str] = set()
         if not survey.words.isdisjoint(_COMPUTED_IMPORTS):
             self.doubts["__main__"] = "the envs import a module by a computed name"
-        if "__subclasses__" in survey.words:
+        if survey.asks_for_subclasses:
             self.doubts["__main__"] = "the envs ask for subclasses, which the script may have made"
         self._waiting = deque(sorted({*survey.modules, *survey.imports, *_named_in(survey)}))
         followed = set(survey.own_modules)  # of which the survey has found the parts that matter

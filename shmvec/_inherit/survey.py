@@ -7,11 +7,10 @@ import gc
 import logging
 import modulefinder
 import sys
-import threading
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import cast
+from concurrent.futures import ThreadPoolExecutor
 
 from gymnasium.envs import registration
 
@@ -32,7 +31,8 @@ class Survey:
         self.imports: set[str] = set()  # all that the user's functions may import as they run
         self.classes: list[type] = []  # those of the script and of functions, which have no import
         self.script_functions: list[types.FunctionType] = []
-        self.thread: str | None = None  # the name of another that runs, such as an executor's
+        self.uses_executor = False  # one whose threads have started
+        self.asks_for_subclasses = False
         self._own_spaces: dict[str, dict[str, object]] = {}
         self._codes: set[types.CodeType] = set()
         self._seen: dict[int, object] = {}
@@ -80,10 +80,8 @@ class Survey:
             self._note_module(found.__module__)
         elif package_of_class(kind) == "numba":  # which leads to all of its compiler
             self._add([kind, getattr(found, "__dict__", {}).get("__wrapped__")])
-        elif issubclass(kind, threading.Thread):
-            thread = cast(threading.Thread, found)
-            if thread.is_alive() and thread is not threading.current_thread():
-                self.thread = thread.name
+        elif issubclass(kind, ThreadPoolExecutor):
+            self.uses_executor |= bool(vars(found).get("_threads"))
         elif not issubclass(kind, logging.Logger):  # which leads to every handler of the process
             self._add([kind, *gc.get_referents(found)[:_LONG]])
 
@@ -108,6 +106,7 @@ class Survey:
                 self.words.update(code.co_names)
                 self._add(code.co_consts)
                 if is_users:
+                    self.asks_for_subclasses |= "__subclasses__" in code.co_names
                     self._add(space[name] for name in names_in(code, "LOAD_") if name in space)
                     imported = list(imports_in(code, space.get("__package__")))
                     self.imports.update(imported)

@@ -18,6 +18,8 @@ import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from shmvec._data import pickling, script
 from shmvec._data.faithful import (
     FaithfulPickler,
@@ -28,11 +30,14 @@ from shmvec._data.faithful import (
     state_of,
     tie_to_other_processes,
 )
+from shmvec._data.trees import digest_of, is_tensor
 from shmvec._errors import FactoryNotPortableError, from_signal_handler
 from shmvec._inherit.array_file import LARGE_BYTES, ArrayFile, Place
 from shmvec._inherit.captures import Factory
+from shmvec._inherit.contents import Contents, of_own_function
 from shmvec._inherit.libraries import Libraries
 from shmvec._inherit.paths import MISSING, Path
+from shmvec._inherit.picture import attributes
 from shmvec._inherit.survey import Survey
 
 _UNNAMED_BYTES = 1 << 20  # of one value that no code of the envs' names, such as a replay buffer
@@ -82,7 +87,9 @@ class Transfer:
             if _outline(path.value()) != outline:
                 raise FactoryNotPortableError(f"{path} cannot be pickled, and no import makes it")
         for path, value in values.items():
-            if (owner := path.owner()) is not MISSING and not _is_same(path.value(), value):
+            if type(value) is Contents:
+                value.put_into(path.value())
+            elif (owner := path.owner()) is not MISSING and not _is_same(path.value(), value):
                 setattr(owner, path.names[-1], value)
         return factories, classes, handlers
 
@@ -98,6 +105,15 @@ class Transfer:
         for path, value in found:
             if type(value) is object or (id(value) in homes and not script.is_plain_atom(value)):
                 anchors.setdefault(id(value), path)
+            elif _may_be_awaited(value) and anchors.setdefault(id(value), path) == path:
+                self._left |= {path: _outline(value)} if path.names[-1] in survey.words else {}
+        named = [
+            path
+            for name in self.own
+            for path, _ in attributes(name)
+            if path.names[-1] in survey.words
+        ]
+        found += [(path, own) for path in named if (own := of_own_function(path))]
         for path, value in found:
             is_named = path.names[-1] in survey.words or path.names[-1].startswith("__")
             if anchors.get(id(value)) == path:
@@ -113,7 +129,7 @@ class Transfer:
                 if from_signal_handler(error):
                     raise
                 anchors.setdefault(id(value), path)
-                if is_named:
+                if is_named and type(value) is not Contents:  # that is compared anyway
                     self._left[path] = _outline(value)
                 continue
             yield path, value
@@ -156,6 +172,7 @@ def _is_machinery(kind: type) -> bool:
 
 
 def _may_be_awaited(value: object) -> bool:
+    """By a thread that the import starts, which a copy would never wake."""
     if issubclass(type(value), queue.Queue):
         return cast("queue.Queue[object]", value).empty()
     return type(value) is threading.Event and not value.is_set()
@@ -185,6 +202,8 @@ def _outline(value: object, depth: int = 0) -> object:
         tie_to_other_processes(value) and kind.__name__ != "memmap"
     ):
         return id(value), "of one process"
+    if kind is np.ndarray or issubclass(kind, np.generic) or (is_tensor(value) and value.is_cpu):  # type: ignore[attr-defined]
+        return digest_of(value)
     parts: Iterable[object] = ()
     if isinstance(value, contextvars.ContextVar):
         parts = [value.get(None)]
@@ -249,8 +268,6 @@ class _Sender(FaithfulPickler):
     def reducer_override(self, obj: Any) -> Any:
         if reason := tie_to_other_processes(obj):
             raise TypeError(f"it holds {reason}, which belongs to this process")
-        if self._arrays is None and _may_be_awaited(obj):
-            raise TypeError("a thread that the import starts may be waiting for it")
         reduced = super().reducer_override(obj)
         by_value = type(obj) is types.FunctionType and reduced is not NotImplemented
         if by_value and (module := obj.__globals__.get("__name__")) in self._own:

@@ -50,7 +50,8 @@ def find_class(
 ) -> type:
     """Return this process's class of that name, which no import can give.
 
-    Without `traits` it had that name to itself. If none has them, the code has been corrected.
+    Without `traits` it had that name to itself. If none has them, the code or the run's settings
+    have changed, and the env's own will do.
     """
     namesakes = []
     for cls in _by_preference(loading, "<locals>" in name):
@@ -58,6 +59,8 @@ def find_class(
             if traits is None or traits_of(cls) == traits:
                 return _take(loading, cls, traits)
             namesakes += [] if cls in loading.made else [cls]
+    held = set(map(id, _held_by_env(loading))) if namesakes else set()
+    namesakes = [cls for cls in namesakes if id(cls) in held] or namesakes
     if len(set(map(traits_of, namesakes))) > 1:
         raise _ambiguous(name)
     if namesakes:
@@ -78,10 +81,18 @@ def _ambiguous(name: str) -> SnapshotError:
     return SnapshotError(f"the snapshot's class {name} cannot be told from others of that name")
 
 
+def _held_by_env(loading: Loading) -> Iterator[type]:
+    """Yield the classes of what it holds, and those that its layers' methods have captured."""
+    yield from (x if issubclass(type(x), type) else type(x) for x in loading.live.by_place.values())
+    for layer in loading.live.layers:
+        for method in vars(type(layer)).values():
+            cells = method.__closure__ or () if type(method) is types.FunctionType else ()
+            yield from (x for x in gc.get_referents(*cells) if issubclass(type(x), type))
+
+
 def _by_preference(loading: Loading, is_local: bool) -> Iterator[type]:
     if is_local:  # each call of its function has made another, so take the env's own
-        held = loading.live.by_place.values()
-        yield from (x if issubclass(type(x), type) else type(x) for x in held)
+        yield from _held_by_env(loading)
     yield from pickling.known_objects
     yield from (x for x in list(code.space_of("__main__").values()) if issubclass(type(x), type))
     yield from code.all_classes()

@@ -79,7 +79,7 @@ def reduce_function(
 ) -> tuple[Any, ...]:
     """What a function has captured is state. `loading` stands for the `Loading` of a restore."""
     code, module = function.__code__, _home_of(function)
-    key = module, code.co_name, code.co_firstlineno, _digest(code)
+    key = module, code.co_name, code.co_firstlineno, digest(code)
     records[key] = _by_value(code) if module in ("", _SCRIPT) else _in_module(module, code)
     space, home = function.__globals__, space_of(module)
     own = {}
@@ -223,8 +223,8 @@ def _in_module(module: str, code: types.CodeType) -> Record:
 def _located(code: types.CodeType, index: _Index) -> Record | None:
     for name, namesakes in index.items():
         for at, each in enumerate(namesakes):
-            if each.co_firstlineno == code.co_firstlineno and _digest(each) == _digest(code):
-                return {"name": name, "namesakes": list(map(_digest, namesakes)), "at": at}
+            if each.co_firstlineno == code.co_firstlineno and digest(each) == digest(code):
+                return {"name": name, "namesakes": list(map(digest, namesakes)), "at": at}
     return None
 
 
@@ -235,10 +235,10 @@ def _code_for(key: Key, record: Record, index: _Index | None = None) -> types.Co
         return marshal.loads(record["code"])  # type: ignore[no-any-return]
     index = _index(key[0]) if index is None else index
     now, then, at = index.get(record["name"], []), record["namesakes"], int(record["at"])
-    digests = list(map(_digest, now))
+    digests = list(map(digest, now))
     if digests == then:
         return now[at]
-    unchanged = [x for each in (now, *index.values()) for x in each if _digest(x) == key[3]]
+    unchanged = [x for each in (now, *index.values()) for x in each if digest(x) == key[3]]
     if digests.count(key[3]) == then.count(key[3]):
         return unchanged[0]
     for _, start, end, new_start, new_end in difflib.SequenceMatcher(
@@ -311,9 +311,9 @@ def _modules_code(module: str) -> types.CodeType | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _digest(code: types.CodeType) -> str:
+def digest(code: types.CodeType) -> str:
     """Return a hash of what some code does, wherever in its file it is."""
-    constants = [_digest(x) if type(x) is types.CodeType else x for x in code.co_consts]
+    constants = [digest(x) if type(x) is types.CodeType else x for x in code.co_consts]
     constants = [sorted(map(repr, x)) if type(x) is frozenset else x for x in constants]
     facts = code.co_name, code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
     return hashlib.blake2b(ascii(facts).encode(), digest_size=8).hexdigest()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import gc
 import hashlib
 import types
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 # A module, a global's name, and then attributes' names, keys in tuples of one, or keys' positions.
 Way: TypeAlias = tuple[object, ...]
 _DEEPEST, _LONGEST = 6, 10_000
-_MOST_PARTS = 1000
+_OWN_PARTS, _TABLES_PARTS = 24, 100_000
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,10 +44,23 @@ def named_by(classes: tuple[type, ...]) -> dict[int, Way]:
     return found
 
 
-def reduce(obj: object, way: Way, loading: object) -> tuple[object, ...] | None:
-    if _follow(way) is not obj or (summary := _summary(obj)) is None:
+def reduce(
+    obj: object, way: Way, loading: object, wholes: dict[object, str | None]
+) -> tuple[object, ...] | None:
+    """One that leads to many others, as in a graph, is known by the summary of its whole table."""
+    if _follow(way) is not obj:
         return None
-    return _constant, (loading, way, type(obj), summary), faithful.state_of(obj), None, None, _fill
+    own = _summary(obj, _OWN_PARTS)
+    if (summary := own or _summary_of_table(way, wholes)) is None:
+        return None
+    arguments = loading, way, type(obj), summary, own is None
+    return _constant, arguments, faithful.state_of(obj), None, None, _fill
+
+
+def _summary_of_table(way: Way, wholes: dict[object, str | None]) -> str | None:
+    if way[:2] not in wholes:
+        wholes[way[:2]] = _summary(_follow(way[:2]), _TABLES_PARTS)
+    return wholes[way[:2]]
 
 
 def _within(root: object, start: Way) -> Iterator[tuple[object, Way]]:
@@ -102,43 +116,55 @@ def _follow(way: Way) -> object:
     return None
 
 
-def _summary(obj: object) -> str | None:
+def _summary(obj: object, most_parts: int) -> str | None:
     """Return a hash of all its content, or None if that cannot be read or is too much."""
     found, numbers, words = [obj], {id(obj): 0}, list[object]()
     for value in found:
-        words.append(type(value).__name__)
-        if type(value) in (set, frozenset) and script.is_plain(value):
-            words.append(sorted(map(repr, value)))  # type: ignore[call-overload]
-        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            words.append((value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()))
-        elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-            words.append(value.__qualname__)
-        elif isinstance(value, enum.Enum):
-            words.append(value.name)
-        elif _is_object(value) or isinstance(value, dict | list | tuple | types.SimpleNamespace):
-            if len(found) > _MOST_PARTS or (
-                isinstance(value, dict | list | tuple) and len(value) > _MOST_PARTS
-            ):
-                return None
-            for step, part in _parts(value):
-                if not script.is_plain_atom(part) and id(part) not in numbers:
-                    numbers[id(part)] = len(found)
-                    found.append(part)
-                words.append((step, [part] if script.is_plain_atom(part) else numbers[id(part)]))
-        elif type(value) in (bytes, complex, range):
-            words.append(value)
-        else:
+        if (content := _content(value, is_root=value is obj)) is None:
             return None
+        words += type(value).__name__, content[0]
+        for step, part in content[1]:
+            if not script.is_plain_atom(part) and id(part) not in numbers:
+                numbers[id(part)] = len(found)
+                found.append(part)
+            words.append((step, [part] if script.is_plain_atom(part) else numbers[id(part)]))
+            if len(found) > most_parts:
+                return None
     return hashlib.blake2b(ascii(words).encode(), digest_size=16).hexdigest()
 
 
-def _constant(loading: Loading, way: Way, kind: type, summary: str) -> object:
-    """It may have moved within its table, as when the script has put another before it."""
-    if type(found := _follow(way)) is kind and _summary(found) == summary:
-        return found
-    if (root := way[:2]) not in loading.tables:
-        loading.tables[root] = {_summary(x): x for x, _ in _within(_follow(root), root)}
-    found = loading.tables[root].pop(summary, None)  # two that are alike stay two
+def _content(value: object, is_root: bool) -> tuple[object, list[tuple[object, object]]] | None:
+    """Return what can be written down of a value, and its parts."""
+    if type(value) in (set, frozenset) and script.is_plain(value):
+        return sorted(map(repr, value)), []  # type: ignore[call-overload]
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return (value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()), []
+    if isinstance(value, types.FunctionType):
+        held = value.__defaults__, value.__kwdefaults__, *gc.get_referents(*value.__closure__ or ())
+        name = code.digest(value.__code__) if "<" in value.__qualname__ else value.__qualname__
+        return name, list(enumerate(held))
+    if isinstance(value, type | types.BuiltinFunctionType):
+        data = [x for x in _parts(value) if not hasattr(x[1], "__get__")] if is_root else []
+        return value.__qualname__, [x for x in data if not str(x[0]).startswith("_")]
+    if isinstance(value, enum.Enum | bytes | complex | range):
+        return getattr(value, "name", value), []
+    if isinstance(value, dict | list | tuple):
+        return (None, _parts(value)) if len(value) <= _LONGEST else None
+    is_readable = _is_object(value) or type(value) is types.SimpleNamespace
+    return (None, _parts(value)) if is_readable else None
+
+
+def _constant(loading: Loading, way: Way, kind: type, summary: str, is_tables: bool) -> object:
+    found, root = _follow(way), way[:2]
+    if is_tables:
+        found = found if _summary_of_table(way, loading.wholes) == summary else None
+    elif type(found) is not kind or _summary(found, _OWN_PARTS) != summary:
+        # It may have moved, as when the script has put another before it.
+        if root not in loading.tables:
+            loading.tables[root] = {
+                _summary(x, _OWN_PARTS): x for x, _ in _within(_follow(root), root)
+            }
+        found = loading.tables[root].pop(summary, None)  # two that are alike stay two
     return found if type(found) is kind else object.__new__(kind)
 
 

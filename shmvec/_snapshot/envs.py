@@ -117,7 +117,7 @@ def _save_one(group: Group, member: Member, settings: Any, saving: Saving) -> tu
     beneath = _beneath_hooks(own)
     # Hooks may ask only an env that has been reset. A restore builds such a one anew instead.
     is_new = bool(beneath) and lost is not None and lost.early_start is None
-    entries, tied = layers.entries_of(own, None if is_new else group.awaited), list[ties.Tie]()
+    entries, tied = layers.entries_of(own, None if is_new else group.run), list[ties.Tie]()
     if beneath:
         entries, tied = ties.untie(entries, own, beneath)
     may_use_torch = beneath or not saving.check  # a self-contained env does not
@@ -158,7 +158,7 @@ def _load_one(group: Group, member: Member, part: Part, reader: BlobReader) -> o
             own, entries = layers.read(part.recipe, live, reader, _beneath_hooks(live))
         if _lacks_hooks(own, live):
             raise SnapshotError("it had an inner env with hooks, which its reset has not built")
-    layers.load(entries, own, group.awaited)
+    layers.load(entries, own, group.run)
     beneath = _beneath_hooks(own) if has_any_hooks else []
     ties.tie(beside.get("ties", []), own, beneath)
     ties.load_generators(beside.get("generators beneath", {}), beneath)

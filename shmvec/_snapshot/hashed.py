@@ -14,7 +14,7 @@ import numpy as np
 from shmvec._data import pickling, script
 from shmvec._data.faithful import state_of
 
-_DEEPEST = 4
+_LONGEST, _MOST_PARTS = 400, 32
 
 
 def has_own_hash(kind: type) -> bool:
@@ -27,18 +27,28 @@ def reduce(obj: object) -> tuple[object, ...]:
     return _begin, (type(obj), early), state, None, None, _fill
 
 
-def _is_value(value: object, depth: int = 0) -> bool:
+def _is_value(whole: object) -> bool:
+    """Only a small one counts, as many objects may share a large one."""
+    found = [whole]
+    for value in found:
+        if isinstance(value, tuple | frozenset | list) and len(value) <= _LONGEST:
+            parts = list(value)
+        elif has_own_hash(type(value)) and not isinstance(value, enum.Enum):
+            parts = [x for each in state_of(value) if each for x in each.values()]
+        elif _is_leaf(value):
+            continue
+        else:
+            return False
+        found += [each for each in parts if not script.is_plain_atom(each)]
+        if len(found) > _MOST_PARTS:
+            return False
+    return True
+
+
+def _is_leaf(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return not value.dtype.hasobject
-    if script.is_plain_atom(value) or isinstance(value, bytes | enum.Enum | type):
-        return True
-    if isinstance(value, tuple | frozenset | list):
-        parts = list(value)
-    elif has_own_hash(type(value)):
-        parts = [x for each in state_of(value) if each for x in each.values()]
-    else:
-        return False
-    return depth < _DEEPEST and all(_is_value(each, depth + 1) for each in parts)
+    return script.is_plain_atom(value) or isinstance(value, bytes | enum.Enum | type)
 
 
 def _begin(kind: type, early: object) -> object:

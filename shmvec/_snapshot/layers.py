@@ -36,6 +36,7 @@ from shmvec._snapshot.pickler import StatePickler
 from shmvec._snapshot.reseeding import make_generator
 
 Recipe: TypeAlias = dict[str, Any]
+Runner: TypeAlias = Callable[[Callable[[], object]], object]
 _OWN_BLOB_BYTES = 1 << 13
 _ATOMS = frozenset({int, float, bool, str, type(None)})
 _PICTURES = ("Surface", "Clock", "Font", "Window")  # pygame's
@@ -66,20 +67,18 @@ class Stays:
     """In the place of an attribute that is no state, so that the live one is left as it is."""
 
 
-def as_it_is(value: object) -> object:
-    return value
+def _here(call: Callable[[], object]) -> object:
+    return call()
 
 
-def entries_of(
-    layers: Sequence[Any], awaited: Callable[[object], object] | None = as_it_is
-) -> list[Entry]:
-    """Without `awaited`, layers with hooks are left out."""
+def entries_of(layers: Sequence[Any], run: Runner | None = _here) -> list[Entry]:
+    """`run` calls a hook. Without it, layers with hooks are left out."""
     found = []
     for at, layer in enumerate(layers):
         if not has_hooks(layer):
             found += [Entry(at, *each) for each in saved_attributes(layer).items()]
-        elif awaited is not None:
-            found.append(Entry(at, "", awaited(layer.save_state())))
+        elif run is not None:
+            found.append(Entry(at, "", run(layer.save_state)))
     return found
 
 
@@ -147,7 +146,7 @@ def read(
 def load(
     entries: list[Entry],
     layers: Sequence[Any],
-    awaited: Callable[[object], object] = as_it_is,
+    run: Runner = _here,
     are_all: bool = True,
 ) -> None:
     """If the entries `are_all`, an attribute that they lack goes, unless the code is newer."""
@@ -156,7 +155,7 @@ def load(
         saved[at][name] = value
     for at, layer in enumerate(layers):
         if "" in saved[at]:
-            awaited(layer.load_state(saved[at][""]))
+            run(functools.partial(layer.load_state, saved[at][""]))
         elif not has_hooks(layer) or saved[at]:
             set_attributes(layer, saved[at], are_all)
         if type(layer) is PassiveEnvChecker and layer.checked_reset:

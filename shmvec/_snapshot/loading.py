@@ -27,6 +27,7 @@ class Loading:
         self.traits: dict[int, str] = {}  # those that each class was taken for, by its `id`
         self.made: list[type] = []  # classes that were not there
         self.tables: dict[object, dict[str | None, object]] = {}  # see constants.py
+        self.wholes: dict[object, str | None] = {}
         self._arrays: dict[int, Array] = {}
         self._bytes = functools.cache(reader.get)
 

@@ -77,6 +77,7 @@ class StatePickler(FaithfulPickler):
         }
         self._homes = script.users_objects()
         self._constants = constants.named_by(tuple(map(type, layers)))
+        self._wholes: dict[object, str | None] = {}
         self._stored: dict[int, tuple[object, ...]] = {}
         self._spaces: dict[int, code.Globals] = {}
         self._of_arrays: set[int] = set()  # the memories, by `id`
@@ -186,7 +187,7 @@ class StatePickler(FaithfulPickler):
         if (way := self._constants.get(id(obj))) is None:
             return None
         self._blobs.script_names |= {str(way[1])} if way[0] == "__main__" else set()
-        return constants.reduce(obj, way, _LOADING)
+        return constants.reduce(obj, way, _LOADING, self._wholes)
 
     def _reduce_array(self, array: Array) -> tuple[Any, ...]:
         if self._regions and (region := self._region_of(array)):

@@ -11,8 +11,8 @@ from shmvec._group.building import has_hooks, layers_of
 from shmvec._group.self_contained import doubt_about
 
 HOOKS = (
-    "give it the methods save_state() and load_state(state), or wrap it in "
-    "shmvec.wrappers.Replayable"
+    "give it the methods save_state() and load_state(state), or, for a single env "
+    "that is not async, wrap it in shmvec.wrappers.Replayable"
 )
 _ON_YOUR_WORD = "snapshot(check=False) saves its attributes on your word."
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import random
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +15,12 @@ import numpy as np
 from gymnasium.utils import seeding
 
 from shmvec._data.faithful import state_of
-from shmvec._errors import SnapshotError
 from shmvec._group.building import has_hooks, layers_of
 from shmvec._snapshot.holdings import walk
 
 _LAZY = gymnasium.Space, gymnasium.Env, gymnasium.vector.VectorEnv  # they make theirs at first use
 _WRAPPERS = gymnasium.Wrapper, gymnasium.vector.VectorWrapper
+_KEY = re.compile("key|rng|seed|random", re.IGNORECASE)
 
 
 def make_generator(obj: Any, seed: np.random.SeedSequence | None = None) -> None:
@@ -63,25 +65,34 @@ def start_anew(env: object, seed: int, salt: int = 0) -> None:
                 _replace_jax_keys(obj, [seed, salt, int.from_bytes(place, "little")])
 
 
-def _replace_jax_keys(holder: Any, entropy: list[int]) -> None:
-    """A key cannot be changed, so its holder gets another. JAX takes any two uint32 for one."""
-    jax = sys.modules["jax"]
-    parts: Any = holder if isinstance(holder, dict | list | tuple) else state_of(holder)[0] or {}
-    for at, (name, key) in enumerate(
+def _replace_jax_keys(holder: object, entropy: list[int]) -> None:
+    """A key cannot be changed, so its holder gets another."""
+    parts: Any = holder if isinstance(holder, dict | list) else state_of(holder)[0] or {}
+    for at, (name, old) in enumerate(
         parts.items() if isinstance(parts, dict) else enumerate(parts)
     ):
-        if not isinstance(key, jax.Array):
-            continue
-        is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-        if is_typed or (key.dtype == np.uint32 and key.shape == (2,)):
-            if isinstance(parts, tuple):
-                raise SnapshotError("it has a JAX key in a tuple, where a seed cannot replace it")
-            old = jax.random.key_data(key)
-            words = np.random.SeedSequence([*entropy, at]).generate_state(old.size)
-            new = jax.numpy.asarray(words.reshape(old.shape))
-            parts[name] = (
-                jax.random.wrap_key_data(new, impl=jax.random.key_impl(key)) if is_typed else new
-            )
+        if (new := _with_new_keys(old, name, [*entropy, at])) is not old:
+            parts[name] = new
+
+
+def _with_new_keys(value: Any, name: object, entropy: list[int]) -> object:
+    jax = sys.modules["jax"]
+    if isinstance(value, tuple):
+        named = enumerate(zip(getattr(value, "_fields", [name] * len(value)), value, strict=False))
+        new = [_with_new_keys(each, field, [*entropy, at]) for at, (field, each) in named]
+        return value if all(map(operator.is_, new, value)) else tuple.__new__(type(value), new)
+    if not isinstance(value, jax.Array):
+        return value
+    is_typed = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    # Only its name tells a key of the older kind from any two numbers.
+    if not (
+        is_typed or (value.dtype == np.uint32 and value.shape == (2,) and _KEY.search(str(name)))
+    ):
+        return value
+    old = jax.random.key_data(value)
+    words = np.random.SeedSequence(entropy).generate_state(old.size).reshape(old.shape)
+    key = jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
+    return key if is_typed else jax.random.key_data(key)
 
 
 def seed_np_random(layer: Any, seeds: itertools.count[int]) -> Sequence[object]:

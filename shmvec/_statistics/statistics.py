@@ -169,7 +169,7 @@ class Statistics:
         """`_scaled`, but a component that has shown no variation is never magnified or clipped."""
         var = moments.var + self._epsilon
         is_blank = self._only_starts or not moments.count
-        unknown = np.True_ if is_blank else var < 1.0001 * self._epsilon
+        unknown = np.True_ if is_blank else var < 2 * self._epsilon
         if not (np.count_nonzero(unknown) if unknown.ndim else unknown):  # the quickest way
             return self._scaled(centred, var)
         if not is_blank:  # a value's own rounding is no variation

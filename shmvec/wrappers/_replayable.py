@@ -72,7 +72,7 @@ class Replayable(_Base):  # type: ignore[misc]
             "moves": list(self._moves),
             "arrival": self._arrival(),
             "plain": [tuple(x) for x in entries if x.name and script.is_plain(x.value)],
-            "since": self._watch.before_step(),
+            "since": copy.copy(self._watch).before_step(),
             "attributes": layers.saved_attributes(self),  # a subclass's too
         }
 

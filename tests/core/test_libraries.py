@@ -318,7 +318,8 @@ def test_a_large_librarys_table_that_the_envs_name(state, monkeypatch):
 
 
 OWN = """
-import concurrent.futures, enum, functools, importlib, queue, threading, types
+import concurrent.futures, enum, functools, queue, threading, types
+import numpy as np
 from tests.envs import Counter
 @functools.lru_cache
 def settings(): return types.SimpleNamespace(g=1)
@@ -330,6 +331,17 @@ def by_kind(value): return 1
 class Level(enum.Enum):
     EASY = {"g": 1}
 class Task: pass
+def counted(function):
+    calls = [1]
+    @functools.wraps(function)
+    def inner(more=0):
+        calls[0] += more
+        return calls[0]
+    return inner
+@counted
+def physics(): pass
+WORLD = types.SimpleNamespace(events=queue.Queue(), goal=np.ones(1, int))
+LEVELS = types.SimpleNamespace(order=(x for x in "ab"), goal=np.ones(1, int))
 LOADER, REQUESTS = concurrent.futures.ThreadPoolExecutor(1), queue.Queue()
 def serve():
     while True: REQUESTS.get().put(2)
@@ -343,6 +355,9 @@ OWN_CHANGES = {
     "a default argument": ("own.remembered.__defaults__[0]['g'] = 2", "remembered()"),
     "a dispatch": ("own.by_kind.register(int, lambda _: 2)", "by_kind(0)"),
     "an enum's value": ("own.Level.EASY.value['g'] = 2", "Level.EASY.value['g']"),
+    "a decorator's closure": ("own.physics(1)", "physics()"),
+    "an array beside a queue": ("own.WORLD.goal += 1", "WORLD.goal[0]"),
+    "an array beside a generator": ("own.LEVELS.goal += 1", "LEVELS.goal[0]"),
     "a subclass": ("class Mine(own.Task): pass", "1 + len(Task.__subclasses__())"),
     "a doubt, beside an executor that the env uses": (
         "own.settings(), own.make()",
@@ -353,6 +368,7 @@ OWN_CHANGES = {
         "ask()\nthreading.Thread(target=serve, daemon=True).start()",
     ),
 }
+FORKED_WITH_A_WARNING = ("a dispatch", "an enum's value", "an array beside a generator")
 
 
 @pytest.mark.slow
@@ -368,3 +384,4 @@ def test_state_of_an_own_module_that_is_no_plain_global(name):
         print(*envs.get_attr("name"))"""
     done = scripts.python("-c", textwrap.dedent(code))
     assert done.stdout == "2\n", done.stderr
+    assert ("is forking" in done.stderr) == (name in FORKED_WITH_A_WARNING)

@@ -220,3 +220,27 @@ def test_a_class_is_never_taken_for_another():
     scripts.output_of(code, "{}")
     Path("script.py").write_text(code.replace("kind(4)", "kind(8)"))
     assert "Item cannot be told from others" in scripts.python("script.py", "{}").stderr
+
+
+def test_a_class_that_has_captured_a_setting_of_the_run_is_the_envs_own():
+    code = """
+    import os, pathlib, shmvec
+    from tests.envs import Counter
+    def make(rank, folder):
+        class Agent:
+            def where(self):
+                return rank, folder
+        class Env(Counter):
+            def reset(self, **options):
+                self.agent = Agent()
+                return super().reset(**options)
+            def where(self):
+                return self.agent.where()
+        return Env
+    with shmvec.AsyncVectorEnv([make(x, os.getpid()) for x in (0, 1)], num_workers=1) as envs:
+        if not (saved := pathlib.Path("state")).exists():
+            envs.reset()
+            saved.write_bytes(envs.snapshot(check=False))
+        envs.restore(saved.read_bytes())
+        print(*(rank for rank, _ in envs.call("where")))"""
+    assert [scripts.output_of(code) for _ in range(2)] == ["0 1"] * 2

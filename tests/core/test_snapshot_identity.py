@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sqlite3
 import weakref
 
 import gymnasium
@@ -129,10 +130,15 @@ COLOURS, PRICES = {"coin": Tile(np.ones(3))}, {Tile("gem"): Tile(len)}
 ROOMS = types.SimpleNamespace(hall=Tile(None))
 ROOMS.hall.value = Tile(ROOMS.hall)
 ORDER = [Tile(name) for name in sys.argv[1].split()]
+GOALS = [Tile((lambda name: lambda: name)(name)) for name in sys.argv[1].split()]
+MAZE = [Tile(None) for _ in range(60)]
+for at, room in enumerate(MAZE):
+    room.value = MAZE[at - 1]
 class Grid(Counter):
     self_contained = True
     def now(self):
-        return COLOURS["coin"], *PRICES, *PRICES.values(), ROOMS.hall.value, ORDER[-1]
+        moved = ORDER[-1], GOALS[-1]
+        return COLOURS["coin"], *PRICES, *PRICES.values(), ROOMS.hall.value, MAZE[7], *moved
     def reset(self, **kwargs):
         self.held = self.now()
         return super().reset(**kwargs)
@@ -149,7 +155,7 @@ with shmvec.AsyncVectorEnv([Grid]) as envs:
 
 def test_constants_of_any_content_and_place():
     for names in ("a b", "new a b"):
-        assert scripts.output_of(TABLES, names).split() == ["True"] * 5
+        assert scripts.output_of(TABLES, names).split() == ["True"] * 7
 
 
 class Place:
@@ -209,7 +215,9 @@ class Draws(Counter):
 
     def step(self, action):
         obs, _, *rest = super().step(action)
-        drawn = self.np_random.random() + (self.steps % 2 and np.random.random() + random.random())
+        drawn = self.np_random.random() + (
+            self.steps % 2 and np.random.random() + random.gauss(0, 1)
+        )
         return obs, drawn + self.wind[0], *rest
 
 
@@ -234,6 +242,7 @@ MEDDLING = {
     "np_random": lambda wrapper: wrapper.np_random.random(),
     "a space": lambda wrapper: wrapper.env.action_space.sample(),
     "the global generators": lambda _: np.random.random() + random.random(),
+    "a left-over normal draw": lambda _: random.gauss(0, 1),
     "an attribute": lambda x: setattr(x.unwrapped, "wind", x.np_random.random(1)),
 }
 
@@ -242,3 +251,30 @@ MEDDLING = {
 @pytest.mark.parametrize("make", [Tracks, lambda: Replayable(Draws())], ids=["hooks", "replay"])
 def test_a_wrapper_above_hooks(make, name):
     assert_resumes(pool(lambda: Meddles(make(), MEDDLING[name])))
+
+
+def test_frames_that_are_set_between_steps_do_not_pile_up():
+    def draw(wrapper):
+        wrapper.unwrapped.frame = np.random.default_rng(wrapper.unwrapped.steps).random(1 << 15)
+
+    with pool(lambda: Meddles(Replayable(Counter(length=99)), draw))() as envs:
+        envs.reset()
+        for _ in range(40):
+            envs.step([0])
+        assert len(envs.snapshot()) < 2e6
+
+
+@pytest.mark.parametrize("threaded", [True, "loop"])
+def test_hooks_run_on_the_thread_that_built_the_env(threaded):
+    class Bound(Tracks):
+        def __init__(self):
+            super().__init__()
+            self.database = sqlite3.connect(":memory:")
+
+        def save_state(self):
+            return self.database.execute("select 1") and super().save_state()
+
+        def load_state(self, state):
+            return self.database.execute("select 1") and super().load_state(state)
+
+    assert_resumes(pool(Bound, threaded=threaded), before=[2])

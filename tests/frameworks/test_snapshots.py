@@ -213,15 +213,18 @@ def test_a_tensor_over_mujocos_data_stays_a_view():
 @pytest.mark.parametrize("kind", ["key", "PRNGKey"])
 def test_a_seed_replaces_a_jax_key(kind):
     code = """
-    import jax, shmvec, sys
+    import collections, jax, shmvec, sys
     from tests.envs import Counter
+    State = collections.namedtuple("State", "key place")
     class Env(Counter):
         self_contained = True
         def __init__(self):
             super().__init__()
-            self.held = [getattr(jax.random, sys.argv[1])(0)]
+            key = getattr(jax.random, sys.argv[1])(0)
+            self.held = [State(key, jax.numpy.array([3, 4], "uint32"))]
         def draw(self):
-            return float(jax.random.uniform(self.held[0]))
+            assert self.held[0].place.tolist() == [3, 4]
+            return float(jax.random.uniform(self.held[0].key))
     with shmvec.AsyncVectorEnv([Env] * 2, num_workers=0) as envs:
         envs.reset()
         state = envs.snapshot([0])

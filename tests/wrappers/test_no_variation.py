@@ -129,11 +129,11 @@ def test_each_objective_waits_for_variation_of_its_own():
     assert early == pytest.approx(100 / np.std(100 * np.cumsum(0.99 ** np.arange(4))))
 
 
-@pytest.mark.parametrize(("level", "is_scaled"), [(1.0, False), (0.0, True)])
+@pytest.mark.parametrize(("level", "is_scaled"), [(1.0, False), (500.0, False), (0.0, True)])
 def test_a_values_own_rounding_is_no_variation(level, is_scaled):
     class Jitters(Waking):
         def observe(self):
-            return {"body": np.full(3, level + 1e-7 * (-1) ** self.t)}
+            return {"body": np.full(3, level + 1e-7 * (level or 1) * (-1) ** self.t)}
 
     with NormalizeObservation(SyncVectorEnv([Jitters])) as envs:
         envs.reset()
