@@ -108,6 +108,11 @@ def state_of(obj: object) -> tuple[dict[str, object] | None, dict[str, object]]:
         return None, slots
 
 
+def attributes_of(obj: object) -> dict[str, Any]:
+    space, slots = state_of(obj)
+    return {**(space or {}), **slots}
+
+
 def is_sentinel(obj: object) -> bool:
     """Return whether an object has nothing but its identity."""
     kind: Any = type(obj)

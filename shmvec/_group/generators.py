@@ -11,7 +11,6 @@ import functools
 import gc
 import hashlib
 import importlib.util
-import pickle
 import random
 import sys
 from typing import Any
@@ -22,10 +21,6 @@ from shmvec._core import Core
 from shmvec._core.streams import Streams
 from shmvec._data.messages import Entropy
 from shmvec._data.trees import Array
-
-
-def positions() -> tuple[object, bytes]:
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def mark_of(generator: object) -> bytes:

@@ -128,7 +128,7 @@ class ThreadedGroup:
         self._requests += 1
         if self._requests == _CHECK_GENERATORS_AT and self._untouched not in (
             None,
-            generators.positions(),
+            generators.mark_of_globals(),
         ):
             _log.warning(
                 "These envs draw from the global `random` or `numpy.random`, which threads share, "
@@ -280,7 +280,7 @@ class ThreadedGroup:
     def _seed(self, entropy: Entropy | None, rebuilds: int) -> None:
         if entropy is not None and self._untouched is None:
             generators.seed_for(entropy, self._env_ids[0], rebuilds, with_torch=True)
-            self._untouched = generators.positions()
+            self._untouched = generators.mark_of_globals()
 
 
 class _Job:

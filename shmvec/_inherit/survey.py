@@ -10,7 +10,6 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from gymnasium.envs import registration
 
@@ -19,6 +18,7 @@ from shmvec._data.installed import package_of_class
 
 _MOST_OBJECTS = 100_000  # what lies beyond is data, and unlikely to name more code
 _NAMING = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
+_EXECUTORS = "concurrent.futures.thread"  # which `import shmvec` should not pay for
 _LONG = 1000  # items of a container, of which the first will do
 
 
@@ -80,7 +80,7 @@ class Survey:
             self._note_module(found.__module__)
         elif package_of_class(kind) == "numba":  # which leads to all of its compiler
             self._add([kind, getattr(found, "__dict__", {}).get("__wrapped__")])
-        elif issubclass(kind, ThreadPoolExecutor):
+        elif issubclass(kind, getattr(sys.modules.get(_EXECUTORS), "ThreadPoolExecutor", ())):
             self.uses_executor |= bool(vars(found).get("_threads"))
         elif not issubclass(kind, logging.Logger):  # which leads to every handler of the process
             self._add([kind, *gc.get_referents(found)[:_LONG]])

@@ -105,8 +105,10 @@ class Transfer:
         for path, value in found:
             if type(value) is object or (id(value) in homes and not script.is_plain_atom(value)):
                 anchors.setdefault(id(value), path)
-            elif _may_be_awaited(value) and anchors.setdefault(id(value), path) == path:
-                self._left |= {path: _outline(value)} if path.names[-1] in survey.words else {}
+            elif _may_be_awaited(value) and id(value) not in anchors:
+                anchors[id(value)] = path
+                if path.names[-1] in survey.words:
+                    self._left[path] = _outline(value)
         named = [
             path
             for name in self.own

@@ -23,7 +23,8 @@ from shmvec._snapshot import code
 if TYPE_CHECKING:
     from shmvec._snapshot.loading import Loading
 
-# A module, a global's name, and then attributes' names, keys in tuples of one, or keys' positions.
+# A module, a global's name, and then steps: an attribute's name, or a key in a tuple of one.
+# An entry whose key is an object goes by its position, as ("key", 0) and ("value", 0).
 Way: TypeAlias = tuple[object, ...]
 _DEEPEST, _LONGEST = 6, 10_000
 _OWN_PARTS, _TABLES_PARTS = 24, 100_000
@@ -83,19 +84,19 @@ def _is_object(value: object) -> bool:
 
 def _parts(value: object) -> list[tuple[object, object]]:
     if isinstance(value, dict) and len(value) <= _LONGEST and not script.is_module_space(value):
-        items = list(dict.items(value))
-        keys = [(at, key) for at, (key, _) in enumerate(items) if not script.is_plain(key)]
-        return [
-            *keys,
-            *(((x if script.is_plain(x) else [at],), y) for at, (x, y) in enumerate(items)),
-        ]
+        parts: list[tuple[object, object]] = []
+        for at, (key, each) in enumerate(dict.items(value)):
+            if script.is_plain(key):
+                parts.append(((key,), each))
+            else:
+                parts += (("key", at), key), (("value", at), each)
+        return parts
     if isinstance(value, list | tuple) and len(value) <= _LONGEST:
         return [((at,), each) for at, each in enumerate(value)]
     if isinstance(value, type):
         return list(vars(value).items()) if faithful.is_users_class(value) else []
     if _is_object(value) or type(value) is types.SimpleNamespace:
-        space, slots = faithful.state_of(value)
-        return list({**(space or {}), **slots}.items())
+        return list(faithful.attributes_of(value).items())
     return []
 
 
@@ -104,9 +105,9 @@ def _follow(way: Way) -> object:
         found = code.space_of(str(way[0]))[str(way[1])]
         for step in way[2:]:
             match step:
-                case int():
-                    found = list(found)[step]
-                case ([int() as at],) if type(step[0]) is list:  # of a key that is an object
+                case "key", int(at):
+                    found = list(found)[at]
+                case "value", int(at):
                     found = list(found.values())[at]
                 case (key,):
                     found = found[key]

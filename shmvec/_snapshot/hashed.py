@@ -12,7 +12,7 @@ import types
 import numpy as np
 
 from shmvec._data import pickling, script
-from shmvec._data.faithful import state_of
+from shmvec._data.faithful import attributes_of, state_of
 
 _LONGEST, _MOST_PARTS = 400, 32
 
@@ -34,7 +34,7 @@ def _is_value(whole: object) -> bool:
         if isinstance(value, tuple | frozenset | list) and len(value) <= _LONGEST:
             parts = list(value)
         elif has_own_hash(type(value)) and not isinstance(value, enum.Enum):
-            parts = [x for each in state_of(value) if each for x in each.values()]
+            parts = list(attributes_of(value).values())
         elif _is_leaf(value):
             continue
         else:

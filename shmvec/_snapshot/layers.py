@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
-from shmvec._data.faithful import is_users_class, state_of, tie_to_other_processes
+from shmvec._data.faithful import attributes_of, is_users_class, state_of, tie_to_other_processes
 from shmvec._data.installed import package_of_class
 from shmvec._data.trees import Array
 from shmvec._errors import SnapshotError, from_signal_handler
@@ -194,11 +194,6 @@ def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
             object.__setattr__(layer, name, value)
         else:
             space[name] = value
-
-
-def attributes_of(obj: object) -> dict[str, Any]:
-    space, slots = state_of(obj)
-    return {**(space or {}), **slots}
 
 
 def _class_name(kind: type) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import Space
 
+from shmvec._data.faithful import attributes_of
 from shmvec._data.trees import digest_of, is_tensor
 from shmvec._errors import SnapshotError
 from shmvec._snapshot import layers, views
@@ -33,7 +34,7 @@ def untie(
     parts = {
         id(value): (at, name, value)
         for at, layer in enumerate(beneath)
-        for name, value in layers.attributes_of(layer).items()
+        for name, value in attributes_of(layer).items()
         if not isinstance(value, _CONSTANTS) and not any(value is x for x in (*own, *beneath))
     }
     tied = [x for x in entries if x.name and id(x.value) in parts]
@@ -54,8 +55,8 @@ def untie(
 
 def tie(ties: list[Tie], own: Sequence[object], beneath: Sequence[object]) -> None:
     for at, name, inner, inner_name in ties:
-        saved = layers.attributes_of(own[at]).get(name)
-        parts = layers.attributes_of(beneath[inner]) if inner < len(beneath) else {}
+        saved = attributes_of(own[at]).get(name)
+        parts = attributes_of(beneath[inner]) if inner < len(beneath) else {}
         part = parts.get(inner_name, saved)
         if not _is_data(saved) or digest_of(saved) == digest_of(part):
             layers.set_attributes(own[at], {name: part}, are_all=False)
@@ -82,7 +83,7 @@ def _generators_of(
         ]
         for place, holder in [(b"", layer), *parts]:
             make_generator(holder)
-            own = layers.attributes_of(holder)
+            own = attributes_of(holder)
             if isinstance(
                 found := own.get("_np_random", own.get("np_random")), np.random.Generator
             ):

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 
 from shmvec._data import script
+from shmvec._data.faithful import attributes_of
 from shmvec._data.trees import digest_of
 from shmvec._errors import SnapshotError
 from shmvec._group import generators
@@ -138,7 +139,7 @@ class Replayable(_Base):  # type: ignore[misc]
             own, entries = layers.read(start["recipe"], layers_of(self.env), reader)
         attributes = []
         for entry in entries:
-            live: Any = layers.attributes_of(own[entry.layer]).get(entry.name)
+            live: Any = attributes_of(own[entry.layer]).get(entry.name)
             if _is_emulator(live):
                 live.restoreState(entry.value)
             else:
