@@ -58,7 +58,8 @@ def drive(envs, mode, style, steps=40):
     if style == "first-k":
         envs.send_reset(seed=0)
         for turn in range(steps, -1, -1):
-            batch = envs.recv(2 if turn else None)
+            # All resets come first, or the order of arrival may leave the statistics too few rows.
+            batch = envs.recv(2 if 0 < turn < steps else None)
             infos += [row_of(batch.infos, row) for row in range(len(batch.env_ids))]
             done = (batch.terminated | batch.truncated) & (mode == "Disabled")
             if turn:
