@@ -3,17 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 ALL := .venv-all/bin
 DING := .venv-ding/bin
-CORE := setup.py shmvec/_core/compiled.c
+CORE := setup.py shmvec/_engine/core/compiled.c
 TORCH := torch==2.13.0
 # Most of the frameworks' files are never imported.
 INSTALL := pip install -q --no-compile
 # With a skipped framework as a failure, and on loopback alone, for Ray's sake.
-STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tests.isolated
-FRAMEWORK_TESTS := tests/frameworks --ignore=tests/frameworks/test_ding.py
+STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tools.isolated
+FRAMEWORK_TESTS := tests/adapters --ignore=tests/adapters/test_ding.py
 # These do not depend on the core. They run with the rest, and so not again on the twin.
-NOT_CORE := $(patsubst %,tests/core/test_%.py,libraries listed snapshot_code)
-CORE_TESTS := tests/core $(NOT_CORE:%=--ignore=%)
-OTHER_TESTS := $(NOT_CORE) tests/formats tests/stress tests/wrappers $(wildcard tests/test_*.py)
+NOT_CORE := tests/engine/test_libraries.py tests/engine/test_listed.py tests/snapshot/test_code.py
+CORE_TESTS := tests/engine tests/vector tests/snapshot $(NOT_CORE:%=--ignore=%)
+OTHER_TESTS := $(NOT_CORE) tests/bench tests/docs tests/features tests/formats tests/stress
 IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 
 # Tests start many interpreters, and each would compile its imports again.
@@ -27,7 +27,7 @@ run: .venv/ready
 
 test: .venv/ready
 	$(IN_PAIRS) quick-core quick-rest
-	$(BIN)/pytest -q -m 'alone and not slow' --ignore=tests/frameworks
+	$(BIN)/pytest -q -m 'alone and not slow' --ignore=tests/adapters
 
 quick-core:
 	$(BIN)/pytest -q -m 'not alone and not slow' $(CORE_TESTS)
@@ -42,26 +42,26 @@ twin-core:
 	SHMVEC_PURE=1 $(BIN)/pytest -q -m 'not alone and not slow' $(CORE_TESTS)
 
 test-sanitized: .venv/ready
-	$(BIN)/python -m tests.sanitized
+	$(BIN)/python -m tools.sanitized
 
 # All that `make test` leaves out.
 test-all: .venv/ready .venv-all/ready .venv-ding/ready
 	$(IN_PAIRS) frameworks slow ding
-	$(BIN)/pytest -q -m 'alone and slow' --ignore=tests/frameworks
+	$(BIN)/pytest -q -m 'alone and slow' --ignore=tests/adapters
 	$(STRICT) $(ALL)/pytest -q -m alone $(FRAMEWORK_TESTS)
 
 frameworks:
 	$(STRICT) $(ALL)/pytest -q -m 'not alone' $(FRAMEWORK_TESTS)
 
 slow:
-	$(BIN)/pytest -q -m 'slow and not alone' --ignore=tests/frameworks
+	$(BIN)/pytest -q -m 'slow and not alone' --ignore=tests/adapters
 
 ding:
-	$(STRICT) $(DING)/pytest -q tests/frameworks/test_ding.py
-	$(STRICT) $(DING)/pytest -q tests/frameworks/test_listed.py -k test_ding
+	$(STRICT) $(DING)/pytest -q tests/adapters/test_ding.py
+	$(STRICT) $(DING)/pytest -q tests/adapters/test_listed.py -k test_ding
 
 test-release: .venv/ready
-	$(BIN)/python -m tests.release
+	$(BIN)/python -m tools.release
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -69,7 +69,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 soak: .venv/ready
-	$(BIN)/python -m tests.stress.soak
+	$(BIN)/python -m tools.soak
 
 bench: .venv-all/ready
 	$(ALL)/python -m benchmarks.run
@@ -79,7 +79,7 @@ bench-bars: .venv-all/ready
 
 # Each editable install compiles the core in place. An old one must not outlive a failed build.
 .venv/ready: setup.cfg $(CORE)
-	rm -f shmvec/_core/compiled.*.so
+	rm -f shmvec/_engine/core/compiled.*.so
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e '.[test,lint]' build
 	touch $@
@@ -91,9 +91,9 @@ bench-bars: .venv-all/ready
 	touch $@
 
 # DI-engine needs numpy 1, and pins a setuptools that torch refuses.
-.venv-ding/ready: setup.cfg tests/frameworks/ding-requirements.txt
+.venv-ding/ready: setup.cfg tests/adapters/ding-requirements.txt
 	$(PYTHON) -m venv .venv-ding
 	$(DING)/$(INSTALL) $(TORCH) 'numpy==1.26.*'
 	$(DING)/$(INSTALL) --no-deps DI-engine==0.5.3
-	$(DING)/$(INSTALL) --no-warn-conflicts -r tests/frameworks/ding-requirements.txt -e '.[atari]'
+	$(DING)/$(INSTALL) --no-warn-conflicts -r tests/adapters/ding-requirements.txt -e '.[atari]'
 	touch $@

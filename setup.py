@@ -4,8 +4,8 @@ import numpy
 from setuptools import Extension, setup
 
 core = Extension(
-    "shmvec._core.compiled",
-    ["shmvec/_core/compiled.c"],
+    "shmvec._engine.core.compiled",
+    ["shmvec/_engine/core/compiled.c"],
     include_dirs=[numpy.get_include()],
     optional=True,  # without a compiler, its Python twin runs
 )

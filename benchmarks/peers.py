@@ -12,9 +12,9 @@ import gymnasium
 import numpy as np
 
 import shmvec
+from shmvec._base.machine import usable_cores
 from shmvec._bench.measure import Run, Subject, timed
 from shmvec._bench.subjects import Workload, holding, lock_step, random_actions
-from shmvec._transport.machine import usable_cores
 
 ENVPOOL_TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "cartpole": ("CartPole-v1", {}),

@@ -15,10 +15,10 @@ from typing import Any
 
 from benchmarks import peers
 from benchmarks.workloads import WORKLOADS
+from shmvec._base.machine import usable_cores
 from shmvec._bench import subjects
 from shmvec._bench.measure import TURN_SECONDS, Subject, measure
 from shmvec._bench.subjects import FIRST_K, LIMIT, SHMVEC
-from shmvec._transport.machine import usable_cores
 
 DOCS = Path(__file__).parents[1].resolve() / "docs"
 SHARDS = "shards-16384"

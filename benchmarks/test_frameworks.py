@@ -12,7 +12,7 @@ from benchmarks import peers
 from benchmarks.envs import cartpole
 from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
-from tests.frameworks import require
+from tests.adapters import require
 
 torch = require("torch")
 CARTPOLE_64 = WORKLOADS["cartpole-64"]

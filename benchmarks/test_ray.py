@@ -9,7 +9,7 @@ from benchmarks import peers
 from benchmarks.envs import Synthetic, cartpole
 from benchmarks.workloads import WORKLOADS
 from shmvec._bench import subjects
-from tests.frameworks import require
+from tests.adapters import require
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 ray = require("ray")

@@ -24,10 +24,10 @@ def checkout(version):
     subprocess.run(
         ["tar", "-x", "-C", folder, *unwanted], input=subprocess.check_output(command), check=True
     )
-    if (folder / "shmvec/_core/compiled.c").exists():
+    if (folder / "shmvec/_engine/core/compiled.c").exists():
         build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
         subprocess.run(build, cwd=folder, check=True)
-        assert list(folder.glob("shmvec/_core/*.so"))
+        assert list(folder.glob("shmvec/_engine/core/*.so"))
     return str(folder)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import peers
 from shmvec._bench import subjects
-from tests.frameworks import require
+from tests.adapters import require
 
 
 @pytest.mark.parametrize("size", [256, 1024, 4096, 16384, 65536, 262144])

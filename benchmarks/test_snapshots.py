@@ -10,9 +10,9 @@ import gymnasium
 import numpy as np
 
 import shmvec
+from shmvec._base.machine import usable_cores
 from shmvec._bench import subjects
 from shmvec._bench.measure import timed
-from shmvec._transport.machine import usable_cores
 
 
 class Bypassing(pickle.Pickler):

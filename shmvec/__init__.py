@@ -1,16 +1,16 @@
 """Run reinforcement-learning environments in parallel, through shared memory."""
 
 from shmvec import wrappers
-from shmvec._check.check import check
-from shmvec._collect.collector import Collector
-from shmvec._collect.rollout import Decision, Rollout
-from shmvec._episodes.passes import EpisodeResult
-from shmvec._errors import ShmvecError, SnapshotError, StepTimeoutError, WorkerDiedError
-from shmvec._evaluate.evaluate import evaluate, evaluate_async
-from shmvec._evaluate.log_format import read_log
-from shmvec._pool.stats import Stats
-from shmvec._transport.ray_options import RayBackend
-from shmvec._vector.batch import Batch, Transitions
+from shmvec._base.batch import Batch, Transitions
+from shmvec._base.errors import ShmvecError, SnapshotError, StepTimeoutError, WorkerDiedError
+from shmvec._engine.pool.stats import Stats
+from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._features.check.check import check
+from shmvec._features.collect.collector import Collector
+from shmvec._features.collect.rollout import Decision, Rollout
+from shmvec._features.episodes.evaluation.evaluate import evaluate, evaluate_async
+from shmvec._features.episodes.evaluation.log_format import read_log
+from shmvec._features.episodes.passes import EpisodeResult
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
 from shmvec._vector.sharded import ShardedVectorEnv

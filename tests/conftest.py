@@ -9,7 +9,7 @@ import threading
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import leaks
+from tests.support import leaks
 
 settings.register_profile(
     "seeded",
@@ -23,7 +23,10 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 pytest.register_assert_rewrite(
-    "tests.closing", "tests.conformance", "tests.rollouts", "tests.stress.driver"
+    "tests.support.closing",
+    "tests.support.conformance",
+    "tests.support.rollouts",
+    "tests.stress.driver",
 )
 
 PR_SET_CHILD_SUBREAPER = 36

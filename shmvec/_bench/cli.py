@@ -15,7 +15,7 @@ from typing import Any
 import shmvec
 from shmvec._bench import report, target
 from shmvec._bench.subjects import Workload
-from shmvec._pool.options import PoolOptions
+from shmvec._engine.pool.options import PoolOptions
 
 _FAILED, _BAD_INPUT, _COULD_NOT_TELL, _INTERRUPTED = 1, 2, 3, 130
 _STDOUT, _STDERR = 1, 2

@@ -19,8 +19,8 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, Final, TypeAlias
 
-from shmvec._data import pickling
-from shmvec._inherit.registry import export_registrations, install_registrations
+from shmvec._base.objects import pickling
+from shmvec._engine.inherit.registry import export_registrations, install_registrations
 
 ROUNDS: Final = 11
 TURN_SECONDS: Final = 0.2

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shmvec._base.machine import usable_cores
 from shmvec._bench.measure import ROUNDS, measure
 from shmvec._bench.subjects import Workload, shmvec_subject
-from shmvec._transport.machine import usable_cores
 
 _HEAT_ROUNDS = 3
 _FINALISTS = 3

@@ -10,8 +10,8 @@ from collections.abc import Container
 
 import numpy as np
 
-from shmvec._data.trees import Array
-from shmvec._inherit.array_file import LARGE_BYTES, map_file
+from shmvec._base.objects.array_file import LARGE_BYTES, map_file
+from shmvec._base.trees import Array
 from shmvec._snapshot.code import Key, Record
 
 _MOST_HASHED = 4

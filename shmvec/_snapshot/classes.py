@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shmvec._data import pickling, script
-from shmvec._errors import SnapshotError
+from shmvec._base.errors import SnapshotError
+from shmvec._base.objects import pickling, script
 from shmvec._snapshot import code
 
 if TYPE_CHECKING:

@@ -21,9 +21,9 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from shmvec._data import pickling, script
-from shmvec._errors import SnapshotError
-from shmvec._inherit.survey import codes_in, names_in
+from shmvec._base.errors import SnapshotError
+from shmvec._base.objects import pickling, script
+from shmvec._base.objects.survey import codes_in, names_in
 
 if TYPE_CHECKING:
     from shmvec._snapshot.loading import Loading

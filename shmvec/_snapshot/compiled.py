@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._data import pickling
-from shmvec._data.faithful import state_of
-from shmvec._errors import SnapshotError
+from shmvec._base.errors import SnapshotError
+from shmvec._base.objects import pickling
+from shmvec._base.objects.faithful import state_of
 
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, collections.deque, dict, list, set)
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from shmvec._data import faithful, pickling, script
-from shmvec._inherit.survey import Survey
+from shmvec._base.objects import faithful, pickling, script
+from shmvec._base.objects.survey import Survey
 from shmvec._snapshot import code
 
 if TYPE_CHECKING:

@@ -10,14 +10,15 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from shmvec._data import pickling
-from shmvec._data.failures import Failure
-from shmvec._data.messages import Result, Revive
-from shmvec._errors import SnapshotError, from_signal_handler
-from shmvec._group import activity, generators
-from shmvec._group.building import core_of, has_hooks, layers_of
-from shmvec._group.group import Group
-from shmvec._group.member import LostEpisode, Member
+from shmvec._base.envs import generators
+from shmvec._base.errors import SnapshotError, from_signal_handler
+from shmvec._base.objects import pickling
+from shmvec._engine.wire.failures import Failure
+from shmvec._engine.wire.messages import Result, Revive
+from shmvec._engine.worker import activity
+from shmvec._engine.worker.building import core_of, has_hooks, layers_of
+from shmvec._engine.worker.group import Group
+from shmvec._engine.worker.member import LostEpisode, Member
 from shmvec._snapshot import layers, refusal, reseeding, ties
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry, Recipe

@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from shmvec._data import pickling
-from shmvec._data.faithful import state_of
-from shmvec._errors import SnapshotError
+from shmvec._base.errors import SnapshotError
+from shmvec._base.objects import pickling
+from shmvec._base.objects.faithful import state_of
 from shmvec._snapshot.holdings import Holdings, walk
 
 _FILES = io.IOBase.__mro__[1], tempfile._TemporaryFileWrapper  # the first is quick to ask

@@ -7,7 +7,7 @@ import io
 import pickle
 from typing import Any, Final
 
-from shmvec._errors import SnapshotError
+from shmvec._base.errors import SnapshotError
 from shmvec._snapshot import code, names
 from shmvec._snapshot.blobs import Blobs
 from shmvec._snapshot.loading import Loading, Unpickler

@@ -11,8 +11,8 @@ import types
 
 import numpy as np
 
-from shmvec._data import pickling, script
-from shmvec._data.faithful import attributes_of, state_of
+from shmvec._base.objects import pickling, script
+from shmvec._base.objects.faithful import attributes_of, state_of
 
 _LONGEST, _MOST_PARTS = 400, 32
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._data import script
-from shmvec._data.faithful import state_of
-from shmvec._data.installed import package_of_class
+from shmvec._base.objects import script
+from shmvec._base.objects.faithful import state_of
+from shmvec._base.objects.installed import package_of_class
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _ENDS = (

@@ -8,8 +8,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from shmvec._data.trees import Array
-from shmvec._errors import SnapshotError
+from shmvec._base.errors import SnapshotError
+from shmvec._base.trees import Array
 from shmvec._snapshot import code, names
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.holdings import Holdings

@@ -14,8 +14,8 @@ from typing import Any, Final, TypeAlias
 
 import numpy as np
 
-from shmvec._data import script
-from shmvec._group import generators
+from shmvec._base.envs import generators
+from shmvec._base.objects import script
 
 Move: TypeAlias = tuple[str, Any]
 KINDS: Final = ("attribute", "np_random", "global generators")

@@ -16,16 +16,16 @@ from typing import Any, Final, NamedTuple
 OWN: Final = "<shmvec>"  # among a layer's attributes, the name of our own state
 ABSENT: Final = "<absent>"  # and of those that its constructor may set, but that it has not
 HELPERS: Final = {
-    "array": "shmvec._data.faithful:_array",
-    "memory": "shmvec._data.faithful:_writable",
-    "untyped storage": "shmvec._data.faithful:_untyped_storage",
-    "typed storage": "shmvec._data.faithful:_typed_storage",
-    "lock": "shmvec._data.faithful:_new_lock",
-    "cell": "shmvec._data.faithful:_new_cell",
-    "fill cell": "shmvec._data.faithful:_fill_cell",
-    "function by value": "shmvec._data.faithful:_new_function",
-    "set attributes": "shmvec._data.pickling:set_attributes",
-    "global generator": "shmvec._data.pickling:_global_generator",
+    "array": "shmvec._base.objects.faithful:_array",
+    "memory": "shmvec._base.objects.faithful:_writable",
+    "untyped storage": "shmvec._base.objects.faithful:_untyped_storage",
+    "typed storage": "shmvec._base.objects.faithful:_typed_storage",
+    "lock": "shmvec._base.objects.faithful:_new_lock",
+    "cell": "shmvec._base.objects.faithful:_new_cell",
+    "fill cell": "shmvec._base.objects.faithful:_fill_cell",
+    "function by value": "shmvec._base.objects.faithful:_new_function",
+    "set attributes": "shmvec._base.objects.pickling:set_attributes",
+    "global generator": "shmvec._base.objects.pickling:_global_generator",
     "class": "shmvec._snapshot.classes:find_class",
     "function": "shmvec._snapshot.code:_function",
     "fill function": "shmvec._snapshot.code:_fill_function",
@@ -53,7 +53,7 @@ HELPERS: Final = {
     "set state": "shmvec._snapshot.names:set_own_state",
     "inside": "shmvec._snapshot.views:_inside",
     # The calls that are made again on a rebuilt env.
-    "set through wrappers": "shmvec._group.accessors:set_through_wrappers",
+    "set through wrappers": "shmvec._base.envs.accessors:set_through_wrappers",
     "place a shard": "shmvec._vector.in_shard:Shard.set_place",
     "set in a shard": "shmvec._vector.in_shard:Shard.set_for_rows",
     "place a game": "shmvec.adapters._game:Game.set_place",
@@ -82,13 +82,13 @@ CLASSES: Final = {
         _LINKS + "game _agents _rows _mode _observations _actions",
     ),
     "replayable": Own(  # its hooks save its episode
-        "shmvec.wrappers._replayable:Replayable",
+        "shmvec._snapshot.replayable:Replayable",
         {},
         "env _unsaved _start _moves _obs _rewards _keeps_world _watch",
     ),
-    "wrapper": Own("shmvec.wrappers._base:Wrapper", {}, "env _mode _obstacle"),
+    "wrapper": Own("shmvec._vector.wrapper:Wrapper", {}, "env _mode _obstacle"),
     "batch wrapper": Own(
-        "shmvec.wrappers._base:BatchWrapper",
+        "shmvec._vector.wrapper:BatchWrapper",
         {
             "next rows": "_tracker._expected",
             "resets due": "_tracker._due",
@@ -96,15 +96,16 @@ CLASSES: Final = {
         },
         "_padded _inner_tree _kept _repeats _everyone _latest",
     ),
-    "normalizer": Own("shmvec.wrappers._normalize:Normalizer", {}, "_pending"),
+    "normalizer": Own("shmvec._features.normalize.wrappers:Normalizer", {}, "_pending"),
     "normalize observation": Own(
-        "shmvec.wrappers._normalize:NormalizeObservation", {}, "_restored_obs"
+        "shmvec._features.normalize.wrappers:NormalizeObservation", {}, "_restored_obs"
     ),
     "normalize reward": Own(
-        "shmvec.wrappers._normalize:NormalizeReward", {"gamma": "_gamma", "returns": "_returns"}
+        "shmvec._features.normalize.wrappers:NormalizeReward",
+        {"gamma": "_gamma", "returns": "_returns"},
     ),
     "episode statistics": Own(
-        "shmvec.wrappers._episode_statistics:RecordEpisodeStatistics",
+        "shmvec._features.record.episode_statistics:RecordEpisodeStatistics",
         {
             "complete": "_complete",
             "returns": "_returns",
@@ -113,7 +114,7 @@ CLASSES: Final = {
         },
     ),
     "transitions": Own(
-        "shmvec.wrappers._transitions:RecordTransitions",
+        "shmvec._features.record.transitions:RecordTransitions",
         {
             "steps": "_steps",
             "observations": "_observations.batches",
@@ -125,7 +126,7 @@ CLASSES: Final = {
         "_before_sending _action_tree _split",
     ),
     "model rollout": Own(
-        "shmvec.wrappers._model:ModelRollout",
+        "shmvec._features.model.rollout:ModelRollout",
         {
             "model": "_model",
             "reward function": "_reward_fn",
@@ -145,9 +146,9 @@ CLASSES: Final = {
         "_dynamics _tree _split _env_rewards _env_terminates _limits _queue _errors _holds_resets "
         "_own_rewards",
     ),
-    "statistics": Own("shmvec._statistics.statistics:Statistics", {"all": "_plain"}),
+    "statistics": Own("shmvec._features.normalize.statistics:Statistics", {"all": "_plain"}),
     "pending": Own(
-        "shmvec._statistics.pending:Pending",
+        "shmvec._features.normalize.pending:Pending",
         {"leaves": "leaves", "counts": "_counts", "sums": "_sums"},
     ),
 }
@@ -159,7 +160,7 @@ _CLASS_AT = {own.where: name for name, own in CLASSES.items()}
 def is_ours(code: Any) -> bool:
     """What `shmvec.check` runs does not count, as its snapshots never outlive it."""
     module = f"{getattr(code, '__module__', '')}."
-    return module.startswith("shmvec.") and not module.startswith("shmvec._check.")
+    return module.startswith("shmvec.") and not module.startswith("shmvec._features.check.")
 
 
 @functools.cache

@@ -20,11 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._data import faithful, pickling, script
-from shmvec._data.faithful import FaithfulPickler, Memory
-from shmvec._data.installed import package_of_class
-from shmvec._data.trees import Array, is_tensor
-from shmvec._inherit.array_file import LARGE_BYTES
+from shmvec._base.objects import faithful, pickling, script
+from shmvec._base.objects.array_file import LARGE_BYTES
+from shmvec._base.objects.faithful import FaithfulPickler, Memory
+from shmvec._base.objects.installed import package_of_class
+from shmvec._base.trees import Array, is_tensor
 from shmvec._snapshot import (
     classes,
     code,

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shmvec._data import pickling
+from shmvec._base.objects import pickling
 
 _Settings: TypeAlias = dict[tuple[str, str], object]  # by a viewer's part and that part's field
 

@@ -11,7 +11,7 @@ from collections.abc import Set as AbstractSet
 
 import numpy as np
 
-from shmvec._data.trees import Array
+from shmvec._base.trees import Array
 
 # The words of a set, after an object's own. A slot is two: an item's address and its hash.
 _FILL, _MASK, _TABLE, _FINGER, _SMALL_TABLE, _WORDS = 0, 2, 3, 5, 6, 22

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, Final, TypeAlias
 
-from shmvec._errors import SnapshotError
+from shmvec._base.errors import SnapshotError
 from shmvec._snapshot import code, format_1
 from shmvec._snapshot.blobs import Blobs
 

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import Space
 
-from shmvec._data.faithful import attributes_of
-from shmvec._data.trees import digest_of, is_tensor
-from shmvec._errors import SnapshotError
+from shmvec._base.errors import SnapshotError
+from shmvec._base.objects.faithful import attributes_of
+from shmvec._base.trees import digest_of, is_tensor
 from shmvec._snapshot import layers, views
 from shmvec._snapshot.holdings import walk
 from shmvec._snapshot.layers import Entry, Stays

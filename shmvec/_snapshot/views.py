@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec._data.faithful import Memory
-from shmvec._data.trees import Array, is_tensor
+from shmvec._base.objects.faithful import Memory
+from shmvec._base.trees import Array, is_tensor
 
 _ALIGNMENT = 16
 _OF_DICTS = {

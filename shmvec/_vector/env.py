@@ -17,10 +17,13 @@ from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode, async_vector_env
 from gymnasium.vector.utils import batch_space
 
-from shmvec._data.trees import Array
-from shmvec._errors import BusyError, ClosedError, NotInFlightError
-from shmvec._group import accessors
-from shmvec._pool.options import (
+from shmvec._base import arguments, infos
+from shmvec._base.arguments import EnvIds, Options, Seed
+from shmvec._base.batch import Batch
+from shmvec._base.envs import accessors
+from shmvec._base.errors import BusyError, ClosedError, NotInFlightError
+from shmvec._base.trees import Array
+from shmvec._engine.pool.options import (
     PoolOptions,
     Threaded,
     check_count,
@@ -28,15 +31,13 @@ from shmvec._pool.options import (
     check_timeout,
     listed,
 )
-from shmvec._pool.pool import ActionCheck, Pool, ResetArguments
-from shmvec._pool.reader import Rows
-from shmvec._pool.stats import Stats
+from shmvec._engine.pool.pool import ActionCheck, Pool, ResetArguments
+from shmvec._engine.pool.reader import Rows
+from shmvec._engine.pool.stats import Stats
+from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._snapshot import pools
 from shmvec._snapshot.stored import Snapshot, State
-from shmvec._transport.ray_options import RayBackend
-from shmvec._vector import arguments, infos, readiness, spaces
-from shmvec._vector.arguments import EnvIds, Options, Seed
-from shmvec._vector.batch import Batch
+from shmvec._vector import readiness, spaces
 from shmvec._vector.tracking import OwnRewards
 
 StepResult = tuple[Any, Array, Array, Array, dict[str, Any]]

@@ -16,9 +16,9 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._data.trees import Leaf, Tree, checked
-from shmvec._errors import BadValueError
-from shmvec._vector.batch import HAS_FIRST_ROWS
+from shmvec._base.batch import HAS_FIRST_ROWS
+from shmvec._base.errors import BadValueError
+from shmvec._base.trees import Leaf, Tree, checked
 from shmvec._vector.peeking import has_everywhere, peek
 
 INFOS: Final = "infos"

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec._data.ring import LEND_BYTES
-from shmvec._data.trees import Array, Tree, is_tensor
-from shmvec._vector import batch_rows, infos
-from shmvec._vector.batch import Batch
+from shmvec._base import infos
+from shmvec._base import leaves as batch_rows
+from shmvec._base.batch import Batch
+from shmvec._base.trees import Array, Tree, is_tensor
+from shmvec._engine.wire.ring import LEND_BYTES
 
 
 class _Given(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from shmvec._group.accessors import get_through_wrappers, has_attribute
+from shmvec._base.envs.accessors import get_through_wrappers, has_attribute
 
 
 def peek(envs: Any, name: str, rows: Iterable[int]) -> list[Any]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from shmvec._data.trees import Array
-from shmvec._errors import NotInFlightError
-from shmvec._pool.options import check_count
-from shmvec._pool.pool import Pool
+from shmvec._base.errors import NotInFlightError
+from shmvec._base.trees import Array
+from shmvec._engine.pool.options import check_count
+from shmvec._engine.pool.pool import Pool
 
 
 class Receiver(Protocol):

@@ -15,20 +15,22 @@ from gymnasium import spaces as gym_spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._data.actions import LeafBatches
-from shmvec._data.failures import add_note
-from shmvec._data.trees import Array, Leaf, Tree
-from shmvec._errors import NotInFlightError, blame, lost_envs, name_envs
-from shmvec._pool.options import Threaded, check_count, check_env_ids, check_timeout, listed
-from shmvec._pool.pool import ResetArguments
-from shmvec._pool.reader import Rows
-from shmvec._pool.stats import Stats
+from shmvec._base import arguments, infos
+from shmvec._base import leaves as batch_rows
+from shmvec._base.arguments import EnvIds, Options, Seed
+from shmvec._base.batch import Batch
+from shmvec._base.errors import NotInFlightError, blame, lost_envs, name_envs
+from shmvec._base.trees import Array, Leaf, Tree
+from shmvec._engine.pool.options import Threaded, check_count, check_env_ids, check_timeout, listed
+from shmvec._engine.pool.pool import ResetArguments
+from shmvec._engine.pool.reader import Rows
+from shmvec._engine.pool.stats import Stats
+from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._engine.wire.actions import LeafBatches
+from shmvec._engine.wire.failures import add_note
 from shmvec._snapshot import pools
 from shmvec._snapshot.stored import Snapshot
-from shmvec._transport.ray_options import RayBackend
-from shmvec._vector import arguments, batch_rows, in_shard, infos, spaces
-from shmvec._vector.arguments import EnvIds, Options, Seed
-from shmvec._vector.batch import Batch
+from shmvec._vector import in_shard, spaces
 from shmvec._vector.env import AsyncVectorEnv, StepResult
 
 _GymnasiumBase: Any = VectorEnv

@@ -9,7 +9,7 @@ from gymnasium.spaces import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from shmvec._group.building import Description
+from shmvec._engine.worker.building import Description
 
 
 def check_observation_mode(mode: Any) -> None:

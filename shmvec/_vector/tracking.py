@@ -15,9 +15,9 @@ from typing import Any, Protocol, cast
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._data.trees import Array
-from shmvec._vector.batch import HAS_FIRST_ROWS, Batch
-from shmvec._vector.batch_rows import as_numpy, with_rewards
+from shmvec._base.batch import HAS_FIRST_ROWS, Batch
+from shmvec._base.leaves import as_numpy, with_rewards
+from shmvec._base.trees import Array
 
 
 class OwnRewards:

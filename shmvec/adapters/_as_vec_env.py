@@ -12,16 +12,16 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from shmvec._data.trees import Tree
-from shmvec._errors import NotInFlightError, SnapshotError
+from shmvec._base.arguments import EnvIds
+from shmvec._base.errors import NotInFlightError, SnapshotError
+from shmvec._base.infos import row_of
+from shmvec._base.trees import Tree
+from shmvec._features.record.episode_statistics import RecordEpisodeStatistics
 from shmvec._snapshot.stored import Snapshot, State
-from shmvec._vector.arguments import EnvIds
-from shmvec._vector.infos import row_of
+from shmvec._vector import stack as _stack
 from shmvec._vector.peeking import has_everywhere, peek
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec.wrappers import _stack
-from shmvec.wrappers._base import layers
-from shmvec.wrappers._episode_statistics import RecordEpisodeStatistics
+from shmvec._vector.wrapper import layers
 
 _OF_THE_ENDING: tuple[str, ...] = ("episode", "final_state")
 _MASKS = "action_masks"  # the method that MaskablePPO calls

@@ -15,11 +15,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 
-from shmvec._data.trees import Tree, as_number, checked, walk
-from shmvec._errors import BadValueError
+from shmvec._base import infos as batching
+from shmvec._base.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS
+from shmvec._base.errors import BadValueError
+from shmvec._base.trees import Tree, as_number, checked, walk
 from shmvec._vector import in_shard
-from shmvec._vector import infos as batching
-from shmvec._vector.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS
 from shmvec._vector.in_shard import then
 
 _log = logging.getLogger("shmvec")

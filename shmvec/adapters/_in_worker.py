@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from shmvec._group.accessors import get_through_wrappers
+from shmvec._base.envs.accessors import get_through_wrappers
 
 # SB3
 

@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from shmvec._errors import NotInFlightError, needing_extra
-from shmvec._pool.options import PoolOptions, check_count, check_num_envs
-from shmvec._pool.pool import Pool, as_they_are
-from shmvec._pool.reader import Rows
-from shmvec._pool.stats import Stats
-from shmvec._vector.arguments import as_env_ids, seeds_for
+from shmvec._base.arguments import as_env_ids, seeds_for
+from shmvec._base.errors import NotInFlightError, needing_extra
+from shmvec._engine.pool.options import PoolOptions, check_count, check_num_envs
+from shmvec._engine.pool.pool import Pool, as_they_are
+from shmvec._engine.pool.reader import Rows
+from shmvec._engine.pool.stats import Stats
 from shmvec.adapters import _atari, _in_worker, _tasks
 
 with needing_extra("ding", "ding"):

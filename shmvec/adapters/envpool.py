@@ -11,16 +11,23 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._data.trees import FIXED_SPACES, Tree
-from shmvec._errors import NotInFlightError
-from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, Threaded, check_count, check_env_ids, check_num_envs
-from shmvec._pool.pool import Pool
-from shmvec._pool.reader import Rows
-from shmvec._pool.stats import Stats
-from shmvec._transport.ray_options import RayBackend
-from shmvec._vector import arguments, infos, spaces
-from shmvec._vector.batch_rows import take_actions
+from shmvec._base import arguments, infos
+from shmvec._base.envs import accessors
+from shmvec._base.errors import NotInFlightError
+from shmvec._base.leaves import take_actions
+from shmvec._base.trees import FIXED_SPACES, Tree
+from shmvec._engine.pool.options import (
+    PoolOptions,
+    Threaded,
+    check_count,
+    check_env_ids,
+    check_num_envs,
+)
+from shmvec._engine.pool.pool import Pool
+from shmvec._engine.pool.reader import Rows
+from shmvec._engine.pool.stats import Stats
+from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._vector import spaces
 from shmvec._vector.env import StepResult
 from shmvec.adapters import _atari, _tasks
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._data.trees import Array
-from shmvec._pool.pool import ResetArguments
-from shmvec._vector import arguments
-from shmvec._vector.arguments import Seed
+from shmvec._base import arguments
+from shmvec._base.arguments import Seed
+from shmvec._base.trees import Array
+from shmvec._engine.pool.pool import ResetArguments
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.adapters._game import Game
 

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shmvec._errors import BusyError, NotInFlightError, needing_extra, still_in_flight
-from shmvec._group import accessors
-from shmvec._pool.options import PoolOptions, Threaded, check_env_ids
-from shmvec._pool.pool import Pool
-from shmvec._pool.stats import Stats
-from shmvec._snapshot import pools
-from shmvec._snapshot.stored import Snapshot, State
-from shmvec._transport.ray_options import RayBackend
-from shmvec._vector.arguments import (
+from shmvec._base.arguments import (
     ActionSplitter,
     Options,
     as_env_ids,
     options_for_each,
     seeds_for,
 )
+from shmvec._base.envs import accessors
+from shmvec._base.errors import BusyError, NotInFlightError, needing_extra, still_in_flight
+from shmvec._engine.pool.options import PoolOptions, Threaded, check_env_ids
+from shmvec._engine.pool.pool import Pool
+from shmvec._engine.pool.stats import Stats
+from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._snapshot import pools
+from shmvec._snapshot.stored import Snapshot, State
 from shmvec.adapters import _in_worker
 
 with needing_extra("sb3", "stable_baselines3"):

@@ -13,9 +13,9 @@ import pytest
 
 import shmvec
 from shmvec._snapshot import format_1, names
-from tests import scripts
 from tests.formats import scenarios, stored
 from tests.formats.scenarios import SCENARIOS
+from tests.support import scripts
 
 SLOW = ("atari", "mujoco", "frozen-lake")
 

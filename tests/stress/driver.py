@@ -17,9 +17,9 @@ import numpy as np
 from gymnasium import error, spaces
 
 import shmvec
-from shmvec._vector.infos import row_of
+from shmvec._base.infos import row_of
 from shmvec.wrappers import NormalizeReward, RecordEpisodeStatistics, RecordTransitions
-from tests.interrupts import interrupted
+from tests.support.interrupts import interrupted
 
 NAME, TOKEN, BEFORE, STEP, RETURN = range(5)
 PLAIN, END, TALK, NAP, RAISE, BAD_INFO, NAN, KILL, HANG, SIGNAL = range(10)

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import shmvec
-from tests import leaks, scripts
-from tests.envs import HANG, STUBBORN, Counter, Faulty, Frames, Scripted, counters
+from tests.support import leaks, scripts
+from tests.support.envs import HANG, STUBBORN, Counter, Faulty, Frames, Scripted, counters
 
 
 def closed(folder):
@@ -75,7 +75,7 @@ def test_a_dropped_pool_closes_itself(tmp_path):
 
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", "1 / 0"])
 def test_a_pool_left_open_is_closed_without_noise(ending, tmp_path):
-    code = "import shmvec, sys; from tests.envs import counters; "
+    code = "import shmvec, sys; from tests.support.envs import counters; "
     code += (
         f"envs = shmvec.AsyncVectorEnv(counters(2, closed_folder='.')); envs.send_reset(); {ending}"
     )
@@ -105,7 +105,7 @@ def test_a_forked_child_leaves_its_parents_pool_alone():
 
 DOOMED = """
 import ctypes, os, shmvec, subprocess, sys, time
-from tests.envs import *
+from tests.support.envs import *
 moment = sys.argv[1]
 def announce_and(what):
     subprocess.Popen(["sleep", "1000"])

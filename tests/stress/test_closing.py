@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import shmvec
-from tests.closing import Closes, Closing, close, polls, writes
-from tests.envs import Counter, counters
+from tests.support.closing import Closes, Closing, close, polls, writes
+from tests.support.envs import Counter, counters
 
 
 class TestWorkers(Closing):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import shmvec
-from tests.envs import KILL, Counter, Faulty, counters
+from tests.support.envs import KILL, Counter, Faulty, counters
 
 
 def test_building_a_group_looks_at_each_env_a_few_times():

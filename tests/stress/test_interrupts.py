@@ -11,13 +11,13 @@ import pytest
 from gymnasium import error
 
 import shmvec
-from tests import scripts
-from tests.envs import GATE, KILL, NAP, RAISE, Faulty, Gate, counters
-from tests.interrupts import interrupted
+from tests.support import scripts
+from tests.support.envs import GATE, KILL, NAP, RAISE, Faulty, Gate, counters
+from tests.support.interrupts import interrupted
 
 INTERRUPTED = """
 import shmvec, sys
-from tests.envs import *
+from tests.support.envs import *
 def stuck(*_):
     print("now", flush=True)
     misbehave(HANG)

@@ -13,8 +13,8 @@ from gymnasium import spaces
 
 import shmvec
 from shmvec.wrappers import NormalizeObservation, RecordEpisodeStatistics
-from tests import leaks, scripts
-from tests.envs import HANG, KILL, RAISE, Counter, Faulty, Frames, counters, misbehave
+from tests.support import leaks, scripts
+from tests.support.envs import HANG, KILL, RAISE, Counter, Faulty, Frames, counters, misbehave
 
 NAN, CLASH, UNREADABLE, UNPICKLABLE = range(801, 805)
 
@@ -113,7 +113,7 @@ def test_moving_an_action_does_not_count_towards_the_timeout():
 def test_a_suspended_job_is_no_hang():
     code = """
     import numpy, shmvec, sys, time
-    from tests.envs import Counter
+    from tests.support.envs import Counter
     class Works(Counter):
         def step(self, action):
             print("now", flush=True)
@@ -147,7 +147,7 @@ def test_a_killed_template_leaves_no_simulator(platform):
 def test_a_caller_with_closed_standard_streams(context):
     code = f"""
     import os, pathlib, numpy, shmvec
-    from tests.envs import Counter
+    from tests.support.envs import Counter
     class Talks(Counter):
         def step(self, action):
             os.write(1, bytes(5000)), os.write(2, bytes(5000))

@@ -13,8 +13,8 @@ import pytest
 from gymnasium import error
 
 import shmvec
-from tests import scripts
-from tests.envs import GATE, Counter, Faulty, Gate, counters
+from tests.support import scripts
+from tests.support.envs import GATE, Counter, Faulty, Gate, counters
 
 
 class Signals(Faulty):

@@ -13,8 +13,8 @@ import pytest
 from gymnasium import error, spaces
 
 import shmvec
-from tests import leaks, scripts
-from tests.envs import (
+from tests.support import leaks, scripts
+from tests.support.envs import (
     EXIT,
     HANG,
     KILL,

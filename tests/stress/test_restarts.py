@@ -11,9 +11,20 @@ import pytest
 from gymnasium import spaces
 
 import shmvec
-from tests import leaks
-from tests.compare import assert_same
-from tests.envs import GATE, HANG, KILL, RAISE, Faulty, Frames, Gate, Sampler, counters, misbehave
+from tests.support import leaks
+from tests.support.compare import assert_same
+from tests.support.envs import (
+    GATE,
+    HANG,
+    KILL,
+    RAISE,
+    Faulty,
+    Frames,
+    Gate,
+    Sampler,
+    counters,
+    misbehave,
+)
 
 LOST = {RAISE: [2], KILL: [2, 3], HANG: [2, 3]}
 pytestmark = pytest.mark.usefixtures("both_forms_of_actions")

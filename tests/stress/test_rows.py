@@ -15,7 +15,7 @@ import pytest
 from gymnasium import error
 
 import shmvec
-from shmvec._vector.infos import row_of
+from shmvec._base.infos import row_of
 from shmvec.adapters.pettingzoo import ParallelVectorEnv
 from shmvec.wrappers import (
     BatchWrapper,
@@ -23,8 +23,8 @@ from shmvec.wrappers import (
     RecordEpisodeStatistics,
     RecordTransitions,
 )
-from tests.interrupts import interrupted
 from tests.stress.driver import BEFORE, END, KILL, PLAIN, RAISE, RETURN, STEP, TOKEN, Stamped
+from tests.support.interrupts import interrupted
 
 ROWS = 6
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.stress.soak import soak
+from tools.soak import soak
 
 
 @pytest.mark.filterwarnings("ignore:These envs spend")

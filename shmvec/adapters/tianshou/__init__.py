@@ -1,6 +1,6 @@
 """Tianshou: `from shmvec.adapters.tianshou import SubprocVectorEnv`, and its relatives."""
 
-from shmvec._errors import needing_extra
+from shmvec._base.errors import needing_extra
 
 with needing_extra("tianshou", "tianshou"):
     from shmvec.adapters.tianshou._envs import RayVectorEnv, ShmemVectorEnv, SubprocVectorEnv

@@ -11,15 +11,15 @@ import numpy as np
 from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
-from shmvec._data import messages
-from shmvec._data.trees import Array
-from shmvec._errors import NotInFlightError, ShmvecError
-from shmvec._pool.options import PoolOptions, Threaded, check_env_ids
-from shmvec._pool.pool import Pool, as_they_are
-from shmvec._pool.reader import Rows
-from shmvec._pool.stats import Stats
-from shmvec._transport.ray_options import RayBackend
-from shmvec._vector.arguments import as_env_ids, seeds_for
+from shmvec._base.arguments import as_env_ids, seeds_for
+from shmvec._base.errors import NotInFlightError, ShmvecError
+from shmvec._base.trees import Array
+from shmvec._engine.pool.options import PoolOptions, Threaded, check_env_ids
+from shmvec._engine.pool.pool import Pool, as_they_are
+from shmvec._engine.pool.reader import Rows
+from shmvec._engine.pool.stats import Stats
+from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._engine.wire import messages
 from shmvec.adapters import _in_worker
 
 Step = tuple[Array, Array, Array, Array, Array]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._data.trees import Array
-from shmvec._errors import ShmvecError
-from shmvec._vector.arguments import as_env_ids
+from shmvec._base.arguments import as_env_ids
+from shmvec._base.errors import ShmvecError
+from shmvec._base.trees import Array
 from shmvec.adapters.tianshou._envs import Factories, Step, SubprocVectorEnv, objects, stacked
 
 _MAX_EMPTY_STEPS = 1000

@@ -12,11 +12,11 @@ from gymnasium import spaces
 from tianshou import env as tianshou_env
 from tianshou.utils import RunningMeanStd
 
-from shmvec._data.trees import Array, Path
-from shmvec._errors import BadValueError
-from shmvec._statistics.moments import Moments, require_finite
-from shmvec._statistics.statistics import replaced
-from shmvec._vector.arguments import as_env_ids
+from shmvec._base.arguments import as_env_ids
+from shmvec._base.errors import BadValueError
+from shmvec._base.trees import Array, Path
+from shmvec._features.normalize.moments import Moments, require_finite
+from shmvec._features.normalize.statistics import replaced
 from shmvec.adapters.tianshou._envs import Step, objects
 from shmvec.adapters.tianshou._finite import FiniteVectorEnv
 

@@ -1,0 +1,1 @@
+"""What shmvec knows of a single env, in whichever process it is."""

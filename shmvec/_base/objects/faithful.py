@@ -1,0 +1,193 @@
+"""Pickle an object as it is, where its class's own way would lose something.
+
+`EzPickle` builds a new env, a view forgets what it is a view of, and a lock does not pickle at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import importlib
+import io
+import mmap
+import sys
+import threading
+import types
+from typing import Any
+
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from shmvec._base.objects import pickling, script
+from shmvec._base.trees import Array, is_tensor
+
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+_LARGEST_BASE_BYTES = 1 << 26  # a view of more than this leaves the rest behind
+
+
+class FaithfulPickler(pickling.Pickler):
+    """The content of each array and tensor is a `Memory`, which a subclass may store elsewhere."""
+
+    renews_locks = True
+
+    def __init__(self, file: io.BytesIO, known: pickling.Known | None = None) -> None:
+        super().__init__(file, False, known)
+        self._memories: dict[tuple[int, int], Memory] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if kind is np.ndarray and not obj.dtype.hasobject and obj.size:
+            return self._reduce_array(obj)
+        if kind is Memory:
+            return _writable, (obj.content.tobytes(),)
+        if kind is _Storage:
+            return _untyped_storage, (obj.memory,)
+        if kind.__name__ == "TypedStorage" and obj._untyped_storage.device.type == "cpu":
+            return self._reduce_storage(obj)
+        if kind in _LOCKS and self.renews_locks:
+            return _new_lock, (kind is _LOCKS[1],)
+        if kind is types.CellType:
+            with contextlib.suppress(ValueError):
+                return _new_cell, (), (obj.cell_contents,), None, None, _fill_cell
+            return _new_cell, ()
+        if kind.__new__ is object.__new__ and self.ignores_hooks(kind):
+            return object.__new__, (kind,), state_of(obj), None, None, pickling.set_attributes
+        return super().reducer_override(obj)
+
+    def ignores_hooks(self, kind: type) -> bool:
+        """Return whether a class's instances are pickled by their attributes alone."""
+        return issubclass(kind, EzPickle)
+
+    def _memory_of(self, content: Array) -> Memory:
+        return self._memories.setdefault((content.ctypes.data, len(content)), Memory(content))
+
+    def _reduce_array(self, array: Array) -> tuple[Any, ...]:
+        owner = array
+        while type(owner.base) is np.ndarray and owner.base.nbytes <= _LARGEST_BASE_BYTES:
+            owner = owner.base
+        if not owner.flags.forc or owner.dtype.hasobject:
+            owner = array if array.flags.forc else np.ascontiguousarray(array)
+            view = owner
+        else:
+            view = array
+        memory = self._memory_of(owner.ravel("K").view(np.uint8))
+        layout = view.shape, view.dtype, view.ctypes.data - owner.ctypes.data, view.strides
+        return _array, (memory, *layout, array.flags.writeable)
+
+    def _reduce_storage(self, typed: Any) -> tuple[Any, ...]:
+        torch = sys.modules["torch"]
+        content = torch.empty(0, dtype=torch.uint8).set_(typed._untyped_storage)
+        # Not through `numpy()`, which would forbid resizing the original for good.
+        memory = self._memory_of(np.from_dlpack(content) if len(content) else np.zeros(0, np.uint8))
+        memory.storage = memory.storage or _Storage(memory)
+        return _typed_storage, (memory.storage, typed.dtype)
+
+
+class Memory:
+    """The bytes behind some arrays or tensors. It unpickles as a writable array."""
+
+    def __init__(self, content: Array) -> None:
+        self.content = content
+        self.storage: _Storage | None = None
+
+
+class _Storage:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
+
+def state_of(obj: object) -> tuple[dict[str, object] | None, dict[str, object]]:
+    """Return an object's attributes and slots."""
+    slots = {}
+    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
+        with contextlib.suppress(AttributeError):
+            slots[name] = object.__getattribute__(obj, name)
+    try:
+        return object.__getattribute__(obj, "__dict__"), slots
+    except AttributeError:
+        return None, slots
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    space, slots = state_of(obj)
+    return {**(space or {}), **slots}
+
+
+def is_sentinel(obj: object) -> bool:
+    """Return whether an object has nothing but its identity."""
+    kind: Any = type(obj)
+    return kind.__new__ is object.__new__ and not any(state_of(obj))
+
+
+def is_users_class(kind: type) -> bool:
+    module = kind.__module__
+    return module == "__main__" or script.is_users_module(sys.modules.get(module))
+
+
+def tie_to_other_processes(obj: object) -> str | None:
+    """Return what an object is, if a copy would quietly stop being the same thing."""
+    found: Any = obj
+    if type(found).__module__ == "multiprocessing.connection":
+        return "a pipe"
+    if is_tensor(found):
+        return "a shared tensor" if found.device.type == "cpu" and found.is_shared() else None
+    if issubclass(type(found), np.ndarray):
+        while isinstance(found, np.ndarray | memoryview):
+            found = found.base if isinstance(found, np.ndarray) else found.obj
+        if isinstance(found, mmap.mmap) or hasattr(found, "_wrapper"):  # as a RawArray has
+            return "shared or mapped memory"
+    return None
+
+
+def _writable(content: bytes) -> Array:
+    return np.frombuffer(content, np.uint8).copy()
+
+
+def _array(
+    memory: Array,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    offset: int,
+    strides: tuple[int, ...],
+    writeable: bool,
+) -> Array:
+    array: Array = np.ndarray(shape, dtype, memory, offset, strides)
+    array.flags.writeable = writeable
+    return array
+
+
+def _untyped_storage(memory: Array) -> Any:
+    torch = importlib.import_module("torch")
+    storage = torch.from_numpy(memory).untyped_storage()
+    return storage.clone() if memory.flags.owndata else storage  # a clone can be resized
+
+
+def _typed_storage(untyped: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def _new_lock(reentrant: bool) -> object:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def _new_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, state: tuple[object]) -> None:
+    cell.cell_contents = state[0]
+
+
+def reduce_function(function: types.FunctionType, space: object) -> tuple[Any, ...]:
+    """Return the reduction of a function whose globals are to be whatever `space` unpickles as."""
+    names = ["__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__"]
+    # From Python 3.14 on, hints are evaluated only when they are read, which may fail.
+    names += ["__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"]
+    names += ["__type_params__"] if getattr(function, "__type_params__", ()) else []
+    state = vars(function), {name: getattr(function, name) for name in names}
+    parts = function.__code__, space, function.__name__, function.__closure__
+    return _new_function, parts, state, None, None, pickling.set_attributes
+
+
+def _new_function(code: types.CodeType, space: Any, name: str, closure: Any) -> object:
+    return types.FunctionType(code, space, name, None, closure)

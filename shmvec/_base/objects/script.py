@@ -1,0 +1,135 @@
+"""The globals of the user's script, of which a worker has one set for all that it is sent.
+
+A function of the script joins that set, and adds the names that are missing from it. If the caller
+has changed one of its globals since the pool began, it brings a set of its own instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import signal
+import sys
+import types
+from typing import Any, Final
+
+import numpy as np
+
+from shmvec._base.objects.installed import is_installed
+
+# Timers that a process sets for itself, as a reward function does to limit a solver.
+TIMER_SIGNALS: Final = [
+    getattr(signal, name) for name in ("SIGALRM", "SIGPROF", "SIGVTALRM") if hasattr(signal, name)
+]
+_SMALL = 10_000  # bytes
+_in_this_worker: dict[str, Any] = {"__name__": "__main__"}
+
+
+def own_globals() -> dict[str, Any]:
+    """Return the globals of the script that this process runs."""
+    return vars(sys.modules["__main__"])
+
+
+def adopt_own_globals() -> None:
+    """In a worker: let `__main__` hold the caller's script."""
+    global _in_this_worker
+    _in_this_worker = own_globals()
+
+
+def shared_globals() -> dict[str, Any]:
+    return _in_this_worker
+
+
+def is_users_module(module: object) -> bool:
+    """Return whether a module is of the user's own project: neither the script nor installed."""
+    names = vars(module) if issubclass(type(module), types.ModuleType) else {}
+    file, name = names.get("__file__"), str(names.get("__name__"))
+    if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "shmvec"):
+        return False
+    # An extension may call itself by the last part of its name alone.
+    return not is_installed(file, getattr(names.get("__spec__"), "name", name))
+
+
+def is_module_space(space: dict[object, object]) -> bool:
+    name = space.get("__name__")
+    return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is space
+
+
+def module_objects(
+    own: bool = True, libraries: bool = True
+) -> dict[int, tuple[str, tuple[str, ...]]]:
+    """Return, by `id`, the module and name of what imported modules hold, the user's or others."""
+    found: dict[int, tuple[str, tuple[str, ...]]] = {}
+    for module_name, module in reversed(list(sys.modules.items())):  # so that the first import wins
+        is_users = is_users_module(module)
+        if not issubclass(type(module), types.ModuleType) or not (own if is_users else libraries):
+            continue
+        if vars(module) is own_globals() or module_name == "builtins":
+            continue
+        for name, value in list(vars(module).items()):
+            found[id(value)] = module_name, (name,)
+            if is_users and issubclass(type(value), type) and value.__module__ == module_name:
+                found |= {id(x): (module_name, (name, key)) for key, x in vars(value).items()}
+    return found
+
+
+def users_objects() -> dict[int, tuple[str, tuple[str, ...]]]:
+    """Return those of the user's modules, as of the last import. So ask `holds` about each."""
+    return _users_objects(len(sys.modules), os.getpid())
+
+
+@functools.lru_cache(maxsize=1)
+def _users_objects(_modules: int, _process: int) -> dict[int, tuple[str, tuple[str, ...]]]:
+    return module_objects(libraries=False)
+
+
+def holds(home: tuple[str, tuple[str, ...]], obj: object) -> bool:
+    found = sys.modules.get(home[0])
+    for name in home[1]:
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is obj
+
+
+def set_function_state(function: Any, packed: tuple[Any, Any]) -> None:
+    """Unpickle a function's state as cloudpickle does, but keep the globals that are there."""
+    setter, (attributes, slots) = packed
+    wanted = slots["__globals__"].items()
+    slots["__globals__"] = {name: each for name, each in wanted if name not in function.__globals__}
+    setter(function, (attributes, slots))
+
+
+class Snapshot:
+    """The caller's globals when a pool began."""
+
+    def __init__(self) -> None:
+        self._then = {name: fingerprint(value) for name, value in list(own_globals().items())}
+
+    def still_holds(self, values: dict[str, Any]) -> bool:
+        then = self._then
+        return all(name not in then or then[name] == fingerprint(values[name]) for name in values)
+
+
+def fingerprint(value: Any) -> Any:
+    """Return something that changes with a small value's content, or else with its identity."""
+    if isinstance(value, list | dict | set | np.ndarray) and sys.getsizeof(value) < _SMALL:
+        with contextlib.suppress(TypeError):
+            items = value.values() if isinstance(value, dict) else value
+            if isinstance(value, np.ndarray):
+                return value.tobytes() if value.nbytes < _SMALL else id(value)
+            return pickle.dumps([each if is_plain(each) else id(each) for each in items])
+    return (value,) if is_plain(value) else id(value)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Return whether a value is a small constant of the kind that settings are made of."""
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset, dict):
+        items = [*value, *value.values()] if kind is dict and len(value) < 100 else value
+        return depth < 3 and len(value) < 100 and all(is_plain(each, depth + 1) for each in items)
+    return is_plain_atom(value) and (kind is not str or len(value) < _SMALL)
+
+
+def is_plain_atom(value: object) -> bool:
+    return type(value) in (int, float, bool, type(None), str)

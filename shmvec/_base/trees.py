@@ -1,0 +1,174 @@
+"""See a nested space as a flat list of leaves, and check values against a leaf."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import numbers
+import reprlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from shmvec._base.errors import BadValueError
+from shmvec._engine.core.arrays import Array as Array
+from shmvec._engine.core.stepper import Outline, nest
+
+Path: TypeAlias = tuple[Any, ...]
+
+FIXED_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Leaf(NamedTuple):
+    """One end of a nested space. Only a leaf with a fixed shape has a dtype."""
+
+    path: Path
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype[Any] | None = None
+
+
+def walk(space: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield the path and space of each leaf."""
+    if isinstance(space, spaces.Dict):
+        for key, child in space.spaces.items():
+            yield from walk(child, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, child in enumerate(space.spaces):
+            yield from walk(child, (*path, index))
+    else:
+        yield path, space
+
+
+def is_tensor(value: object) -> bool:
+    """Return whether a value is one of torch's, without importing torch."""
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def digest_of(value: object) -> str:
+    """Return a hash of nested numbers, text and arrays that every process agrees on.
+
+    Anything else counts by its type alone.
+    """
+    hashed = hashlib.sha256()
+    waiting = [value]
+    while waiting:
+        each: Any = waiting.pop()
+        each = each.detach().cpu().numpy() if is_tensor(each) else each
+        if isinstance(each, Mapping):
+            each = list(each.items())
+        if isinstance(each, np.ndarray | np.generic) and not each.dtype.hasobject:
+            hashed.update(repr(each.shape).encode() + each.tobytes())
+        elif isinstance(each, list | tuple | np.ndarray):
+            waiting += each.ravel().tolist() if isinstance(each, np.ndarray) else each
+        elif hasattr(type(each), "__array__"):
+            waiting.append(np.asarray(each))
+        else:
+            is_plain = each is None or isinstance(each, int | float | str | bytes)
+            hashed.update(ascii(each if is_plain else type(each).__name__).encode())
+    return hashed.hexdigest()
+
+
+def name_path(root: str, path: Path) -> str:
+    """Return text such as `observation['image']`."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+class Tree:
+    """The structure of a space. It holds no space, so later edits to one cannot reach it."""
+
+    def __init__(self, space: object) -> None:
+        self.leaves = [
+            Leaf(path, tuple(leaf.shape or ()), np.dtype(leaf.dtype))
+            if isinstance(leaf, FIXED_SPACES)
+            else Leaf(path)
+            for path, leaf in walk(space)
+        ]
+        self.outline = _outline(space)
+        self.is_leaf = self.outline is None
+        self.is_fixed = all(leaf.dtype is not None for leaf in self.leaves)
+
+    def flatten(self, value: object, what: str) -> list[Any]:
+        """Return the value at each leaf. `what` names `value` if its structure is wrong."""
+        if self.is_leaf:
+            return [value]
+        found: list[Any] = []
+        _flatten(self.outline, value, what, (), found)
+        return found
+
+    def unflatten(self, values: Sequence[Any]) -> Any:
+        """Nest one value per leaf."""
+        return values[0] if self.outline is None else nest(self.outline, iter(values))
+
+
+def _outline(space: object) -> Outline:
+    if isinstance(space, spaces.Dict):
+        return {key: _outline(child) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_outline(child) for child in space.spaces)
+    return None
+
+
+def _flatten(outline: Any, value: Any, what: str, path: Path, found: list[Any]) -> None:
+    is_dict = type(outline) is dict
+    if not is_dict and not (hasattr(value, "__len__") and len(value) == len(outline)):
+        raise BadValueError(
+            f"{name_path(what, path)} is {reprlib.repr(value)}; expected a tuple of {len(outline)}"
+        )
+    for key, child in outline.items() if is_dict else enumerate(outline):
+        try:
+            item = value[key]
+        except (LookupError, TypeError):
+            raise BadValueError(
+                f"{name_path(what, path)} has no key {key!r}: it is {reprlib.repr(value)}"
+            ) from None
+        if child is None:
+            found.append(item)
+        else:
+            _flatten(child, item, what, (*path, key), found)
+
+
+def checked(value: object, leaf: Leaf, what: str) -> Array:
+    """Return `value` in the leaf's dtype. Rounding to a float dtype is the one change allowed."""
+    dtype = leaf.dtype
+    assert dtype is not None
+    try:
+        array = np.asarray(value)
+    except Exception as error:
+        raise _refusal(leaf, what, f"is not an array ({error})") from error
+    if array.shape != leaf.shape:
+        found = "is None" if value is None else f"has shape {array.shape}"
+        raise _refusal(leaf, what, found)
+    if array.dtype == dtype:
+        return array
+    kind = array.dtype.kind
+    all_real = kind == "O" and all(isinstance(item, numbers.Real | np.bool_) for item in array.flat)
+    if kind not in "biuf" and not all_real:
+        raise _refusal(leaf, what, f"is {reprlib.repr(value)}, which is not real numbers")
+    try:
+        with np.errstate(over="raise", invalid="ignore", under="ignore"):
+            cast = array.astype(dtype)
+    except (ArithmeticError, ValueError):
+        raise _refusal(leaf, what, "holds a value that overflows its dtype") from None
+    if dtype.kind != "f":
+        changed = cast != array
+        if changed.any():
+            culprit = array[changed].flat[0]
+            raise _refusal(leaf, what, f"holds {culprit}, which {dtype} cannot hold")
+    return cast
+
+
+def as_number(value: Any, what: str) -> float:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if hasattr(value, "__float__") and not np.iscomplexobj(value):
+            return float(value.item() if isinstance(value, np.ndarray) else value)
+    raise BadValueError(f"{what} is {reprlib.repr(value)}; expected real numbers")
+
+
+def _refusal(leaf: Leaf, what: str, problem: str) -> BadValueError:
+    return BadValueError(
+        f"{name_path(what, leaf.path)} {problem}; "
+        f"expected shape {leaf.shape} and dtype {leaf.dtype}, as its space declares"
+    )

@@ -1,0 +1,57 @@
+"""What happens for every row: once in plain Python, which defines it, and once in compiled.c."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from shmvec._engine.core import arrays, stepper, streams, table, wire
+from shmvec._engine.core.arrays import Array, Ids, InfoFormat
+
+HOW_TO_SWITCH: Final = {
+    True: "The compiled core is in use. SHMVEC_PURE=1 selects its Python twin.",
+    False: (
+        "The slower Python twin of the core is in use. For the compiled one, install shmvec again "
+        "with a C compiler and Python's headers present, and leave SHMVEC_PURE unset."
+    ),
+}
+
+
+class Core(NamedTuple):
+    """One of the two. Its parts work only with each other."""
+
+    compiled: bool
+    gather: Callable[[tuple[Array, ...], Ids], list[Array]]
+    scatter: Callable[[Array, object, Ids], bool]
+    put_info: Callable[[list[InfoFormat], int, object], int]
+    Table: type[table.Table]
+    Streams: type[streams.Streams]
+    Stepper: type[stepper.Stepper]
+    Port: type[wire.Port]
+    Hub: type[wire.Hub]
+
+    def __reduce__(self) -> tuple[Callable[[bool], Core], tuple[bool]]:
+        return load, (self.compiled,)
+
+
+def choose() -> Core:
+    """Return the core for a new pool."""
+    return load(os.environ.get("SHMVEC_PURE", "") in ("", "0"))
+
+
+@functools.cache
+def load(compiled: bool) -> Core:
+    """Return the twin if it is asked for, or if nothing was compiled."""
+    if compiled:
+        try:
+            module = importlib.import_module("shmvec._engine.core.compiled")
+        except ImportError:
+            return load(False)
+        return Core(True, *(getattr(module, name) for name in Core._fields[1:]))
+    functions = arrays.gather, arrays.scatter, arrays.put_info
+    return Core(
+        False, *functions, table.Table, streams.Streams, stepper.Stepper, wire.Port, wire.Hub
+    )

@@ -1,0 +1,230 @@
+"""Rule 2: an env owns what its factory captures, as it would in a process of its own.
+
+Each factory is pickled once, and unpickled for each env. What a fork would share between processes
+stays itself: code, a module's objects, and handles such as pipes and shared memory. Large arrays
+and tensors are shared until written. An env that is alone in its process needs no copy.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import math
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from shmvec._base.errors import from_signal_handler
+from shmvec._base.objects import pickling, script
+from shmvec._base.objects.array_file import LARGE_BYTES, ArrayFile, Place
+from shmvec._base.objects.faithful import (
+    FaithfulPickler,
+    Memory,
+    is_users_class,
+    reduce_function,
+    tie_to_other_processes,
+)
+from shmvec._base.objects.survey import Survey, codes_in, names_in
+from shmvec._engine.wire.messages import Doubt
+
+Factory: TypeAlias = Callable[[], Any]
+
+_ATOMS = frozenset({int, float, bool, type(None), str, bytes})
+_CONTAINERS = (list, set, dict)
+_CODE = (type, types.ModuleType, types.CodeType)
+_HANDLES = ("multiprocessing", "socket", "_socket", "mmap", "_thread", "tempfile", "logging")
+_WORTH_A_PROCESS_BYTES = 1 << 20  # of a pickle, whose copy takes several times as much
+_MOST_BYTES = 1 << 28  # of all envs' pickles together, if they cannot have processes instead
+_MOST_ARRAY_BYTES = 1 << 30  # of one, or of all together if the envs can have processes instead
+
+
+class Captures:
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        sharing: Sequence[int],
+        arrays: ArrayFile,
+        may_regroup: bool,
+    ) -> None:
+        """The envs in `sharing` may share their process with others."""
+        self.obstacle: Doubt | None = None  # why the rule cannot be kept for them
+        self._kept: list[object] = []
+        self._factories, self._arrays = factories, arrays
+        self._numbers: dict[int, int] = {}
+        self._packed: dict[int, bytes] = {}  # by the factory's `id`
+        self._originals: list[object] = []  # so that no other object gets their `id`
+        self.array_room = _MOST_ARRAY_BYTES if may_regroup else math.inf
+        self._budget = (
+            _WORTH_A_PROCESS_BYTES if may_regroup else _MOST_BYTES // max(len(sharing), 1)
+        )
+        if distinct := {id(factories[env_id]): factories[env_id] for env_id in sharing}:
+            self._pack_all(distinct, may_regroup)
+
+    def factory(self, env_id: int, copied: bool) -> Factory:
+        factory = self._factories[env_id]
+        if not copied or id(factory) not in self._packed:
+            return factory
+        read, copies = self._arrays.reader(), {}
+
+        def resolve(reference: Place | int) -> object:
+            if isinstance(reference, Place):
+                return read(reference)
+            if reference < 0 and reference not in copies:
+                copies[reference] = copy.copy(self._kept[~reference])
+            return self._kept[reference] if reference >= 0 else copies[reference]
+
+        return pickling.loads(self._packed[id(factory)], resolve)  # type: ignore[no-any-return]
+
+    def keep(self, obj: object, as_it_is_now: bool = False) -> int:
+        if id(obj) not in self._numbers:
+            self._numbers[id(obj)] = len(self._kept)
+            self._originals.append(obj)
+            self._kept.append(copy.copy(obj) if as_it_is_now else obj)
+        return self._numbers[id(obj)]
+
+    def note_obstacle(self, problem: str) -> None:
+        self.obstacle = self.obstacle or Doubt("", f"what a factory captures {problem}", "")
+
+    def _pack_all(self, factories: dict[int, Factory], may_regroup: bool) -> None:
+        staying, private = set(script.module_objects()), _ScriptCaptures(list(factories.values()))
+        staying.update(private.staying)
+        places: dict[tuple[int, int], tuple[Place, Memory]] = {}
+        for key, factory in factories.items():
+            file = pickling.LimitedFile(self._budget)
+            try:
+                copier = _Copier(file, self, self._arrays, places, staying, private)
+                self._packed[key] = pickling.dump_with(copier, file, factory)
+            except pickling.TooLargeError:
+                self.note_obstacle("is too large to copy for each env")
+            except Exception as error:
+                if from_signal_handler(error):
+                    raise
+                self.note_obstacle(f"cannot be copied ({error})")
+            if self.obstacle and may_regroup:
+                return
+
+
+class _ScriptCaptures:
+    """A global of the script that only factories use is captured, just as a local would be.
+
+    One that the script's classes use, or code that assigns globals, is as a module's: it stays.
+    """
+
+    def __init__(self, factories: list[Factory]) -> None:
+        survey, space = Survey(factories), script.own_globals()
+        reads = {each: _names(each, "LOAD_") for each in survey.script_functions}
+        writes = {each: _names(each, "STORE_") for each in survey.script_functions}
+        assigned = set().union(*writes.values())
+        anchors = [each for each in reads if writes[each] or reads[each] & assigned]
+        pinned = Survey([*survey.classes, *anchors]).script_functions
+        shared = set().union(*(reads.get(each, ()) for each in pinned))
+        self.staying = {id(space[name]) for name in shared if name in space}
+        self.functions = self.unpinned = set(reads).difference(pinned)
+        names = set().union(*(reads[each] for each in self.functions)) - shared
+        self.values = {name: space[name] for name in sorted(names) if name in space}
+        if all(
+            type(x) in _ATOMS or isinstance(x, (*_CODE, types.FunctionType))
+            for x in self.values.values()
+        ):
+            self.functions = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It unpickles as the globals of one env's copies of those functions."""
+        return _copy_of_globals, (), self.values, None, None, _update
+
+
+def _names(function: types.FunctionType, operation: str) -> set[str]:
+    return {name for code in codes_in(function.__code__) for name in names_in(code, operation)}
+
+
+def _copy_of_globals() -> dict[str, object]:
+    return dict(script.own_globals())
+
+
+def _update(space: dict[str, object], values: dict[str, object]) -> None:
+    space.update(values)
+
+
+class _Same:
+    def __init__(self, obj: object) -> None:
+        self.obj = obj
+
+
+def _itself(obj: object) -> object:
+    return obj
+
+
+class _Copier(FaithfulPickler):
+    def __init__(
+        self,
+        file: io.BytesIO,
+        captures: Captures,
+        arrays: ArrayFile,
+        places: dict[tuple[int, int], tuple[Place, Memory]],
+        staying: set[int],
+        private: _ScriptCaptures,
+    ) -> None:
+        super().__init__(file)
+        self._captures, self._arrays, self._places = captures, arrays, places
+        self._staying, self._private = staying, private
+
+    def persistent_id(self, obj: Any) -> Place | int | None:
+        """A number stands for an object that is kept, and its complement for a shallow copy."""
+        kind, keep = type(obj), self._captures.keep
+        if kind in _ATOMS:
+            return keep(obj) if kind in (str, bytes) and len(obj) > 200 else None
+        if kind is _Same:
+            return keep(obj.obj)
+        if kind is Memory:
+            return self._place(obj)
+        if self._stays(obj):
+            return keep(obj)
+        if kind in _CONTAINERS and len(obj) > 1000:
+            items = (*obj, *obj.values()) if kind is dict else obj
+            if _ATOMS.issuperset(map(type, items)):  # the first env may get the original
+                return ~keep(obj, as_it_is_now=True)
+        return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.FunctionType:
+            is_private = obj in self._private.functions
+            return reduce_function(obj, self._private if is_private else _Same(obj.__globals__))
+        try:
+            reduced = super().reducer_override(obj)
+            if reduced is NotImplemented and type(obj) not in self.dispatch_table:
+                reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
+            self._captures.note_obstacle(f"cannot be copied: a {type(obj).__name__} ({error})")
+            return _itself, (_Same(obj),)
+        return (_itself, (_Same(obj),)) if isinstance(reduced, str) else reduced
+
+    def ignores_hooks(self, kind: type) -> bool:
+        """A fork would ignore them too. A library's are trusted, as it may have C state."""
+        return super().ignores_hooks(kind) or is_users_class(kind)
+
+    def _stays(self, obj: Any) -> bool:
+        kind = type(obj)
+        if kind is types.FunctionType:
+            captures = obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__
+            is_local = "<" in obj.__qualname__ and id(obj) not in self._staying
+            is_local |= obj in self._private.unpinned
+            return not (obj in self._private.functions or (captures and is_local))
+        if kind is object or issubclass(kind, _CODE) or id(obj) in self._staying:
+            return True
+        is_file = issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
+        is_handle = is_file or str(kind.__module__).partition(".")[0] in _HANDLES
+        return is_handle or tie_to_other_processes(obj) is not None
+
+    def _place(self, memory: Memory) -> Place | None:
+        content = memory.content
+        if len(content) < LARGE_BYTES:
+            return None
+        if (key := (content.ctypes.data, len(content))) not in self._places:
+            self._captures.array_room -= len(content)
+            if len(content) > _MOST_ARRAY_BYTES or self._captures.array_room < 0:
+                raise pickling.TooLargeError
+            self._places[key] = self._arrays.place(content), memory  # held, to keep its address
+        return self._places[key][0]

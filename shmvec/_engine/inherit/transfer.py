@@ -1,0 +1,282 @@
+"""Rule 3: in a clean start, the data of the user's own modules arrives whole.
+
+It is pickled as one graph with the factories, and put in place once the template has imported those
+modules. The template is then like a fork of the caller. What cannot travel is named.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import enum
+import importlib
+import io
+import queue
+import signal
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from shmvec._base.errors import FactoryNotPortableError, from_signal_handler
+from shmvec._base.objects import pickling, script
+from shmvec._base.objects.array_file import LARGE_BYTES, ArrayFile, Place
+from shmvec._base.objects.faithful import (
+    FaithfulPickler,
+    Memory,
+    is_sentinel,
+    is_users_class,
+    reduce_function,
+    state_of,
+    tie_to_other_processes,
+)
+from shmvec._base.objects.survey import Survey
+from shmvec._base.trees import digest_of, is_tensor
+from shmvec._engine.inherit.captures import Factory
+from shmvec._engine.inherit.contents import Contents, of_own_function
+from shmvec._engine.inherit.libraries import Libraries
+from shmvec._engine.inherit.paths import MISSING, Path
+from shmvec._engine.inherit.picture import attributes
+
+_UNNAMED_BYTES = 1 << 20  # of one value that no code of the envs' names, such as a replay buffer
+
+
+class Transfer:
+    """Made in the caller, and opened in the template. Modules' data goes only with `libraries`."""
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        survey: Survey,
+        known: pickling.Known,
+        arrays: ArrayFile,
+        libraries: Libraries | None,
+    ) -> None:
+        self.own = own = libraries.own_modules if libraries else []
+        self._left: dict[Path, object] = {}  # what cannot travel, in outline
+        homes = {key: Path(*home) for key, home in script.module_objects(own=False).items()}
+        anchors = dict(libraries.objects) if libraries else {}
+        values = dict(self._own_data(survey, known, homes, anchors))
+        handlers = {each: signal.getsignal(each) for each in script.TIMER_SIGNALS}
+        handlers = {number: each for number, each in handlers.items() if _is_users_code(each)}
+        file = io.BytesIO()
+        try:
+            sender = _Sender(file, known, arrays, own, homes, anchors)
+            sender.factories = list(factories)
+            graph = values, handlers, sender.factories, survey.classes
+            self._pickled = pickling.dump_with(sender, file, graph)
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
+            raise FactoryNotPortableError(f"a factory cannot be pickled: {error}") from error
+
+    def open(self, arrays: ArrayFile) -> tuple[list[Factory], list[type], dict[int, Any]]:
+        """Return the factories, their classes and the timers' handlers, and set modules' data."""
+        read, pickled, self._pickled = arrays.reader(stays_unchanged=True), self._pickled, b""
+        try:
+            values, handlers, factories, classes = pickling.loads(
+                pickled, lambda found: read(found) if type(found) is Place else found.value()
+            )
+        except Exception as error:
+            raise FactoryNotPortableError(
+                f"a worker cannot unpickle a factory: {error!r}"
+            ) from error
+        for path, outline in self._left.items():
+            if _outline(path.value()) != outline:
+                raise FactoryNotPortableError(f"{path} cannot be pickled, and no import makes it")
+        for path, value in values.items():
+            if type(value) is Contents:
+                value.put_into(path.value())
+            elif (owner := path.owner()) is not MISSING and not _is_same(path.value(), value):
+                setattr(owner, path.names[-1], value)
+        return factories, classes, handlers
+
+    def _own_data(
+        self,
+        survey: Survey,
+        known: pickling.Known,
+        homes: dict[int, Path],
+        anchors: dict[int, Path],
+    ) -> Iterator[tuple[Path, object]]:
+        """Yield what travels. What stays as its import made it goes into `anchors`."""
+        found = [pair for name in self.own for pair in _attributes(name)]
+        for path, value in found:
+            if type(value) is object or (id(value) in homes and not script.is_plain_atom(value)):
+                anchors.setdefault(id(value), path)
+            elif _may_be_awaited(value) and id(value) not in anchors:
+                anchors[id(value)] = path
+                if path.names[-1] in survey.words:
+                    self._left[path] = _outline(value)
+        named = [
+            path
+            for name in self.own
+            for path, _ in attributes(name)
+            if path.names[-1] in survey.words
+        ]
+        found += [(path, own) for path in named if (own := of_own_function(path))]
+        for path, value in found:
+            is_named = path.names[-1] in survey.words or path.names[-1].startswith("__")
+            if anchors.get(id(value)) == path:
+                continue
+            try:
+                if not script.is_plain_atom(value):
+                    file = pickling.LimitedFile(_UNNAMED_BYTES)
+                    _Sender(file, known, None, self.own, homes, anchors).dump(value)
+            except pickling.TooLargeError:
+                if not is_named:
+                    continue
+            except Exception as error:
+                if from_signal_handler(error):
+                    raise
+                anchors.setdefault(id(value), path)
+                if is_named and type(value) is not Contents:  # that is compared anyway
+                    self._left[path] = _outline(value)
+                continue
+            yield path, value
+
+
+def _attributes(module: str) -> Iterator[tuple[Path, Any]]:
+    """Yield a module's data, its classes' and its functions' defaults, and any replaced code."""
+
+    def within(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[Path, Any]]:
+        for name, value in list(vars(owner).items()):
+            path, kind = Path(module, (*names, name)), type(value)
+            if str(name).startswith("__annotate"):  # from Python 3.14 on, its import makes these
+                continue
+            if kind is types.FunctionType and (_is_the_scripts(value) or value.__name__ != name):
+                yield path, value
+            elif kind is types.FunctionType and value.__module__ == module:
+                for part in ("__defaults__", "__kwdefaults__"):
+                    if not _are_atoms(getattr(value, part) or ()):
+                        yield Path(module, (*path.names, part)), getattr(value, part)
+            elif issubclass(kind, type):
+                is_here = value.__module__ == module and value.__qualname__ == ".".join(path.names)
+                if is_here and not issubclass(value, enum.Enum):
+                    yield from within(value, path.names)
+                elif not is_here and value.__name__ != name and not name.startswith("__"):
+                    yield path, value
+            elif not (str(name).startswith(("__", "_abc_")) or _is_machinery(kind)):
+                yield path, value
+
+    return within(sys.modules[module], ()) if module in sys.modules else iter(())
+
+
+def _are_atoms(defaults: tuple[object, ...] | dict[str, object]) -> bool:
+    return all(
+        map(script.is_plain_atom, defaults.values() if isinstance(defaults, dict) else defaults)
+    )
+
+
+def _is_machinery(kind: type) -> bool:
+    return hasattr(kind, "__get__") or issubclass(kind, types.ModuleType)
+
+
+def _may_be_awaited(value: object) -> bool:
+    """By a thread that the import starts, which a copy would never wake."""
+    if issubclass(type(value), queue.Queue):
+        return cast("queue.Queue[object]", value).empty()
+    return type(value) is threading.Event and not value.is_set()
+
+
+def _is_the_scripts(value: object) -> bool:
+    return type(value) is types.FunctionType and value.__globals__ is script.own_globals()
+
+
+def _is_users_code(value: object) -> bool:
+    module = sys.modules.get(getattr(getattr(value, "func", value), "__module__", ""))
+    return module is sys.modules["__main__"] or script.is_users_module(module)
+
+
+def _is_same(own: object, callers: object) -> bool:
+    if own is callers:
+        return True
+    return type(own) is type(callers) and script.is_plain_atom(own) and own == callers
+
+
+def _outline(value: object, depth: int = 0) -> object:
+    """Return what two processes can compare of a value that cannot be pickled."""
+    kind = type(value)
+    if script.is_plain_atom(value):
+        return repr(value)
+    if kind.__module__.startswith("multiprocessing") or (
+        tie_to_other_processes(value) and kind.__name__ != "memmap"
+    ):
+        return id(value), "of one process"
+    if kind is np.ndarray or issubclass(kind, np.generic) or (is_tensor(value) and value.is_cpu):  # type: ignore[attr-defined]
+        return digest_of(value)
+    parts: Iterable[object] = ()
+    if isinstance(value, contextvars.ContextVar):
+        parts = [value.get(None)]
+    elif isinstance(value, queue.Queue | threading.Event):
+        parts = [_may_be_awaited(value)]
+    elif isinstance(value, threading.local):
+        parts = vars(value).values()
+    elif isinstance(value, dict | list | tuple) and depth < 3:
+        parts = value.values() if isinstance(value, dict) else value
+    elif (is_users_class(kind) or kind.__name__.endswith("Namespace")) and depth < 3:
+        parts = (state_of(value)[0] or {}).values()
+    return kind.__name__, [_outline(part, depth + 1) for part in parts]
+
+
+class _Space(NamedTuple):
+    """Unpickles as a module's globals."""
+
+    module: str
+
+    def value(self) -> dict[str, object]:
+        return vars(importlib.import_module(self.module))
+
+
+class _Sender(FaithfulPickler):
+    """Without `arrays` it only tries, and charges the file for what it would have stored."""
+
+    def __init__(
+        self,
+        file: io.BytesIO,
+        known: pickling.Known,
+        arrays: ArrayFile | None,
+        own: list[str],
+        homes: dict[int, Path],
+        anchors: dict[int, Path],
+    ) -> None:
+        super().__init__(file, pickling.Known({}, known.script))
+        self._arrays, self._own, self._homes, self._anchors = arrays, own, homes, anchors
+        self._places: dict[int, Place] = {}
+        self._stored = 0
+        self.factories: list[Factory] = []
+
+    def persistent_id(self, obj: Any) -> Place | Path | _Space | None:
+        if (
+            obj is self.factories
+        ):  # a lock that is no module's is meant to be shared with the caller
+            self.renews_locks = False
+        if type(obj) is _SpaceOf:
+            return _Space(obj.module)
+        if type(obj) is Memory and len(obj.content) >= LARGE_BYTES:
+            if id(obj) not in self._places:
+                self._stored += len(obj.content)
+                if self._arrays is None and self._stored > _UNNAMED_BYTES:
+                    raise pickling.TooLargeError
+                self._places[id(obj)] = (
+                    self._arrays.place(obj.content) if self._arrays else Place(0, 0)
+                )
+            return self._places[id(obj)]
+        if id(obj) in self._homes and is_sentinel(obj):
+            return self._homes[id(obj)]
+        return self._anchors.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if reason := tie_to_other_processes(obj):
+            raise TypeError(f"it holds {reason}, which belongs to this process")
+        reduced = super().reducer_override(obj)
+        by_value = type(obj) is types.FunctionType and reduced is not NotImplemented
+        if by_value and (module := obj.__globals__.get("__name__")) in self._own:
+            return reduce_function(obj, _SpaceOf(module))
+        return reduced
+
+
+class _SpaceOf:
+    def __init__(self, module: str) -> None:
+        self.module = module

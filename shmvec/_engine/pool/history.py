@@ -1,0 +1,175 @@
+"""What it takes to rebuild an env: its seed, its attributes and its last good observation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from shmvec._base.objects import pickling
+from shmvec._base.trees import Array
+from shmvec._engine.core.words import STEPS
+from shmvec._engine.pool.ledger import Ledger
+from shmvec._engine.wire import messages
+from shmvec._engine.wire.messages import Entropy, Revival
+from shmvec._engine.wire.ring import Ring
+
+MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
+_EVERY_ROW = slice(None)
+
+
+class History:
+    """Seeds and attributes are always kept. Rows are kept only if `record` is called."""
+
+    def __init__(self, factories: Sequence[bytes | None], entropy: Entropy | None) -> None:
+        self.entropy = entropy
+        self.ring: Ring  # once the envs have been built
+        self._factories = factories
+        self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
+        self.reset_options: dict[int, bytes | None] = {}
+        self._seeds: dict[int, int] = {}
+        self._rebuilds: Counter[int] = Counter()  # since the last seed
+        self._builds: Counter[int] = Counter()  # beyond the first, also before a snapshot
+        self.restarts: Counter[int] = Counter()
+        self._faults: Counter[Hashable] = Counter()
+        self._just_rebuilt: set[int] = set()
+        self._leaves: list[Any] = []
+        self._after_rollout: dict[int, object] = {}  # observations that are newer than those
+        self._steps_at_fault: dict[int, float] = {}
+        self._pickled: dict[int, bytes | None] = {}
+        self._episode_over = np.zeros(len(factories), np.bool_)
+        self.has_row = np.zeros(len(factories), np.bool_)
+
+    def note_seed(self, env_id: int, seed: object) -> None:
+        if isinstance(seed, (int, np.integer)) and seed >= 0:
+            self._seeds[env_id] = int(seed)
+            self._rebuilds.pop(env_id, None)
+
+    def swap_setting(
+        self, env_id: int, name: str, call: tuple[bytes, bytes] | None
+    ) -> tuple[bytes, bytes] | None:
+        """Keep the call that sets an attribute, and return the one that it replaces."""
+        settings = self._settings.setdefault(env_id, {})
+        replaced = settings.pop(name, None)  # replay them in the order last set
+        if call is not None:
+            settings[name] = call
+        return replaced
+
+    def settings_of(self, env_id: int) -> list[tuple[str, tuple[bytes, bytes]]]:
+        return list(self._settings.get(env_id, {}).items())
+
+    def record_of(self, env_id: int) -> dict[str, Any]:
+        """Return what a snapshot keeps of an env, but for its settings and its row."""
+        return {
+            "seed": self._seeds.get(env_id),
+            "rebuilds": self._rebuilds[env_id],
+            "builds": self._builds[env_id],
+            "faults": self._faults[env_id],
+            "just rebuilt": env_id in self._just_rebuilt,
+        }
+
+    def adopt(
+        self, env_id: int, record: dict[str, Any], settings: dict[str, tuple[bytes, bytes]]
+    ) -> None:
+        self._settings[env_id] = settings
+        self._seeds.pop(env_id, None)
+        self.note_seed(env_id, record["seed"])
+        self._rebuilds[env_id], self._builds[env_id] = record["rebuilds"], record["builds"]
+        self._faults.pop(env_id, None)
+        self._faults.update({env_id: record["faults"]} if record["faults"] else {})
+        (self._just_rebuilt.add if record["just rebuilt"] else self._just_rebuilt.discard)(env_id)
+
+    def bare_revival(self, env_id: int, record: dict[str, Any]) -> Revival:
+        """Return what builds an env as the one of this record was built, and no more."""
+        factory = self._factories[env_id]
+        return Revival(env_id, factory, [], None, None, None, None, False, record["builds"])
+
+    def record(self, ledger: Ledger, index: Array) -> None:
+        """Copy rows as they arrive: a worker may die while writing the next, and the caller may
+        change a batch that it was lent."""
+        ring = self.ring
+        if ledger.resets:  # a repeated observation is on record already
+            index = index[[ledger.resets.get(each, b"") is not None for each in index.tolist()]]
+        arrays = ring.observations[ledger.slot]
+        if not self._leaves:
+            self._leaves = [None if array is None else np.empty_like(array) for array in arrays]
+        rows = _EVERY_ROW if len(index) == len(self.has_row) else index
+        for kept, array in zip(self._leaves, arrays, strict=True):
+            if array is not None:
+                kept[rows] = array[rows]
+        self.has_row[rows] = True
+        for env_id in index.tolist() if self._after_rollout else ():
+            self._after_rollout.pop(env_id, None)
+        if ring.layout.autoreset == "NextStep":
+            self._episode_over[rows] = ring.terminated[rows] | ring.truncated[rows]
+        ledger.drop_last_steps(index)
+        if self._pickled or any(messages.OBS in each for each in ledger.extras.values()):
+            for env_id in index.tolist():
+                found = ledger.extras.get(env_id, {}).get(messages.OBS)
+                self._pickled[env_id] = found if isinstance(found, bytes) else None
+        if self._faults:
+            # Progress is a real step: neither a reset nor the row that reports a lost episode.
+            for env_id in set(index.tolist()) - self._just_rebuilt:
+                if not ring.first[env_id]:
+                    self._faults.pop(env_id, None)
+                    self._faults.pop(("worker", ledger.worker_of[env_id]), None)
+        if self._just_rebuilt:
+            self._just_rebuilt.difference_update(index.tolist())
+
+    def note_latest(self, env_ids: range, observations: Sequence[object]) -> None:
+        """Keep the observations with which a rollout in a worker ended."""
+        self._after_rollout.update(zip(env_ids, observations, strict=False))
+
+    def note_progress(self, worker: int, env_ids: Sequence[int]) -> None:
+        for key in [*env_ids, ("worker", worker)] if env_ids else ():
+            self._faults.pop(key, None)
+        self._just_rebuilt.difference_update(env_ids)
+
+    def note_death_in_rollout(self, worker: int, group: range) -> None:
+        """No row has told of progress meanwhile, but the meters can."""
+        steps = self.ring.meters[:, STEPS]
+        self.note_progress(worker, [x for x in group if steps[x] > self._steps_at_fault.get(x, 0)])
+        self._steps_at_fault.update({env_id: steps[env_id] for env_id in group})
+
+    def allows_restart(self, worker: int, culprit: int | None) -> bool:
+        """Count a fault against its env, or against its worker if no env was running."""
+        key = ("worker", worker) if culprit is None else culprit
+        self._faults[key] += 1
+        if self._faults[key] <= MAX_RESTARTS_WITHOUT_PROGRESS:
+            return True
+        del self._faults[key]
+        return False
+
+    def revival(self, env_id: int, last_step: bytes | None) -> Revival:
+        self._rebuilds[env_id] += 1
+        self.restarts[env_id] += 1
+        self._builds[env_id] += 1
+        if last_step is None:
+            self._just_rebuilt.add(env_id)
+        seed = None
+        if env_id in self._seeds:
+            entropy = [self._seeds[env_id], env_id, self._rebuilds[env_id]]
+            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
+        return Revival(
+            env_id,
+            self._factories[env_id],
+            list(self._settings.get(env_id, {}).values()),
+            self.reset_options.get(env_id),
+            seed,
+            self._last_obs(env_id) if self.has_row[env_id] else None,
+            last_step,
+            bool(self._episode_over[env_id]),
+            self._builds[env_id],
+        )
+
+    def _last_obs(self, env_id: int) -> bytes:
+        if env_id in self._after_rollout:
+            return pickling.dumps(self._after_rollout[env_id], "the last observation")
+        layout, pickled = self.ring.layout, self._pickled.get(env_id)
+        if pickled is not None and not layout.checked:
+            return pickled
+        loose = iter(() if pickled is None else pickling.loads(pickled))
+        leaves = [next(loose) if kept is None else kept[env_id] for kept in self._leaves]
+        return pickling.dumps(layout.observations.unflatten(leaves), "the last observation")

@@ -1,0 +1,92 @@
+"""Read the infos that workers packed into the ring, a column at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec._base.trees import Array
+from shmvec._engine.core import Core
+from shmvec._engine.wire.info_schema import MAX_SCHEMAS, InfoSchema
+from shmvec._engine.wire.ring import Ring
+
+_PYTHON_KINDS = (int, float, bool)
+
+
+class _Plan:
+    """How to read one schema: a column and then its mask for each key, as Gymnasium has them."""
+
+    def __init__(self, schema: InfoSchema, ring: Ring, all_true: Array) -> None:
+        fields = schema.format_in(ring.info_rows).fields
+        self.kinds = dict(schema.keys)
+        self.names = [name for key, _, _ in fields for name in (key, f"_{key}")]
+        self.sources = tuple(source for _, _, column in fields for source in (column, all_true))
+
+
+class Block(NamedTuple):
+    """The infos of the rows that share a schema."""
+
+    mask: Array | None  # None if they are all the rows
+    kinds: dict[str, type]  # each key's exact type
+    columns: dict[str, Array]  # with masks, and zero in the other rows
+
+
+class InfoColumns:
+    def __init__(self, core: Core, ring: Ring) -> None:
+        self._gather, self._ring = core.gather, ring
+        self.plans: dict[int, _Plan] = {}
+        self._all_true = np.ones(len(ring.info_schemas), np.bool_)
+        self._announced: dict[int, dict[int, None]] = {}  # each worker's schemas, oldest first
+
+    def learn(self, worker: int, schemas: list[InfoSchema]) -> None:
+        """A worker uses about `MAX_SCHEMAS` at most, so far older ones were its predecessor's."""
+        own = self._announced.setdefault(worker, {})
+        for schema in schemas:
+            own.pop(schema.id, None)
+            own[schema.id] = None
+            if schema.id not in self.plans:
+                self.plans[schema.id] = _Plan(schema, self._ring, self._all_true)
+        if len(own) > 3 * MAX_SCHEMAS:
+            self._announced[worker] = dict.fromkeys(list(own)[-2 * MAX_SCHEMAS :])
+            in_use = set(self._ring.info_schemas.tolist()).union(*self._announced.values())
+            self.plans = {key: plan for key, plan in self.plans.items() if key in in_use}
+
+    def read(self, index: Array) -> list[Block]:
+        """Return copies of these rows, in the order of each schema's first row."""
+        (schemas,) = self._gather((self._ring.info_schemas,), index)
+        listed = schemas.tolist()
+        blocks = []
+        for schema in [each for each in dict.fromkeys(listed) if each & 1]:
+            plan, mask = self.plans[schema], None
+            copies = self._gather(plan.sources, index)
+            if listed.count(schema) < len(listed):
+                mask = schemas == schema
+                (others,) = (~mask).nonzero()
+                for copy in copies:
+                    copy[others] = 0
+            blocks.append(Block(mask, plan.kinds, dict(zip(plan.names, copies, strict=True))))
+        return blocks
+
+
+def per_env(size: int, blocks: Sequence[Block]) -> list[Any]:
+    """Return each row's info, with every value in its original type."""
+    infos: list[Any] = [{} for _ in range(size)]
+    for mask, kinds, columns in blocks:
+        rows = np.arange(size) if mask is None else mask.nonzero()[0]
+        values = [
+            columns[key][rows].tolist()
+            if kind in _PYTHON_KINDS
+            else _items(kind, columns[key][rows])
+            for key, kind in kinds.items()
+        ]
+        for row, own in zip(rows.tolist(), zip(*values, strict=True), strict=True):
+            infos[row] = dict(zip(kinds, own, strict=True))
+    return infos
+
+
+def _items(kind: type, column: Array) -> list[Any]:
+    if kind is np.ndarray and column.ndim == 1:
+        return [np.array(value) for value in column]
+    return list(column)

@@ -1,0 +1,184 @@
+"""Deal with crashed envs and with dead or hung workers. It enters errors; the pool raises them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+
+from shmvec._base.errors import StepTimeoutError, WorkerDiedError, blame, mark_restarted
+from shmvec._engine.pool import reports
+from shmvec._engine.pool.hangs import Hang
+from shmvec._engine.pool.history import MAX_RESTARTS_WITHOUT_PROGRESS, History
+from shmvec._engine.pool.ledger import Ledger
+from shmvec._engine.transport.base import Transport
+from shmvec._engine.wire.failures import Failure, add_note
+from shmvec._engine.wire.messages import (
+    Abandon,
+    Attach,
+    Build,
+    Exited,
+    Reset,
+    Revive,
+    Step,
+    runs_envs,
+)
+from shmvec._engine.worker import activity
+
+_log = logging.getLogger("shmvec")
+_GAVE_UP = f"shmvec gave up after {MAX_RESTARTS_WITHOUT_PROGRESS} restarts without a good step."
+
+
+class Recovery:
+    """If it `restarts`, it rebuilds what was lost and asks again for the rows that were owed.
+
+    If it also `reports_faults`, an env that is to blame is rebuilt too, but gives its error in
+    place of its row. Whoever asked for that decides whether to try again, and when to give up.
+    """
+
+    def __init__(self, transport: Transport, ledger: Ledger, history: History) -> None:
+        self.restarts = False  # not before the envs have been built
+        self.reports_faults = self.has_threads = False
+        self._transport = transport
+        self._ledger = ledger
+        self._history = history
+        self._groups = transport.groups
+        self._being_rebuilt: set[int] = set()  # workers that an interrupt would leave half made
+
+    def on_failure(self, worker: int, failure: Failure) -> None:
+        env_id = failure.env_id
+        crashed = self.restarts and failure.crashed and not failure.is_the_callers()
+        if crashed and self._can_replay([env_id]) and self.rebuild(worker, failure):
+            if not self.reports_faults:
+                return self._replay(worker, [env_id])
+            failure.restarted = True
+        elif failure.env_is_gone:
+            self._revive(worker, [env_id])
+        self._ledger.fail([env_id], failure)
+        if not failure.env_intact:
+            self._ledger.need_reset([env_id])
+        return None
+
+    def rebuild(self, worker: int, failure: Failure) -> bool:
+        """Return False if the env has crashed too often for that."""
+        if not (self.reports_faults or self._history.allows_restart(worker, failure.env_id)):
+            failure.remark = _GAVE_UP
+            return False
+        _log.warning(
+            "Rebuilding env %d, which raised during %s:\n%s",
+            *(failure.env_id, failure.operation, failure.traceback.rstrip()),
+        )
+        self._revive(worker, [failure.env_id])
+        return True
+
+    def on_exit(self, worker: int, exited: Exited) -> None:
+        ledger, marks = self._ledger, self._transport.activity(worker) or []
+        owed = ledger.owed(self._groups[worker])
+        awaited = None
+        if worker in ledger.asked:
+            awaited = "construction" if type(ledger.asked[worker]) is Build else "call"
+        elif owed:
+            awaited = "step" if ledger.resets.keys().isdisjoint(owed) else "reset"
+        error = reports.death(worker, self._groups[worker], exited.cause, marks, awaited)
+        if exited.hopeless or not self._restarted(worker, marks, error):
+            ledger.note_death(error)
+
+    def abandon_threads(self, hang: Hang, step_timeout: float) -> bool:
+        """Give up hung threads alone, if that can save a neighbour's episode.
+
+        If it cannot, a new worker costs nothing, and also frees whatever they are holding.
+        """
+        operations = {activity.read_mark(mark)[0] for mark in hang.marks}
+        is_in_envs = operations and operations <= {activity.STEP, activity.RESET}
+        if not (self.has_threads and is_in_envs) or hang.is_repeat:
+            return False
+        ledger, ring = self._ledger, self._history.ring
+        others = set(self._groups[hang.worker]).difference(
+            activity.read_mark(x)[1] for x in hang.stuck
+        )
+        playing = others - ledger.needs_reset - ledger.never_reset
+        begins_at_once = ring.layout.autoreset == "SameStep" and not self.reports_faults
+        is_over = (ring.terminated | ring.truncated) & (not begins_at_once)
+        if not ledger.owed(others) and is_over[list(playing)].all():
+            return False
+        env_ids = [activity.read_mark(mark)[1] for mark in hang.marks]
+        self._transport.send(hang.worker, Abandon(ledger.new_id(), env_ids, step_timeout))
+        return True
+
+    def on_hang(self, hang: Hang, step_timeout: float) -> None:
+        """Whoever handles the faults gets all suspects, as the first to hang may be a victim."""
+        ledger, worker = self._ledger, hang.worker
+        marks = sorted({*hang.marks, *(hang.stuck if self.reports_faults else ())})
+        error = reports.hang(worker, self._groups[worker], marks, step_timeout)
+        if self._restarted(worker, marks, error):
+            return
+        ledger.need_reset(self._groups[worker])
+        owed = ledger.owed(self._groups[worker])
+        if owed:
+            ledger.fail(owed, error)
+        elif worker in ledger.asked:
+            ledger.accept_answer(worker, ledger.asked[worker].id, error)
+        else:
+            _log.warning("%s", str(error))
+        self._replace(worker)
+
+    def after_interrupt(self) -> None:
+        """Make the workers sound again. What was in flight is not replayed."""
+        self._being_rebuilt.update(self._transport.recover())
+        for worker in sorted(self._being_rebuilt):
+            self._replace(worker)
+
+    def _restarted(
+        self, worker: int, marks: list[int], error: WorkerDiedError | StepTimeoutError
+    ) -> bool:
+        if not (self.restarts and self._can_replay(self._ledger.owed(self._groups[worker]))):
+            return False
+        at_work = {env_id: operation for operation, env_id in map(activity.read_mark, marks)}
+        in_episodes = [each for each in at_work if at_work[each] in (activity.STEP, activity.RESET)]
+        reported = self._ledger.owed(in_episodes) if self.reports_faults else []
+        if worker in self._ledger.asked and runs_envs(self._ledger.asked[worker]):
+            self._history.note_death_in_rollout(worker, self._groups[worker])
+        culprit = next(iter(at_work)) if len(at_work) == 1 else None
+        if not (reported or self._history.allows_restart(worker, culprit)):
+            add_note(error, _GAVE_UP)
+            return False
+        _log.warning("Restarting worker %d: %s", worker, str(error))
+        owed = self._ledger.owed(self._groups[worker])
+        self._replace(worker)
+        self._replay(worker, [each for each in owed if each not in reported])
+        if reported:
+            mark_restarted(blame(error, reported))
+            self._ledger.fail(reported, error)
+            self._ledger.need_reset(reported)
+        return True
+
+    def _can_replay(self, env_ids: Iterable[int]) -> bool:
+        """A step of an env that was never reset has no episode to report as lost."""
+        return all(each in self._ledger.resets or self._history.has_row[each] for each in env_ids)
+
+    def _replace(self, worker: int) -> None:
+        ledger, transport, ring = self._ledger, self._transport, self._history.ring
+        self._being_rebuilt.add(worker)
+        transport.replace(worker)
+        transport.send(worker, Attach(ledger.new_id(), ring.layout))
+        self._revive(worker, self._groups[worker])
+        if (request := ledger.to_ask_again(worker)) is not None:
+            transport.send(worker, request)
+
+    def _revive(self, worker: int, env_ids: Sequence[int]) -> None:
+        ledger = self._ledger
+        self._being_rebuilt.add(worker)
+        revivals = [self._history.revival(each, ledger.last_steps.get(each)) for each in env_ids]
+        self._transport.send(worker, Revive(ledger.new_id(), revivals, self._history.entropy))
+        self._being_rebuilt.discard(worker)
+
+    def _replay(self, worker: int, env_ids: list[int]) -> None:
+        """Ask rebuilt envs again for their rows. A stand-in takes a step; see `LostEpisode`."""
+        ledger = self._ledger
+        for env_id in env_ids:
+            command = ledger.enter_again(env_id)
+            if env_id in ledger.resets:
+                self._transport.send(
+                    worker, Reset(command, [env_id], [ledger.resets[env_id]], True)
+                )
+            else:
+                self._transport.send(worker, Step(command, [env_id], [None]))

@@ -1,0 +1,173 @@
+"""The life of one worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import io
+import math
+import mmap
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from shmvec._base.errors import ShmvecError
+from shmvec._engine.core.words import CANCELLED
+from shmvec._engine.processes import own
+from shmvec._engine.processes.thread_limits import limit_this_thread
+from shmvec._engine.transport.base import Threads
+from shmvec._engine.transport.shm.server import Server
+from shmvec._engine.transport.shm.wiring import CLOSE_BEGAN, PID, STARTED, WANTED, Block, Wiring
+from shmvec._engine.wire.messages import Grace, Regroup
+from shmvec._engine.worker import activity, progress
+from shmvec._engine.worker.group import Group
+from shmvec._engine.worker.host import Factories, Host
+from shmvec._engine.worker.threads import ThreadedGroup
+
+_ORPHAN_CHECK_SECONDS = 0.25
+# How long to wait for threads. The template keeps the real clock.
+_UNTIL_NUDGED, _WHEN_NUDGED = Grace(math.inf, 0.0), Grace(0.3, 0.7)
+
+
+def run_worker(
+    wiring: Wiring,
+    worker: int,
+    generation: int,
+    template_pid: int,
+    lifeline: int,
+    factories: Factories,
+    threads: Threads | None,
+) -> None:
+    """Serve requests until told to close."""
+    _follow_template(wiring, template_pid, lifeline)
+    _prepare_for_people()
+    own.keep_freed_memory()
+    with contextlib.suppress(Exception):  # there may be no stderr
+        faulthandler.enable(sys.__stderr__ or 2)
+    wiring.close(keep=wiring.descriptors_of(worker))
+    own.name_process(f"shmvec-w{worker}")
+    server = Server(wiring, worker, generation)
+    block, tally = server.block, server.tally
+    block.marks[:] = activity.new_marks(len(block.marks))
+    block.states[:] = bytes(len(block.states))
+    block.status[PID], block.status[CLOSE_BEGAN] = os.getpid(), 0
+    host = Host(
+        *(wiring.core, server.port.publish, block.states, {}, {}),
+        is_crowded=len(wiring.wires[worker].env_ids) > 1,
+        streams=True,
+        map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
+        factories=factories,
+        is_cancelled=lambda request_id: (
+            tally.closing[0] != 0 or tally.words[CANCELLED] == request_id
+        ),
+        on_new_thread=limit_this_thread,
+    )
+    env_ids, pid = wiring.wires[worker].env_ids, os.getpid()
+    group: Group | ThreadedGroup
+    if threads is None:
+        group = Group(env_ids, block.marks, host)
+    else:
+        own.allow_descriptors()  # each env may hold a connection and an event loop
+        permits = threads.permits(worker, len(wiring.wires))
+        group = ThreadedGroup(
+            env_ids, block.marks, host, server.port.finish, _exit_now, permits, threads.one_loop
+        )
+    _close_when_nudged(group, block, lambda: tally.closing[0] or block.status[WANTED] != generation)
+
+    def serve() -> Regroup | None:
+        block.status[STARTED] = generation
+        wiring.status_bell.ring()
+        return server.serve(group)
+
+    try:
+        if (regroup := serve()) is not None:
+            assert isinstance(group, Group)
+            wiring.regroup(regroup.num_workers)
+            server, env_ids = Server(wiring, worker, generation), wiring.wires[worker].env_ids
+            host = host._replace(publish=server.port.publish, is_crowded=len(env_ids) > 1)
+            group.grow(env_ids, host)
+            block.marks[0] = activity.IDLE
+            serve()
+    except BaseException:
+        if os.getpid() == pid:  # and not a child that an env has forked
+            marks = block.marks.tobytes()
+            group.close(_WHEN_NUDGED)
+            block.marks.cast("B")[:] = marks  # the caller's error names what the worker was doing
+        raise
+    helpers = _helpers()
+    block.status[CLOSE_BEGAN] = progress.this_moment()
+    group.close(_UNTIL_NUDGED)
+    block.marks[0] = activity.mark_of(activity.CLOSE, env_ids[0])
+    # Python waits for executors, threads and children before it exits, and that is still closing.
+    for kind in ("thread", "process"):
+        if (executors := sys.modules.get(f"concurrent.futures.{kind}")) is not None:
+            executors._python_exit()
+    if not _helpers() - helpers:
+        block.marks[0] = activity.IDLE
+
+
+def _helpers() -> set[object]:
+    return {*threading.enumerate(), *multiprocessing.active_children()}
+
+
+def _exit_now(error: BaseException) -> None:
+    """End the worker from one of its threads, as `sys.exit` would from the main one."""
+    code = getattr(error, "code", 1)
+    if not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    own.flush_streams()
+    os._exit(code if isinstance(code, int) else int(code is not None))
+
+
+def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
+    """The template ends its workers if the caller dies. This covers the template's own death."""
+    if wiring.features.death_signal:
+        own.die_with_writer(lifeline)
+        if os.getppid() != template_pid:
+            os._exit(1)
+        return
+
+    def watch() -> None:
+        while os.getppid() == template_pid:
+            time.sleep(_ORPHAN_CHECK_SECONDS)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="shmvec-orphan-check", daemon=True).start()
+
+
+def _close_when_nudged(
+    group: Group | ThreadedGroup, block: Block, is_ending: Callable[[], Any]
+) -> None:
+    """The template's SIGUSR2 closes the envs from inside whatever one of them is stuck in."""
+
+    def on_signal(*_: Any) -> None:
+        if os.getpid() == pid and is_ending():
+            block.status[CLOSE_BEGAN] = block.status[CLOSE_BEGAN] or progress.this_moment()
+            group.close(_WHEN_NUDGED)
+            has_threads = any(x.is_alive() and not x.daemon for x in threading.enumerate()[1:])
+            if has_threads and not any(block.states):
+                block.states[:] = bytes([activity.OPEN]) * len(block.states)  # so that it is named
+            own.flush_streams()
+            os._exit(0)
+
+    pid = os.getpid()
+    signal.signal(signal.SIGUSR2, on_signal)
+
+
+def _prepare_for_people() -> None:
+    """Show prints at once, and say why a debugger cannot work here."""
+    for stream in (sys.stdout, sys.stderr):
+        if type(stream) is io.TextIOWrapper and not stream.closed:
+            stream.reconfigure(line_buffering=True)
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise ShmvecError("breakpoint() needs a terminal, and a worker has none: use num_workers=0")
+
+    if "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = refuse

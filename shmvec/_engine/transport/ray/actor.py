@@ -1,0 +1,132 @@
+"""The actor: one group of envs, behind pickled messages.
+
+Ray passes bytes through untouched, and its own pickling is several times slower.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+from concurrent.futures.thread import _threads_queues
+from typing import Any
+
+from shmvec._engine.core import Core
+from shmvec._engine.inherit.registry import install_registrations
+from shmvec._engine.transport.ray.cluster import internal_kv, ray  # type: ignore[attr-defined]
+from shmvec._engine.wire.messages import Grace, Reply
+from shmvec._engine.worker import activity, progress
+from shmvec._engine.worker.group import Group
+from shmvec._engine.worker.host import Host
+from shmvec._engine.worker.threads import ThreadedGroup
+
+_COLLECT_SECONDS = 1.0
+_LOOK_SECONDS = 0.2
+
+
+class GroupActor:
+    def __init__(
+        self,
+        core: Core,
+        flag: str,
+        env_ids: range,
+        path: list[str],
+        registrations: bytes,
+        threaded: bool,
+        permits: int | None,
+        one_loop: bool,
+    ) -> None:
+        sys.path += [entry for entry in path if entry not in sys.path]
+        install_registrations(pickle.loads(registrations))
+        self._transfer = activity.mark_of(activity.TRANSFER, env_ids[0])
+        self._marks = marks = activity.new_marks(1 + len(env_ids) * threaded)
+        self._replies: queue.SimpleQueue[tuple[Reply, bool]] = queue.SimpleQueue()  # and if last
+        host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {})
+        host = host._replace(is_cancelled=self._is_cancelled)
+        self._flag, self._look_due, self._first_id = flag, 0.0, env_ids[0]
+        self._host = host
+        self._group: Any = (
+            ThreadedGroup(
+                env_ids, marks, host, self._finish, lambda _: os._exit(1), permits, one_loop
+            )
+            if threaded
+            else Group(env_ids, marks, host)
+        )
+
+    def hello(self) -> tuple[str, int]:
+        """Return its node and its process, once the actor has been placed and started."""
+        return ray.get_runtime_context().get_node_id(), os.getpid()
+
+    def grow(self, env_ids: range) -> None:
+        states = bytearray(self._host.states).ljust(len(env_ids), b"\0")
+        self._host = self._host._replace(states=memoryview(states))
+        self._group.grow(env_ids, self._host)
+
+    def handle(self, request: bytes) -> bytes:
+        """Run a request, and return its replies."""
+        self._finish(self.begin(request))
+        self._marks[0] = self._transfer
+        return self.collect()
+
+    def begin(self, request: bytes) -> Any:
+        self._marks[0] = self._transfer
+        return self._group.handle(pickle.loads(request))
+
+    def collect(self) -> bytes:
+        """Wait a while for replies. Return them, and how many requests they finish."""
+        found = []
+        with contextlib.suppress(queue.Empty):
+            found.append(self._replies.get(timeout=_COLLECT_SECONDS))
+        found += [self._replies.get() for _ in range(self._replies.qsize())]
+        content = [reply for reply, _ in found], sum(last for _, last in found)
+        return pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
+
+    def activity(self) -> list[int]:
+        marks, loop = list(filter(None, self._marks.tolist())), getattr(self._group, "loop", None)
+        if loop is None:
+            return marks
+        rows = [activity.read_mark(mark)[1] - self._first_id for mark in marks]
+        return list(map(activity.with_count, marks, loop.ring.meters[rows]))
+
+    def close(self, grace: Grace) -> list[int]:
+        """Return the positions of the envs that did not close."""
+        if len(self._marks) == 1 and self._marks[0] == self._transfer:
+            self._marks[0] = activity.IDLE
+        with contextlib.suppress(PermissionError):  # it leads a session, and so a group, already
+            os.setpgid(0, 0)  # so that even a job's orphan is known to be ours
+        began, earlier = progress.this_moment(), set(threading.enumerate())
+        vars(threading.current_thread())["_daemonic"] = False  # new threads take after it
+        self._group.close(grace)
+        # Ray ends an actor's children with it. The caller keeps the clock.
+        while _threads_since(earlier) or progress.Processes().jobs_of(
+            os.getpid(), os.getpgrp(), began
+        ):
+            time.sleep(_LOOK_SECONDS)
+        return [at for at, state in enumerate(self._host.states) if state & activity.OPEN]
+
+    def _is_cancelled(self, request_id: int) -> bool:
+        if time.monotonic() < self._look_due:
+            return False
+        self._look_due = time.monotonic() + _LOOK_SECONDS
+        return bool(internal_kv._internal_kv_get(self._flag) == str(request_id).encode())
+
+    def _publish(self, reply: Reply) -> None:
+        self._replies.put((reply, False))
+
+    def _finish(self, reply: Reply) -> None:
+        self._replies.put((reply, True))
+
+
+def _threads_since(earlier: set[threading.Thread]) -> list[threading.Thread]:
+    """Not an executor's, such as Ray's own, which stay until Python exits."""
+    new = set(threading.enumerate()) - earlier
+    return [each for each in new if not each.daemon and each not in _threads_queues]
+
+
+def family_of(pid: int) -> list[progress.Process]:
+    """A task on an actor's node, as a busy actor takes no call."""
+    return progress.Processes().family_of(pid)

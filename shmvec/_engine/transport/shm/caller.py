@@ -1,0 +1,391 @@
+"""The caller's end of the shared-memory transport."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import mmap
+import selectors
+import signal
+import socket
+from collections.abc import Callable, Collection
+from time import monotonic
+from typing import Any, Protocol
+
+import numpy as np
+
+from shmvec._base import machine
+from shmvec._base.objects.pickling import Known
+from shmvec._engine.core import Core
+from shmvec._engine.core.arrays import Ids
+from shmvec._engine.core.table import Table
+from shmvec._engine.core.wire import Hub
+from shmvec._engine.core.words import CANCELLED, FINISHED, MESSAGE, SENT, WHOLE_GROUP
+from shmvec._engine.transport.base import CutOff, Events, Transport
+from shmvec._engine.transport.shm import system
+from shmvec._engine.transport.shm.cores import Cores
+from shmvec._engine.transport.shm.wiring import (
+    EXIT,
+    LOST_WITH_TEMPLATE,
+    NO_ROOM_TO_FORK,
+    PID,
+    STARTED,
+    UNSAFE_TO_FORK,
+    WANTED,
+    Block,
+    Tally,
+    Wiring,
+    exit_word,
+    make_room,
+    read_exit_word,
+)
+from shmvec._engine.wire import messages
+from shmvec._engine.wire.messages import Exited, Grace, Regroup, Request, Step
+from shmvec._engine.wire.ring import Buffer
+from shmvec._engine.worker import activity
+
+_EXIT_CHECK_SECONDS = 0.05  # only the selector shows an exit, so look at it this often anyway
+_NAP_MILLISECONDS = 4  # the core's own sleep, which is cheaper than the selector's
+
+
+class Template(Protocol):
+    """The process that starts and ends the workers; see _processes/launcher.py."""
+
+    socket: socket.socket
+    forks: bool
+
+    def start(self) -> None: ...
+
+    def look(self) -> None: ...
+
+    def regroup(self, wiring: Wiring) -> None: ...
+
+    def end(self, grace: Grace, pulse: Callable[[], int] = ...) -> None: ...
+
+    def close(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+class Launcher(Protocol):
+    def prepare(self, wiring: Wiring, groups: list[range]) -> Known: ...
+
+    def regroup(self, wiring: Wiring) -> None: ...
+
+    def new_template(self) -> Template: ...
+
+    def close(self, in_fork: bool) -> None: ...
+
+
+@dataclasses.dataclass
+class _Link:
+    """One generation of one worker. Requests wait in `backlog` until it is connected."""
+
+    generation: int
+    backlog: list[Request] | None = dataclasses.field(default_factory=list)
+    connected: bool = False
+    gone: bool = False
+
+
+class ShmTransport(Transport):
+    """Worker processes forked from a template."""
+
+    shares_memory = True
+
+    inherits_factories = True
+
+    def __init__(self, core: Core, groups: list[range], launcher: Launcher, threaded: bool) -> None:
+        super().__init__(core, groups)
+        self._launcher, self._threaded = launcher, threaded
+        self._wiring = Wiring(system.Features.detect(), core)
+        self._links: list[_Link] = []
+        self._blocks: list[Block] = []
+        self._tally: Tally
+        self._hub: Hub
+        self._template: Template | None = None
+        self._selector: Any = None
+        self._all_connected = False
+        self._select_due = 0.0
+        self._status_changed = False
+        self._forking = False
+
+    def start(self) -> None:
+        self._start(first_only=False)
+
+    def start_first(self) -> None:
+        self._start(first_only=True)
+
+    def regroup(self, groups: list[range]) -> None:
+        wiring, first = self._wiring, self._blocks[0]
+        each = machine.private_bytes(first.status[PID]) if len(groups[0]) == 1 else 0
+        make_room(len(groups) - 1, wiring.features, each)
+        with system.standard_streams_taken():
+            wiring.regroup(len(groups))
+            wiring.open_spills()
+            control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
+        first.status[STARTED] = 0  # it says so again once it knows the others
+        self._post(0, Regroup(len(groups)))
+        self._hub.connect(0, None)
+        self._wire_up(control)
+        self._launcher.regroup(wiring)
+        if self._template is not None:  # or else the exits say that it was lost
+            self._template.regroup(wiring)
+
+    def create_ring(self, size: int) -> Buffer:
+        with system.standard_streams_taken():
+            return system.reserve(self._wiring.ring, size, self._wiring.features)
+
+    def send(self, worker: int, request: Request) -> None:
+        link = self._links[worker]
+        if link.backlog is not None:
+            link.backlog.append(request)
+        elif not link.gone:
+            self._post(worker, request)
+
+    def send_steps(self, command: int, env_ids: Ids) -> None:
+        if self._all_connected:
+            self._hub.post_steps(command, env_ids)
+        else:
+            super().send_steps(command, env_ids)
+
+    def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
+        hub, nap = self._hub, _NAP_MILLISECONDS
+        if timeout is not None:
+            nap, eager = min(int(timeout * 1000), nap), eager and timeout > 0.001
+        if not (self._all_connected and hub.wait(wanted, eager, nap)):
+            if hub.arm(wanted) and not self._status_changed:
+                self._select(timeout and timeout - nap / 1000 * self._all_connected)
+            hub.arm(0)
+        if monotonic() > self._select_due:
+            self._select(0)
+        # Read the exits first: then every reply that was sent before one is taken with it.
+        exits = self._look_at_status() if self._status_changed else []
+        if not (replies := hub.take(table)):
+            return exits
+        return [
+            (worker, word or messages.loads(self._blocks[worker].replies.read_body(number)))
+            for worker, number, word in replies
+        ] + exits
+
+    def busy(self, worker: int) -> bool:
+        link, line = self._links[worker], self._blocks[worker].line
+        if link.backlog is not None or link.gone:
+            return not link.gone
+        return bool(line[FINISHED] != line[SENT])
+
+    def activity(self, worker: int) -> list[int] | None:
+        if not self._links[worker].connected:
+            return None  # it is still starting, and the marks are its predecessor's
+        return list(filter(None, self._blocks[worker].marks.tolist()))
+
+    def progress(self, worker: int) -> int:
+        return int(self._blocks[worker].line[FINISHED])
+
+    def paces(self, workers: Collection[int]) -> dict[int, float]:
+        running = [x for x in workers if machine.is_running(self._blocks[x].status[PID])]
+        pace = machine.usable_cores() / len(running) if len(running) > 1 else 1.0
+        return dict.fromkeys(running, pace) if pace < 1 else {}
+
+    def replace(self, worker: int) -> None:
+        self._all_connected = False
+        block, old = self._blocks[worker], self._links[worker]
+        old.gone, old.connected = True, False
+        self._hub.connect(worker, None)
+        self._links[worker] = _Link(block.status[WANTED] + 1)
+        block.status[WANTED] += 1
+        if self._template is None:
+            self._start_template()
+        else:
+            self._template.look()
+
+    def recover(self) -> list[int]:
+        self._status_changed = True  # its doorbell may have been silenced and not acted on
+        self._hub.arm(0)
+        self._hub.nudge()  # a request may have been counted and not posted
+        links = enumerate(self._links)
+        return [worker for worker, link in links if link.gone or link.backlog is not None]
+
+    def doorbell(self) -> int | None:
+        if not self._hub.arm(1) or self._status_changed:
+            self._wiring.reply_bell.ring()
+        return self._selector.fileno()  # type: ignore[no-any-return]
+
+    def cancel(self, request_id: int) -> None:
+        self._tally.words[CANCELLED] = request_id
+
+    def wake(self) -> None:
+        self._wiring.status_bell.ring()
+
+    def stop(self, grace: Grace) -> None:
+        template, blocks = self._template, self._blocks
+        if template is not None:
+            self._tally.closing[0] = 1
+            self._hub.nudge()
+            for block, link in zip(blocks, self._links, strict=True):
+                if not link.connected:  # it has no envs yet, so it needs no grace
+                    block.status[WANTED] = 0
+            template.end(grace, functools.partial(self._tally.pulse.__getitem__, 0))
+
+    def close(self, grace: Grace) -> CutOff:
+        cut_off = CutOff()
+        if self._template is not None:
+            status = zip(self._blocks, self._links, strict=True)
+            alive = [
+                worker
+                for worker, (block, link) in enumerate(status)
+                if link.connected and read_exit_word(block.status[EXIT])[0] != link.generation
+            ]
+            self.stop(grace)
+            self._template.close()
+            self._template = None
+            for worker, link in enumerate(self._links):
+                self._wiring.unlink_semaphore(worker, link.generation)
+            states = {
+                env_id: state
+                for worker in alive
+                for env_id, state in zip(self.groups[worker], self._blocks[worker].states)  # noqa: B905
+                if state
+            }
+            cut_off = CutOff(
+                [env_id for env_id in states if states[env_id] & activity.CUT_SHORT],
+                [env_id for env_id in states if states[env_id] & activity.OPEN],
+            )
+        self._launcher.close(in_fork=False)
+        self._release()
+        return cut_off
+
+    def disown(self) -> None:
+        if self._forking:  # this child is our own template, which needs the wiring
+            self._forking = False
+            self._wiring = Wiring(self._wiring.features, self.core)
+        elif self._template is not None:
+            self._template.disown()
+        self._launcher.close(in_fork=True)
+        self._template = None
+        self._release()
+
+    def _start(self, first_only: bool) -> None:
+        wiring, groups = self._wiring, self.groups
+        with system.standard_streams_taken():
+            wiring.open(groups, self._threaded, first_only)
+            self._selector = selectors.DefaultSelector()
+            control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
+        self._wire_up(control)
+        for doorbell in (wiring.reply_bell, wiring.status_bell):
+            self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
+        self.known = self._launcher.prepare(wiring, groups)
+        self._start_template()
+
+    def _wire_up(self, control: mmap.mmap) -> None:
+        wiring = self._wiring
+        self._set_groups([wire.env_ids for wire in wiring.wires])
+        tally, blocks = Tally(control), [Block(control, wiring, x) for x in range(len(self.groups))]
+        lines, worker_of = tuple(x.line for x in blocks), np.array(self.worker_of, np.int64)
+        on_idle = Cores(wiring.cores_in(control)).offer_own
+        hub = self.core.Hub(tally.words, lines, worker_of, wiring.reply_bell.reader, on_idle)
+        links = [_Link(1) for _ in blocks]
+        for block in blocks:
+            block.status[WANTED] = 1
+        # No call from here on, so that an interrupt finds the parts fit for `close`.
+        self._tally, self._blocks, self._hub = tally, blocks, hub
+        self._links, self._all_connected, self._status_changed = links, False, True
+
+    def _release(self) -> None:
+        for worker in range(len(self._links)):  # now, as a traceback may keep the hub alive
+            self._hub.connect(worker, None)
+        vars(self).pop("_hub", None)
+        if self._selector is not None:
+            self._selector.close()
+        # Mappings go when their last view does, so a batch that the caller keeps stays readable.
+        self._links, self._blocks = [], []
+        vars(self).pop("_tally", None)
+        self._selector = self.known = None
+        self._wiring.close()
+
+    def _start_template(self) -> None:
+        with system.standard_streams_taken():
+            self._template = template = self._launcher.new_template()
+            self._forking = template.forks
+            try:
+                template.start()
+            finally:
+                self._forking = False
+        self._selector.register(template.socket, selectors.EVENT_READ)
+
+    def _select(self, timeout: float | None) -> None:
+        """Sleep until a doorbell rings or the template ends."""
+        for key, _ in self._selector.select(timeout):
+            if key.data is None:
+                self._on_template_exit()
+                continue
+            self._status_changed |= key.data is self._wiring.status_bell
+            key.data.silence()
+        if monotonic() > self._select_due:
+            for block in self._blocks:
+                if block.requests.holds_memory:
+                    block.requests.trim()
+            self._select_due = monotonic() + _EXIT_CHECK_SECONDS
+
+    def _look_at_status(self) -> Events:
+        exits: Events = []
+        for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
+            ended, exit_code = read_exit_word(block.status[EXIT])
+            if ended == link.generation and not link.gone:
+                self._all_connected, link.gone = False, True
+                exits.append((worker, Exited(_describe_exit(exit_code))))
+            elif not (link.connected or link.gone) and block.status[STARTED] == link.generation:
+                self._connect(worker, link)
+        self._all_connected = all(link.backlog is None and not link.gone for link in self._links)
+        self._status_changed = False
+        return exits
+
+    def _connect(self, worker: int, link: _Link) -> None:
+        try:
+            self._hub.connect(worker, self._wiring.semaphore_name(worker, link.generation))
+        except FileNotFoundError:
+            return  # it has just died, and its exit will ring
+        link.connected = True
+        for request in link.backlog or ():
+            self._post(worker, request)
+        link.backlog = None
+        self._wiring.unlink_semaphore(worker, link.generation)
+
+    def _post(self, worker: int, request: Request | Regroup) -> None:
+        if type(request) is Step and request.actions is None:
+            for env_id in request.env_ids or [WHOLE_GROUP]:
+                self._hub.post(worker, request.command | env_id)
+            return
+        block, data = self._blocks[worker], messages.dumps(request)
+        block.requests.write_body(block.line.item(SENT), data)
+        self._hub.post(worker, MESSAGE)
+        if block.requests.holds_memory:
+            block.requests.trim(len(data))
+
+    def _on_template_exit(self) -> None:
+        """Its workers die with it, so report their exits in its place."""
+        assert self._template is not None
+        self._status_changed = True
+        for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
+            self._wiring.unlink_semaphore(worker, link.generation)
+            if read_exit_word(block.status[EXIT])[0] != link.generation:
+                block.status[EXIT] = exit_word(link.generation, LOST_WITH_TEMPLATE)
+        template, self._template = self._template, None
+        self._selector.unregister(template.socket)
+        template.end(Grace.of(0.0))
+        template.close()
+
+
+def _describe_exit(exit_code: int) -> str:
+    if exit_code == UNSAFE_TO_FORK:
+        return messages.NOT_FORKED
+    if exit_code == NO_ROOM_TO_FORK:
+        return "could not be started for lack of room (a smaller num_workers needs less)"
+    if exit_code == LOST_WITH_TEMPLATE:
+        return "was lost with the process that starts the workers, which was killed or crashed"
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    try:
+        name = signal.Signals(-exit_code).name
+    except ValueError:
+        name = "an unknown signal"
+    return f"was killed by {name} (signal {-exit_code})"

@@ -1,0 +1,226 @@
+"""The messages between a pool and its groups.
+
+Every request has an id, and every reply names the request that it answers. The usual step and its
+reply are no messages, but words: see _core/words.py.
+
+User values inside the other messages are bytes already, so a message itself always pickles.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias, get_args
+
+import numpy as np
+
+from shmvec._engine.wire.failures import Failure
+from shmvec._engine.wire.info_schema import InfoSchema
+from shmvec._engine.wire.ring import Layout
+
+MAX_ENVS: Final = 1_000_000
+
+# A row's extras are what the ring cannot hold, by these keys.
+INFO: Final = "info"  # pickled
+OBS: Final = "observation"  # pickled leaves of no fixed shape, or a whole unchecked observation
+FINAL: Final = "final observation or info"  # observation, whether that is raw, and info or None
+REWARD: Final = "reward"  # pickled, if it is no plain number
+FLAGS: Final = "done flags"  # pickled, if an unchecked env has them for each agent
+Ending: TypeAlias = tuple[bytes, bool, bytes | None]
+Extras: TypeAlias = "dict[str, bytes | Ending]"
+
+
+RESTORED: Final = b""
+
+
+class Step(NamedTuple):
+    """Step some envs, each of which is answered alone, or with no ids the whole group at once."""
+
+    command: int
+    env_ids: Sequence[int] | None
+    actions: bytes | list[object] | None = None  # pickled, unless they are in the ring
+
+
+class Reset(NamedTuple):
+    """The same for resets. An env whose arguments are None only repeats its observation.
+
+    One with `RESTORED` shows the row that a restore has just given it.
+    """
+
+    command: int
+    env_ids: Sequence[int] | None
+    arguments: list[bytes | None]
+    announces_anew: bool  # its infos' schemas, as an interrupted caller may have dropped a reply
+
+
+class RunFunction(NamedTuple):
+    """`function(env, *arguments)` for some envs."""
+
+    id: int
+    env_ids: list[int]
+    function: bytes
+    arguments: list[bytes]
+    label: str
+
+
+class Entropy(NamedTuple):
+    """What the envs' global generators start from."""
+
+    python: int
+    numpy: int
+    torch: int
+    bit_generator: type[np.random.BitGenerator]
+
+
+class RunOnGroup(NamedTuple):
+    """`function(group, members, arguments, shared)`, which returns a result for each member."""
+
+    id: int
+    env_ids: list[int]
+    function: Callable[..., list[Result]]  # one of ours
+    arguments: Sequence[object]  # one for each env
+    shared: object
+    runs_envs: bool = False
+
+
+class Build(NamedTuple):
+    id: int
+    factories: Sequence[bytes | None]  # None for one that the worker has already
+    entropy: Entropy | None  # for the global generators, unless they are the caller's
+    judges: bool = False  # whether to stop at an env that is not known to be self-contained
+
+
+class Doubt(NamedTuple):
+    """Why an env should not share a process. It may end the results of a `Build`."""
+
+    layer: str  # the name of its class, or nothing if the factory is the reason
+    reason: str  # a clause
+    cure: str  # whole sentences
+
+    def as_advice(self, verb: str = "has") -> str:
+        return f"Each env {verb} a process of its own, because {self.in_full()}"
+
+    def in_full(self) -> str:
+        check = " shmvec.check can tell." if self.layer else ""
+        return f"{self.reason}. {self.cure}".rstrip() + check
+
+
+Result: TypeAlias = bytes | Failure | Doubt  # of one env; bytes are a pickle
+
+
+class Regroup(NamedTuple):
+    """The worker that has built the first env becomes the first of so many. It gets no reply."""
+
+    num_workers: int
+
+
+class Attach(NamedTuple):
+    id: int
+    layout: Layout
+
+
+class Revive(NamedTuple):
+    """Rebuild some envs after a fault."""
+
+    id: int
+    revivals: list[Revival]
+    entropy: Entropy | None
+
+
+class Revival(NamedTuple):
+    env_id: int
+    factory: bytes | None
+    settings: list[tuple[bytes, bytes]]  # the calls that set attributes, to make again
+    reset_options: bytes | None
+    seed: int | None  # for its next reset that brings none
+    last_obs: bytes | None  # the last observation that reached the pool
+    last_step: bytes | None  # from an `Ended` whose row never came
+    episode_over: bool
+    rebuilds: int
+
+
+class Abandon(NamedTuple):
+    """Give up these envs' hung threads. Each then fails, and waits for a `Revive`."""
+
+    id: int
+    env_ids: list[int]
+    step_timeout: float
+
+
+class Done(NamedTuple):
+    """Rows that need more than a ticket. No ids means the whole group."""
+
+    command: int
+    env_ids: Sequence[int] | None
+    extras: dict[int, Extras]
+    failures: list[Failure]  # these rows are void
+    schemas: list[InfoSchema]  # those that the group has not announced yet
+    copies: list[tuple[list[int], list[bytes]]]  # ids and their rows, if the ring is not shared
+
+
+class Ended(NamedTuple):
+    """An episode's last step, sent ahead of a same-step reset that the env may not survive."""
+
+    command: int
+    env_id: int
+    step: bytes
+
+
+class Answer(NamedTuple):
+    """The reply to any request that writes no rows."""
+
+    request: int
+    results: list[Result]
+    pid: int
+
+
+class Waiting(NamedTuple):
+    """Sent once, by a group whose envs spend this share of their time waiting."""
+
+    share: float
+
+
+class Exited(NamedTuple):
+    """The transport's last word on a worker."""
+
+    cause: str  # such as "was killed by SIGKILL"
+    hopeless: bool = False  # whether a replacement would fare no better
+
+
+NOT_FORKED: Final = "was not forked, as importing its envs' modules started threads"  # a cause
+
+
+PATIENCE_SECONDS: Final = 60.0
+
+
+class Grace(NamedTuple):
+    """Seconds that a close allows."""
+
+    stuck: float  # until whatever a worker is doing is interrupted
+    closing: float  # without progress, for an env that is inside its own `close`
+
+    @classmethod
+    def of(cls, timeout: float | None) -> Grace:
+        return cls(2.5, PATIENCE_SECONDS) if timeout is None else cls(timeout, 0.0)
+
+
+Query: TypeAlias = RunFunction | RunOnGroup | Build | Attach | Revive  # what gets an `Answer`
+Request: TypeAlias = Step | Reset | Query | Abandon
+Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
+Reply: TypeAlias = int | Message
+
+_KINDS = get_args(Request | Regroup | Message)
+
+
+def runs_envs(request: Request) -> bool:
+    return isinstance(request, Step | Reset) or (type(request) is RunOnGroup and request.runs_envs)
+
+
+def dumps(message: Request | Regroup | Message) -> bytes:
+    """Pickle a message with a number for its class, whose name would cost more than the rest."""
+    return pickle.dumps((_KINDS.index(type(message)), *message), pickle.HIGHEST_PROTOCOL)
+
+
+def loads(data: memoryview) -> Any:
+    kind, *fields = pickle.loads(data)
+    return _KINDS[kind]._make(fields)

@@ -1,0 +1,180 @@
+"""The ring: typed arrays over one block of memory, with a row for each env.
+
+Ownership rule: from the request that names an env until the reply that names it, that env's rows
+belong to its worker. At all other times they belong to the pool. Nothing else guards them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+
+from shmvec._base.objects import pickling
+from shmvec._base.trees import Array, Leaf, Tree
+from shmvec._engine.core.words import RESETS, STEPS
+
+Buffer: TypeAlias = mmap.mmap | memoryview
+
+HOME_SLOT: Final = 0  # never lent, so always free to write
+INFO_ROW_BYTES: Final = 1024
+ACTION_ITEM_BYTES: Final = 8  # room for any usual dtype, as actions are never cast
+LEND_BYTES: Final = 64 * 1024  # a smaller batch is copied in about a microsecond
+_CACHE_LINE = 64
+LONGEST: Final = slice(STEPS + 2, RESETS + 3, RESETS)  # in an env's meter
+
+# Rewards of these types are stored as float64, with their index here in `reward_types`.
+REWARD_TYPES: Final = (float, int, np.float64, np.float32, np.int64, np.int32, np.float16, bool)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """All that a group needs to know to find its rows and fill them."""
+
+    num_envs: int
+    observations: Tree
+    actions: Tree
+    slots: int
+    autoreset: str  # the value of a Gymnasium AutoresetMode
+    shared: bool  # if not, each end has a ring of its own and replies carry copies of the rows
+    checked: bool  # if not, values that do not fit their space pass by the side channel
+    restarts: bool  # whether an env that crashes is rebuilt
+
+
+class Ring:
+    """The arrays of a `Layout`. Without a buffer they are private to this process."""
+
+    def __init__(self, layout: Layout, buffer: Buffer | None = None) -> None:
+        self.layout = layout
+        offsets, size = _plan(layout)
+        self._memory = memoryview(np.zeros(size, np.uint8).data if buffer is None else buffer)
+        self._offsets = offsets
+        self.rewards = self.view("rewards")
+        self.reward_types = self.view("reward_types")
+        self.terminated = self.view("terminated")
+        self.truncated = self.view("truncated")
+        self.first = self.view("first")
+        self.has_final = self.view("has_final")  # whether `finals` has the row's same-step ending
+        self.finals = self.view("finals") if "finals" in offsets else None
+        self.meters = self.view("meters")
+        # With `finals`, these two go on with a second row for each env, for its final info.
+        self.info_schemas = self.view("info_schemas")
+        self.info_rows = self.view("info_rows")
+        # [slot][leaf]; None stands for a leaf with no fixed shape.
+        self.observations: list[list[Any]] = [
+            [
+                None if leaf.dtype is None else self.view((slot, index))
+                for index, leaf in enumerate(layout.observations.leaves)
+            ]
+            for slot in range(layout.slots)
+        ]
+
+    def view(self, name: Any) -> Array:
+        """Return a new array over one field. Every view of it keeps its `base` alive."""
+        offset, shape, dtype = self._offsets[name]
+        block = np.frombuffer(self._memory[offset : offset + _bytes(shape, dtype)], np.uint8)
+        return np.ndarray(shape, dtype, block)
+
+    def action_view(self, index: int, dtype: np.dtype[Any]) -> Array:
+        """Return one action leaf as `dtype`. A row's place does not depend on the dtype."""
+        shape = self.layout.actions.leaves[index].shape
+        rows = self.view(("actions", index))[:, : _bytes(shape, dtype)].view(dtype)
+        return rows.reshape(len(rows), *shape)
+
+    def open_ending(self, obs: bytes, plain: bool, info: bytes | None) -> tuple[Any, Any]:
+        """Return the final observation and info of a same-step ending that came as an extra."""
+        leaf = self.layout.observations.leaves[0] if plain else None
+        return (
+            pickling.loads(obs) if leaf is None else np.ndarray(leaf.shape, leaf.dtype, obs).copy(),
+            {} if info is None else pickling.loads(info),
+        )
+
+    def copy_out(self, slot: int, rows: Any, info_bytes: int) -> list[bytes]:
+        """Return copies of some rows, for `copy_in` on another ring."""
+        copies = [
+            array[rows].tobytes() for array in (*self._results(slot, info_bytes), self.meters)
+        ]
+        self.meters[rows] = 0  # the other ring adds them up
+        return copies
+
+    def copy_in(self, slot: int, rows: Sequence[int], copies: list[bytes]) -> None:
+        """Write the rows that `copy_out` returned."""
+        index = np.array(rows)
+        arrays = self._results(slot, len(copies[0]) // len(rows))
+        for array, data in zip(arrays, copies[:-1], strict=True):
+            array[index] = np.ndarray((len(rows), *array.shape[1:]), array.dtype, data)
+        self.add_meters(index, np.frombuffer(copies[-1]).reshape(len(rows), -1))
+
+    def add_meters(self, index: Array, new: Array) -> None:
+        old = self.meters[index]
+        total = old + new
+        total[:, LONGEST] = np.maximum(old, new)[:, LONGEST]
+        self.meters[index] = total
+
+    def _results(self, slot: int, info_bytes: int) -> list[Array]:
+        return [
+            self.info_rows[:, :info_bytes],
+            self.info_schemas,
+            self.rewards,
+            self.reward_types,
+            self.terminated,
+            self.truncated,
+            self.first,
+            *(array for array in self.observations[slot] if array is not None),
+        ]
+
+
+def ring_bytes(layout: Layout) -> int:
+    """Return the size of the buffer that a ring needs."""
+    return _plan(layout)[1]
+
+
+def batch_bytes(leaf: Leaf, num_envs: int) -> int:
+    """Return the size of one leaf's batch."""
+    return 0 if leaf.dtype is None else num_envs * _bytes(leaf.shape, leaf.dtype)
+
+
+def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    return math.prod(shape) * int(np.dtype(dtype).itemsize)
+
+
+def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], int]:
+    fields: dict[Any, tuple[tuple[int, ...], Any]] = {
+        "rewards": ((), np.float64),
+        "reward_types": ((), np.uint8),
+        "terminated": ((), np.bool_),
+        "truncated": ((), np.bool_),
+        "first": ((), np.bool_),
+        "has_final": ((), np.bool_),
+        "meters": ((_CACHE_LINE // 8,), np.float64),
+        "info_schemas": ((), np.int64),
+        "info_rows": ((INFO_ROW_BYTES,), np.uint8),
+    }
+    for index, leaf in enumerate(layout.actions.leaves):
+        if leaf.dtype is not None:
+            fields["actions", index] = ((math.prod(leaf.shape) * ACTION_ITEM_BYTES,), np.uint8)
+    for slot in range(layout.slots):
+        for index, leaf in enumerate(layout.observations.leaves):
+            if leaf.dtype is not None:
+                # Unpickling copies a dtype; numpy compares its own instance fastest.
+                fields[slot, index] = (leaf.shape, np.dtype(leaf.dtype.str))
+    rows = dict.fromkeys(fields, layout.num_envs)
+    # In restart mode an ending must outlive its worker, so it is sent ahead as an `Ended`.
+    is_one_array = layout.observations.is_leaf and layout.observations.is_fixed
+    if layout.autoreset == "SameStep" and is_one_array and layout.shared and not layout.restarts:
+        fields["finals"], rows["finals"] = fields[HOME_SLOT, 0], layout.num_envs
+        rows["info_schemas"] = rows["info_rows"] = 2 * layout.num_envs
+    offsets, size = {}, 0
+    for name, (row_shape, dtype) in fields.items():
+        shape = (rows[name], *row_shape)
+        # A field that may be lent has its pages to itself, so that a fork can swap them.
+        unit = mmap.PAGESIZE if _bytes(shape, dtype) >= LEND_BYTES else _CACHE_LINE
+        size += -size % unit
+        offsets[name] = (size, shape, dtype)
+        size += _bytes(shape, dtype)
+        size += -size % unit
+    return offsets, size

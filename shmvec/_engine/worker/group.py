@@ -1,0 +1,282 @@
+"""A group of envs that answers the pool's requests."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from shmvec._base.envs import generators
+from shmvec._base.envs.self_contained import doubt_about
+from shmvec._base.errors import NotPicklableError, ShmvecError
+from shmvec._base.objects import pickling
+from shmvec._engine.core.stepper import Stepper
+from shmvec._engine.core.streams import Streams
+from shmvec._engine.wire.failures import Failure, add_note
+from shmvec._engine.wire.messages import (
+    Abandon,
+    Answer,
+    Attach,
+    Build,
+    Doubt,
+    Entropy,
+    Grace,
+    Query,
+    Reply,
+    Request,
+    Reset,
+    Result,
+    Revival,
+    Revive,
+    RunFunction,
+    RunOnGroup,
+    Step,
+    Waiting,
+)
+from shmvec._engine.worker import activity, building, progress
+from shmvec._engine.worker.awaiting import Awaited, refuse_coroutines
+from shmvec._engine.worker.host import Host
+from shmvec._engine.worker.loop import Loop
+from shmvec._engine.worker.member import LostEpisode, Member, Unbuilt
+from shmvec._engine.worker.wait_probe import WaitProbe
+
+_log = logging.getLogger("shmvec")
+
+
+class Group:
+    """The envs of one worker, which take turns."""
+
+    def __init__(self, env_ids: range, mark: memoryview, host: Host) -> None:
+        self._members: dict[int, Member] = {}
+        self._mark = mark
+        self._first_id = env_ids[0]
+        self._entropy: Entropy | None = None
+        self._streams: Streams | None = None
+        self.is_threaded = host.tether is not None
+        self.shares_generators = self.is_threaded or host.is_callers  # the global ones
+        self.core = host.core
+        self._request_id = 0
+        self.loop: Loop
+        self._probe = WaitProbe()
+        self.stepper: Stepper | None = None  # once there is a ring
+        self.grow(env_ids, host)
+
+    def grow(self, env_ids: range, host: Host) -> None:
+        """Make room for these envs. The first may have been built already."""
+        self._members = {x: self._members.get(x) or Member(x) for x in env_ids}
+        self._host = host
+        self.is_alone = len(env_ids) == 1 and not self.shares_generators  # in its process
+        if len(env_ids) > 1 and not host.is_callers:
+            self._streams = generators.new_streams(host.core, len(env_ids))
+
+    def handle(self, request: int | Request) -> Reply:
+        """Run one request, or a word, and return its last reply."""
+        if not isinstance(request, int | Step):
+            return self._handle_rare(request)
+        stepper = self.loop.stepper
+        if stepper.quota:
+            stepper.quota -= 1
+            return self._step(request)
+        self._probe.start()
+        reply = self._step(request)
+        stepper.quota, waiting = self._probe.stop()
+        if waiting is not None:
+            self._host.publish(Waiting(waiting))
+        return reply
+
+    def is_cancelled(self) -> bool:
+        """Return whether the caller has given up the long request that is under way."""
+        return self._host.is_cancelled(self._request_id)
+
+    def recover(self) -> None:
+        """Forget a request that was interrupted halfway, as only an in-process one can be."""
+        self.loop.writer.take_news()
+
+    def close(self, grace: Grace | None = None) -> None:
+        """Close each env once. This may interrupt a stuck env, or another `close`.
+
+        It takes as long as they do: only a signal can bound it, so `grace` is for threads.
+        """
+        operation, busy = activity.read_mark(self._mark[0])
+        stuck = self._members.get(busy) if operation else None
+        for member in self._members.values():
+            if member is not stuck:
+                self._close(member)
+        if stuck is not None:  # last, as its `close` may be stuck too
+            self._close(stuck)
+            if operation in (activity.STEP, activity.RESET, activity.CALL):
+                self._host.states[busy - self._first_id] |= activity.CUT_SHORT
+        self._mark[0] = activity.IDLE
+
+    def _step(self, request: int | Step) -> Reply:
+        loop = self.loop
+        return loop.step_word(request) if isinstance(request, int) else loop.step(request)
+
+    def _handle_rare(self, request: Reset | Query | Abandon) -> Reply:
+        results: list[Result] = []
+        match request:
+            case Reset():
+                return self.loop.reset(request)
+            case RunFunction():
+                results = self._call(request)
+            case RunOnGroup(request_id, env_ids, function, arguments, shared):
+                self._request_id = request_id
+                results = function(self, [self._members[x] for x in env_ids], arguments, shared)
+            case Build():
+                self._entropy = request.entropy
+                results = self._build(request)
+            case Attach(_, layout):
+                members = list(self._members.values())
+                self.loop = Loop(members, layout, self._mark, self._host, self._streams)
+                self.stepper = self.loop.stepper
+            case Revive():
+                self._entropy = request.entropy
+                for revival in request.revivals:
+                    self._revive(revival)
+        self._mark[0] = activity.IDLE
+        return Answer(request.id, results, os.getpid())
+
+    def enter(self, member: Member, operation: int, for_env: bool = True) -> None:
+        """Before an env's code runs other than by the stepper, and before work without limit."""
+        self._mark[0] = activity.mark_of(operation, member.env_id)
+        if self._streams is not None and for_env:
+            self._streams.hand_to(member.env_id - self._first_id)
+
+    def _build(self, request: Build) -> list[Result]:
+        results: list[Result] = []
+        distinct: dict[bytes, bytes] = {}  # equal descriptions then pickle as one
+        # Unpickling a class resets its attributes, so do all of it before any env exists.
+        makers = {}
+        for env_id, factory in zip(self._members, request.factories, strict=True):
+            try:
+                if isinstance(self._members[env_id].env, Unbuilt):
+                    makers[env_id] = self._load_factory(env_id, factory)
+            except Exception as error:
+                return [Failure(env_id, "construction", error)]
+        for member in self._members.values():
+            try:
+                if member.env_id in makers:
+                    self._build_env(member, makers[member.env_id], 0)
+                described = building.describe(member.env)
+                data = pickling.dumps(described, "its spaces or metadata", to_caller=True)
+            except Exception as error:
+                if results and not isinstance(error, NotPicklableError):
+                    add_note(error, building.ONE_PER_PROCESS_HINT)
+                return [*results, Failure(member.env_id, "construction", error)]
+            results.append(distinct.setdefault(data, data))
+            if request.judges and (doubt := _doubt_about(member.env)):
+                return [*results, doubt]
+        obstacle = self._host.factories and self._host.factories.obstacle()
+        return [*results, obstacle] if obstacle else results
+
+    def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
+        self._mark[0] = activity.mark_of(activity.BUILD, env_id)
+        if pickled is None and self._host.factories is not None:
+            load = functools.partial(self._host.factories.factory, copied=self._host.is_crowded)
+            return building.load_factory(load, env_id)
+        return building.load_factory(pickling.loads, pickled)
+
+    def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:
+        self.enter(member, activity.BUILD)
+        if self._entropy is not None:
+            is_first = member.env_id == self._first_id
+            generators.seed_for(self._entropy, member.env_id, rebuilds, with_torch=is_first)
+        self._make(member, make)
+        self._host.states[member.env_id - self._first_id] = activity.OPEN
+
+    def _make(self, member: Member, make: Callable[[], Any]) -> None:
+        tether = self._host.tether
+        if tether is None:
+            member.env = member.base_driver = building.build(make, self._host.cores)
+            refuse_coroutines(member.env)
+        else:
+            build = functools.partial(tether.loop.build, make)
+            member.env = building.build(build, self._host.cores)
+            member.base_driver = Awaited(member.env, tether)
+        member.driver = member.with_options()
+
+    def run(self, call: Callable[[], object]) -> object:
+        """Run some of an env's code where its other code runs, and await it if need be."""
+        return call() if self._host.tether is None else self._host.tether.loop.run(call)
+
+    def _revive(self, revival: Revival) -> None:
+        member = self._members[revival.env_id]
+        self._close(member)
+        try:
+            member.obs, last_step = (
+                None if pickled is None else pickling.loads(pickled)
+                for pickled in (revival.last_obs, revival.last_step)
+            )
+            member.slot, member.options, member.restored = None, revival.reset_options, None
+            make = self._load_factory(member.env_id, revival.factory)
+            self._build_env(member, make, revival.rebuilds)
+            for function, arguments in revival.settings:
+                self._apply(member, function, arguments)
+            member.driver = LostEpisode(member, revival.seed, last_step)
+            member.reset_due = revival.episode_over
+        except Exception as error:
+            self._close(member)
+            member.env = member.base_driver = member.driver = Unbuilt(error)
+
+    def _call(self, call: RunFunction) -> list[Result]:
+        results: list[Result] = []
+        for env_id, pickled in zip(call.env_ids, call.arguments, strict=True):
+            member = self._members[env_id]
+            self.enter(member, activity.CALL)
+            try:
+                result = self._call_one(member, call.function, pickled)
+                what = f"the result of {call.label}"
+                results.append(pickling.dumps(result, what, to_caller=True))
+            except Exception as error:
+                results.append(Failure(env_id, call.label, error))
+        return results
+
+    def _call_one(self, member: Member, function: bytes, arguments: bytes) -> object:
+        """A call that fails on a rebuilt env, as `render` does, is made again after its reset."""
+        try:
+            return self._apply(member, function, arguments)
+        except Exception:
+            started = False
+            with contextlib.suppress(Exception):
+                started = isinstance(member.driver, LostEpisode) and member.driver.start_early()
+            if not started:
+                raise
+        return self._call_one(member, function, arguments)
+
+    def _apply(self, member: Member, function: bytes, arguments: bytes) -> object:
+        call = functools.partial(pickling.loads(function), member.env, *pickling.loads(arguments))
+        return self.run(call)
+
+    def _close(self, member: Member) -> None:
+        env, driver = member.env, member.base_driver
+        member.env = member.base_driver = member.driver = Unbuilt(
+            ShmvecError(f"env {member.env_id} was closed")
+        )
+        self._host.cores.pop(id(building.core_of(env)), None)
+        if not isinstance(env, Unbuilt) and hasattr(env, "close"):
+            self.enter(member, activity.CLOSE)
+            try:
+                (driver if isinstance(driver, Awaited) else env).close()
+            except Exception:
+                _log.warning("env %d raised while closing", member.env_id, exc_info=True)
+        if not isinstance(env, Unbuilt):
+            self._host.states[member.env_id - self._first_id] = 0
+            progress.show()
+
+
+def _doubt_about(env: object) -> Doubt | None:
+    layers = building.layers_of(env, beneath_hooks=True)
+    if getattr(env, "render_mode", None) == "human":
+        return Doubt("", 'render_mode="human" needs a window for each', "")
+    return doubt_about(layers)
+
+
+def set_reset_options(
+    _group: Group, members: list[Member], options: list[bytes | None], _shared: None
+) -> list[Result]:
+    for member, own in zip(members, options, strict=True):
+        member.set_options(own)
+    return [b""] * len(members)

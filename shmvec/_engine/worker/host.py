@@ -1,0 +1,37 @@
+"""What a group needs from the process that it is in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from shmvec._engine.core import Core
+from shmvec._engine.wire.info_schema import InfoSchema
+from shmvec._engine.wire.messages import Doubt, Reply
+from shmvec._engine.wire.ring import Buffer
+from shmvec._engine.worker.awaiting import Tether
+
+
+class Factories(Protocol):
+    def factory(self, env_id: int, copied: bool) -> Callable[[], Any]:
+        """Return an env's factory, or a fresh copy of it with all that it captures."""
+
+    def obstacle(self) -> Doubt | None:
+        """Return why envs that share a process would share what their factories capture."""
+
+
+class Host(NamedTuple):
+    core: Core
+    publish: Callable[[Reply], None]  # takes every reply but a request's last
+    states: memoryview  # a byte for each env; see activity.py
+    # What the groups of a process share: the built envs' cores by `id`, and the infos' schemas.
+    cores: dict[int, object]
+    schemas: dict[tuple[object, ...], InfoSchema | None]
+    is_callers: bool = False  # whether the process is, and with it the global generators
+    is_crowded: bool = False  # whether the process has several envs
+    streams: bool = False  # whether `publish` delivers at once
+    map_ring: Callable[[], Buffer | None] = lambda: None
+    factories: Factories | None = None  # of the whole pool, where they are here already
+    on_new_thread: Callable[[], None] = lambda: None
+    is_cancelled: Callable[[int], bool] = lambda _request_id: False
+    tether: Tether | None = None  # for a group of one env on a thread

@@ -1,0 +1,112 @@
+"""One env's place in a group."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+from shmvec._base.errors import ShmvecError
+from shmvec._base.objects import pickling
+from shmvec._base.trees import Array
+from shmvec._engine.core.stepper import Driver
+
+# An observation, its info, the final observation and info of a same-step ending or None, and
+# whether the row ended an episode.
+LatestRow: TypeAlias = tuple[object, object, tuple[object, object] | None, bool]
+
+
+class Member:
+    """The env, and what the group remembers about its last row."""
+
+    __slots__ = (
+        "base_driver",
+        "driver",
+        "env",
+        "env_id",
+        "meter",
+        "obs",
+        "options",
+        "reset_due",
+        "restored",
+        "row",
+        "slot",
+    )
+
+    def __init__(self, env_id: int) -> None:
+        self.env_id = self.row = env_id
+        self.env: Any = Unbuilt(ShmvecError(f"env {env_id} was never built"))
+        self.base_driver: Driver = self.env  # the env, or what awaits its coroutines
+        self.driver: Driver = self.env  # what is stepped and reset: that, or a stand-in for it
+        self.options: bytes | None = None  # pickled; every reset gets them
+        self.restored: LatestRow | None = None  # until it has been shown
+        self.obs: object = None  # its last observation
+        self.slot: int | None = None  # where that was written
+        self.reset_due = False
+        self.meter: Array
+
+    def set_options(self, options: bytes | None) -> None:
+        self.options = options
+        if not isinstance(self.driver, LostEpisode):
+            self.driver = self.with_options()
+
+    def with_options(self) -> Driver:
+        return _WithOptions(self.base_driver, self.options) if self.options else self.base_driver
+
+
+class _WithOptions:
+    def __init__(self, driver: Driver, options: bytes) -> None:
+        self._driver, self._options = driver, options
+
+    def step(self, action: object) -> object:
+        return self._driver.step(action)
+
+    def reset(self, **kwargs: Any) -> object:
+        """Each reset gets a copy, as an env may change them."""
+        options = {**pickling.loads(self._options), **(kwargs.get("options") or {})}
+        return self._driver.reset(**kwargs | {"options": options})
+
+
+class LostEpisode:
+    """Stands in for a rebuilt env until its first reset, and ends the episode that it was in.
+
+    If that episode's last step was saved, nothing is lost, and the stand-in takes it again.
+    """
+
+    def __init__(self, member: Member, seed: int | None, last_step: object) -> None:
+        self.last_step = last_step
+        self.labels_reset = False  # in same-step mode, the reset's info says it too
+        self._member, self.seed = member, seed
+        self.early_start: object = None
+
+    def step(self, action: object) -> object:
+        self._member.meter[0] -= 1  # this is none of the env's steps
+        return self.last_step or (self._member.obs, 0.0, False, True, {"restarted": True})
+
+    def start_early(self) -> bool:
+        """Make the first reset now and keep its result, unless that has been done."""
+        if self.early_start is not None:
+            return False
+        self.early_start = self._reset({})
+        return True
+
+    def reset(self, **kwargs: Any) -> object:
+        self.last_step, labels, self.labels_reset = None, self.labels_reset, False
+        result: Any = self.early_start
+        if result is None or any(value is not None for value in kwargs.values()):
+            result = self._reset(kwargs)
+        self._member.driver = self._member.with_options()
+        return (result[0], {**(result[1] or {}), "restarted": True}) if labels else result
+
+    def _reset(self, kwargs: dict[str, object]) -> object:
+        if kwargs.get("seed") is None and self.seed is not None:
+            kwargs["seed"] = self.seed
+        return self._member.with_options().reset(**kwargs)
+
+
+class Unbuilt:
+    """Stands in for an env that is not there, and fails whatever is asked of it."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> Any:
+        raise self._error

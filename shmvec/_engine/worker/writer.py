@@ -1,0 +1,324 @@
+"""The rows that are not usual: check what an env returned, and write it or add it to a reply."""
+
+from __future__ import annotations
+
+import inspect
+import reprlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec._base.errors import BadValueError, SnapshotError
+from shmvec._base.objects import pickling
+from shmvec._base.trees import Array, as_number, checked
+from shmvec._engine.core.arrays import InfoFormat
+from shmvec._engine.core.stepper import Stepper
+from shmvec._engine.core.words import HOLD_RESET, WHOLE_GROUP, slot_of
+from shmvec._engine.wire import messages
+from shmvec._engine.wire.failures import Failure
+from shmvec._engine.wire.info_schema import MAX_SCHEMAS, PICKLED_INFO, InfoSchema, schema_of
+from shmvec._engine.wire.messages import Done, Ended, Ending, Extras, Reply
+from shmvec._engine.wire.ring import HOME_SLOT, REWARD_TYPES, Ring
+from shmvec._engine.worker import activity
+from shmvec._engine.worker.host import Host
+from shmvec._engine.worker.member import LatestRow, LostEpisode, Member
+
+_BOOLS = (bool, np.bool_)
+_REWARD_CODES = {kind: code for code, kind in enumerate(REWARD_TYPES)}
+
+News = tuple[dict[int, Extras], list[Failure], list[InfoSchema]]
+
+
+class RowWriter:
+    """Writes one group's rows, and gathers what the next reply must carry beside them."""
+
+    def __init__(
+        self,
+        ring: Ring,
+        slots: list[list[Any]],
+        members: list[Member],
+        mark: memoryview,
+        host: Host,
+    ) -> None:
+        self.formats: list[InfoFormat] = []  # those that have been announced to the caller
+        self._ring, self._slots, self._members = ring, slots, members
+        self._mark, self._host = mark, host
+        self._tree, self._checked = ring.layout.observations, ring.layout.checked
+        self._extras: dict[int, Extras] = {}
+        self._failures: list[Failure] = []
+        self._new_schemas: list[InfoSchema] = []
+        self._info_bytes = 0  # the widest info row so far
+        self._last_extras: dict[tuple[int, str], Any] = {}  # each env's latest of each key
+
+    def reply(self, word: int) -> Reply:
+        """Return the word as a ticket if the ring holds all, and else a `Done`."""
+        if self._ring.layout.shared and not (self._extras or self._failures or self._new_schemas):
+            return word
+        env_id = word & WHOLE_GROUP
+        return self.done(word - env_id, None if env_id == WHOLE_GROUP else [env_id])
+
+    def done(self, command: int, env_ids: Sequence[int] | None) -> Done:
+        copies = []
+        if not self._ring.layout.shared:
+            first = self._members[0].env_id
+            ids = list(env_ids or range(first, first + len(self._members)))
+            rows = [env_id - first for env_id in ids]
+            copies.append((ids, self._ring.copy_out(HOME_SLOT, rows, self._info_bytes)))
+        return Done(command, env_ids, *self.take_news(), copies)
+
+    def take_news(self) -> News:
+        """Return what the rows since the last call have beside the ring."""
+        news = self._extras, self._failures, self._new_schemas
+        self._extras, self._failures, self._new_schemas = {}, [], []
+        return news
+
+    def fail(self, member: Member, error: Exception, operation: str | None = None) -> None:
+        """The env's row is void, and the next reply must say why."""
+        if operation is None:
+            operation = (
+                "reset" if activity.read_mark(self._mark[0])[0] == activity.RESET else "step"
+            )
+        self._extras.pop(member.env_id, None)
+        self._failures.append(Failure(member.env_id, operation, error))
+
+    def write_step(self, stepper: Stepper, member: Member, command: int, result: Any) -> None:
+        obs, reward, terminated, truncated, info = result
+        ring, row, autoreset = self._ring, member.row, self._ring.layout.autoreset
+        self._reward(member, reward)
+        terminated, truncated = self._flags(member, terminated, truncated)
+        ring.terminated[row], ring.truncated[row] = terminated, truncated
+        ring.first[row] = ring.has_final[row] = False
+        ended = terminated or truncated
+        member.reset_due = ended and autoreset == "NextStep"
+        if ended and autoreset == "SameStep" and not command & HOLD_RESET:
+            self._end_and_reset(
+                stepper, member, command, (obs, reward, terminated, truncated, info)
+            )
+        else:
+            self._show(member, slot_of(command), obs, info)
+
+    def write_reset(self, member: Member, slot: int, result: object) -> None:
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("an env whose methods are `async def` needs threaded=True")
+        if result is None and not self._checked:  # an env whose data has run out
+            result = (None, {})
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError(f"reset() must return (observation, info), not {type(result).__name__}")
+        self._show(member, slot, *result)
+
+    def repeat(self, members: list[Member], slot: int) -> None:
+        """Write these envs' last observations again.
+
+        The object that an env returned may have changed since, and a row that was lent may have
+        been edited by the caller. So a lent row is the source only where envs share a buffer.
+        """
+        owners = Counter(address for each in self._members for address in self._addresses(each))
+        for member in members:
+            self._last_extras.pop((member.env_id, messages.FINAL), None)
+            shared, row = any(owners[at] > 1 for at in self._addresses(member)), member.row
+            if member.slot is not None and (shared or member.slot == HOME_SLOT):
+                for source, place in zip(self._slots[member.slot], self._slots[slot], strict=True):
+                    if place is not None:
+                        place[row] = source[row]
+                if not self._tree.is_fixed:
+                    self._add(member, messages.OBS, self._last_extras[member.env_id, messages.OBS])
+            else:
+                self._observation(member, slot, member.obs)
+            member.slot = slot if shared or member.slot == slot else None
+            self._ring.info_schemas[row] = self._ring.first[row] = self._ring.has_final[row] = 0
+
+    def latest(self, member: Member) -> LatestRow:
+        """Return an env's latest row from what was written, which nothing has changed since."""
+        ring, row, last = self._ring, member.row, self._last_extras
+        obs, final = member.obs, None
+        ended = bool(member.reset_due or ring.terminated[row] or ring.truncated[row])
+        if member.slot is not None and (member.slot == HOME_SLOT or self._shares_buffer(member)):
+            is_fixed = self._tree.is_fixed
+            loose = iter(() if is_fixed else pickling.loads(last[member.env_id, messages.OBS]))
+            leaves = [next(loose) if x is None else x[row].copy() for x in self._slots[member.slot]]
+            obs = self._tree.unflatten(leaves)
+        if ring.finals is not None and ring.has_final[row]:
+            final = ring.finals[row, ...].copy(), self._info_in(row + len(ring.finals), None)
+        elif ended:
+            ending = last.get((member.env_id, messages.FINAL))
+            final = ending and ring.open_ending(*ending)
+        return obs, self._info_in(row, last.get((member.env_id, messages.INFO))), final, ended
+
+    def show_restored(self, member: Member, slot: int) -> None:
+        ring, row, restored = self._ring, member.row, member.restored
+        member.restored = None
+        try:
+            if restored is None:
+                raise SnapshotError(f"env {member.env_id} was lost while it was being restored")
+            obs, info, final, ended = restored
+            self._last_extras.pop((member.env_id, messages.FINAL), None)
+            ring.rewards[row], ring.terminated[row] = 0.0, ended
+            ring.truncated[row] = ring.first[row] = ring.has_final[row] = False
+            if final is not None:
+                last_obs, last_info = (self._dumps(member, each, "last step") for each in final)
+                self._add(member, messages.FINAL, (last_obs, False, last_info))
+            self._show(member, slot, obs, info)
+        except Exception as error:
+            self.fail(member, error, "restore")
+
+    def _shares_buffer(self, member: Member) -> bool:
+        """A neighbour is enough to tell."""
+        others = [each for each in self._members[:2] if each is not member][:1]
+        return any(self._addresses(member) & self._addresses(each) for each in others)
+
+    def _info_in(self, row: int, pickled: bytes | None) -> object:
+        schema_id = self._ring.info_schemas[row]
+        if schema_id == PICKLED_INFO and pickled is not None:
+            return pickling.loads(pickled)
+        for schema in list(self._host.schemas.values()):
+            if schema is not None and schema.id == schema_id:
+                return {
+                    key: column[row, ...].copy() if kind is np.ndarray else kind(column[row])
+                    for key, kind, column in schema.format_in(self._ring.info_rows).fields
+                }
+        return {}
+
+    def _addresses(self, member: Member) -> set[int]:
+        try:
+            leaves = self._tree.flatten(member.obs, "observation")
+        except BadValueError:  # reported when it was written
+            return set()
+        return {leaf.ctypes.data for leaf in leaves if isinstance(leaf, np.ndarray)}
+
+    def _show(self, member: Member, slot: int, obs: object, info: object) -> None:
+        member.obs, member.slot = obs, slot
+        self._observation(member, slot, obs)
+        self._info(member, info)
+
+    def _is_plain(self, obs: object) -> bool:
+        """Return whether an observation is one array, of just its space's shape and dtype."""
+        leaf = self._tree.leaves[0] if self._tree.is_leaf and self._tree.is_fixed else None
+        if leaf is None or type(obs) is not np.ndarray:
+            return False
+        return obs.shape == leaf.shape and bool(obs.dtype == leaf.dtype)
+
+    def _observation(self, member: Member, slot: int, obs: object) -> None:
+        if not (self._checked or self._is_plain(obs)):
+            self._add(member, messages.OBS, self._dumps(member, obs, "observation"))
+            return
+        what, loose = f"env {member.env_id}: observation", []
+        values = self._tree.flatten(obs, what)
+        for leaf, rows, value in zip(self._tree.leaves, self._slots[slot], values, strict=True):
+            if rows is None:
+                loose.append(value)
+            else:
+                _copy(rows[member.row, ...], checked(value, leaf, what))
+        if not self._tree.is_fixed:
+            self._add(member, messages.OBS, self._dumps(member, loose, "observation"))
+
+    def _reward(self, member: Member, reward: Any) -> None:
+        code = _REWARD_CODES.get(type(reward))
+        if code is None and self._checked and not _has_objectives(reward):
+            reward = as_number(reward, f"env {member.env_id}: reward")
+        elif code is None:
+            self._add(member, messages.REWARD, self._dumps(member, reward, "reward"))
+            reward = 0.0
+        self._ring.rewards[member.row], self._ring.reward_types[member.row] = reward, code or 0
+
+    def _flags(self, member: Member, terminated: Any, truncated: Any) -> tuple[bool, bool]:
+        """Flags for each agent pass only where nothing is checked."""
+        if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
+            return bool(terminated), bool(truncated)
+        flags = (terminated, truncated)
+        if not any(isinstance(each, Mapping) or np.size(each) != 1 for each in flags):
+            return bool(np.ravel(terminated)[0]), bool(np.ravel(truncated)[0])
+        if self._checked:
+            raise BadValueError(
+                f"env {member.env_id}: terminated and truncated are {reprlib.repr(flags)}; "
+                "expected one bool each"
+            )
+        self._add(member, messages.FLAGS, self._dumps(member, flags, "done flags"))
+        return False, False
+
+    def _end_and_reset(
+        self, stepper: Stepper, member: Member, command: int, step: tuple[Any, ...]
+    ) -> None:
+        """Capture the end of an episode before the reset can reuse its objects."""
+        (obs, *_, info), driver = step, member.driver
+        lost = isinstance(driver, LostEpisode) and "restarted" in (info or ())
+        if isinstance(driver, LostEpisode):
+            driver.labels_reset = lost
+        if not (plain := self._is_plain(obs)):
+            self._observation(member, slot_of(command), obs)  # to refuse one that does not fit
+            self._extras.get(member.env_id, {}).pop(messages.OBS, None)
+        try:
+            empty = type(info) is dict and not info
+            final = (
+                obs.tobytes() if plain else self._dumps(member, obs, "final observation"),
+                plain,
+                None if empty else self._dumps(member, _as_mapping(member, info), "info"),
+            )
+            self._add(member, messages.FINAL, final)
+            if self._ring.layout.restarts and not lost:
+                saved = self._dumps(member, step, "last step")
+                self._host.publish(Ended(command, member.env_id, saved))
+        finally:  # an info that cannot be pickled must not leave the env finished
+            stepper.reset(command | member.env_id, {}, False)
+
+    def _info(self, member: Member, info: object) -> None:
+        put_info, row = self._host.core.put_info, member.row
+        schema_id = put_info(self.formats, row, info)
+        if schema_id < 0 and type(info) is dict and self._announce(info):
+            schema_id = put_info(self.formats, row, info)
+        if schema_id < 0 and info:
+            self._add(member, messages.INFO, self._dumps(member, _as_mapping(member, info), "info"))
+            schema_id = PICKLED_INFO
+        self._ring.info_schemas[row] = max(schema_id, 0)
+
+    def _announce(self, info: dict[object, Any]) -> bool:
+        """Add the format of an info, if it has one that is new."""
+        kinds = [(x.dtype, x.shape) if type(x) is np.ndarray else type(x) for x in info.values()]
+        signature, known = (*info, *kinds), self._host.schemas
+        if signature not in known and len(known) < MAX_SCHEMAS:
+            known[signature] = schema_of(info)
+        schema = known.get(signature)
+        if schema is None or any(each.id == schema.id for each in self.formats):
+            return False
+        self.formats.append(schema.format_in(self._ring.info_rows))
+        self._info_bytes = max(self._info_bytes, schema.dtype.itemsize)
+        self._new_schemas.append(schema)
+        return True
+
+    def _dumps(self, member: Member, value: object, what: str) -> bytes:
+        doing, self._mark[0] = self._mark[0], activity.mark_of(activity.TRANSFER, member.env_id)
+        try:
+            return pickling.dumps(value, f"env {member.env_id}: {what}", to_caller=True)
+        finally:
+            self._mark[0] = doing
+
+    def _add(self, member: Member, key: str, value: bytes | Ending) -> None:
+        self._extras.setdefault(member.env_id, {})[key] = value
+        self._last_extras[member.env_id, key] = value
+
+
+def _as_mapping(member: Member, info: object) -> Mapping[object, object]:
+    if isinstance(info, Mapping):
+        return info
+    if info is None:
+        return {}
+    raise BadValueError(f"env {member.env_id}: info is {reprlib.repr(info)}; expected a dict")
+
+
+def _copy(place: Array, value: Array) -> None:
+    """numpy loops along the last axis, which is slow for a frame with, say, reversed channels."""
+    if value.size > 4096 and value.shape[-1] <= 8 and value.strides[-2:] != place.strides[-2:]:
+        for channel in range(value.shape[-1]):
+            place[..., channel] = value[..., channel]
+    else:
+        place[...] = value
+
+
+def _has_objectives(reward: Any) -> bool:
+    """Return whether a reward is several real numbers, as a multi-objective env's is."""
+    try:
+        return np.size(reward) > 1 and np.asarray(reward).dtype.kind in "biuf"
+    except (TypeError, ValueError, RuntimeError):
+        return False

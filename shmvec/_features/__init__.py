@@ -1,0 +1,1 @@
+"""What is built on vector envs. No feature imports another."""

@@ -1,0 +1,111 @@
+"""`evaluate`: a policy over a dataset, in one call."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from shmvec._features.episodes.evaluation import plain_loop
+from shmvec._features.episodes.evaluation.run import Arguments, Run
+from shmvec._features.episodes.passes import EpisodeResult
+
+
+def evaluate(
+    envs: VectorEnv[Any, Any, Any],
+    policy: Callable[[Any], Any],
+    dataset: Any,
+    *,
+    seed: int | None = None,
+    to_reset: Callable[[Any], Mapping[str, Any]] | None = None,
+    progress: bool | None = None,
+    policy_input: str = "obs",
+    repeats: int = 1,
+    max_steps: int | None = None,
+    on_failure: str = "raise",
+    keep_steps: bool = False,
+    log: str | os.PathLike[str] | None = None,
+    on_result: Callable[[EpisodeResult], object] | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+) -> list[EpisodeResult]:
+    """Run each sample's episodes, and return the results by index and then repeat.
+
+    Normalisation wrappers are frozen meanwhile. If anything raises, the episodes finished so far
+    are in the exception's `results` attribute.
+
+    Args:
+        envs: A shmvec vector env. It stays open, and needs a `reset` before further use.
+        policy: Maps a batch of observations, of any size, to a batch of actions. If it is `async
+            def`, each batch has one row, and the calls for all envs overlap.
+        dataset: As for `FiniteEpisodes`, or a number of episodes. Those get no options, and their
+            seeds start at `seed`, or at 0.
+        seed: Sample i is first reset with `seed + i`.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+        policy_input: "obs", or "batch" to give the policy a `Batch`, with `env_ids`, `first`, and
+            infos that hold "sample_index" and "sample_repeat".
+        to_reset, repeats, max_steps, on_failure, rank, world_size: As for `FiniteEpisodes`.
+        keep_steps: Whether each result's `steps` holds its `Transitions`.
+        log: A JSON Lines file to which each result is appended. A later call with the same file
+            runs only the episodes that are missing from it, or that failed.
+        on_result: Called with each new result, once it is logged.
+    """
+    run = Run(Arguments(**locals()))
+    needs_loop = plain_loop.is_async(policy) or plain_loop.is_async(on_result)
+    if needs_loop:
+        _require_no_running_loop()
+    with run.opened():
+        unanswered = None
+        if not needs_loop:
+            run.begin()
+            unanswered = plain_loop.to_the_end(run)
+        if needs_loop or unanswered is not None or run.book.to_await:
+            import asyncio  # here, so that workers never import it
+
+            from shmvec._features.episodes.evaluation.async_loop import AsyncLoop
+
+            _require_no_running_loop()
+            loop = AsyncLoop(run)
+            asyncio.run(loop.from_the_start() if needs_loop else loop.to_the_end(unanswered))
+    return run.book.in_order()
+
+
+async def evaluate_async(
+    envs: VectorEnv[Any, Any, Any],
+    policy: Callable[[Any], Any],
+    dataset: Any,
+    *,
+    seed: int | None = None,
+    to_reset: Callable[[Any], Mapping[str, Any]] | None = None,
+    progress: bool | None = None,
+    policy_input: str = "obs",
+    repeats: int = 1,
+    max_steps: int | None = None,
+    on_failure: str = "raise",
+    keep_steps: bool = False,
+    log: str | os.PathLike[str] | None = None,
+    on_result: Callable[[EpisodeResult], object] | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+) -> list[EpisodeResult]:
+    """`evaluate`, inside a running event loop. Only a plain policy or `num_workers=0` blocks that.
+
+    After a cancel, the same call with the same `log` resumes on the same envs.
+    """
+    run = Run(Arguments(**locals()))
+    from shmvec._features.episodes.evaluation.async_loop import AsyncLoop
+
+    with run.opened():
+        await AsyncLoop(run).from_the_start()
+    return run.book.in_order()
+
+
+def _require_no_running_loop() -> None:
+    if "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop() is not None:
+        raise RuntimeError(
+            "evaluate cannot await an async policy inside a running event loop, as a notebook has. "
+            "Use `await shmvec.evaluate_async(...)`."
+        )

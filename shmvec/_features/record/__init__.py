@@ -1,0 +1,1 @@
+"""Wrappers that record episodes and transitions."""

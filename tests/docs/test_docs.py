@@ -1,0 +1,45 @@
+import json
+import re
+
+import pytest
+
+from tests.support import scripts, snippets
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", snippets.snippets(()))
+def test_snippet(code):
+    snippets.check(code)
+
+
+def test_every_link_leads_somewhere():
+    for page in [*scripts.ROOT.glob("*.md"), *scripts.ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", snippets.of_releases(()))
+def test_a_program_from_an_earlier_releases_docs(code):
+    snippets.check(code)
+
+
+def test_the_readmes_figures_are_the_measured_ones():
+    measured = json.loads((scripts.ROOT / "docs/benchmark.json").read_text())["workloads"]
+    readme = (scripts.ROOT / "README.md").read_text()
+    rows = re.findall(
+        r"^\| [^|]*\((\w+-\d+)\) \| ([^|]+) \| ([\d.]+) \| ([\d.]+) \|$", readme, re.M
+    )
+    assert len(rows) >= 3
+    for workload, mode, *claimed in rows:
+        shares = {name: each["share"] for name, each in measured[workload].items()}
+        ours = shares["shmvec" if mode == "Lock-step" else "shmvec, first-k"]
+        peers = [shares[f"Gymnasium {kind}VectorEnv"] for kind in ("Sync", "Async")]
+        assert claimed == [f"{ours / each:.1f}" for each in peers]

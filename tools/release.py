@@ -1,0 +1,115 @@
+"""`make test-release`: the built package, on the oldest and the newest set that we support.
+
+It installs the wheel, the sdist and a git URL into empty virtual environments, with a compiler and
+without, and runs the README's program and `shmvec bench` from each, outside the checkout. Then it
+runs the tests of values and of the core against the oldest and the newest set.
+"""
+
+import concurrent.futures
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1].resolve()
+TOOLS = ["pytest", "pytest-timeout", "hypothesis", "psutil", "pygame-ce"]
+OLDEST = ["numpy==1.26.*", "gymnasium==1.1.*"]
+# The other targets have run the rest, which depends less on the versions.
+CORE = [
+    *[f"tests/engine/test_{name}.py" for name in ("values", "twin", "threads")],
+    *[f"tests/vector/test_{name}.py" for name in ("parity", "surface")],
+    *[f"tests/features/test_{name}.py" for name in ("async", "collector", "normalize", "scores")],
+    *[f"tests/snapshot/test_{name}.py" for name in ("snapshots", "state", "code")],
+    "tests/engine/test_placement.py",
+    "tests/engine/test_libraries.py::test_a_modules_annotations_do_not_prevent_a_clean_start",
+]
+NO_COMPILER = ["env", "CC=/bin/false"]
+
+
+def run(*command, cwd):
+    return subprocess.run(
+        list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def pythons():
+    """Return the supported interpreters here, oldest first."""
+    candidates = [sys.executable, *(shutil.which(f"python3.{minor}") for minor in range(10, 20))]
+    if shutil.which("pyenv"):
+        candidates += Path(run("pyenv", "root", cwd=ROOT).strip()).glob("versions/3.*/bin/python")
+    found = {}
+    for python in filter(None, candidates):
+        code = "import ensurepip, sys; print(sys.version_info[1])"
+        answer = subprocess.run([python, "-c", code], capture_output=True, text=True, check=False)
+        if answer.returncode == 0 and int(answer.stdout) >= 10:
+            found.setdefault(int(answer.stdout), python)
+    return [found[minor] for minor in sorted(found)]
+
+
+def install(python, folder, requirements):
+    run(python, "-m", "venv", folder, cwd=folder.parent)
+    pip_install(folder, requirements, compiled=True)
+    report = json.loads(run(folder / "bin/shmvec", "bench", "CartPole-v1", "--json", cwd=folder))
+    assert report["results"]["shmvec"]["steps_per_second"] > 0 and not report["errors"], report
+    assert list(folder.glob("lib/*/site-packages/shmvec/py.typed"))
+    run(folder / "bin/pip", "install", "-q", *TOOLS, cwd=folder)
+    return folder
+
+
+def pip_install(folder, requirements, compiled, prefix=()):
+    """Install, run the README's program, and see which core that uses."""
+    run(*prefix, folder / "bin/pip", "install", "-q", *requirements, cwd=folder)
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    program += "    print(envs.stats().compiled, len(results))"
+    printed = run(folder / "bin/python", "-c", program, cwd=folder)
+    assert printed.splitlines()[-1] == f"{compiled} 500", printed
+
+
+def without_a_compiler(folder, source):
+    again = ["--no-deps", "--force-reinstall", "--no-cache-dir", source]
+    pip_install(folder, again, False, NO_COMPILER)
+
+
+def passes(folder):
+    command = [folder / "bin/pytest", "-q", "-m", "not slow and not alone", *CORE]
+    result = subprocess.run(command, cwd=folder.parent / "copy", capture_output=True, text=True)
+    version = run(folder / "bin/python", "-V", cwd=folder)
+    print(folder.name, version, result.stdout, result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        # From a clone, so that nothing that was built here can get in. The wheel is of the sdist.
+        run("git", "clone", "-q", ROOT, scratch / "clone", cwd=scratch)
+        run(sys.executable, "-m", "build", "--outdir", scratch, scratch / "clone", cwd=scratch)
+        (wheel,), (sdist,) = scratch.glob("*.whl"), scratch.glob("*.tar.gz")
+        found, url = pythons(), f"git+file://{ROOT}"
+        # Without the source beside them, the tests can only import what was installed.
+        for folder in ("tests", "tools"):
+            shutil.copytree(ROOT / folder, scratch / "copy" / folder)
+        shutil.copy(ROOT / "pyproject.toml", scratch / "copy")
+
+        def oldest():
+            passed = passes(folder := install(found[0], scratch / "oldest", [sdist, *OLDEST]))
+            without_a_compiler(folder, sdist)
+            run(sys.executable, "-m", "venv", folder := scratch / "wheel", cwd=scratch)
+            pip_install(folder, [wheel], True, NO_COMPILER)
+            return passed
+
+        def newest():
+            passed = passes(folder := install(found[-1], scratch / "newest", [url]))
+            without_a_compiler(folder, url)
+            return passed
+
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            passed = list(threads.map(lambda job: job(), [oldest, newest]))
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()
