@@ -11,6 +11,8 @@ from shmvec._features.collect.rollout import Decision, Rollout
 from shmvec._features.episodes.evaluation.evaluate import evaluate, evaluate_async
 from shmvec._features.episodes.evaluation.log_format import read_log
 from shmvec._features.episodes.passes import EpisodeResult
+from shmvec._snapshot import earlier as _earlier
+from shmvec._snapshot import names as _names
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
 from shmvec._vector.sharded import ShardedVectorEnv
@@ -39,3 +41,7 @@ __all__ = [
     "read_log",
     "wrappers",
 ]
+
+
+_names.make_public(globals())
+_earlier.let_pickle_find()

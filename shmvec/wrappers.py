@@ -1,13 +1,12 @@
 """Vector wrappers that serve first-k stepping too, and stack."""
 
-import sys
-
 from shmvec._features.episodes.finite import FiniteEpisodes
 from shmvec._features.model.rollout import ModelRollout
 from shmvec._features.normalize.statistics import Statistics
 from shmvec._features.normalize.wrappers import NormalizeObservation, NormalizeReward
 from shmvec._features.record.episode_statistics import RecordEpisodeStatistics
 from shmvec._features.record.transitions import RecordTransitions
+from shmvec._snapshot import names as _names
 from shmvec._snapshot.replayable import Replayable
 from shmvec._vector.wrapper import BatchWrapper
 
@@ -23,7 +22,4 @@ __all__ = [
     "Statistics",
 ]
 
-# Pickles of results and statistics that were made with earlier releases name these modules.
-sys.modules[f"{__name__}._pass"] = sys.modules["shmvec._features.episodes.passes"]
-sys.modules[f"{__name__}._moments"] = sys.modules["shmvec._features.normalize.moments"]
-sys.modules[f"{__name__}._statistics"] = sys.modules["shmvec._features.normalize.statistics"]
+_names.make_public(globals())

@@ -14,9 +14,9 @@ import numpy as np
 from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space, iterate
 
+from shmvec._base.checks import MAX_ENVS
 from shmvec._base.trees import Array, Tree, name_path, walk
 from shmvec._engine.wire.actions import LeafBatches
-from shmvec._engine.wire.messages import MAX_ENVS
 
 EnvIds: TypeAlias = int | Iterable[int] | None
 Seed: TypeAlias = int | Sequence[int | None] | Array | None

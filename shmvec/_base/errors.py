@@ -82,6 +82,10 @@ class NotInFlightError(ShmvecError, gym_error.NoAsyncCallError, ValueError):
         gym_error.NoAsyncCallError.__init__(self, message, name)
 
 
+class RemoteTraceback(Exception):  # noqa: N818
+    """The cause of a re-raised exception: its traceback in the worker, as text."""
+
+
 def blame(error: _Error, env_ids: Iterable[int], lost: Iterable[int] | None = None) -> _Error:
     """Give an error its `env_ids`. `lost` are all whose rows or episodes it takes, if others."""
     vars(error)["env_ids"] = ids = tuple(env_ids)
@@ -154,3 +158,11 @@ def needing_extra(extra: str, module: str) -> Iterator[None]:
 def is_number(value: object) -> bool:
     """Return whether an argument is a real number, of Python's or numpy's."""
     return isinstance(value, numbers.Real)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a note to an exception. Python 3.10 prints no notes, so there it joins the cause."""
+    vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), note]
+    cause = error.__cause__
+    if not hasattr(BaseException, "add_note") and isinstance(cause, RemoteTraceback):
+        cause.args = (f"{cause}\n{note}",)

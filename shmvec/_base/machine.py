@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -111,3 +112,10 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace")
     except OSError:
         return ""
+
+
+def split_evenly(num_envs: int, num_workers: int) -> list[range]:
+    """Return consecutive groups whose sizes differ by one at most."""
+    size, larger = divmod(num_envs, num_workers)
+    bounds = [worker * size + min(worker, larger) for worker in range(num_workers + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]

@@ -12,12 +12,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from shmvec._base.errors import BadValueError
-from shmvec._engine.core.arrays import Array as Array
-from shmvec._engine.core.stepper import Outline, nest
 
+Array: TypeAlias = NDArray[Any]
+Ids: TypeAlias = "NDArray[np.int64] | None"  # contiguous; None means every env
 Path: TypeAlias = tuple[Any, ...]
+# A space's structure: None for a leaf, or a dict or tuple of outlines.
+Outline: TypeAlias = "dict[object, Outline] | tuple[Outline, ...] | None"
 
 FIXED_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -101,6 +104,15 @@ class Tree:
     def unflatten(self, values: Sequence[Any]) -> Any:
         """Nest one value per leaf."""
         return values[0] if self.outline is None else nest(self.outline, iter(values))
+
+
+def nest(outline: Outline, values: Iterator[object]) -> object:
+    """Give a value for each leaf the structure of an outline."""
+    if outline is None:
+        return next(values)
+    if isinstance(outline, tuple):
+        return tuple([nest(child, values) for child in outline])
+    return {key: nest(child, values) for key, child in outline.items()}
 
 
 def _outline(space: object) -> Outline:

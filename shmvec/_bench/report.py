@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.machine import usable_cores
 from shmvec._bench import target, tune
 from shmvec._bench.measure import ROUNDS, cores_in_use, measure
@@ -27,7 +28,6 @@ from shmvec._bench.subjects import (
     try_out,
 )
 from shmvec._engine import core as _core
-from shmvec._engine.wire.messages import Doubt
 
 _BUSY_SHARE = 0.25  # of our cores, taken by others
 _BUSY_SPREAD = 0.4

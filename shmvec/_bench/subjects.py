@@ -16,12 +16,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
-from shmvec._base.machine import usable_cores
+from shmvec._base.envs.self_contained import Doubt
+from shmvec._base.machine import split_evenly, usable_cores
 from shmvec._base.trees import Tree
 from shmvec._bench.measure import Run, Subject, serve, timed
 from shmvec._engine.processes.thread_limits import limit_loaded_libraries
-from shmvec._engine.transport.base import split_evenly
-from shmvec._engine.wire.messages import Doubt
 from shmvec._features.check.doubts import doubts_about
 from shmvec._vector.env import AsyncVectorEnv, run_in_envs
 

@@ -1,1 +1,7 @@
-"""Runs envs."""
+"""Runs envs. This is its only door: nothing outside imports what is beneath it."""
+
+from shmvec._engine.pool.options import PoolOptions
+from shmvec._engine.pool.stats import Stats
+from shmvec._engine.transport.ray_options import RayBackend
+
+__all__ = ["PoolOptions", "RayBackend", "Stats"]

@@ -8,15 +8,17 @@ import dataclasses
 import pickle
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+from gymnasium import Env
 
 from shmvec._base.envs import generators
+from shmvec._base.envs.layers import core_of, has_hooks, layers_of
 from shmvec._base.errors import SnapshotError, from_signal_handler
 from shmvec._base.objects import pickling
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import Result, Revive
 from shmvec._engine.worker import activity
-from shmvec._engine.worker.building import core_of, has_hooks, layers_of
 from shmvec._engine.worker.group import Group
 from shmvec._engine.worker.member import LostEpisode, Member
 from shmvec._snapshot import layers, refusal, reseeding, ties
@@ -164,7 +166,7 @@ def _load_one(group: Group, member: Member, part: Part, reader: BlobReader) -> o
     ties.tie(beside.get("ties", []), own, beneath)
     ties.load_generators(beside.get("generators beneath", {}), beneath)
     if beside.get("np_random") is not None:
-        core_of(member.env).np_random = beside["np_random"]
+        cast(Env[Any, Any], core_of(member.env)).np_random = beside["np_random"]
     if beside.get("clock") is not None:
         _move_clocks(own, time.perf_counter() - beside["clock"])
     _load_generators(group, member, part, beside, kept)

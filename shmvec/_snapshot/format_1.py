@@ -8,41 +8,10 @@ import pickle
 from typing import Any, Final
 
 from shmvec._base.errors import SnapshotError
-from shmvec._snapshot import code, names
+from shmvec._snapshot import code, earlier, names
 from shmvec._snapshot.blobs import Blobs
 from shmvec._snapshot.loading import Loading, Unpickler
 
-# Each old name, and the stored name that it has in names.py.
-NAMES: Final = {
-    "shmvec._data.faithful:_array": "array",
-    "shmvec._data.faithful:_writable": "memory",
-    "shmvec._data.faithful:_untyped_storage": "untyped storage",
-    "shmvec._data.faithful:_typed_storage": "typed storage",
-    "shmvec._data.faithful:_new_lock": "lock",
-    "shmvec._data.faithful:_new_cell": "cell",
-    "shmvec._data.faithful:_fill_cell": "fill cell",
-    "shmvec._data.faithful:_new_function": "function by value",
-    "shmvec._data.pickling:set_attributes": "set attributes",
-    "shmvec._data.pickling:_global_generator": "global generator",
-    "shmvec._snapshot.pickler:_find_class": "class",
-    "shmvec._snapshot.layers:_Stays": "stays",
-    "shmvec._group.accessors:set_through_wrappers": "set through wrappers",
-    "shmvec._vector.in_shard:Shard.set_place": "place a shard",
-    "shmvec._vector.in_shard:Shard.set_for_rows": "set in a shard",
-    "shmvec.adapters._game:Game.set_place": "place a game",
-    "shmvec.adapters._game:Game.set_for_rows": "set in a game",
-    "shmvec._vector.batch:Batch": "shmvec.Batch",
-    "shmvec._vector.batch:Transitions": "shmvec.Transitions",
-    "shmvec._collect.rollout:Decision": "shmvec.Decision",
-    "shmvec._collect.rollout:Rollout": "shmvec.Rollout",
-    "shmvec._episodes.passes:EpisodeResult": "shmvec.EpisodeResult",
-    "shmvec._pool.stats:Stats": "shmvec.Stats",
-    "shmvec._errors:ShmvecError": "shmvec.ShmvecError",
-    "shmvec.wrappers._base:BatchWrapper": "shmvec.wrappers.BatchWrapper",
-    "shmvec.wrappers._normalize:NormalizeObservation": "shmvec.wrappers.NormalizeObservation",
-    "shmvec.wrappers._normalize:NormalizeReward": "shmvec.wrappers.NormalizeReward",
-    "shmvec.wrappers._replayable:Replayable": "shmvec.wrappers.Replayable",
-}
 # For each of our classes in names.py: its state by its old attributes, and its old machinery.
 ATTRIBUTES: Final[dict[str, tuple[dict[str, str], str]]] = {
     "shard": ({"over": "_over", "obs": "_obs"}, "*"),
@@ -161,10 +130,10 @@ class _OldUnpickler(Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] != "shmvec":
             return super().find_class(module, name)
-        stored = NAMES.get(f"{module}:{name}")
+        stored = earlier.NAMES.get(f"{module}:{name}")
         if stored == "class":
             return functools.partial(names.named(stored), self.loading)
-        return names.named(stored) if stored else _OldStatistics if name == "Statistics" else _Old
+        return _OldStatistics if name == "Statistics" else names.named(stored) if stored else _Old
 
 
 class _Old:

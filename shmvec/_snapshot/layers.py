@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
+from shmvec._base.envs.layers import has_hooks
 from shmvec._base.errors import SnapshotError, from_signal_handler
 from shmvec._base.objects.faithful import (
     attributes_of,
@@ -32,7 +33,6 @@ from shmvec._base.objects.faithful import (
 from shmvec._base.objects.installed import package_of_class
 from shmvec._base.trees import Array
 from shmvec._engine.worker.awaiting import blocking
-from shmvec._engine.worker.building import has_hooks
 from shmvec._snapshot import classes, code, files, format_1, names, renderers, sets, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.holdings import Holdings

@@ -52,6 +52,7 @@ HELPERS: Final = {
     "view of objects": "shmvec._snapshot.views:_of_objects",
     "set state": "shmvec._snapshot.names:set_own_state",
     "inside": "shmvec._snapshot.views:_inside",
+    "moments": "shmvec._features.normalize.moments:Moments",
     # The calls that are made again on a rebuilt env.
     "set through wrappers": "shmvec._base.envs.accessors:set_through_wrappers",
     "place a shard": "shmvec._vector.in_shard:Shard.set_place",
@@ -82,13 +83,13 @@ CLASSES: Final = {
         _LINKS + "game _agents _rows _mode _observations _actions",
     ),
     "replayable": Own(  # its hooks save its episode
-        "shmvec._snapshot.replayable:Replayable",
+        "shmvec.wrappers:Replayable",
         {},
         "env _unsaved _start _moves _obs _rewards _keeps_world _watch",
     ),
     "wrapper": Own("shmvec._vector.wrapper:Wrapper", {}, "env _mode _obstacle"),
     "batch wrapper": Own(
-        "shmvec._vector.wrapper:BatchWrapper",
+        "shmvec.wrappers:BatchWrapper",
         {
             "next rows": "_tracker._expected",
             "resets due": "_tracker._due",
@@ -97,15 +98,13 @@ CLASSES: Final = {
         "_padded _inner_tree _kept _repeats _everyone _latest",
     ),
     "normalizer": Own("shmvec._features.normalize.wrappers:Normalizer", {}, "_pending"),
-    "normalize observation": Own(
-        "shmvec._features.normalize.wrappers:NormalizeObservation", {}, "_restored_obs"
-    ),
+    "normalize observation": Own("shmvec.wrappers:NormalizeObservation", {}, "_restored_obs"),
     "normalize reward": Own(
-        "shmvec._features.normalize.wrappers:NormalizeReward",
+        "shmvec.wrappers:NormalizeReward",
         {"gamma": "_gamma", "returns": "_returns"},
     ),
     "episode statistics": Own(
-        "shmvec._features.record.episode_statistics:RecordEpisodeStatistics",
+        "shmvec.wrappers:RecordEpisodeStatistics",
         {
             "complete": "_complete",
             "returns": "_returns",
@@ -114,7 +113,7 @@ CLASSES: Final = {
         },
     ),
     "transitions": Own(
-        "shmvec._features.record.transitions:RecordTransitions",
+        "shmvec.wrappers:RecordTransitions",
         {
             "steps": "_steps",
             "observations": "_observations.batches",
@@ -126,7 +125,7 @@ CLASSES: Final = {
         "_before_sending _action_tree _split",
     ),
     "model rollout": Own(
-        "shmvec._features.model.rollout:ModelRollout",
+        "shmvec.wrappers:ModelRollout",
         {
             "model": "_model",
             "reward function": "_reward_fn",
@@ -146,7 +145,7 @@ CLASSES: Final = {
         "_dynamics _tree _split _env_rewards _env_terminates _limits _queue _errors _holds_resets "
         "_own_rewards",
     ),
-    "statistics": Own("shmvec._features.normalize.statistics:Statistics", {"all": "_plain"}),
+    "statistics": Own("shmvec.wrappers:Statistics", {"all": "_plain"}),
     "pending": Own(
         "shmvec._features.normalize.pending:Pending",
         {"leaves": "leaves", "counts": "_counts", "sums": "_sums"},
@@ -161,6 +160,13 @@ def is_ours(code: Any) -> bool:
     """What `shmvec.check` runs does not count, as its snapshots never outlive it."""
     module = f"{getattr(code, '__module__', '')}."
     return module.startswith("shmvec.") and not module.startswith("shmvec._features.check.")
+
+
+def make_public(space: dict[str, Any]) -> None:
+    """Have a public module's classes show, and pickle under, their public names."""
+    for name in space["__all__"]:
+        if isinstance(space[name], type):
+            space[name].__module__ = space["__name__"]
 
 
 @functools.cache

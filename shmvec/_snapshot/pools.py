@@ -8,13 +8,14 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, cast
 
+from shmvec._base.envs.generators import Entropy
 from shmvec._base.errors import SnapshotError
 from shmvec._base.objects import pickling, script
 from shmvec._base.trees import digest_of, walk
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.pool import Pool
 from shmvec._engine.pool.reader import Rows
-from shmvec._engine.wire.messages import Entropy, Revive
+from shmvec._engine.wire.messages import Revive
 from shmvec._engine.worker.building import Description
 from shmvec._snapshot import code, envs
 from shmvec._snapshot.blobs import Blobs

@@ -6,9 +6,9 @@ import types
 from collections.abc import Container
 from typing import Any
 
+from shmvec._base.envs.layers import has_hooks, layers_of
 from shmvec._base.envs.self_contained import doubt_about
 from shmvec._base.errors import SnapshotError
-from shmvec._engine.worker.building import has_hooks, layers_of
 
 HOOKS = (
     "give it the methods save_state() and load_state(state), or, for a single env "

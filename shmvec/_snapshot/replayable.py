@@ -11,11 +11,11 @@ from typing import Any
 import gymnasium
 
 from shmvec._base.envs import generators
+from shmvec._base.envs.layers import layers_of
 from shmvec._base.errors import SnapshotError
 from shmvec._base.objects import script
 from shmvec._base.objects.faithful import attributes_of
 from shmvec._base.trees import digest_of
-from shmvec._engine.worker.building import layers_of
 from shmvec._snapshot import format_1, layers, meddling, reseeding
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry

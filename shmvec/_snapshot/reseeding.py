@@ -14,8 +14,8 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import seeding
 
+from shmvec._base.envs.layers import has_hooks, layers_of
 from shmvec._base.objects.faithful import state_of
-from shmvec._engine.worker.building import has_hooks, layers_of
 from shmvec._snapshot.holdings import walk
 
 _LAZY = gymnasium.Space, gymnasium.Env, gymnasium.vector.VectorEnv  # they make theirs at first use

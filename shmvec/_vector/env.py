@@ -20,17 +20,11 @@ from gymnasium.vector.utils import batch_space
 from shmvec._base import arguments, infos
 from shmvec._base.arguments import EnvIds, Options, Seed
 from shmvec._base.batch import Batch
+from shmvec._base.checks import check_count, check_env_ids, check_timeout, listed
 from shmvec._base.envs import accessors
 from shmvec._base.errors import BusyError, ClosedError, NotInFlightError
 from shmvec._base.trees import Array
-from shmvec._engine.pool.options import (
-    PoolOptions,
-    Threaded,
-    check_count,
-    check_env_ids,
-    check_timeout,
-    listed,
-)
+from shmvec._engine.pool.options import PoolOptions, Threaded
 from shmvec._engine.pool.pool import ActionCheck, Pool, ResetArguments
 from shmvec._engine.pool.reader import Rows
 from shmvec._engine.pool.stats import Stats
@@ -113,7 +107,7 @@ class AsyncVectorEnv(_GymnasiumClass):  # type: ignore[misc]
             self_contained,
         )
         self._pool = Pool(env_fns, options)  # the first attribute, as it says why copying fails
-        self.env_fns = env_fns
+        self.env_fns: Sequence[Callable[[], object]] = env_fns
         self.num_envs = len(self.env_fns)
         self.shared_memory = shared_memory
         self.copy = copy

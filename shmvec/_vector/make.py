@@ -14,9 +14,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, _find_spec, load_env_creator
 
-from shmvec._base.machine import usable_cores
-from shmvec._engine.pool.options import check_count, check_num_envs
-from shmvec._engine.transport.base import split_evenly
+from shmvec._base.checks import check_count, check_num_envs
+from shmvec._base.machine import split_evenly, usable_cores
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.sharded import ShardedVectorEnv
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from shmvec._base.checks import check_count
 from shmvec._base.errors import NotInFlightError
 from shmvec._base.trees import Array
-from shmvec._engine.pool.options import check_count
 from shmvec._engine.pool.pool import Pool
 
 

@@ -19,15 +19,15 @@ from shmvec._base import arguments, infos
 from shmvec._base import leaves as batch_rows
 from shmvec._base.arguments import EnvIds, Options, Seed
 from shmvec._base.batch import Batch
-from shmvec._base.errors import NotInFlightError, blame, lost_envs, name_envs
+from shmvec._base.checks import check_count, check_env_ids, check_timeout, listed
+from shmvec._base.errors import NotInFlightError, add_note, blame, lost_envs, name_envs
 from shmvec._base.trees import Array, Leaf, Tree
-from shmvec._engine.pool.options import Threaded, check_count, check_env_ids, check_timeout, listed
+from shmvec._engine.pool.options import Threaded
 from shmvec._engine.pool.pool import ResetArguments
 from shmvec._engine.pool.reader import Rows
 from shmvec._engine.pool.stats import Stats
 from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._engine.wire.actions import LeafBatches
-from shmvec._engine.wire.failures import add_note
 from shmvec._snapshot import pools
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import in_shard, spaces

@@ -13,6 +13,7 @@ from shmvec._base import arguments
 from shmvec._base import leaves as batch_rows
 from shmvec._base.arguments import EnvIds, Options, Seed
 from shmvec._base.batch import HAS_INACTIVE_ROWS, Batch
+from shmvec._base.checks import check_count
 from shmvec._base.errors import (
     ResetNeededError,
     SnapshotError,
@@ -23,7 +24,6 @@ from shmvec._base.errors import (
 )
 from shmvec._base.leaves import lost_rows
 from shmvec._base.trees import Array, Tree
-from shmvec._engine.pool.options import check_count
 from shmvec._engine.pool.stats import Stats
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import readiness

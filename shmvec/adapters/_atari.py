@@ -10,8 +10,8 @@ from typing import Any, Final
 import gymnasium
 import numpy as np
 
+from shmvec._base.checks import check_count
 from shmvec._base.errors import needing_extra
-from shmvec._engine.pool.options import check_count
 
 NEW_GAME: Final = {"new_game": True}  # reset options; without them a lost life's game goes on
 _FIRE = 1

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from shmvec._engine.pool.options import check_count
+from shmvec._base.checks import check_count
 from shmvec._vector.make import find_spec, make_env
 from shmvec.adapters import _atari
 

@@ -12,8 +12,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from shmvec._base.arguments import as_env_ids, seeds_for
+from shmvec._base.checks import check_count, check_num_envs
 from shmvec._base.errors import NotInFlightError, needing_extra
-from shmvec._engine.pool.options import PoolOptions, check_count, check_num_envs
+from shmvec._engine.pool.options import PoolOptions
 from shmvec._engine.pool.pool import Pool, as_they_are
 from shmvec._engine.pool.reader import Rows
 from shmvec._engine.pool.stats import Stats

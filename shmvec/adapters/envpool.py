@@ -12,17 +12,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._base import arguments, infos
+from shmvec._base.checks import check_count, check_env_ids, check_num_envs
 from shmvec._base.envs import accessors
 from shmvec._base.errors import NotInFlightError
 from shmvec._base.leaves import take_actions
 from shmvec._base.trees import FIXED_SPACES, Tree
-from shmvec._engine.pool.options import (
-    PoolOptions,
-    Threaded,
-    check_count,
-    check_env_ids,
-    check_num_envs,
-)
+from shmvec._engine.pool.options import PoolOptions, Threaded
 from shmvec._engine.pool.pool import Pool
 from shmvec._engine.pool.reader import Rows
 from shmvec._engine.pool.stats import Stats

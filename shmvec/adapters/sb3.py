@@ -17,9 +17,10 @@ from shmvec._base.arguments import (
     options_for_each,
     seeds_for,
 )
+from shmvec._base.checks import check_env_ids
 from shmvec._base.envs import accessors
 from shmvec._base.errors import BusyError, NotInFlightError, needing_extra, still_in_flight
-from shmvec._engine.pool.options import PoolOptions, Threaded, check_env_ids
+from shmvec._engine.pool.options import PoolOptions, Threaded
 from shmvec._engine.pool.pool import Pool
 from shmvec._engine.pool.stats import Stats
 from shmvec._engine.transport.ray_options import RayBackend

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import shmvec
-from shmvec._snapshot import format_1, names
+from shmvec._snapshot import earlier, format_1, names
 from tests.formats import scenarios, stored
 from tests.formats.scenarios import SCENARIOS
 from tests.support import scripts
@@ -88,7 +88,7 @@ def test_no_later_sample_has_a_private_name():
 
 
 def test_every_stored_name_leads_somewhere():
-    for name in (*names.HELPERS, *format_1.NAMES.values()):
+    for name in (*names.HELPERS, *earlier.NAMES.values()):
         assert callable(names.named(name))
     for own in names.CLASSES.values():
         assert isinstance(pkgutil.resolve_name(own.where), type)
@@ -124,7 +124,7 @@ def test_samples_open_after_our_private_code_is_renamed():
     for file in PACKAGE.rglob("*.*"):
         copy = Path("shmvec", renamed(str(file.relative_to(PACKAGE))))
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if file.name == "format_1.py":  # only its imports follow
+        if file.name in ("format_1.py", "earlier.py"):  # only its imports follow
             copy.write_text(re.sub(r"(?m)^from .*", lambda x: renamed(x[0]), file.read_text()))
         elif file.suffix == ".py":
             copy.write_text(renamed(file.read_text()))

@@ -14,7 +14,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import shmvec
-from shmvec._engine.worker.building import layers_of
+from shmvec._base.envs.layers import layers_of
 from tests.support.compare import assert_same
 
 EPISODE_STEPS = 6

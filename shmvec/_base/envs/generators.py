@@ -1,26 +1,32 @@
-"""Give each env of a group its own state of the global `random` and `numpy.random`.
-
-Rule: before an env runs, both generators get that env's state, whether or not it will draw. What is
-swapped is the C body of the two objects, so a draw by any name for them finds it.
-"""
+"""The global generators of `random`, `numpy.random` and torch: seed, save and watch them."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import gc
 import hashlib
 import importlib.util
 import random
 import sys
-from typing import Any
+from types import MethodType
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 
 from shmvec._base.trees import Array
-from shmvec._engine.core import Core
-from shmvec._engine.core.streams import Streams
-from shmvec._engine.wire.messages import Entropy
+
+# The objects behind the two modules' functions.
+PYTHON: Final = cast(random.Random, cast(MethodType, random.seed).__self__)
+NUMPY: Final = cast(np.random.RandomState, cast(MethodType, np.random.rand).__self__)
+
+
+class Entropy(NamedTuple):
+    """What the envs' global generators start from."""
+
+    python: int
+    numpy: int
+    torch: int
+    bit_generator: type[np.random.BitGenerator]
 
 
 def mark_of(generator: object) -> bytes:
@@ -29,9 +35,8 @@ def mark_of(generator: object) -> bytes:
 
 
 def mark_of_globals() -> tuple[object, ...]:
-    python, numpy = random._inst, np.random.mtrand
-    left_over = vars(python)["gauss_next"]
-    return left_over, mark_of(python), mark_of(numpy._rand), mark_of(numpy.get_bit_generator())
+    bits = np.random.mtrand.get_bit_generator()
+    return vars(PYTHON)["gauss_next"], mark_of(PYTHON), mark_of(NUMPY), mark_of(bits)
 
 
 def seed_for(entropy: Entropy, env_id: int, rebuilds: int, with_torch: bool) -> None:
@@ -68,23 +73,12 @@ def load_torch(state: bytes | None) -> None:
         torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def new_streams(core: Core, count: int) -> Streams:
-    """Return the means to swap, with the present state as each of `count` envs' own."""
-    python, numpy = random._inst, np.random.mtrand._rand
-    # numpy's body points to its bit generator and lock, so each copy must own a reference to them.
-    for owned in gc.get_referents(numpy) * (count - 1):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owned))
-    first, second = _body(python, random.Random.__mro__[1]), _body(numpy, type(numpy))
-    stored = np.tile(first, (count, 1)), np.tile(second, (count, 1))
-    return core.Streams((first, second), stored, python, [None] * count)
-
-
 @functools.lru_cache(maxsize=1024)  # which keeps the generator alive
 def _whole_body(generator: object) -> memoryview:
-    return _body(generator, type(generator)).data
+    return body_of(generator, type(generator)).data
 
 
-def _body(generator: object, c_type: type) -> Array:
+def body_of(generator: object, c_type: type) -> Array:
     start = object.__basicsize__
     memory = (ctypes.c_uint8 * (c_type.__basicsize__ - start)).from_address(id(generator) + start)
     return np.frombuffer(memoryview(memory), np.uint8)

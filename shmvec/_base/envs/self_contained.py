@@ -14,7 +14,7 @@ import sys
 import types
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
@@ -22,7 +22,6 @@ from gymnasium.spaces import Space
 from gymnasium.vector import SyncVectorEnv
 
 from shmvec._base.objects import script
-from shmvec._engine.wire.messages import Doubt
 
 # Modules and packages. Each entry has a test that compares it with a process for each env.
 LISTED: Final = (
@@ -48,18 +47,32 @@ LISTED: Final = (
     "pettingzoo.utils.wrappers.order_enforcing",
     "stable_baselines3.common.atari_wrappers",
     "stable_baselines3.common.monitor",
-    "shmvec._features",
-    "shmvec._snapshot.replayable",
-    "shmvec._vector",
+    "shmvec._vector.in_shard",
     "shmvec.adapters._atari",
     "shmvec.adapters._game",
     "shmvec.adapters._in_worker",
+    "shmvec.wrappers",
 )
 # What those are built from.
 _OWN_PACKAGES = {name.partition(".")[0] for name in LISTED} | {"Box2D", "mujoco", "numpy", "pygame"}
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), EnvSpec})  # a spec only describes
 _CONTAINERS = frozenset({list, tuple, dict})
 _ONLY_READ = (*_CONTAINERS, np.ndarray, np.generic, Space, enum.Enum, PurePath)  # by listed code
+
+
+class Doubt(NamedTuple):
+    """Why an env should not share a process."""
+
+    layer: str  # the name of its class, or nothing if the factory is the reason
+    reason: str  # a clause
+    cure: str  # whole sentences
+
+    def as_advice(self, verb: str = "has") -> str:
+        return f"Each env {verb} a process of its own, because {self.in_full()}"
+
+    def in_full(self) -> str:
+        check = " shmvec.check can tell." if self.layer else ""
+        return f"{self.reason}. {self.cure}".rstrip() + check
 
 
 def doubt_about(layers: Sequence[object]) -> Doubt | None:

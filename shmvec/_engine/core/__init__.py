@@ -8,8 +8,9 @@ import os
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
+from shmvec._base.trees import Array, Ids
 from shmvec._engine.core import arrays, stepper, streams, table, wire
-from shmvec._engine.core.arrays import Array, Ids, InfoFormat
+from shmvec._engine.core.arrays import InfoFormat
 
 HOW_TO_SWITCH: Final = {
     True: "The compiled core is in use. SHMVEC_PURE=1 selects its Python twin.",

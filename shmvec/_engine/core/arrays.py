@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-Ids: TypeAlias = "NDArray[np.int64] | None"  # contiguous; None means every env
+from shmvec._base.trees import Array, Ids
 
 _PYTHON_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 _LARGE = 4096  # elements, from which a strided copy is worth some thought

@@ -9,11 +9,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from time import monotonic
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from shmvec._engine.core.arrays import Array, InfoFormat, put, put_info
+from shmvec._base.trees import Array, Outline, nest
+from shmvec._engine.core.arrays import InfoFormat, put, put_info
 from shmvec._engine.core.streams import Streams
 from shmvec._engine.core.words import (
     ENCODING_SHIFT,
@@ -26,8 +27,6 @@ from shmvec._engine.core.words import (
     slot_of,
 )
 
-# A space's structure: None for a leaf, or a dict or tuple of outlines.
-Outline: TypeAlias = "dict[object, Outline] | tuple[Outline, ...] | None"
 _FLAGS = frozenset({bool, np.bool_})
 
 
@@ -275,12 +274,3 @@ def _put_tree(outline: Outline, value: Any, leaves: Iterator[Array], row: int) -
     return all(
         key in items and _put_tree(child, items[key], leaves, row) for key, child in outline.items()
     )
-
-
-def nest(outline: Outline, values: Iterator[object]) -> object:
-    """Give a value for each leaf the structure of an outline."""
-    if outline is None:
-        return next(values)
-    if isinstance(outline, tuple):
-        return tuple([nest(child, values) for child in outline])
-    return {key: nest(child, values) for key, child in outline.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 
-from shmvec._engine.core.arrays import Array
+from shmvec._base.trees import Array
 
 
 class Streams:

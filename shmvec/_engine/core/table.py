@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from shmvec._engine.core.arrays import Array, Ids
+from shmvec._base.trees import Array, Ids
 from shmvec._engine.core.words import FAILED, IDLE, OWED, READY, WHOLE_GROUP
 
 

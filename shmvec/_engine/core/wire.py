@@ -21,7 +21,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from shmvec._engine.core.arrays import Array, Ids
+from shmvec._base.trees import Array, Ids
 from shmvec._engine.core.spinner import Spinner
 from shmvec._engine.core.stepper import Stepper
 from shmvec._engine.core.table import Table

@@ -2,7 +2,7 @@
 
 The two commonest messages are one 64-bit *word*, which needs no pickling:
 
-    | request id: 35 bits | encoding: 4 | hold reset: 1 | slot: 3 | env id: 20 |
+    | request id: 34 bits | report faults: 1 | encoding: 4 | hold reset: 1 | slot: 3 | env id: 20 |
 
 Without the env id it is a *command*. To a worker, the word says to step that env with its action in
 the ring. The same word comes back as a *ticket*, which says that the env's row is in the ring.
@@ -14,7 +14,8 @@ WHOLE_GROUP: Final = (1 << 20) - 1  # in place of an env's id, and the mask for 
 SLOT_SHIFT: Final = 20  # the slot of the ring to write
 HOLD_RESET: Final = 1 << 23  # no same-step autoreset: the caller starts every episode
 ENCODING_SHIFT: Final = 24  # how the actions lie in the ring; see _data/actions.py
-ID_STEP: Final = 1 << 28
+REPORT_FAULTS: Final = 1 << 28  # even in restart mode; only the pool reads it
+ID_STEP: Final = 1 << 29
 LAST_ID: Final = (1 << 63) - ID_STEP
 MESSAGE: Final = 0  # the word of a cell whose content is a pickle
 

@@ -15,6 +15,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.errors import from_signal_handler
 from shmvec._base.objects import pickling, script
 from shmvec._base.objects.array_file import LARGE_BYTES, ArrayFile, Place
@@ -26,7 +27,6 @@ from shmvec._base.objects.faithful import (
     tie_to_other_processes,
 )
 from shmvec._base.objects.survey import Survey, codes_in, names_in
-from shmvec._engine.wire.messages import Doubt
 
 Factory: TypeAlias = Callable[[], Any]
 

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from shmvec._engine.wire.messages import Entropy
+from shmvec._base.envs.generators import Entropy
 
 _UNUSED_BITS = (1 << 31) - 1
 _TORCHS_FIRST_WORD = 3  # of 64 bits, after the seed and the position

@@ -9,11 +9,16 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from shmvec._base.errors import FactoryNotPortableError, ShmvecError, from_signal_handler, lost_envs
+from shmvec._base.errors import (
+    FactoryNotPortableError,
+    ShmvecError,
+    add_note,
+    from_signal_handler,
+    lost_envs,
+)
 from shmvec._engine.inherit import forking
 from shmvec._engine.inherit.inheritance import Start
 from shmvec._engine.inherit.libraries import CannotTellError, LibraryChangedError
-from shmvec._engine.wire.failures import add_note
 
 _log = logging.getLogger("shmvec")
 _Started = TypeVar("_Started")

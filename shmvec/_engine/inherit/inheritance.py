@@ -8,6 +8,7 @@ import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.errors import FactoryNotPortableError
 from shmvec._base.objects import pickling, script
 from shmvec._base.objects.array_file import ArrayFile
@@ -18,7 +19,6 @@ from shmvec._engine.inherit.libraries import Libraries
 from shmvec._engine.inherit.paths import Path
 from shmvec._engine.inherit.surroundings import Surroundings
 from shmvec._engine.inherit.transfer import Transfer
-from shmvec._engine.wire.messages import Doubt
 
 
 class Start(NamedTuple):

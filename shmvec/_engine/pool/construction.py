@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
+from shmvec._base.envs.generators import Entropy
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.objects import pickling
 from shmvec._engine.inherit.fallback import StuckForkError
 from shmvec._engine.pool.history import History
@@ -13,7 +15,7 @@ from shmvec._engine.pool.inbox import Inbox
 from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.transport.base import Transport
 from shmvec._engine.wire.failures import Failure, combine
-from shmvec._engine.wire.messages import NOT_FORKED, Build, Doubt, Entropy, Result
+from shmvec._engine.wire.messages import NOT_FORKED, Build, Result
 from shmvec._engine.worker.building import Description
 
 

@@ -8,12 +8,13 @@ from typing import Any, Final
 
 import numpy as np
 
+from shmvec._base.envs.generators import Entropy
 from shmvec._base.objects import pickling
 from shmvec._base.trees import Array
 from shmvec._engine.core.words import STEPS
 from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.wire import messages
-from shmvec._engine.wire.messages import Entropy, Revival
+from shmvec._engine.wire.messages import Revival
 from shmvec._engine.wire.ring import Ring
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from shmvec._base.errors import StepTimeoutError, WorkerDiedError
+from shmvec._base.trees import Array, Ids
 from shmvec._engine.core import Core
-from shmvec._engine.core.arrays import Array, Ids
 from shmvec._engine.core.words import (
     HOLD_RESET,
     ID_STEP,
@@ -62,7 +62,7 @@ class Ledger:
         self._last_id = 0
 
     def new_id(self) -> int:
-        """Ids begin again after 2**35 requests, by when no reply to an old one is on its way."""
+        """Ids begin again after 2**34 requests, by when no reply to an old one is on its way."""
         self._last_id = self._last_id % LAST_ID + ID_STEP
         return self._last_id
 

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from shmvec._base.checks import check_env_ids, check_timeout, deadline_of
 from shmvec._base.errors import (
     BusyError,
     ClosedError,
@@ -30,8 +31,7 @@ from shmvec._base.errors import (
     name_envs,
     still_in_flight,
 )
-from shmvec._base.trees import Tree
-from shmvec._engine.core.arrays import Array, Ids
+from shmvec._base.trees import Array, Ids, Tree
 from shmvec._engine.core.words import ENCODING_SHIFT, HOLD_RESET, SLOT_SHIFT
 from shmvec._engine.pool import reports, startup
 from shmvec._engine.pool.hangs import HangWatch
@@ -39,7 +39,7 @@ from shmvec._engine.pool.history import History
 from shmvec._engine.pool.ledger import as_ids
 from shmvec._engine.pool.lending import Lender, slot_count
 from shmvec._engine.pool.lifetime import Lifetime
-from shmvec._engine.pool.options import PoolOptions, check_env_ids, check_timeout, deadline_of
+from shmvec._engine.pool.options import PoolOptions
 from shmvec._engine.pool.reader import Reader, Rows
 from shmvec._engine.pool.requests import EnvCall, Splitter, in_order
 from shmvec._engine.pool.sleepers import Sleepers

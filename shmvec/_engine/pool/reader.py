@@ -17,9 +17,8 @@ from shmvec._base.errors import (
     name_envs,
 )
 from shmvec._base.objects import pickling
-from shmvec._base.trees import Array, walk
+from shmvec._base.trees import Array, Ids, walk
 from shmvec._engine.core import Core
-from shmvec._engine.core.arrays import Ids
 from shmvec._engine.pool import info_columns
 from shmvec._engine.pool.lending import Lender
 from shmvec._engine.wire import messages

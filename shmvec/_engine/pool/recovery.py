@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Sequence
 
-from shmvec._base.errors import StepTimeoutError, WorkerDiedError, blame, mark_restarted
+from shmvec._base.errors import StepTimeoutError, WorkerDiedError, add_note, blame, mark_restarted
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.hangs import Hang
 from shmvec._engine.pool.history import MAX_RESTARTS_WITHOUT_PROGRESS, History
 from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.transport.base import Transport
-from shmvec._engine.wire.failures import Failure, add_note
+from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import (
     Abandon,
     Attach,

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from shmvec._base.errors import (
     StepTimeoutError,
     WorkerDiedError,
+    add_note,
     blame,
     lost_envs,
     mark_restarted,
     name_envs,
     was_restarted,
 )
-from shmvec._engine.wire.failures import Failure, add_note, combine
+from shmvec._engine.wire.failures import Failure, combine
 from shmvec._engine.worker import activity
 from shmvec._engine.worker.building import ONE_PER_PROCESS_HINT
 

@@ -10,20 +10,23 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from shmvec._base.checks import check_num_envs
+from shmvec._base.envs.generators import Entropy
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.errors import FactoryNotPortableError, ResourceError, from_signal_handler
-from shmvec._base.machine import usable_cores
+from shmvec._base.machine import split_evenly, usable_cores
 from shmvec._base.objects import pickling
 from shmvec._engine import core as _core
 from shmvec._engine.inherit import fallback
 from shmvec._engine.inherit.entropy import for_new_pool
 from shmvec._engine.inherit.inheritance import Start
 from shmvec._engine.pool.construction import Construction, NotForkedError, Started
-from shmvec._engine.pool.options import PoolOptions, check_num_envs
-from shmvec._engine.transport.base import Threads, Transport, split_evenly
+from shmvec._engine.pool.options import PoolOptions
+from shmvec._engine.transport.base import Threads, Transport
 from shmvec._engine.transport.local import LocalThreadsTransport, LocalTransport
 from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._engine.transport.throttle import Throttle
-from shmvec._engine.wire.messages import Doubt, Entropy, Grace
+from shmvec._engine.wire.messages import Grace
 
 _log = logging.getLogger("shmvec")
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.machine import usable_cores
 from shmvec._base.trees import Array
 from shmvec._engine.core import HOW_TO_SWITCH
 from shmvec._engine.core.words import RESETS, STEPS
 from shmvec._engine.wire import ring
-from shmvec._engine.wire.messages import Doubt
 
 _log = logging.getLogger("shmvec")
 _REVIEW_SECONDS = 0.5

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import abc
-import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
+from shmvec._base.machine import split_evenly
 from shmvec._base.objects.pickling import Known
+from shmvec._base.trees import Ids
 from shmvec._engine.core import Core
-from shmvec._engine.core.arrays import Ids
 from shmvec._engine.core.table import Table
 from shmvec._engine.wire.messages import Grace, Reply, Request, Step
 from shmvec._engine.wire.ring import Buffer
@@ -136,10 +136,3 @@ class Transport(abc.ABC):
     def _set_groups(self, groups: list[range]) -> None:
         self.groups = groups
         self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
-
-
-def split_evenly(num_envs: int, num_workers: int) -> list[range]:
-    """Return consecutive groups whose sizes differ by one at most."""
-    size, larger = divmod(num_envs, num_workers)
-    bounds = [worker * size + min(worker, larger) for worker in range(num_workers + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]

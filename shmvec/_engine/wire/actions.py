@@ -12,8 +12,8 @@ from typing import Any, Final
 import numpy as np
 
 from shmvec._base.objects import pickling
+from shmvec._base.trees import Array, Ids
 from shmvec._engine.core import Core
-from shmvec._engine.core.arrays import Array, Ids
 from shmvec._engine.wire.ring import ACTION_ITEM_BYTES, Ring
 
 # An *encoding* says how a request's actions lie in the ring.

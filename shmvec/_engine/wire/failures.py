@@ -12,8 +12,10 @@ from gymnasium.error import UnregisteredEnv
 from shmvec._base.errors import (
     BadValueError,
     NotPicklableError,
+    RemoteTraceback,
     SharedLoopError,
     SnapshotError,
+    add_note,
     blame,
     from_signal_handler,
 )
@@ -21,10 +23,6 @@ from shmvec._base.objects import pickling
 
 suggest_fork = False  # true in a worker that was started clean only because a fork was unsafe
 _MISSING_SETUP = (LookupError, NameError, AttributeError, ImportError, OSError, UnregisteredEnv)
-
-
-class RemoteTraceback(Exception):  # noqa: N818
-    """The cause of a re-raised exception: its traceback in the worker, as text."""
 
 
 class Failure:
@@ -115,14 +113,6 @@ def combine(failures: Sequence[Failure]) -> Exception:
     for other in others:
         add_note(error, other.as_note())
     return blame(error, [first.env_id, *(other.env_id for other in others)])
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """Add a note to an exception. Python 3.10 prints no notes, so there it joins the cause."""
-    vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), note]
-    cause = error.__cause__
-    if not hasattr(BaseException, "add_note") and isinstance(cause, RemoteTraceback):
-        cause.args = (f"{cause}\n{note}",)
 
 
 def _hint(operation: str, error: Exception) -> str | None:

@@ -7,7 +7,8 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from shmvec._engine.core.arrays import Array, InfoFormat
+from shmvec._base.trees import Array
+from shmvec._engine.core.arrays import InfoFormat
 from shmvec._engine.wire.ring import INFO_ROW_BYTES
 
 MAX_SCHEMAS: Final = 256  # in one group: an env that keeps inventing keys has its infos pickled

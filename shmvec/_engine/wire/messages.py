@@ -12,13 +12,11 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias, get_args
 
-import numpy as np
-
+from shmvec._base.envs.generators import Entropy
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.info_schema import InfoSchema
 from shmvec._engine.wire.ring import Layout
-
-MAX_ENVS: Final = 1_000_000
 
 # A row's extras are what the ring cannot hold, by these keys.
 INFO: Final = "info"  # pickled
@@ -63,15 +61,6 @@ class RunFunction(NamedTuple):
     label: str
 
 
-class Entropy(NamedTuple):
-    """What the envs' global generators start from."""
-
-    python: int
-    numpy: int
-    torch: int
-    bit_generator: type[np.random.BitGenerator]
-
-
 class RunOnGroup(NamedTuple):
     """`function(group, members, arguments, shared)`, which returns a result for each member."""
 
@@ -88,21 +77,6 @@ class Build(NamedTuple):
     factories: Sequence[bytes | None]  # None for one that the worker has already
     entropy: Entropy | None  # for the global generators, unless they are the caller's
     judges: bool = False  # whether to stop at an env that is not known to be self-contained
-
-
-class Doubt(NamedTuple):
-    """Why an env should not share a process. It may end the results of a `Build`."""
-
-    layer: str  # the name of its class, or nothing if the factory is the reason
-    reason: str  # a clause
-    cure: str  # whole sentences
-
-    def as_advice(self, verb: str = "has") -> str:
-        return f"Each env {verb} a process of its own, because {self.in_full()}"
-
-    def in_full(self) -> str:
-        check = " shmvec.check can tell." if self.layer else ""
-        return f"{self.reason}. {self.cure}".rstrip() + check
 
 
 Result: TypeAlias = bytes | Failure | Doubt  # of one env; bytes are a pickle

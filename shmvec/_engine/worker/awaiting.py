@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from shmvec._engine.worker.building import wrapped_by
+from shmvec._base.envs.layers import wrapped_by
 from shmvec._engine.worker.event_loops import EventLoop
 
 _LIBRARIES = ("gymnasium.", "stable_baselines3.")

@@ -10,19 +10,19 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec._base.envs import generators
-from shmvec._base.envs.self_contained import doubt_about
-from shmvec._base.errors import NotPicklableError, ShmvecError
+from shmvec._base.envs.generators import Entropy
+from shmvec._base.envs.layers import core_of, layers_of
+from shmvec._base.envs.self_contained import Doubt, doubt_about
+from shmvec._base.errors import NotPicklableError, ShmvecError, add_note
 from shmvec._base.objects import pickling
 from shmvec._engine.core.stepper import Stepper
 from shmvec._engine.core.streams import Streams
-from shmvec._engine.wire.failures import Failure, add_note
+from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import (
     Abandon,
     Answer,
     Attach,
     Build,
-    Doubt,
-    Entropy,
     Grace,
     Query,
     Reply,
@@ -41,6 +41,7 @@ from shmvec._engine.worker.awaiting import Awaited, refuse_coroutines
 from shmvec._engine.worker.host import Host
 from shmvec._engine.worker.loop import Loop
 from shmvec._engine.worker.member import LostEpisode, Member, Unbuilt
+from shmvec._engine.worker.streams import new_streams
 from shmvec._engine.worker.wait_probe import WaitProbe
 
 _log = logging.getLogger("shmvec")
@@ -70,7 +71,7 @@ class Group:
         self._host = host
         self.is_alone = len(env_ids) == 1 and not self.shares_generators  # in its process
         if len(env_ids) > 1 and not host.is_callers:
-            self._streams = generators.new_streams(host.core, len(env_ids))
+            self._streams = new_streams(host.core, len(env_ids))
 
     def handle(self, request: int | Request) -> Reply:
         """Run one request, or a word, and return its last reply."""
@@ -255,7 +256,7 @@ class Group:
         member.env = member.base_driver = member.driver = Unbuilt(
             ShmvecError(f"env {member.env_id} was closed")
         )
-        self._host.cores.pop(id(building.core_of(env)), None)
+        self._host.cores.pop(id(core_of(env)), None)
         if not isinstance(env, Unbuilt) and hasattr(env, "close"):
             self.enter(member, activity.CLOSE)
             try:
@@ -268,7 +269,7 @@ class Group:
 
 
 def _doubt_about(env: object) -> Doubt | None:
-    layers = building.layers_of(env, beneath_hooks=True)
+    layers = layers_of(env, beneath_hooks=True)
     if getattr(env, "render_mode", None) == "human":
         return Doubt("", 'render_mode="human" needs a window for each', "")
     return doubt_about(layers)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._engine.core import Core
 from shmvec._engine.wire.info_schema import InfoSchema
-from shmvec._engine.wire.messages import Doubt, Reply
+from shmvec._engine.wire.messages import Reply
 from shmvec._engine.wire.ring import Buffer
 from shmvec._engine.worker.awaiting import Tether
 

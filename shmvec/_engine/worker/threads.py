@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shmvec._base.envs import generators
+from shmvec._base.envs.generators import Entropy
 from shmvec._base.errors import StepTimeoutError
 from shmvec._engine.core.words import WHOLE_GROUP
 from shmvec._engine.wire.actions import unpack
@@ -27,7 +28,6 @@ from shmvec._engine.wire.messages import (
     Attach,
     Build,
     Done,
-    Entropy,
     Grace,
     Query,
     Reply,

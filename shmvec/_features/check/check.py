@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from shmvec._base.checks import check_count
 from shmvec._base.errors import is_number
-from shmvec._engine.pool.options import check_count
 from shmvec._features.check import rows
 from shmvec._features.check.player import Factory
 from shmvec._features.check.report import CheckReport, Finding, advice

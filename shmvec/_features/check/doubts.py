@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from shmvec._base.envs.self_contained import doubt_about
+from shmvec._base.envs.layers import layers_of
+from shmvec._base.envs.self_contained import Doubt, doubt_about
 from shmvec._base.objects import script
 from shmvec._base.objects.faithful import is_users_class
 from shmvec._base.objects.survey import Survey, names_in
-from shmvec._engine.wire.messages import Doubt
-from shmvec._engine.worker.building import layers_of
 
 
 def doubts_about(env: object) -> list[Doubt]:

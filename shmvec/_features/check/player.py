@@ -19,8 +19,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._engine.wire.messages import Doubt
-from shmvec._engine.worker.building import layers_of
+from shmvec._base.envs.layers import layers_of
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._features.check import actions, doubts
 from shmvec._features.check.rows import Row, fields_of
 

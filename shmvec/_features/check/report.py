@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shmvec._engine.wire.messages import Doubt
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._features.check.trials import Gain
 
 _WORDS = {True: "yes", False: "NO", None: "could not tell"}

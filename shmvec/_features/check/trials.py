@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.errors import (
     ResourceError,
     SnapshotError,
@@ -25,7 +26,6 @@ from shmvec._base.errors import (
 )
 from shmvec._base.machine import usable_cores
 from shmvec._engine.inherit import entropy
-from shmvec._engine.wire.messages import Doubt
 from shmvec._features.check.player import ROW, Factory, Player
 from shmvec._features.check.rows import Row, are_unlike
 from shmvec._vector.env import AsyncVectorEnv

@@ -14,10 +14,10 @@ from shmvec._base import infos
 from shmvec._base import leaves as batch_rows
 from shmvec._base.arguments import ActionSplitter
 from shmvec._base.batch import HAS_INACTIVE_ROWS
+from shmvec._base.checks import check_count
 from shmvec._base.errors import ResetNeededError, ResourceError, SnapshotError
 from shmvec._base.machine import memory_ceiling
 from shmvec._base.trees import Tree, is_tensor
-from shmvec._engine.pool.options import check_count
 from shmvec._features.collect import in_caller, policies, shared_block
 from shmvec._features.collect import in_workers as workers_way
 from shmvec._features.collect.columns import split

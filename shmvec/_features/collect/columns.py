@@ -11,8 +11,7 @@ import numpy as np
 
 from shmvec._base.errors import BadValueError
 from shmvec._base.leaves import as_numpy
-from shmvec._base.trees import is_tensor
-from shmvec._engine.core.stepper import Outline, nest
+from shmvec._base.trees import Outline, is_tensor, nest
 
 
 class Columns:

@@ -23,6 +23,7 @@ from shmvec._base.objects.survey import Survey, codes_in, names_in
 from shmvec._base.trees import is_tensor
 from shmvec._engine.core import Core
 from shmvec._engine.core.streams import Streams
+from shmvec._engine.worker.streams import new_streams
 
 _CACHED = type(functools.cache(int))
 
@@ -58,7 +59,7 @@ class _PolicyPickler(FaithfulPickler):
         kind = type(obj)
         if kind.__name__ not in ("Generator", "RandomState", "Random") or is_users_class(kind):
             return None
-        if obj is random._inst or obj is np.random.mtrand._rand:
+        if obj is generators.PYTHON or obj is generators.NUMPY:
             return None
         bits = type(obj.bit_generator) if kind is np.random.Generator else None
         return self._generators.setdefault(id(obj), (len(self._generators), kind, bits))
@@ -170,4 +171,4 @@ class _PolicyUnpickler(pickle.Unpickler):
 @functools.cache
 def _second_stream(core: Core) -> Streams:
     """Seat 0 is whichever env held the generators last, and seat 1 the policy."""
-    return generators.new_streams(core, 2)
+    return new_streams(core, 2)

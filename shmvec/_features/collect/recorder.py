@@ -14,8 +14,7 @@ from shmvec._base import leaves as batch_rows
 from shmvec._base.arguments import ActionSplitter
 from shmvec._base.batch import Batch
 from shmvec._base.errors import BadValueError
-from shmvec._base.trees import Array, Tree, is_tensor
-from shmvec._engine.core.stepper import Outline
+from shmvec._base.trees import Array, Outline, Tree, is_tensor
 from shmvec._engine.wire.actions import LeafBatches
 from shmvec._features.collect.columns import Columns, joined, side_by_side, split
 from shmvec._features.collect.rollout import Decision, Rollout

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._base.errors import ShmvecError
-from shmvec._engine.pool.options import check_count
-from shmvec._engine.wire.failures import add_note
+from shmvec._base.checks import check_count
+from shmvec._base.errors import ShmvecError, add_note
 
 
 class Shard:

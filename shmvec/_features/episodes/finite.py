@@ -18,6 +18,7 @@ from shmvec._base import arguments
 from shmvec._base import leaves as batch_rows
 from shmvec._base.arguments import EnvIds, Seed
 from shmvec._base.batch import HAS_INACTIVE_ROWS, Batch
+from shmvec._base.checks import check_count, check_env_ids, check_timeout, deadline_of
 from shmvec._base.errors import (
     BadValueError,
     ReentryError,
@@ -28,7 +29,6 @@ from shmvec._base.errors import (
     was_restarted,
 )
 from shmvec._base.trees import Array, Tree
-from shmvec._engine.pool.options import check_count, check_env_ids, check_timeout, deadline_of
 from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.dataset import Shard
 from shmvec._features.episodes.passes import NO_SAMPLE, Episode, EpisodeResult, Key, Pass

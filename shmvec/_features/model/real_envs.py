@@ -10,9 +10,9 @@ import gymnasium
 import numpy as np
 
 from shmvec._base import leaves as batch_rows
+from shmvec._base.envs.layers import wrapped_by
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Array, Tree
-from shmvec._engine.worker.building import wrapped_by
 from shmvec._vector.env import AsyncVectorEnv, run_in_envs
 
 _LIMIT = "_max_episode_steps"

@@ -14,6 +14,7 @@ from shmvec._base import arguments
 from shmvec._base import leaves as batch_rows
 from shmvec._base.arguments import EnvIds, Seed
 from shmvec._base.batch import Batch
+from shmvec._base.checks import check_count, check_env_ids, check_timeout
 from shmvec._base.errors import (
     BadValueError,
     NotInFlightError,
@@ -22,7 +23,6 @@ from shmvec._base.errors import (
     still_in_flight,
 )
 from shmvec._base.trees import Array, checked
-from shmvec._engine.pool.options import check_count, check_env_ids, check_timeout
 from shmvec._engine.wire.actions import LeafBatches
 from shmvec._features.model.dynamics import Dynamics, add_non_finite, column
 from shmvec._features.model.real_envs import RealEnvs

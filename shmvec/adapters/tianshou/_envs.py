@@ -12,9 +12,10 @@ from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
 from shmvec._base.arguments import as_env_ids, seeds_for
+from shmvec._base.checks import check_env_ids
 from shmvec._base.errors import NotInFlightError, ShmvecError
 from shmvec._base.trees import Array
-from shmvec._engine.pool.options import PoolOptions, Threaded, check_env_ids
+from shmvec._engine.pool.options import PoolOptions, Threaded
 from shmvec._engine.pool.pool import Pool, as_they_are
 from shmvec._engine.pool.reader import Rows
 from shmvec._engine.pool.stats import Stats

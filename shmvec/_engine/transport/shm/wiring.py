@@ -13,11 +13,11 @@ import numpy as np
 import posix_ipc
 
 from shmvec._base import machine
+from shmvec._base.machine import split_evenly
+from shmvec._base.trees import Array
 from shmvec._engine.core import Core
-from shmvec._engine.core.arrays import Array
 from shmvec._engine.core.wire import line_words
 from shmvec._engine.core.words import CLOSING, PULSE, TALLY_WORDS
-from shmvec._engine.transport.base import split_evenly
 from shmvec._engine.transport.shm import system
 from shmvec._engine.transport.shm.channel import Mailbox, mailbox_bytes
 from shmvec._engine.transport.shm.system import Doorbell, Features

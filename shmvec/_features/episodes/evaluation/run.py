@@ -16,11 +16,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from shmvec._base import leaves as batch_rows
 from shmvec._base.arguments import ActionSplitter
 from shmvec._base.batch import Batch
-from shmvec._base.errors import ShmvecError
+from shmvec._base.checks import check_count
+from shmvec._base.errors import ShmvecError, add_note
 from shmvec._base.trees import Array, Tree
-from shmvec._engine.pool.options import check_count
 from shmvec._engine.pool.pool import Pool
-from shmvec._engine.wire.failures import add_note
 from shmvec._features.episodes.evaluation.book import Book
 from shmvec._features.episodes.evaluation.digests import CheckedPass
 from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps
