@@ -24,10 +24,10 @@ def checkout(version):
     subprocess.run(
         ["tar", "-x", "-C", folder, *unwanted], input=subprocess.check_output(command), check=True
     )
-    if (folder / "shmvec/_engine/core/compiled.c").exists():
+    if (folder / "shmvec/_core/compiled.c").exists():
         build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
         subprocess.run(build, cwd=folder, check=True)
-        assert list(folder.glob("shmvec/_engine/core/*.so"))
+        assert list(folder.glob("shmvec/_core/*.so"))
     return str(folder)
 
 
@@ -59,6 +59,13 @@ def by_halves(name):
 @pytest.mark.parametrize("name", ["cartpole-64", "cheetah-16", "pong-8"])
 def test_listed_envs_keep_their_speed(name, race):
     assert against(race, "0.3.0", WORKLOADS[name], rounds=41) >= 0.97
+
+
+@pytest.mark.parametrize("way", ["lock-step", "first-k"])
+@pytest.mark.parametrize("name", ["cartpole-8", "cartpole-64", "cheetah-16"])
+def test_the_door_costs_nothing(name, way, race):
+    workload = WORKLOADS[name] if way == "lock-step" else by_halves(name)
+    assert against(race, "0.3.0", workload, rounds=41) >= 0.97
 
 
 @pytest.mark.parametrize(
