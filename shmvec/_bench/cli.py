@@ -10,12 +10,11 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import shmvec
 from shmvec._bench import report, target
 from shmvec._bench.subjects import Workload
-from shmvec._engine.pool.options import PoolOptions
+from shmvec._engine import PoolOptions
 
 _FAILED, _BAD_INPUT, _COULD_NOT_TELL, _INTERRUPTED = 1, 2, 3, 130
 _STDOUT, _STDERR = 1, 2
@@ -117,7 +116,7 @@ def _common_arguments() -> argparse.ArgumentParser:
     return parser
 
 
-def _keyword(text: str) -> tuple[str, Any]:
+def _keyword(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not (equals and name.isidentifier()):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")

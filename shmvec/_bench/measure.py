@@ -17,10 +17,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 
+from shmvec._base.envs.registry import export_registrations, install_registrations
 from shmvec._base.objects import pickling
-from shmvec._engine.inherit.registry import export_registrations, install_registrations
 
 ROUNDS: Final = 11
 TURN_SECONDS: Final = 0.2
@@ -160,14 +160,14 @@ class _Host:
 
 
 def _host(descriptor: int) -> None:
-    connection: Any = Connection(descriptor)
+    connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     registrations, pickled = connection.recv()
     install_registrations(registrations)
     serve(lambda: pickling.loads(pickled)(), connection)
 
 
-def serve(subject: Subject, connection: Any) -> None:
+def serve(subject: Subject, connection: Connection) -> None:
     """Answer each number of seconds with a rate, or once with the text of an error, until None."""
     try:
         with contextlib.contextmanager(subject)() as run:

@@ -15,19 +15,10 @@ from rich.table import Table
 
 from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.machine import usable_cores
-from shmvec._bench import target, tune
-from shmvec._bench.measure import ROUNDS, cores_in_use, measure
-from shmvec._bench.subjects import (
-    FIRST_K,
-    LIMIT,
-    SHMVEC,
-    Trial,
-    Workload,
-    shmvec_subject,
-    standard_subjects,
-    try_out,
-)
-from shmvec._engine import core as _core
+from shmvec._bench import subjects, target, tune
+from shmvec._bench.measure import ROUNDS, Subject, cores_in_use, measure
+from shmvec._bench.subjects import FIRST_K, LIMIT, SHMVEC, Workload, shmvec_subject
+from shmvec._engine import HOW_TO_SWITCH
 
 _BUSY_SHARE = 0.25  # of our cores, taken by others
 _BUSY_SPREAD = 0.4
@@ -35,7 +26,7 @@ _BUSY_SPREAD = 0.4
 
 def gather(workload: Workload, found: target.Target, tunes: bool) -> dict[str, Any]:
     taken = cores_in_use()
-    trial = try_out(dataclasses.replace(workload, num_workers=None) if tunes else workload)
+    trial = subjects.try_out(workload.factories, None if tunes else workload.num_workers)
     figures = _tune(workload, found, trial) if tunes else _compare(workload)
     spare = (os.cpu_count() or 1) - usable_cores()
     crowded = max(taken, cores_in_use()) > spare + _BUSY_SHARE * usable_cores()
@@ -47,14 +38,14 @@ def gather(workload: Workload, found: target.Target, tunes: bool) -> dict[str, A
         "too_busy": crowded or figures.get("spread", 0) > _BUSY_SPREAD,
         "verdict": trial.verdict,
         "not_known": [doubt._asdict() for doubt in trial.doubts],
-        "compiled": _core.choose().compiled,
+        "compiled": trial.compiled,
     }
 
 
 def show(report: dict[str, Any], tunes: bool) -> None:
     if report["too_busy"]:
         print("The machine was too busy to trust these figures. Measure again when it is idle.")
-    print(_core.HOW_TO_SWITCH[report["compiled"]])
+    print(HOW_TO_SWITCH[report["compiled"]])
     (_print_tuning if tunes else _print_comparison)(report)
 
 
@@ -71,12 +62,12 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
 
 
 def _compare(workload: Workload) -> dict[str, Any]:
-    subjects = standard_subjects(workload)
+    standard = subjects.standard_subjects(workload)
     halves = dataclasses.replace(workload, k=max(workload.num_envs // 2, 1))
-    first_k = functools.partial(shmvec_subject, halves)
-    subjects = {SHMVEC: subjects[SHMVEC], FIRST_K: first_k, **subjects}
-    with _progress(len(subjects) * (ROUNDS + 1)) as advance:
-        result = measure(subjects, on_turn=advance, essential=SHMVEC)
+    first_k: Subject = functools.partial(shmvec_subject, halves)
+    entrants = {SHMVEC: standard[SHMVEC], FIRST_K: first_k, **standard}
+    with _progress(len(entrants) * (ROUNDS + 1)) as advance:
+        result = measure(entrants, on_turn=advance, essential=SHMVEC)
     return {
         "results": {
             name: {
@@ -92,7 +83,7 @@ def _compare(workload: Workload) -> dict[str, Any]:
     }
 
 
-def _tune(workload: Workload, found: target.Target, trial: Trial) -> dict[str, Any]:
+def _tune(workload: Workload, found: target.Target, trial: subjects.Trial) -> dict[str, Any]:
     default = tune.Setting(trial.num_workers, None)
     with _progress(tune.turns(workload)) as advance:
         best, best_apart, ratios = tune.tune(workload, default, advance)

@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
@@ -18,9 +18,9 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.machine import split_evenly, usable_cores
-from shmvec._base.trees import Tree
+from shmvec._base.thread_limits import limit_loaded_libraries
+from shmvec._base.trees import Array, Tree
 from shmvec._bench.measure import Run, Subject, serve, timed
-from shmvec._engine.processes.thread_limits import limit_loaded_libraries
 from shmvec._features.check.doubts import doubts_about
 from shmvec._vector.env import AsyncVectorEnv, run_in_envs
 
@@ -30,19 +30,20 @@ GYM_ASYNC: Final = "gymnasium.AsyncVectorEnv"
 GYM_SYNC: Final = "gymnasium.SyncVectorEnv"
 LIMIT: Final = "limit"
 
+_Actions = TypeVar("_Actions")
 _ACTION_BATCHES = 61  # sampled beforehand; a prime, so that it falls out of step with episodes
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    factory: Callable[[], Any]
+    factory: Callable[[], gymnasium.Env[Any, Any]]
     num_envs: int
     num_workers: int | None = None
     k: int | None = None  # for subjects that have a first-k mode
     threaded: bool = False
 
     @property
-    def factories(self) -> list[Callable[[], Any]]:
+    def factories(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
         return [self.factory] * self.num_envs
 
 
@@ -51,16 +52,16 @@ def standard_subjects(workload: Workload) -> dict[str, Subject]:
     return {name: functools.partial(subject, workload) for name, subject in subjects.items()}
 
 
-def random_actions(space: Any, count: int) -> Iterator[Any]:
+def random_actions(space: gymnasium.Space[_Actions], count: int) -> Iterator[_Actions]:
     """Return an endless supply of batches of `count` actions."""
     batched = batch_space(space, count)
     batched.seed(0)
     return itertools.cycle([batched.sample() for _ in range(_ACTION_BATCHES)])
 
 
-def holding(step: Callable[[Any], Any], actions: Iterator[Any], count: int) -> Run:
+def holding(step: Callable[[_Actions], object], actions: Iterator[_Actions], count: int) -> Run:
     """Time `step`, holding each result while asking for the next, as a trainer does."""
-    held = [None]
+    held: list[object] = [None]
 
     def step_once() -> int:
         held[0] = step(next(actions))
@@ -69,16 +70,15 @@ def holding(step: Callable[[Any], Any], actions: Iterator[Any], count: int) -> R
     return timed(step_once)
 
 
-def lock_step(envs: Any) -> Iterator[Run]:
+def lock_step(envs: gymnasium.vector.VectorEnv[Any, Any, Any]) -> Iterator[Run]:
     with contextlib.closing(envs):
         envs.reset(seed=0)
-        yield holding(
-            envs.step, random_actions(envs.single_action_space, envs.num_envs), envs.num_envs
-        )
+        actions = random_actions(envs.single_action_space, envs.num_envs)
+        yield holding(envs.step, actions, envs.num_envs)
 
 
-def first_k(envs: Any, k: int) -> Iterator[Run]:
-    def step(actions: Any) -> Any:
+def first_k(envs: AsyncVectorEnv, k: int) -> Iterator[Run]:
+    def step(actions: object) -> object:
         batch = envs.recv(k)
         envs.send(actions, batch.env_ids)
         return batch
@@ -96,29 +96,31 @@ def first_k(envs: Any, k: int) -> Iterator[Run]:
         yield run
 
 
-def shmvec_subject(workload: Workload, **options: Any) -> Iterator[Run]:
-    options = {"num_workers": workload.num_workers, "threaded": workload.threaded} | options
-    envs = AsyncVectorEnv(workload.factories, **options)
+def shmvec_subject(workload: Workload, **options: object) -> Iterator[Run]:
+    chosen: dict[str, Any] = {"num_workers": workload.num_workers, "threaded": workload.threaded}
+    chosen.update(options)
+    envs = AsyncVectorEnv(workload.factories, **chosen)
     return lock_step(envs) if workload.k is None else first_k(envs, workload.k)
 
 
 class Trial(NamedTuple):
     num_workers: int
-    verdict: str  # of `stats`
+    verdict: str  # of `stats`, as is the next
+    compiled: bool
     doubts: list[Doubt]  # of the layers that are not known to be self-contained
 
 
-def try_out(workload: Workload) -> Trial:
+def try_out(factories: list[Callable[[], gymnasium.Env[Any, Any]]], workers: int | None) -> Trial:
     """Return what a pool says of itself after a second of lock-step."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the verdict says it all
-        envs = AsyncVectorEnv(workload.factories, num_workers=workload.num_workers)
+        envs = AsyncVectorEnv(factories, num_workers=workers)
         with contextlib.contextmanager(lock_step)(envs) as run:
             envs.stats(reset=True)
             run(1.0)
-            verdict = envs.stats().verdict
+            stats = envs.stats()
             (doubts,) = run_in_envs(envs, doubts_about, [0], [()], "a look at its layers")
-            return Trial(envs.num_workers, verdict, doubts)
+            return Trial(envs.num_workers, stats.verdict, stats.compiled, doubts)
 
 
 def gym_async(workload: Workload) -> Iterator[Run]:
@@ -180,7 +182,7 @@ def at_once(subjects: list[Subject]) -> Iterator[Run]:
         process.join()
 
 
-def _bare_loop(factory: Callable[[], Any], group: range) -> Iterator[Run]:
+def _bare_loop(factory: Callable[[], gymnasium.Env[Any, Any]], group: range) -> Iterator[Run]:
     limit_loaded_libraries()
     envs = [factory() for _ in group]
     for seed, env in zip(group, envs, strict=True):
@@ -214,13 +216,13 @@ class _NestedStore:
             None if leaf.dtype is None else np.zeros(leaf.shape, leaf.dtype) for leaf in tree.leaves
         ]
 
-    def __setitem__(self, _: Any, obs: Any) -> None:
+    def __setitem__(self, _: object, obs: object) -> None:
         for place, value in zip(self._places, self._tree.flatten(obs, "observation"), strict=True):
             if place is not None:
                 place[...] = value
 
 
-def _store(tree: Tree) -> Any:
+def _store(tree: Tree) -> Array | _NestedStore:
     if tree.is_leaf and tree.leaves[0].dtype is not None:
         return np.zeros(tree.leaves[0].shape, tree.leaves[0].dtype)
     return _NestedStore(tree)

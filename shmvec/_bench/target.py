@@ -9,17 +9,17 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gymnasium.error import UnregisteredEnv
+import gymnasium
 
 from shmvec._vector.make import find_spec, make_env
 
 
 class Target(NamedTuple):
-    factory: Callable[[], Any]
+    factory: Callable[[], gymnasium.Env[Any, Any]]
     opening: str  # of the call that makes a vector env of it, with NUM_ENVS for the env count
 
 
-def resolve(name: str, kwargs: dict[str, Any]) -> Target:
+def resolve(name: str, kwargs: dict[str, object]) -> Target:
     """Take an id, `module:id` or `module:factory`. Modules may lie in the working folder."""
     listed = "".join(f", {key}={value!r}" for key, value in kwargs.items())
     module_name, _, attribute = name.rpartition(":")
@@ -37,7 +37,7 @@ def resolve(name: str, kwargs: dict[str, Any]) -> Target:
             return Target(functools.partial(factory, **kwargs), opening)
     try:
         spec = find_spec(name)
-    except UnregisteredEnv as error:
+    except gymnasium.error.UnregisteredEnv as error:
         if module_name:
             raise
         hint = f"If a package registers it, name that too, as in package:{name}"

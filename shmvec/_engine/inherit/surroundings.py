@@ -9,14 +9,14 @@ import types
 import warnings
 from typing import Any
 
-from shmvec._base.objects import script
-from shmvec._base.objects.pickling import Known
-from shmvec._engine.inherit.registry import (
+from shmvec._base.envs.registry import (
     Registrations,
     export_registrations,
     install_registrations,
     quieten,
 )
+from shmvec._base.objects import script
+from shmvec._base.objects.pickling import Known
 from shmvec._engine.inherit.settings import install_settings, read_settings
 from shmvec._engine.wire import failures
 

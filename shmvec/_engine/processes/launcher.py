@@ -21,13 +21,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from shmvec._base.objects.pickling import Known
+from shmvec._base.thread_limits import limit_loaded_libraries, thread_limits
 from shmvec._engine.inherit import forking
 from shmvec._engine.inherit.captures import Factory
 from shmvec._engine.inherit.inheritance import Inheritance, Start
 from shmvec._engine.processes import own, signals, template
 from shmvec._engine.processes.children import NUDGE_SECONDS, TERMINATE_SECONDS
 from shmvec._engine.processes.relay import Relay, Routes
-from shmvec._engine.processes.thread_limits import limit_loaded_libraries, thread_limits
 from shmvec._engine.transport.base import Threads
 from shmvec._engine.transport.shm import system
 from shmvec._engine.transport.shm.wiring import Wiring

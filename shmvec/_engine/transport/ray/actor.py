@@ -15,8 +15,8 @@ import time
 from concurrent.futures.thread import _threads_queues
 from typing import Any
 
+from shmvec._base.envs.registry import install_registrations
 from shmvec._engine.core import Core
-from shmvec._engine.inherit.registry import install_registrations
 from shmvec._engine.transport.ray.cluster import internal_kv, ray  # type: ignore[attr-defined]
 from shmvec._engine.wire.messages import Grace, Reply
 from shmvec._engine.worker import activity, progress

@@ -17,12 +17,12 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
+from shmvec._base.envs.registry import export_registrations
 from shmvec._base.errors import ClosedError, ResourceError
 from shmvec._base.machine import split_evenly
 from shmvec._base.objects import pickling, script
 from shmvec._engine.core import Core
 from shmvec._engine.core.table import Table
-from shmvec._engine.inherit.registry import export_registrations
 from shmvec._engine.transport.base import CutOff, Events, Threads, Transport
 from shmvec._engine.transport.ray import cluster
 from shmvec._engine.transport.ray.actor import GroupActor, family_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
 
 _GENERAL = "OMP_NUM_THREADS"  # the other libraries fall back on it
 _SPECIFIC = (
@@ -14,7 +14,7 @@ _SPECIFIC = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
-_limited_openmps: list[Any] = []
+_openmp_setters: list[Callable[[int], object]] = []  # of the libraries that have been limited
 
 
 def thread_limits() -> dict[str, str]:
@@ -29,21 +29,18 @@ def limit_loaded_libraries() -> None:
     limits = thread_limits()
     os.environ.update(limits)
     if _GENERAL in limits:
+        import threadpoolctl
+
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(1)
-        for library in _libraries():
+        for library in threadpoolctl.ThreadpoolController().lib_controllers:
             if f"{library.internal_api.upper()}_NUM_THREADS" in {*limits, "OPENMP_NUM_THREADS"}:
                 library.set_num_threads(1)
-                _limited_openmps.extend([library] * (library.user_api == "openmp"))
+                if library.user_api == "openmp":
+                    _openmp_setters.append(library.set_num_threads)
 
 
 def limit_this_thread() -> None:
     """OpenMP keeps its limit for each thread, and a new one starts from the process's first."""
-    for library in _limited_openmps:
-        library.set_num_threads(1)
-
-
-def _libraries() -> list[Any]:
-    import threadpoolctl
-
-    return list(threadpoolctl.ThreadpoolController().lib_controllers)
+    for set_num_threads in _openmp_setters:
+        set_num_threads(1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import traceback
 import warnings
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import gymnasium
 from gymnasium.envs import registration
@@ -15,7 +15,7 @@ from shmvec._base.errors import FactoryNotPortableError
 from shmvec._base.objects import pickling, script
 
 # By env id: the fields that Gymnasium reads when it searches, and the pickled spec or why not.
-Registrations: TypeAlias = "dict[str, tuple[dict[str, Any], bytes | str]]"
+Registrations: TypeAlias = "dict[str, tuple[dict[str, object], bytes | str]]"
 
 _SEARCH_FIELDS = ("id", "namespace", "name", "version")
 
@@ -72,7 +72,7 @@ class _Registry(dict[str, EnvSpec]):
 class _LazySpec(EnvSpec):
     """Turns into the real spec on first use: unpickling one may import a large package."""
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         fields = object.__getattribute__(self, "__dict__")
         if name in _SEARCH_FIELDS:
             return fields[name]
