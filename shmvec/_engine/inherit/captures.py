@@ -12,8 +12,8 @@ import io
 import math
 import pickle
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import cast
 
 from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.errors import from_signal_handler
@@ -27,8 +27,7 @@ from shmvec._base.objects.faithful import (
     tie_to_other_processes,
 )
 from shmvec._base.objects.survey import Survey, codes_in, names_in
-
-Factory: TypeAlias = Callable[[], Any]
+from shmvec._engine.worker.building import Factory
 
 _ATOMS = frozenset({int, float, bool, type(None), str, bytes})
 _CONTAINERS = (list, set, dict)
@@ -54,12 +53,14 @@ class Captures:
         self._numbers: dict[int, int] = {}
         self._packed: dict[int, bytes] = {}  # by the factory's `id`
         self._originals: list[object] = []  # so that no other object gets their `id`
-        self.array_room = _MOST_ARRAY_BYTES if may_regroup else math.inf
+        self._places: dict[tuple[int, int], tuple[Place, Memory]] = {}  # by address and size
+        self._array_room = _MOST_ARRAY_BYTES if may_regroup else math.inf
         self._budget = (
             _WORTH_A_PROCESS_BYTES if may_regroup else _MOST_BYTES // max(len(sharing), 1)
         )
         if distinct := {id(factories[env_id]): factories[env_id] for env_id in sharing}:
             self._pack_all(distinct, may_regroup)
+            self._places.clear()
 
     def factory(self, env_id: int, copied: bool) -> Factory:
         factory = self._factories[env_id]
@@ -83,17 +84,27 @@ class Captures:
             self._kept.append(copy.copy(obj) if as_it_is_now else obj)
         return self._numbers[id(obj)]
 
+    def place(self, memory: Memory) -> Place | None:
+        content = memory.content
+        if len(content) < LARGE_BYTES:
+            return None
+        if (key := (content.ctypes.data, len(content))) not in self._places:
+            self._array_room -= len(content)
+            if len(content) > _MOST_ARRAY_BYTES or self._array_room < 0:
+                raise pickling.TooLargeError
+            self._places[key] = self._arrays.place(content), memory  # held, to keep its address
+        return self._places[key][0]
+
     def note_obstacle(self, problem: str) -> None:
         self.obstacle = self.obstacle or Doubt("", f"what a factory captures {problem}", "")
 
     def _pack_all(self, factories: dict[int, Factory], may_regroup: bool) -> None:
         staying, private = set(script.module_objects()), _ScriptCaptures(list(factories.values()))
         staying.update(private.staying)
-        places: dict[tuple[int, int], tuple[Place, Memory]] = {}
         for key, factory in factories.items():
             file = pickling.LimitedFile(self._budget)
             try:
-                copier = _Copier(file, self, self._arrays, places, staying, private)
+                copier = _Copier(file, self, staying, private)
                 self._packed[key] = pickling.dump_with(copier, file, factory)
             except pickling.TooLargeError:
                 self.note_obstacle("is too large to copy for each env")
@@ -129,7 +140,7 @@ class _ScriptCaptures:
         ):
             self.functions = set()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """It unpickles as the globals of one env's copies of those functions."""
         return _copy_of_globals, (), self.values, None, None, _update
 
@@ -157,36 +168,29 @@ def _itself(obj: object) -> object:
 
 class _Copier(FaithfulPickler):
     def __init__(
-        self,
-        file: io.BytesIO,
-        captures: Captures,
-        arrays: ArrayFile,
-        places: dict[tuple[int, int], tuple[Place, Memory]],
-        staying: set[int],
-        private: _ScriptCaptures,
+        self, file: io.BytesIO, captures: Captures, staying: set[int], private: _ScriptCaptures
     ) -> None:
         super().__init__(file)
-        self._captures, self._arrays, self._places = captures, arrays, places
-        self._staying, self._private = staying, private
+        self._captures, self._staying, self._private = captures, staying, private
 
-    def persistent_id(self, obj: Any) -> Place | int | None:
+    def persistent_id(self, obj: object) -> Place | int | None:
         """A number stands for an object that is kept, and its complement for a shallow copy."""
         kind, keep = type(obj), self._captures.keep
         if kind in _ATOMS:
-            return keep(obj) if kind in (str, bytes) and len(obj) > 200 else None
-        if kind is _Same:
+            return keep(obj) if isinstance(obj, (str, bytes)) and len(obj) > 200 else None
+        if type(obj) is _Same:
             return keep(obj.obj)
-        if kind is Memory:
-            return self._place(obj)
+        if type(obj) is Memory:
+            return self._captures.place(obj)
         if self._stays(obj):
             return keep(obj)
-        if kind in _CONTAINERS and len(obj) > 1000:
-            items = (*obj, *obj.values()) if kind is dict else obj
+        if kind in _CONTAINERS and len(held := cast("Collection[object]", obj)) > 1000:
+            items = (*held, *held.values()) if type(held) is dict else held
             if _ATOMS.issuperset(map(type, items)):  # the first env may get the original
                 return ~keep(obj, as_it_is_now=True)
         return None
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if type(obj) is types.FunctionType:
             is_private = obj in self._private.functions
             return reduce_function(obj, self._private if is_private else _Same(obj.__globals__))
@@ -205,9 +209,9 @@ class _Copier(FaithfulPickler):
         """A fork would ignore them too. A library's are trusted, as it may have C state."""
         return super().ignores_hooks(kind) or is_users_class(kind)
 
-    def _stays(self, obj: Any) -> bool:
+    def _stays(self, obj: object) -> bool:
         kind = type(obj)
-        if kind is types.FunctionType:
+        if type(obj) is types.FunctionType:
             captures = obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__
             is_local = "<" in obj.__qualname__ and id(obj) not in self._staying
             is_local |= obj in self._private.unpinned
@@ -217,14 +221,3 @@ class _Copier(FaithfulPickler):
         is_file = issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
         is_handle = is_file or str(kind.__module__).partition(".")[0] in _HANDLES
         return is_handle or tie_to_other_processes(obj) is not None
-
-    def _place(self, memory: Memory) -> Place | None:
-        content = memory.content
-        if len(content) < LARGE_BYTES:
-            return None
-        if (key := (content.ctypes.data, len(content))) not in self._places:
-            self._captures.array_room -= len(content)
-            if len(content) > _MOST_ARRAY_BYTES or self._captures.array_room < 0:
-                raise pickling.TooLargeError
-            self._places[key] = self._arrays.place(content), memory  # held, to keep its address
-        return self._places[key][0]

@@ -17,14 +17,20 @@ class Contents(NamedTuple):
     value: tuple[object, ...] = ()  # of a context variable, if it has one
     cells: tuple[tuple[int, object], ...] = ()  # a function's, by position
 
-    def put_into(self, owner: object) -> None:
-        for name, each in self.attributes.items() if owner is not MISSING else ():
-            setattr(owner, name, each)
-        if isinstance(owner, contextvars.ContextVar) and self.value:
-            owner.set(*self.value)
-        if isinstance(owner, types.FunctionType) and owner.__closure__:
-            for at, each in self.cells:
-                owner.__closure__[at].cell_contents = each
+
+def put(path: Path, value: object) -> None:
+    """Make this process's data what `value_or_contents` gave in another."""
+    if type(value) is not Contents:
+        if (owner := path.owner()) is not MISSING:
+            setattr(owner, path.names[-1], value)
+    elif (own := path.value()) is not MISSING:
+        for name, each in value.attributes.items():
+            setattr(own, name, each)
+        if isinstance(own, contextvars.ContextVar) and value.value:
+            own.set(*value.value)
+        if isinstance(own, types.FunctionType) and own.__closure__:
+            for at, each in value.cells:
+                own.__closure__[at].cell_contents = each
 
 
 def value_or_contents(path: Path) -> object:
@@ -41,8 +47,9 @@ def value_or_contents(path: Path) -> object:
 def of_own_function(path: Path) -> Contents | None:
     """Return what a function of the user's holds, if it has attributes or a closure."""
     value = path.value()
-    is_own = type(value) is types.FunctionType and is_users_code(value) and _is_at_home(value, path)
-    return _of_function(value) if is_own and (value.__closure__ or vars(value)) else None
+    if type(value) is not types.FunctionType or not (value.__closure__ or vars(value)):
+        return None
+    return _of_function(value) if is_users_code(value) and _is_at_home(value, path) else None
 
 
 def _of_function(value: types.FunctionType) -> Contents:

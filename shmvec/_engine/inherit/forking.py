@@ -40,7 +40,8 @@ def hazard() -> str | None:
     if sys.platform != "linux":
         return UNSAFE_HERE
     harmless = [x for x in threading.enumerate() if type(x).__module__ in _HARMLESS_CLASSES]
-    if sys._current_frames().keys() - {threading.get_ident(), *(x.ident for x in harmless)}:
+    running = sys._current_frames().keys()
+    if running - {threading.get_ident(), *(x.ident for x in harmless)}:
         return "another Python thread is running"
     return runtime_in_use(_HARMLESS_NAMES)
 

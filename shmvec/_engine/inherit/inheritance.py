@@ -6,19 +6,21 @@ import contextlib
 import importlib
 import signal
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.errors import FactoryNotPortableError
 from shmvec._base.objects import pickling, script
 from shmvec._base.objects.array_file import ArrayFile
 from shmvec._base.objects.survey import Survey
-from shmvec._engine.inherit.captures import Captures, Factory
+from shmvec._engine.inherit.captures import Captures
 from shmvec._engine.inherit.import_hooks import when_imported
 from shmvec._engine.inherit.libraries import Libraries
 from shmvec._engine.inherit.paths import Path
 from shmvec._engine.inherit.surroundings import Surroundings
 from shmvec._engine.inherit.transfer import Transfer
+from shmvec._engine.worker.building import Factory
 
 
 class Start(NamedTuple):
@@ -59,7 +61,7 @@ class Inheritance:
             if not start.chosen:
                 self._libraries = Libraries(survey, self.known, start.carries)
             self._transfer = Transfer(factories, survey, self.known, self._arrays, self._libraries)
-            self.surroundings = Surroundings.of_caller(self.known, not start.chosen)
+            self.surroundings = Surroundings(self.known, not start.chosen)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"known": None, "_classes": []}
@@ -99,13 +101,14 @@ class Inheritance:
         self._captures = Captures(factories, sharing, self._arrays, self._start.may_regroup)
 
 
-def _render_in_own_context(module: Any) -> None:
+def _render_in_own_context(module: ModuleType) -> None:
     """Gymnasium draws into whichever OpenGL context is current, which may be a neighbour's."""
-    get_viewer = module.MujocoRenderer._get_viewer
 
     def in_own_context(renderer: object, *args: object, **kwargs: object) -> object:
-        viewer = get_viewer(renderer, *args, **kwargs)
+        viewer = original(renderer, *args, **kwargs)
         viewer.make_context_current()
         return viewer
 
-    module.MujocoRenderer._get_viewer = in_own_context
+    # Not the public `render`: envs also take the viewer from here, as to upload a texture.
+    kind = module.MujocoRenderer
+    original, kind._get_viewer = kind._get_viewer, in_own_context

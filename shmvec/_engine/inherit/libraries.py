@@ -24,11 +24,12 @@ from shmvec._base.objects import pickling, script
 from shmvec._base.objects.faithful import FaithfulPickler
 from shmvec._base.objects.installed import package_of
 from shmvec._base.objects.survey import Survey
-from shmvec._engine.inherit import flags, forking
-from shmvec._engine.inherit.contents import Contents, value_or_contents
-from shmvec._engine.inherit.paths import MISSING, Path
-from shmvec._engine.inherit.picture import Painter, attributes, is_users_code
+from shmvec._engine.inherit import forking
+from shmvec._engine.inherit.contents import put, value_or_contents
+from shmvec._engine.inherit.paths import MISSING, Path, attributes
+from shmvec._engine.inherit.picture import Painter, is_users_code
 from shmvec._engine.inherit.reach import BYSTANDERS, PLAIN, RUNTIMES, Reach, is_known
+from shmvec._engine.inherit.settings import FLAGS, install_flags, read_flags
 from shmvec._engine.worker.building import load_factory
 
 _log = logging.getLogger("shmvec")
@@ -80,14 +81,14 @@ class Libraries:
             with contextlib.suppress(Exception):  # the env that needs it will say what is wrong
                 importlib.import_module(name)
         if self._flags is not None:
-            flags.install_flags(*load_factory(pickling.loads, self._flags))
+            install_flags(*load_factory(pickling.loads, self._flags))
         painter = Painter()
         for path, value in self._constants.items():
             if path.module in sys.modules and painter.digest(path.value()) != painter.digest(value):
-                _put(path, value)
+                _try_to_put(path, value)
         with contextlib.suppress(Exception):  # they are then still different, and named
             for path, value in pickling.loads(self._carried).items():
-                _put(path, value)
+                _try_to_put(path, value)
         try:
             yield
         finally:  # a difference may be why the rest did not arrive
@@ -119,7 +120,7 @@ class Libraries:
         if painter.met_native:
             reach.note_native(package_of(module))
         if painter.met_cache:
-            reach.doubts[package_of(module)] = f"{module} has cached results, which may be settings"
+            reach.note_cache(module)
         if painter.missed_some():
             reach.doubts[package_of(module)] = f"{module} has data that lies too deep to compare"
 
@@ -129,7 +130,7 @@ class Libraries:
         named = [x for x in attributes(module) if x[0].names[-1] in words and _is_code(*x)]
         self._digests[module] = {path: painter.digest(value) for path, value in named}
         if painter.met_cache:
-            reach.doubts[package_of(module)] = f"{module} has cached results, which may be settings"
+            reach.note_cache(module)
 
     def _read_whole(self, module: str, painter: Painter) -> None:
         self._whole.add(module)
@@ -146,11 +147,11 @@ class Libraries:
                 self.objects.setdefault(id(value), path)
 
     def _read_flags(self, reach: Reach, known: pickling.Known) -> bytes | None:
-        if "absl" not in map(package_of, reach.modules) or flags.FLAGS.module not in sys.modules:
+        if "absl" not in map(package_of, reach.modules) or FLAGS.module not in sys.modules:
             return None
-        self.objects[id(flags.FLAGS.value())] = flags.FLAGS
+        self.objects[id(FLAGS.value())] = FLAGS
         try:
-            return pickling.dumps(flags.read_flags(), "FLAGS", known=known)
+            return pickling.dumps(read_flags(), "FLAGS", known=known)
         except NotPicklableError as error:
             reach.doubts["absl"] = str(error)
             return None
@@ -238,12 +239,9 @@ def _pickle(paths: Sequence[Path], reach: Reach, known: pickling.Known) -> bytes
         raise FactoryNotPortableError(message) from error
 
 
-def _put(path: Path, value: object) -> None:
+def _try_to_put(path: Path, value: object) -> None:
     with contextlib.suppress(AttributeError, TypeError):  # it is then still different, and named
-        if type(value) is Contents:
-            value.put_into(path.value())
-        else:
-            setattr(path.owner(), path.names[-1], value)
+        put(path, value)
 
 
 def _is_code(path: Path, value: object) -> bool:

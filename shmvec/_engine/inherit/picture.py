@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import enum
 import functools
 import gc
 import hashlib
@@ -16,22 +15,22 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 from gymnasium.envs import registration
 
+from shmvec._base.envs.generators import NUMPY, PYTHON
 from shmvec._base.errors import from_signal_handler
 from shmvec._base.objects import script
 from shmvec._base.objects.faithful import state_of
 from shmvec._base.objects.installed import package_of, package_of_class
-from shmvec._engine.inherit.paths import MISSING, Path
+from shmvec._engine.inherit.paths import MISSING, Path, held_by
 from shmvec._engine.inherit.reach import BYSTANDERS, RUNTIMES, is_known
 
 _Key = TypeVar("_Key")
 _DEEPEST = 10
 _ATOMS = frozenset({float, complex, bool, type(None), str, bytes})
-_CODE = (types.FunctionType, classmethod, staticmethod, property)
 _HOLDING_CODE = {classmethod, staticmethod, property, types.MethodType, functools.partial}
 _OUTLETS = (io.IOBase, logging.Logger, logging.Handler, threading.Thread)
 _FIRST_REGISTRY = registration.registry  # a clean template gets another
@@ -40,46 +39,10 @@ _WITH_CACHE = type(functools.cache(int))
 _OF_THE_PROCESS = (BYSTANDERS - {"__main__"}) | {
     *("_thread", "threading", "queue", "asyncio", "concurrent", "selectors", "socket"),
     *("os", "subprocess", "tempfile", "importlib", "typing", "weakref", "_weakrefset"),
-    "absl",  # see flags.py
+    "absl",  # its flags travel by settings.py
 }
 _NATIVE = frozenset({"ctypes", "_ctypes", "mmap", "multiprocessing", "sqlite3"})
-_OF_ANY_MODULE = {
-    *vars(types.ModuleType("")),
-    *("__all__", "__builtins__", "__cached__", "__file__", "__path__", "__warningregistry__"),
-}
 _WRITTEN_IN_C = 1 << 8  # among a class's flags, as only such a class is immutable
-
-
-def attributes(module: str) -> Iterator[tuple[Path, object]]:
-    """Yield what a module and its classes hold."""
-
-    def within(owner: object, names: tuple[str, ...]) -> Iterator[tuple[Path, object]]:
-        for name, value in _held_by(owner).items():
-            kind = type(value)
-            if issubclass(kind, types.ModuleType) and f"{module}.{name}" in sys.modules:
-                continue
-            yield (path := Path(module, (*names, name))), value
-            is_here = issubclass(kind, type) and vars(value).get("__module__") == module
-            if is_here and cast(type, value).__qualname__ == ".".join(path.names):
-                yield from within(value, path.names)
-
-    return within(sys.modules[module], ())
-
-
-def _held_by(owner: object) -> dict[str, object]:
-    """Return the attributes of a module or a class, but for Python's own book-keeping."""
-
-    def is_pythons(name: str, value: object) -> bool:
-        if name.startswith(("__annotat", "__conditional_annotat", "_abc_")):
-            return True
-        if issubclass(type(owner), types.ModuleType):
-            return name in _OF_ANY_MODULE
-        if issubclass(type(owner), enum.EnumMeta) and name.startswith("_") and name.endswith("_"):
-            return name != "_member_map_"
-        return name.startswith("__") and type(value) not in _CODE
-
-    held = list(vars(owner).items())
-    return {name: x for name, x in held if type(name) is str and not is_pythons(name, x)}
 
 
 def _has_no_path(owner: type | types.ModuleType) -> bool:
@@ -118,8 +81,7 @@ class Painter:
         self._done: dict[tuple[int, int], tuple[object, str]] = {}
         # These are the process's own, or travel in another way.
         registries = _FIRST_REGISTRY, registration.registry
-        generators = random._inst, np.random.mtrand._rand
-        self._left_out = set(map(id, (sys.modules, sys.path, sys.argv, *registries, *generators)))
+        self._left_out = set(map(id, (sys.modules, sys.path, sys.argv, *registries, PYTHON, NUMPY)))
 
     def digest(self, value: object, depth: int = 0) -> str:
         if type(value) in _ATOMS:
@@ -154,7 +116,7 @@ class Painter:
         elif issubclass(kind, type | types.ModuleType):
             yield str(getattr(value, "__name__", ""))
             if _has_no_path(value):  # type: ignore[arg-type]
-                yield from self._entries(_held_by(value), depth)
+                yield from self._entries(held_by(value), depth)
         elif issubclass(kind, threading.local):
             yield from self._entries(vars(value), depth)
         elif package in _NATIVE:

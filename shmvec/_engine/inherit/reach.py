@@ -74,6 +74,9 @@ class Reach:
         self.native.add(package)
         self.doubts[package] = f"{package} keeps state outside Python"
 
+    def note_cache(self, module: str) -> None:
+        self.doubts[package_of(module)] = f"{module} has cached results, which may be settings"
+
     def _visit_known(self, spec: ModuleSpec) -> None:
         self.modules.add(name := spec.name)
         if package_of(name) in PLAIN and name not in sys.modules:

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Final, TypeAlias
 
 from shmvec._base.errors import NotPicklableError
 from shmvec._base.objects import pickling, script
 from shmvec._engine.inherit.import_hooks import when_imported
+from shmvec._engine.inherit.paths import Path
 
 _log = logging.getLogger("shmvec")
-_TORCH_SWITCHES = ("mkldnn.enabled", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic")
+# How to read a module's settings, and how to set them.
+_Access: TypeAlias = tuple[Callable[[ModuleType], object], Callable[[ModuleType, Any], object]]
+
+FLAGS: Final = Path("absl.flags", ("FLAGS",))  # they refuse to be pickled
+_TORCH_SWITCHES = (
+    *("backends.mkldnn.enabled", "backends.cudnn.enabled", "backends.cudnn.benchmark"),
+    *("backends.cudnn.deterministic", "distributions.Distribution._validate_args"),
+)
 
 
 def _settings_of_torch(torch: ModuleType) -> dict[str, object]:
@@ -26,15 +35,13 @@ def _settings_of_torch(torch: ModuleType) -> dict[str, object]:
         "precision": torch.get_float32_matmul_precision(),
         "gradients": torch.is_grad_enabled(),
         "device": str(torch.empty(0).device),
-        "validation": torch.distributions.Distribution._validate_args,
-        **{name: operator.attrgetter(name)(torch.backends) for name in _TORCH_SWITCHES},
+        **{name: operator.attrgetter(name)(torch) for name in _TORCH_SWITCHES},
     }
 
 
 def _set_torch(torch: ModuleType, values: dict[str, object]) -> None:
     torch.set_grad_enabled(values["gradients"])
     torch.set_default_dtype(getattr(torch, str(values["dtype"])))
-    torch.distributions.Distribution.set_default_validate_args(values["validation"])
     if values["device"] != "cpu":
         torch.set_default_device(values["device"])
     if values["deterministic"]:  # asking costs seconds of imports
@@ -42,11 +49,11 @@ def _set_torch(torch: ModuleType, values: dict[str, object]) -> None:
     if values["precision"] != torch.get_float32_matmul_precision():
         torch.set_float32_matmul_precision(values["precision"])
     for name in _TORCH_SWITCHES:
-        backend, switch = name.split(".")
-        setattr(getattr(torch.backends, backend), switch, values[name])
+        owner, _, switch = name.rpartition(".")
+        setattr(operator.attrgetter(owner)(torch), switch, values[name])
 
 
-def _set_jax(jax: Any, values: dict[str, object]) -> None:
+def _set_jax(jax: ModuleType, values: dict[str, object]) -> None:
     own = jax.config.values
     for name in values.keys() & own.keys():
         if own[name] != values[name]:
@@ -68,12 +75,17 @@ def _set_mujoco(mujoco: ModuleType, callbacks: dict[str, object]) -> None:
         getattr(mujoco, f"set_{name}")(callback)
 
 
-def _plain(values: Any) -> dict[str, object]:
+def _plain(values: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in dict.items(values) if script.is_plain(value)}
 
 
-# By module: how to read its settings, and how to set them.
-_LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
+def _table_at(way: str) -> _Access:
+    """For a library that keeps its settings in one dict, and has no public way to list them."""
+    table_of = operator.attrgetter(way)
+    return table_of, lambda module, values: table_of(module).update(values)
+
+
+_LIBRARIES: dict[str, _Access] = {
     "sys": (lambda x: x.getrecursionlimit(), lambda x, limit: x.setrecursionlimit(limit)),
     "csv": (lambda x: x.field_size_limit(), lambda x, limit: x.field_size_limit(limit)),
     "locale": (lambda x: x.setlocale(x.LC_ALL), lambda x, name: x.setlocale(x.LC_ALL, name)),
@@ -84,19 +96,13 @@ _LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object
     "scipy.special": (lambda x: x.geterr(), lambda x, values: x.seterr(**values)),
     "cv2": (lambda x: x.useOptimized(), lambda x, is_on: x.setUseOptimized(is_on)),
     "mujoco": (_callbacks_of_mujoco, _set_mujoco),
-    "flax": (lambda x: x.config._values, lambda x, values: x.config._values.update(values)),
     "torch": (_settings_of_torch, _set_torch),
     "jax": (lambda x: _plain(x.config.values), _set_jax),
     "sklearn": (lambda x: x.get_config(), lambda x, values: x.set_config(**values)),
     "matplotlib": (lambda x: _plain(x.rcParams), lambda x, values: dict.update(x.rcParams, values)),
-    "pandas": (
-        lambda x: x._config.config._global_config,
-        lambda x, values: x._config.config._global_config.update(values),
-    ),
-    "omegaconf": (
-        lambda x: x.basecontainer.BaseContainer._resolvers,
-        lambda x, values: x.basecontainer.BaseContainer._resolvers.update(values),
-    ),
+    "flax": _table_at("config._values"),
+    "pandas": _table_at("_config.config._global_config"),
+    "omegaconf": _table_at("basecontainer.BaseContainer._resolvers"),
     "hydra.core.hydra_config": (
         lambda x: x.HydraConfig.instance().cfg,
         lambda x, config: setattr(x.HydraConfig.instance(), "cfg", config),
@@ -117,7 +123,7 @@ def read_settings(known: pickling.Known) -> dict[str, bytes | None]:
 def install_settings(settings: dict[str, bytes | None]) -> None:
     """Each library gets its own as it is imported, so before any code uses it."""
 
-    def install(module: Any) -> None:
+    def install(module: ModuleType) -> None:
         name = module.__name__
         try:
             _LIBRARIES[name][1](module, pickling.loads(settings[name] or b""))
@@ -129,3 +135,21 @@ def install_settings(settings: dict[str, bytes | None]) -> None:
 
     for name in settings:
         when_imported(name, install)
+
+
+def read_flags() -> tuple[dict[str, object], bool]:
+    flags = sys.modules[FLAGS.module].FLAGS
+    return flags.flag_values_dict(), flags.is_parsed()
+
+
+def install_flags(values: dict[str, object], are_parsed: bool) -> None:
+    """After the imports, which define them. Most JAX libraries have some."""
+    absl = importlib.import_module(FLAGS.module)
+    for name, value in values.items():
+        if name not in absl.FLAGS:  # the script's, or of a module that may yet define it again
+            absl.DEFINE_string(name, None, "", allow_override=True)
+        elif absl.FLAGS[name].value is value:
+            continue
+        absl.FLAGS[name].value, absl.FLAGS[name].using_default_value = value, False
+    if are_parsed:
+        absl.FLAGS.mark_as_parsed()

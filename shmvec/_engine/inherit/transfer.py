@@ -34,13 +34,21 @@ from shmvec._base.objects.faithful import (
 )
 from shmvec._base.objects.survey import Survey
 from shmvec._base.trees import digest_of, is_tensor
-from shmvec._engine.inherit.captures import Factory
-from shmvec._engine.inherit.contents import Contents, of_own_function
+from shmvec._engine.inherit.contents import Contents, of_own_function, put
 from shmvec._engine.inherit.libraries import Libraries
-from shmvec._engine.inherit.paths import MISSING, Path
-from shmvec._engine.inherit.picture import attributes
+from shmvec._engine.inherit.paths import Path, attributes
+from shmvec._engine.worker.building import Factory
 
 _UNNAMED_BYTES = 1 << 20  # of one value that no code of the envs' names, such as a replay buffer
+
+
+class _AlreadyThere(NamedTuple):
+    """What the template has of its own, and so is referred to by name."""
+
+    known: pickling.Known
+    own_modules: list[str]
+    homes: dict[int, Path]  # by `id`: what the libraries hold
+    anchors: dict[int, Path]  # by `id`: what stays as its import made it
 
 
 class Transfer:
@@ -54,16 +62,19 @@ class Transfer:
         arrays: ArrayFile,
         libraries: Libraries | None,
     ) -> None:
-        self.own = own = libraries.own_modules if libraries else []
         self._left: dict[Path, object] = {}  # what cannot travel, in outline
-        homes = {key: Path(*home) for key, home in script.module_objects(own=False).items()}
-        anchors = dict(libraries.objects) if libraries else {}
-        values = dict(self._own_data(survey, known, homes, anchors))
+        there = _AlreadyThere(
+            pickling.Known({}, known.script),
+            libraries.own_modules if libraries else [],
+            {key: Path(*home) for key, home in script.module_objects(own=False).items()},
+            dict(libraries.objects) if libraries else {},
+        )
+        values = dict(self._own_data(survey.words, there))
         handlers = {each: signal.getsignal(each) for each in script.TIMER_SIGNALS}
         handlers = {number: each for number, each in handlers.items() if _is_users_code(each)}
         file = io.BytesIO()
         try:
-            sender = _Sender(file, known, arrays, own, homes, anchors)
+            sender = _Sender(file, there, arrays)
             sender.factories = list(factories)
             graph = values, handlers, sender.factories, survey.classes
             self._pickled = pickling.dump_with(sender, file, graph)
@@ -87,43 +98,31 @@ class Transfer:
             if _outline(path.value()) != outline:
                 raise FactoryNotPortableError(f"{path} cannot be pickled, and no import makes it")
         for path, value in values.items():
-            if type(value) is Contents:
-                value.put_into(path.value())
-            elif (owner := path.owner()) is not MISSING and not _is_same(path.value(), value):
-                setattr(owner, path.names[-1], value)
+            if not _is_same(path.value(), value):
+                put(path, value)
         return factories, classes, handlers
 
-    def _own_data(
-        self,
-        survey: Survey,
-        known: pickling.Known,
-        homes: dict[int, Path],
-        anchors: dict[int, Path],
-    ) -> Iterator[tuple[Path, object]]:
-        """Yield what travels. What stays as its import made it goes into `anchors`."""
-        found = [pair for name in self.own for pair in _attributes(name)]
+    def _own_data(self, words: set[str], there: _AlreadyThere) -> Iterator[tuple[Path, object]]:
+        """Yield what travels. What does not is added to the anchors."""
+        homes, anchors = there.homes, there.anchors
+        held = [pair for name in there.own_modules for pair in attributes(name)]
+        found = [pair for path, value in held for pair in _data_in(path, value)]
         for path, value in found:
             if type(value) is object or (id(value) in homes and not script.is_plain_atom(value)):
                 anchors.setdefault(id(value), path)
             elif _may_be_awaited(value) and id(value) not in anchors:
                 anchors[id(value)] = path
-                if path.names[-1] in survey.words:
+                if path.names[-1] in words:
                     self._left[path] = _outline(value)
-        named = [
-            path
-            for name in self.own
-            for path, _ in attributes(name)
-            if path.names[-1] in survey.words
-        ]
+        named = [path for path, _ in held if path.names[-1] in words]
         found += [(path, own) for path in named if (own := of_own_function(path))]
         for path, value in found:
-            is_named = path.names[-1] in survey.words or path.names[-1].startswith("__")
+            is_named = path.names[-1] in words or path.names[-1].startswith("__")
             if anchors.get(id(value)) == path:
                 continue
             try:
                 if not script.is_plain_atom(value):
-                    file = pickling.LimitedFile(_UNNAMED_BYTES)
-                    _Sender(file, known, None, self.own, homes, anchors).dump(value)
+                    _Sender(pickling.LimitedFile(_UNNAMED_BYTES), there, None).dump(value)
             except pickling.TooLargeError:
                 if not is_named:
                     continue
@@ -137,40 +136,26 @@ class Transfer:
             yield path, value
 
 
-def _attributes(module: str) -> Iterator[tuple[Path, Any]]:
-    """Yield a module's data, its classes' and its functions' defaults, and any replaced code."""
-
-    def within(owner: Any, names: tuple[str, ...]) -> Iterator[tuple[Path, Any]]:
-        for name, value in list(vars(owner).items()):
-            path, kind = Path(module, (*names, name)), type(value)
-            if str(name).startswith("__annotate"):  # from Python 3.14 on, its import makes these
-                continue
-            if kind is types.FunctionType and (_is_the_scripts(value) or value.__name__ != name):
+def _data_in(path: Path, value: object) -> Iterator[tuple[Path, object]]:
+    """Yield an attribute if it is data or replaced code, and of a function its defaults."""
+    name, kind = path.names[-1], type(value)
+    if issubclass(type(path.owner()), enum.EnumMeta):
+        return
+    if type(value) is types.FunctionType:
+        if value.__globals__ is script.own_globals() or value.__name__ != name:
+            yield path, value
+        elif value.__module__ == path.module:
+            for part in ("__defaults__", "__kwdefaults__"):
+                defaults = getattr(value, part) or ()
+                each = defaults.values() if isinstance(defaults, dict) else defaults
+                if not all(map(script.is_plain_atom, each)):
+                    yield Path(path.module, (*path.names, part)), defaults
+    elif not name.startswith("__"):
+        if issubclass(kind, type):
+            if cast(type, value).__name__ != name:
                 yield path, value
-            elif kind is types.FunctionType and value.__module__ == module:
-                for part in ("__defaults__", "__kwdefaults__"):
-                    if not _are_atoms(getattr(value, part) or ()):
-                        yield Path(module, (*path.names, part)), getattr(value, part)
-            elif issubclass(kind, type):
-                is_here = value.__module__ == module and value.__qualname__ == ".".join(path.names)
-                if is_here and not issubclass(value, enum.Enum):
-                    yield from within(value, path.names)
-                elif not is_here and value.__name__ != name and not name.startswith("__"):
-                    yield path, value
-            elif not (str(name).startswith(("__", "_abc_")) or _is_machinery(kind)):
-                yield path, value
-
-    return within(sys.modules[module], ()) if module in sys.modules else iter(())
-
-
-def _are_atoms(defaults: tuple[object, ...] | dict[str, object]) -> bool:
-    return all(
-        map(script.is_plain_atom, defaults.values() if isinstance(defaults, dict) else defaults)
-    )
-
-
-def _is_machinery(kind: type) -> bool:
-    return hasattr(kind, "__get__") or issubclass(kind, types.ModuleType)
+        elif not (hasattr(kind, "__get__") or issubclass(kind, types.ModuleType)):
+            yield path, value
 
 
 def _may_be_awaited(value: object) -> bool:
@@ -178,10 +163,6 @@ def _may_be_awaited(value: object) -> bool:
     if issubclass(type(value), queue.Queue):
         return cast("queue.Queue[object]", value).empty()
     return type(value) is threading.Event and not value.is_set()
-
-
-def _is_the_scripts(value: object) -> bool:
-    return type(value) is types.FunctionType and value.__globals__ is script.own_globals()
 
 
 def _is_users_code(value: object) -> bool:
@@ -220,40 +201,33 @@ def _outline(value: object, depth: int = 0) -> object:
     return kind.__name__, [_outline(part, depth + 1) for part in parts]
 
 
-class _Space(NamedTuple):
+class _GlobalsOf:
     """Unpickles as a module's globals."""
 
-    module: str
+    def __init__(self, module: str) -> None:
+        self._module = module
 
-    def value(self) -> dict[str, object]:
-        return vars(importlib.import_module(self.module))
+    def __reduce__(self) -> tuple[object, ...]:
+        return _globals_of, (self._module,)
+
+
+def _globals_of(module: str) -> dict[str, object]:
+    return vars(importlib.import_module(module))
 
 
 class _Sender(FaithfulPickler):
     """Without `arrays` it only tries, and charges the file for what it would have stored."""
 
-    def __init__(
-        self,
-        file: io.BytesIO,
-        known: pickling.Known,
-        arrays: ArrayFile | None,
-        own: list[str],
-        homes: dict[int, Path],
-        anchors: dict[int, Path],
-    ) -> None:
-        super().__init__(file, pickling.Known({}, known.script))
-        self._arrays, self._own, self._homes, self._anchors = arrays, own, homes, anchors
+    def __init__(self, file: io.BytesIO, there: _AlreadyThere, arrays: ArrayFile | None) -> None:
+        super().__init__(file, there.known)
+        self._there, self._arrays = there, arrays
         self._places: dict[int, Place] = {}
         self._stored = 0
         self.factories: list[Factory] = []
 
-    def persistent_id(self, obj: Any) -> Place | Path | _Space | None:
-        if (
-            obj is self.factories
-        ):  # a lock that is no module's is meant to be shared with the caller
-            self.renews_locks = False
-        if type(obj) is _SpaceOf:
-            return _Space(obj.module)
+    def persistent_id(self, obj: object) -> Place | Path | None:
+        if obj is self.factories:
+            self.renews_locks = False  # one that is no module's is to be shared with the caller
         if type(obj) is Memory and len(obj.content) >= LARGE_BYTES:
             if id(obj) not in self._places:
                 self._stored += len(obj.content)
@@ -263,20 +237,16 @@ class _Sender(FaithfulPickler):
                     self._arrays.place(obj.content) if self._arrays else Place(0, 0)
                 )
             return self._places[id(obj)]
-        if id(obj) in self._homes and is_sentinel(obj):
-            return self._homes[id(obj)]
-        return self._anchors.get(id(obj))
+        if id(obj) in self._there.homes and is_sentinel(obj):
+            return self._there.homes[id(obj)]
+        return self._there.anchors.get(id(obj))
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if reason := tie_to_other_processes(obj):
             raise TypeError(f"it holds {reason}, which belongs to this process")
         reduced = super().reducer_override(obj)
-        by_value = type(obj) is types.FunctionType and reduced is not NotImplemented
-        if by_value and (module := obj.__globals__.get("__name__")) in self._own:
-            return reduce_function(obj, _SpaceOf(module))
-        return reduced
-
-
-class _SpaceOf:
-    def __init__(self, module: str) -> None:
-        self.module = module
+        if type(obj) is not types.FunctionType or reduced is NotImplemented:
+            return reduced
+        module = obj.__globals__.get("__name__")
+        is_own = module in self._there.own_modules
+        return reduce_function(obj, _GlobalsOf(str(module))) if is_own else reduced

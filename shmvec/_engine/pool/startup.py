@@ -7,8 +7,7 @@ import dataclasses
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from shmvec._base.checks import check_num_envs
 from shmvec._base.envs.generators import Entropy
@@ -27,10 +26,9 @@ from shmvec._engine.transport.local import LocalThreadsTransport, LocalTransport
 from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._engine.transport.throttle import Throttle
 from shmvec._engine.wire.messages import Grace
+from shmvec._engine.worker.building import Factory
 
 _log = logging.getLogger("shmvec")
-
-Factory = Callable[[], Any]
 
 
 def start(factories: Sequence[Factory], options: PoolOptions) -> Started:

@@ -23,7 +23,6 @@ from typing import NoReturn
 from shmvec._base.objects.pickling import Known
 from shmvec._base.thread_limits import limit_loaded_libraries, thread_limits
 from shmvec._engine.inherit import forking
-from shmvec._engine.inherit.captures import Factory
 from shmvec._engine.inherit.inheritance import Inheritance, Start
 from shmvec._engine.processes import own, signals, template
 from shmvec._engine.processes.children import NUDGE_SECONDS, TERMINATE_SECONDS
@@ -32,6 +31,7 @@ from shmvec._engine.transport.base import Threads
 from shmvec._engine.transport.shm import system
 from shmvec._engine.transport.shm.wiring import Wiring
 from shmvec._engine.wire.messages import Grace
+from shmvec._engine.worker.building import Factory
 from shmvec._engine.worker.progress import LongWait
 
 _REAP_MARGIN_SECONDS = 0.6

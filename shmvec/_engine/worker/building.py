@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gymnasium.vector import VectorEnv
 
 from shmvec._base.envs.layers import core_of, is_env, layers_of
 from shmvec._base.errors import FactoryNotPortableError, ShmvecError
+
+Factory: TypeAlias = Callable[[], object]
+_Made = TypeVar("_Made")
 
 ONE_PER_PROCESS_HINT = (
     "Another env was already built in the same process, and some simulators allow only one per "
@@ -28,22 +31,16 @@ class Description(NamedTuple):
     layers: tuple[str, ...]  # the names of their classes
 
 
-def describe(env: Any) -> Description:
-    kind = (
-        "game"
-        if hasattr(type(env), "state") and callable(getattr(env, "action_space", None))
-        else "single"
-    )
+def describe(env: object) -> Description:
+    is_game = hasattr(type(env), "state") and callable(getattr(env, "action_space", None))
     fields = {name: getattr(env, name, None) for name in Description._fields[:-2]}
-    if kind == "game":  # its spaces are methods
+    if is_game:  # its spaces are methods
         fields |= {"observation_space": None, "action_space": None}
-    names = tuple(type(layer).__name__ for layer in layers_of(env))
-    return Description(
-        **fields, kind="vector" if isinstance(env, VectorEnv) else kind, layers=names
-    )
+    kind = "vector" if isinstance(env, VectorEnv) else "game" if is_game else "single"
+    return Description(**fields, kind=kind, layers=tuple(type(x).__name__ for x in layers_of(env)))
 
 
-def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
+def load_factory(load: Callable[..., _Made], source: object) -> _Made:
     try:
         return load(source)
     except FactoryNotPortableError:
@@ -52,7 +49,7 @@ def load_factory(load: Callable[[Any], Any], source: Any) -> Any:
         raise FactoryNotPortableError(f"a worker cannot unpickle the factory: {error!r}") from error
 
 
-def build(make: Callable[[], Any], cores: dict[int, Any]) -> Any:
+def build(make: Callable[[], _Made], cores: dict[int, object]) -> _Made:
     """Return a new env whose core is none of the group's `cores`, and add it to those."""
     env = make()
     if not is_env(env):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from shmvec._base.envs.self_contained import Doubt
 from shmvec._engine.core import Core
@@ -11,10 +11,11 @@ from shmvec._engine.wire.info_schema import InfoSchema
 from shmvec._engine.wire.messages import Reply
 from shmvec._engine.wire.ring import Buffer
 from shmvec._engine.worker.awaiting import Tether
+from shmvec._engine.worker.building import Factory
 
 
 class Factories(Protocol):
-    def factory(self, env_id: int, copied: bool) -> Callable[[], Any]:
+    def factory(self, env_id: int, copied: bool) -> Factory:
         """Return an env's factory, or a fresh copy of it with all that it captures."""
 
     def obstacle(self) -> Doubt | None:
