@@ -6,7 +6,7 @@ import gc
 import hashlib
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -83,7 +83,8 @@ def _ambiguous(name: str) -> SnapshotError:
 
 def _held_by_env(loading: Loading) -> Iterator[type]:
     """Yield the classes of what it holds, and those that its layers' methods have captured."""
-    yield from (x if issubclass(type(x), type) else type(x) for x in loading.live.by_place.values())
+    for each in loading.live.by_place.values():
+        yield cast(type, each) if issubclass(type(each), type) else type(each)
     for layer in loading.live.layers:
         for method in vars(type(layer)).values():
             cells = method.__closure__ or () if type(method) is types.FunctionType else ()

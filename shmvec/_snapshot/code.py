@@ -7,7 +7,6 @@ all of the script, so it writes and reads the script's records.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import difflib
 import functools
@@ -18,21 +17,32 @@ import marshal
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from shmvec._base.errors import SnapshotError
 from shmvec._base.objects import pickling, script
+from shmvec._base.objects.pickling import Call, Reduction
 from shmvec._base.objects.survey import codes_in, names_in
 
 if TYPE_CHECKING:
     from shmvec._snapshot.loading import Loading
 
 Key: TypeAlias = tuple[str, str, int, str]  # the module, the bare name, the line and a digest
-Record: TypeAlias = dict[str, Any]
 _Index: TypeAlias = dict[str, list[types.CodeType]]
 _SCRIPT = "__main__"
 _INLINED = ("<listcomp>", "<setcomp>", "<dictcomp>")  # they have no code from Python 3.12 on
+
+
+class Record(TypedDict, total=False):
+    """It has the code itself, or else its place among the functions of one name."""
+
+    code: bytes
+    python: bytes  # whose bytecode that is
+    name: str
+    namesakes: list[str]  # their digests
+    at: int
+    defaults: str | None
 
 
 def space_of(module: str) -> dict[str, Any]:
@@ -61,22 +71,12 @@ def all_classes() -> Iterator[type]:
 # Functions
 
 
-class Globals:
-    """A function's globals that are not its module's: a capture's copy, or a set sent by value."""
-
-    def __init__(self, module: str) -> None:
-        self._module = module
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _private_globals, (self._module,)
-
-
 def reduce_function(
     function: types.FunctionType,
     loading: object,
     records: dict[Key, Record],
-    spaces: dict[int, Globals],
-) -> tuple[Any, ...]:
+    spaces: dict[int, Call],
+) -> Reduction:
     """What a function has captured is state. `loading` stands for the `Loading` of a restore."""
     code, module = function.__code__, _home_of(function)
     key = module, code.co_name, code.co_firstlineno, digest(code)
@@ -86,7 +86,7 @@ def reduce_function(
     if space is not home:
         used = sorted(globals_in(code) & space.keys())
         own = {x: space[x] for x in used if x not in home or not _is_same(space[x], home[x])}
-    private = spaces.setdefault(id(space), Globals(module)) if own else None
+    private = spaces.setdefault(id(space), Call(_private_globals, module)) if own else None
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     names = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")
     facts = {name: getattr(function, name) for name in names}
@@ -144,7 +144,8 @@ def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None
         pickling.set_attributes(function, (attributes, facts))
 
 
-def _private_globals(module: str) -> dict[str, Any]:
+def _private_globals(module: str) -> dict[str, object]:
+    """For a function whose globals were not its module's: a capture's copy, or sent by value."""
     return {"__name__": module, **space_of(module)}
 
 
@@ -234,7 +235,7 @@ def _code_for(key: Key, record: Record, index: _Index | None = None) -> types.Co
             raise SnapshotError(f"the function {key[1]} has no name, and is of another Python")
         return marshal.loads(record["code"])  # type: ignore[no-any-return]
     index = _index(key[0]) if index is None else index
-    now, then, at = index.get(record["name"], []), record["namesakes"], int(record["at"])
+    now, then, at = index.get(record["name"], []), record["namesakes"], record["at"]
     digests = list(map(digest, now))
     if digests == then:
         return now[at]
@@ -255,15 +256,20 @@ def _code_for(key: Key, record: Record, index: _Index | None = None) -> types.Co
 def _index(module: str) -> _Index:
     """Return the code of a module's functions by name, in the order of the source."""
     space = script.own_globals() if module == _SCRIPT else space_of(module)
-    running: _Index = collections.defaultdict(list)
-    for name, code in _defined_in(space, space, ""):
-        for inner, each in _named(code, name):
-            running[inner].append(each)
-    return _whole(_scripts_code() if module == _SCRIPT else _modules_code(module)) | running
+    whole = _scripts_code() if module == _SCRIPT else _modules_code(module)
+    return _by_name([("", whole)] if whole else []) | _by_name(_defined_in(space, space, ""))
+
+
+def _by_name(roots: Iterable[tuple[str, types.CodeType]]) -> _Index:
+    index: _Index = {}
+    for root, code in roots:
+        for name, each in _named(code, root):
+            index.setdefault(name, []).append(each)
+    return index
 
 
 def _defined_in(
-    members: Any, space: dict[str, Any], prefix: str
+    members: Mapping[str, Any], space: dict[str, object], prefix: str
 ) -> Iterator[tuple[str, types.CodeType]]:
     """A notebook has no other source than what it has defined."""
     for name, value in list(members.items()):
@@ -285,17 +291,11 @@ def _named(code: types.CodeType, name: str) -> Iterator[tuple[str, types.CodeTyp
             yield from _named(inner, name if is_skipped else f"{name}.{inner.co_name}".lstrip("."))
 
 
-def _whole(code: types.CodeType | None) -> _Index:
-    index: _Index = collections.defaultdict(list)
-    for name, each in _named(code, "") if code else ():
-        index[name].append(each)
-    return dict(index)
-
-
 def _scripts_code() -> types.CodeType | None:
     """Return the code that is running, which its file may no longer hold."""
     space, found = script.own_globals(), None
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = sys._current_frames()  # noqa: SLF001 (nothing else shows another thread's stack)
+    frame = frames.get(threading.main_thread().ident or 0)
     while frame is not None:
         is_script = frame.f_code.co_filename in (space.get("__file__"), "<string>")
         found = frame.f_code if is_script and frame.f_globals is space else found

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from shmvec._base.objects import faithful, pickling, script
+from shmvec._base.objects.pickling import Reduction, State
 from shmvec._base.objects.survey import Survey
 from shmvec._snapshot import code
 
@@ -47,7 +48,7 @@ def named_by(classes: tuple[type, ...]) -> dict[int, Way]:
 
 def reduce(
     obj: object, way: Way, loading: object, wholes: dict[object, str | None]
-) -> tuple[object, ...] | None:
+) -> Reduction | None:
     """One that leads to many others, as in a graph, is known by the summary of its whole table."""
     if _follow(way) is not obj:
         return None
@@ -77,9 +78,8 @@ def _within(root: object, start: Way) -> Iterator[tuple[object, Way]]:
 
 
 def _is_object(value: object) -> bool:
-    kind: type = type(value)
-    is_plain = kind.__new__ is object.__new__ and faithful.is_users_class(kind)  # type: ignore[comparison-overlap]
-    return is_plain or kind is object
+    kind = type(value)
+    return kind is object or (faithful.is_plain_class(kind) and faithful.is_users_class(kind))
 
 
 def _parts(value: object) -> list[tuple[object, object]]:
@@ -169,6 +169,6 @@ def _constant(loading: Loading, way: Way, kind: type, summary: str, is_tables: b
     return found if type(found) is kind else object.__new__(kind)
 
 
-def _fill(obj: object, state: object) -> None:
+def _fill(obj: object, state: State) -> None:
     if not any(faithful.state_of(obj)):  # it is a copy
         pickling.set_attributes(obj, state)

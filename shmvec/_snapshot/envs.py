@@ -194,7 +194,7 @@ def _load_generators(
     if part.seed is not None:
         reseeding.start_anew(member.env, part.seed)
         if kept is None:
-            reseeding.start_globals_anew(part.seed, with_torch=group.is_alone)
+            generators.start_anew(part.seed, with_torch=group.is_alone)
 
 
 def _beneath_hooks(own: list[Any]) -> list[Any]:

@@ -8,32 +8,32 @@ of the layers' classes, and the keys of the blobs that make up those pickles.
 
 from __future__ import annotations
 
-import copyreg
 import dis
 import functools
 import io
-import mmap
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
-from shmvec._base.envs.layers import has_hooks
+from shmvec._base.envs.layers import StandIn, has_hooks
 from shmvec._base.errors import SnapshotError, from_signal_handler
+from shmvec._base.objects import script
 from shmvec._base.objects.faithful import (
+    LOCKS,
     attributes_of,
     is_users_class,
+    slot_names,
     state_of,
     tie_to_other_processes,
 )
 from shmvec._base.objects.installed import package_of_class
 from shmvec._base.trees import Array
-from shmvec._engine.worker.awaiting import blocking
-from shmvec._snapshot import classes, code, files, format_1, names, renderers, sets, views
+from shmvec._snapshot import classes, code, files, format_1, libraries, names, sets, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.holdings import Holdings
 from shmvec._snapshot.loading import Loading
@@ -43,9 +43,7 @@ from shmvec._snapshot.reseeding import make_generator
 Recipe: TypeAlias = dict[str, Any]
 Runner: TypeAlias = Callable[[Callable[[], object]], object]
 _OWN_BLOB_BYTES = 1 << 13
-_ATOMS = frozenset({int, float, bool, str, type(None)})
 _PICTURES = ("Surface", "Clock", "Font", "Window")  # pygame's
-_LOCKS = type(threading.Lock()), type(threading.RLock())
 # Attributes of other libraries' classes that are no state, by the class's module.
 _KEPT = {
     "gymnasium.core": {"_cached_spec"},
@@ -87,7 +85,7 @@ def entries_of(layers: Sequence[Any], run: Runner | None = _here) -> list[Entry]
     return found
 
 
-def saved_attributes(layer: Any) -> dict[str, object]:
+def saved_attributes(layer: object) -> dict[str, object]:
     kind = type(layer)
     for cls in filter(names.is_ours, kind.__mro__):
         if names.stored_class(cls) is None:
@@ -96,7 +94,7 @@ def saved_attributes(layer: Any) -> dict[str, object]:
     kept, ours, saved = _kept(kind.__mro__), names.own_attributes(kind), {}
     for name, value in attributes_of(layer).items():
         if name not in ours:
-            is_kept = name in kept and type(value) not in _ATOMS  # a blank layer needs those
+            is_kept = name in kept and not script.is_plain_atom(value)  # a blank layer needs those
             saved[name] = Stays if is_kept or _stays(value, layer) else value
     absent = sorted(_set_by_constructors(kind.__mro__) - saved.keys() - ours)
     more = {names.OWN: names.own_state(layer), names.ABSENT: absent}
@@ -167,13 +165,13 @@ def load(
             _end_checks(layer)
 
 
-def _end_checks(checker: Any) -> None:
+def _end_checks(checker: PassiveEnvChecker[Any, Any]) -> None:
     """They compare the first steps with the reset, which an earlier Gymnasium did not keep."""
     if getattr(checker, "_previous_data", ()) is None:
         checker.checked_step = checker.checked_data_reuse = True
 
 
-def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
+def set_attributes(layer: object, saved: dict[str, Any], are_all: bool) -> None:
     space, live, kept = state_of(layer)[0], attributes_of(layer), _kept(type(layer).__mro__)
     saved = dict(saved)
     absent = saved.pop(names.ABSENT, ())
@@ -181,7 +179,7 @@ def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
         is_new = name in _set_by_constructors(type(layer).__mro__) and name not in absent
         if not is_new and not _outlasts(live[name], layer):
             object.__delattr__(layer, name)
-    slots = copyreg._slotnames(type(layer))  # type: ignore[attr-defined]
+    slots = slot_names(type(layer))
     for name, value in saved.items():
         if (old := live.get(name, _MISSING)) is value:  # as most settings are
             continue
@@ -190,10 +188,10 @@ def set_attributes(layer: Any, saved: dict[str, Any], are_all: bool) -> None:
             continue
         if ((value is Stays or name in kept) and live) or (value is None and _outlasts(old, layer)):
             continue
-        if type(value) in _LOCKS and type(old) is type(value):  # a thread may be waiting for it
+        if type(value) in LOCKS and type(old) is type(value):  # a thread may be waiting for it
             continue
-        if renderers.is_renderer(old):
-            renderers.close(old)
+        if libraries.is_renderer(old):
+            libraries.close_renderer(old)
         value = None if value is Stays else value  # a blank layer has nothing that could stay
         if space is None or name in slots:
             object.__setattr__(layer, name, value)
@@ -237,28 +235,26 @@ def _paints(layer: object) -> bool:
 
 def _outlasts(value: object, layer: object) -> bool:
     """Return whether a live attribute stays where the snapshot has nothing."""
-    return _stays(value, layer) or type(value) in _LOCKS or files.is_output(value)
+    return _stays(value, layer) or type(value) in LOCKS or files.is_output(value)
 
 
-def _stays(value: Any, layer: object) -> bool:
+def _stays(value: object, layer: object) -> bool:
     """What only draws, or joins the env to other threads or processes, is not its own state."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in script.ATOMS:
         return False
     if kind in (list, tuple, dict):
-        items = value.values() if kind is dict else value
-        return bool(value) and all(_stays(x, layer) or type(x) in _LOCKS for x in items)
-    if kind is functools.partial:
-        return value.func is blocking
+        items = value.values() if type(value) is dict else cast("Iterable[object]", value)
+        return bool(value) and all(_stays(x, layer) or type(x) in LOCKS for x in items)
     if kind is np.memmap:
-        return type(value.base) is mmap.mmap and value.mode in ("r+", "w+")
+        return files.is_mapping(value, "r+", "w+")
     module = package_of_class(kind)
     if module == "pygame":
         return kind.__name__ in _PICTURES and not (kind.__name__ == "Surface" and _paints(layer))
     is_shared = module == "multiprocessing" and kind.__name__.startswith("Synchronized")
     if kind is np.ndarray or module == "torch":
         return tie_to_other_processes(value) is not None
-    return is_shared or issubclass(kind, threading.Semaphore | threading.Event)
+    return is_shared or issubclass(kind, threading.Semaphore | threading.Event | StandIn)
 
 
 def _pieces(
@@ -286,8 +282,8 @@ def _pieces(
         else:
             if regions or not (regions := _regions(pickler, borrowed, layers)):
                 _refuse_addresses(pickler, layers)
-                if pickler.sets:
-                    pickler.dump(list(map(sets.Order, pickler.sets.values())))
+                if pickler.sets and sets.IS_KNOWN_LAYOUT:
+                    pickler.dump(list(map(sets.order_of, pickler.sets.values())))
                     pieces[-1] += file.getvalue()
                 return pieces
 

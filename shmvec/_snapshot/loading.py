@@ -63,7 +63,7 @@ class Unpickler(pickle.Unpickler):
         super().__init__(file)
         self.loading = loading
 
-    def persistent_load(self, reference: Any) -> object:
+    def persistent_load(self, reference: tuple[object, ...]) -> object:
         return self.loading.resolve(reference)
 
 

@@ -59,7 +59,8 @@ class Watch:
         self._before, state, self._globals = mark, self._globals, None
         return [("global generators", state)] if state else []
 
-    def redo(self, kind: str, value: Any) -> None:
+    def redo(self, move: Move) -> None:
+        kind, value = move
         if kind == "attribute":
             vars(self._layers[value[0]])[value[1]] = copy.deepcopy(value[2])
         elif kind == "np_random":

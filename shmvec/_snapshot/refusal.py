@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import types
 from collections.abc import Container
-from typing import Any
 
 from shmvec._base.envs.layers import has_hooks, layers_of
 from shmvec._base.envs.self_contained import doubt_about
 from shmvec._base.errors import SnapshotError
+from shmvec._base.objects.faithful import is_plain_class
 
 HOOKS = (
     "give it the methods save_state() and load_state(state), or, for a single env "
@@ -24,9 +24,8 @@ def require_self_contained(env: object, built: Container[str], said: bool | None
     env that came later is the state of the layer that holds it.
     """
     judged = [x for x in layers_of(env) if type(x).__name__ in built and not has_hooks(x)]
-    kind: Any
     for kind in map(type, judged):
-        if kind.__new__ is not object.__new__ and type(kind.__new__) is not types.FunctionType:
+        if not is_plain_class(kind) and type(kind.__new__) is not types.FunctionType:
             raise SnapshotError(
                 f"{kind.__name__} has a compiled base, whose state is in no attribute. To save it, "
                 f"{HOOKS}. {_ON_YOUR_WORD}"

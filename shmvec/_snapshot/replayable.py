@@ -6,7 +6,7 @@ import contextlib
 import copy
 import itertools
 import sys
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 
@@ -20,10 +20,8 @@ from shmvec._snapshot import format_1, layers, meddling, reseeding
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
 
-_Base: Any = gymnasium.Wrapper
 
-
-class Replayable(_Base):  # type: ignore[misc]
+class Replayable(gymnasium.Wrapper[Any, Any, Any, Any]):
     """A wrapper for single envs, such as Atari's and LunarLander, that have no hooks of their own.
 
     Before each reset it keeps whatever pickles. Its state is that and the episode's actions, so
@@ -34,13 +32,15 @@ class Replayable(_Base):  # type: ignore[misc]
         super().__init__(env)
         self._unsaved: set[tuple[int, str]] = set()  # by layer and name
         self._start: dict[str, Any] | None = None
-        self._moves: list[tuple[str, Any]] = []
+        self._moves: list[meddling.Move] = []
         self._obs: object = None
         self._rewards: Any = 0.0
         self._keeps_world = False
         self._watch = meddling.Watch([])
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
         self._start = self._before_reset() | {"seed": seed, "options": copy.deepcopy(options)}
         self._moves, self._rewards = [], 0.0
         world = getattr(self.unwrapped, "world", None)
@@ -50,14 +50,14 @@ class Replayable(_Base):  # type: ignore[misc]
         self._watch = meddling.Watch(layers_of(self.env))
         return self._obs, info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         self._moves += *self._watch.before_step(), ("step", copy.deepcopy(action))
         result = self.env.step(action)
         self._moves[-1:-1] = self._watch.after_step()
         self._obs, self._rewards = result[0], self._rewards + result[1]
         return result
 
-    def save_state(self) -> object:
+    def save_state(self) -> dict[str, Any]:
         """Return the episode so far."""
         if self._start is None:
             raise SnapshotError("Replayable has no episode before its first reset")
@@ -77,7 +77,7 @@ class Replayable(_Base):  # type: ignore[misc]
             "attributes": layers.saved_attributes(self),  # a subclass's too
         }
 
-    def load_state(self, state: Any) -> None:
+    def load_state(self, state: dict[str, Any] | tuple[object, ...]) -> None:
         """Play that episode again. It is an error if that does not arrive where it was."""
         state = format_1.replayable(state) if isinstance(state, tuple) else state
         start = state["start"]
@@ -87,10 +87,10 @@ class Replayable(_Base):  # type: ignore[misc]
             if kind == "step":
                 Replayable.step(self, copy.deepcopy(value))
             elif kind in meddling.KINDS:
-                self._watch.redo(kind, value)
+                self._watch.redo((kind, value))
             else:
-                self._start_anew(value, kind)
-                reseeding.start_globals_anew(value, with_torch=True)
+                self.__shmvec_seed__(value, kind)
+                generators.start_anew(value, with_torch=True)
         if self._arrival() != state["arrival"]:
             steps = sum(kind == "step" for kind, _ in state["moves"])
             raise SnapshotError(
@@ -99,11 +99,11 @@ class Replayable(_Base):  # type: ignore[misc]
             )
         layers.load([Entry(*x) for x in state["plain"]], layers_of(self.env), are_all=False)
         for move in state.get("since", ()):
-            self._watch.redo(*move)
+            self._watch.redo(move)
         layers.set_attributes(self, state["attributes"], are_all=False)
 
-    def _start_anew(self, seed: int, kind: str = "seed") -> None:
-        """A restore's seed is part of the episode too."""
+    def __shmvec_seed__(self, seed: int, kind: str = "seed") -> None:
+        """A restore calls this with its seed, which is part of the episode too."""
         self._moves.append((kind, seed))
         if kind == "seed":
             reseeding.start_anew(self.env, seed, salt=1)

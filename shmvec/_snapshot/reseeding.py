@@ -6,38 +6,39 @@ import itertools
 import operator
 import random
 import re
+import secrets
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
 from gymnasium.utils import seeding
 
+from shmvec._base.envs import generators
 from shmvec._base.envs.layers import has_hooks, layers_of
 from shmvec._base.objects.faithful import state_of
 from shmvec._snapshot.holdings import walk
 
 _LAZY = gymnasium.Space, gymnasium.Env, gymnasium.vector.VectorEnv  # they make theirs at first use
 _WRAPPERS = gymnasium.Wrapper, gymnasium.vector.VectorWrapper
+_NUMPYS = np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _KEY = re.compile("key|rng|seed|random", re.IGNORECASE)
 
 
-def make_generator(obj: Any, seed: np.random.SeedSequence | None = None) -> None:
+def make_generator(obj: object, seed: int | None = None) -> None:
     """Have a space or an env make its generator now, or else each copy would make another."""
     kind = type(obj)
     is_lazy = issubclass(kind, _LAZY) and not issubclass(kind, _WRAPPERS)
     if is_lazy and getattr(obj, "_np_random", False) is None:
-        obj._np_random, number = seeding.np_random(None if seed is None else _number(seed))
-        if not issubclass(kind, gymnasium.Space):
-            obj._np_random_seed = number
-
-
-def start_globals_anew(seed: int, with_torch: bool) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if with_torch and "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(seed % 2**64)
+        seed = secrets.randbits(128) if seed is None else seed
+        # The base classes' methods do nothing else, and reach no other's generator.
+        if isinstance(obj, gymnasium.Space):
+            gymnasium.Space.seed(obj, seed)
+        elif isinstance(obj, gymnasium.Env):
+            gymnasium.Env.reset(obj, seed=seed)
+        elif isinstance(obj, gymnasium.vector.VectorEnv):
+            gymnasium.vector.VectorEnv.reset(obj, seed=seed)
 
 
 def start_anew(env: object, seed: int, salt: int = 0) -> None:
@@ -46,18 +47,20 @@ def start_anew(env: object, seed: int, salt: int = 0) -> None:
     `np_random` is as a reset would set it, and a shard's next env gets the next seed.
     """
     seeds, own = itertools.count(seed), layers_of(env)
-    done: list[object] = [random._inst, np.random.mtrand._rand]
-    done += [sys.modules["torch"].default_generator] if "torch" in sys.modules else []
+    done: list[object] = [generators.PYTHON, generators.NUMPY]
+    kinds: tuple[type, ...] = (*_NUMPYS, *_LAZY, np.random.SeedSequence, random.Random)
+    if torch := sys.modules.get("torch"):
+        done, kinds = [*done, torch.default_generator], (*kinds, torch.Generator)
     for layer in own:
-        if hasattr(type(layer), "_start_anew"):  # a `Replayable`, which must note it
-            layer._start_anew(next(seeds))
+        if hasattr(type(layer), "__shmvec_seed__"):  # a `Replayable`, which must note it
+            layer.__shmvec_seed__(next(seeds))
             done += [layer, *(obj for _, obj in walk([layer.env]))]
         else:
             done += seed_np_random(layer, seeds)
     closed = {id(_source_of(obj)) for obj in done}
     for place, obj in walk(own, closed):
-        if id(_source_of(obj)) not in closed and (restart := _restarter(obj)):
-            restart(obj, np.random.SeedSequence([seed, salt, int.from_bytes(place, "little")]))
+        if issubclass(type(obj), kinds) and id(_source_of(obj)) not in closed:
+            _restart(obj, np.random.SeedSequence([seed, salt, int.from_bytes(place, "little")]))
             closed |= {id(_source_of(obj))} - {id(obj)}
     if "jax" in sys.modules:
         for place, obj in list(walk(own, closed)):
@@ -68,14 +71,13 @@ def start_anew(env: object, seed: int, salt: int = 0) -> None:
 def _replace_jax_keys(holder: object, entropy: list[int]) -> None:
     """A key cannot be changed, so its holder gets another."""
     parts: Any = holder if isinstance(holder, dict | list) else state_of(holder)[0] or {}
-    for at, (name, old) in enumerate(
-        parts.items() if isinstance(parts, dict) else enumerate(parts)
-    ):
+    named = parts.items() if isinstance(parts, dict) else enumerate(parts)
+    for at, (name, old) in enumerate(named):
         if (new := _with_new_keys(old, name, [*entropy, at])) is not old:
             parts[name] = new
 
 
-def _with_new_keys(value: Any, name: object, entropy: list[int]) -> object:
+def _with_new_keys(value: object, name: object, entropy: list[int]) -> object:
     jax = sys.modules["jax"]
     if isinstance(value, tuple):
         named = enumerate(zip(getattr(value, "_fields", [name] * len(value)), value, strict=False))
@@ -95,7 +97,7 @@ def _with_new_keys(value: Any, name: object, entropy: list[int]) -> object:
     return key if is_typed else jax.random.key_data(key)
 
 
-def seed_np_random(layer: Any, seeds: itertools.count[int]) -> Sequence[object]:
+def seed_np_random(layer: object, seeds: itertools.count[int]) -> Sequence[object]:
     """Return the generator that took the next seed, if the layer has one."""
     core = layer.unwrapped if has_hooks(layer) and hasattr(layer, "unwrapped") else layer
     names = getattr(core, "__dict__", {})
@@ -111,42 +113,37 @@ def seed_np_random(layer: Any, seeds: itertools.count[int]) -> Sequence[object]:
     return [old]
 
 
-def _source_of(obj: Any) -> Any:
+def _source_of(obj: object) -> object:
     """Several of numpy's generators may draw from one source of bits."""
     if issubclass(type(obj), np.random.RandomState):
-        return obj._bit_generator
-    return obj.bit_generator if issubclass(type(obj), np.random.Generator) else obj
+        return cast(np.random.RandomState, obj)._bit_generator  # noqa: SLF001 (it has no public name)
+    is_generator = issubclass(type(obj), np.random.Generator)
+    return cast(np.random.Generator, obj).bit_generator if is_generator else obj
 
 
-def _restarter(obj: object) -> Any:
-    kind = type(obj)
-    if issubclass(kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator):
-        return _restart_numpys
-    if kind is np.random.SeedSequence:
-        return _restart_sequence
-    if issubclass(kind, random.Random):
-        return lambda obj, seed: obj.seed(_number(seed))
-    if issubclass(kind, getattr(sys.modules.get("torch"), "Generator", ())):
-        return lambda obj, seed: obj.manual_seed(_number(seed))
-    return make_generator if issubclass(kind, _LAZY) else None
+def _restart(obj: object, seed: np.random.SeedSequence) -> None:
+    number = int(seed.generate_state(1, np.uint64)[0])
+    if isinstance(bits := _source_of(obj), np.random.BitGenerator):
+        _take_over(bits, type(bits)(seed))
+        if isinstance(obj, np.random.RandomState):  # drop a left-over normal draw
+            obj.set_state({**bits.state, "has_gauss": 0, "gauss": 0.0})
+    elif isinstance(obj, np.random.SeedSequence):
+        _restart_sequence(obj, seed)
+    elif isinstance(obj, random.Random):
+        obj.seed(number)
+    elif isinstance(obj, _LAZY):
+        make_generator(obj, number)
+    else:
+        cast(Any, obj).manual_seed(number)  # torch's
 
 
-def _restart_numpys(generator: Any, seed: np.random.SeedSequence) -> None:
-    bits = _source_of(generator)
-    _take_over(bits, type(bits)(seed))
-    if isinstance(generator, np.random.RandomState):  # drop a left-over normal draw
-        generator.set_state({**bits.state, "has_gauss": 0, "gauss": 0.0})
+def _take_over(bits: np.random.BitGenerator, new: np.random.BitGenerator) -> None:
+    """Unlike `state`, this includes what `spawn` starts from."""
+    cast(Any, bits).__setstate__(new.__getstate__())
+    if bits.seed_seq is not new.seed_seq:  # as before numpy 2
+        _restart_sequence(bits.seed_seq, cast(np.random.SeedSequence, new.seed_seq))
 
 
-def _take_over(bits: Any, new: Any) -> None:
-    bits.__setstate__(new.__getstate__())  # unlike `state`, with what `spawn` starts from
-    if bits.seed_seq is not new.seed_seq and type(bits.seed_seq) is np.random.SeedSequence:
-        _restart_sequence(bits.seed_seq, new.seed_seq)  # but not before numpy 2
-
-
-def _restart_sequence(sequence: Any, seed: np.random.SeedSequence) -> None:
-    sequence.__init__(**seed.state)
-
-
-def _number(seed: np.random.SeedSequence) -> int:
-    return int(seed.generate_state(1, np.uint64)[0])
+def _restart_sequence(sequence: object, seed: np.random.SeedSequence) -> None:
+    if type(sequence) is np.random.SeedSequence:
+        np.random.SeedSequence.__init__(sequence, **seed.state)

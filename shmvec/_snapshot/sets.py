@@ -8,32 +8,27 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Set as AbstractSet
+from typing import Final
 
 import numpy as np
 
+from shmvec._base.objects.pickling import Call
 from shmvec._base.trees import Array
 
 # The words of a set, after an object's own. A slot is two: an item's address and its hash.
 _FILL, _MASK, _TABLE, _FINGER, _SMALL_TABLE, _WORDS = 0, 2, 3, 5, 6, 22
 _SMALL_SLOTS = 8
 _REMOVED = -1  # the hash in a slot whose item is gone
-_IS_KNOWN_LAYOUT = set.__basicsize__ == object.__basicsize__ + 8 * (_WORDS + 1)
+IS_KNOWN_LAYOUT: Final = set.__basicsize__ == object.__basicsize__ + 8 * (_WORDS + 1)
 
 
-class Order:
+def order_of(items: AbstractSet[object]) -> Call:
     """Unpickling it arranges the set, which must be whole by then."""
-
-    def __init__(self, items: AbstractSet[object]) -> None:
-        self._items = items
-
-    def __reduce__(self) -> tuple[object, ...]:
-        if not _IS_KNOWN_LAYOUT:
-            return int, ()
-        head = _head(self._items)
-        slots = _slots(head)
-        taken = np.flatnonzero(slots[:, 0])
-        layout = len(slots), int(head[_FINGER]), taken.tobytes(), slots[taken, 1].tobytes()
-        return _arrange, (self._items, _held_by(self._items), *layout)
+    head = _head(items)
+    slots = _slots(head)
+    taken = np.flatnonzero(slots[:, 0])
+    layout = len(slots), int(head[_FINGER]), taken.tobytes(), slots[taken, 1].tobytes()
+    return Call(_arrange, items, _held_by(items), *layout)
 
 
 def _arrange(
@@ -47,7 +42,7 @@ def _arrange(
     taken, hashes = np.frombuffer(taken_slots, np.int64), np.frombuffer(their_hashes, np.int64)
     is_held, own = hashes != _REMOVED, {each: each for each in _held_by(items)}
     is_whole = len(in_order) == len(own) and all(each in own for each in in_order)
-    if not (_IS_KNOWN_LAYOUT and is_whole and hashes[is_held].tolist() == [*map(hash, in_order)]):
+    if not (IS_KNOWN_LAYOUT and is_whole and hashes[is_held].tolist() == [*map(hash, in_order)]):
         return
     slots = np.zeros((size, 2), np.int64)
     slots[taken, 0], slots[taken, 1] = _mark_of_removal(), hashes

@@ -44,8 +44,9 @@ def untie(
     simulators = [value for *_, value in parts.values() if views.is_mujocos(value)]
     for entry in (x for x in entries if x.name) if simulators else ():
         for _, obj in walk([entry.value], set(map(id, (*own, *beneath)))):
-            is_view = type(obj) is np.ndarray and obj.size and not obj.flags.owndata
-            if (is_view and views.region_in(obj, simulators)) or any(obj is x for x in simulators):
+            view = obj if type(obj) is np.ndarray and obj.size and not obj.flags.owndata else None
+            is_inside = view is not None and views.region_in(view, simulators)
+            if is_inside or any(obj is x for x in simulators):
                 raise SnapshotError(
                     f"{type(own[entry.layer]).__name__}.{entry.name} holds a view of a simulator "
                     "that hooks save. Let the wrapper look it up each time, or put it beneath them."
@@ -78,15 +79,13 @@ def _generators_of(
     """Yield those of each layer and of its spaces, by the layer and a place in it."""
     for at, layer in enumerate(beneath):
         spaces = [getattr(layer, name, None) for name in ("action_space", "observation_space")]
-        parts = [
-            x for x in walk([x for x in spaces if isinstance(x, Space)]) if isinstance(x[1], Space)
-        ]
+        held = walk([x for x in spaces if isinstance(x, Space)])
+        parts = [(place, x) for place, x in held if isinstance(x, Space)]
         for place, holder in [(b"", layer), *parts]:
             make_generator(holder)
             own = attributes_of(holder)
-            if isinstance(
-                found := own.get("_np_random", own.get("np_random")), np.random.Generator
-            ):
+            found = own.get("_np_random", own.get("np_random"))
+            if isinstance(found, np.random.Generator):
                 yield (at, place), found.bit_generator
 
 

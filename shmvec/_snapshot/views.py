@@ -9,17 +9,22 @@ from __future__ import annotations
 import collections
 import ctypes
 import gc
+import io
 import operator
 import types
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from shmvec._base.objects.faithful import Memory
+from shmvec._base.objects.faithful import FaithfulPickler, Memory, tie_to_other_processes
+from shmvec._base.objects.pickling import Call, Reduction
 from shmvec._base.trees import Array, is_tensor
+from shmvec._snapshot import names
 
 _ALIGNMENT = 16
+_COPIED_VIEWS = (memoryview, *weakref.ProxyTypes)
 _OF_DICTS = {
     type(getattr(kind(), name)()): operator.methodcaller(name)
     for kind in (dict, collections.OrderedDict)
@@ -33,29 +38,91 @@ class Region(NamedTuple):
     source: object  # unpickles as these bytes
 
 
-class Inside:
-    """Unpickles as the bytes of one of a simulator's arrays."""
+class ViewPickler(FaithfulPickler):
+    """It notes where each array lies, and writes those within the `regions` as views of them."""
 
-    def __init__(self, simulator: object, name: str) -> None:
-        self._arguments = simulator, name
+    def __init__(self, file: io.BytesIO, regions: Sequence[Region]) -> None:
+        super().__init__(file)
+        self._regions = regions
+        self._of_arrays: set[int] = set()  # the memories, by `id`
+        self._detached: list[Array] = []  # views that were saved without their base
+        self._may_overlap = False
+        self.borrowed: list[Array] = []  # arrays whose memory is no array's
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inside, self._arguments
+    def reducer_override(self, obj: object) -> Reduction:
+        if type(obj) is Memory and (region := self._region_of(obj)):
+            return _view(obj.content, region)
+        return super().reducer_override(obj)
+
+    def overlaps(self) -> list[Region]:
+        """Return the memory that several parts share, but that each has saved for itself."""
+        of_tensors = [each for each in self._memories.values() if each.storage]
+        if not (of_tensors or self._detached or self.borrowed or self._may_overlap):
+            return []
+        of_both = [each for each in of_tensors if id(each) in self._of_arrays]
+        contents = [each.content for each in (*self._memories.values(), *of_both)]
+        return _overlaps(_bounds(x) for x in (*contents, *self._detached) if x.size)
+
+    def memory_of_tensors(self) -> list[Array]:
+        return [each.content for each in self._memories.values() if each.storage]
+
+    def _reduce_array(self, array: Array) -> Reduction:
+        if self._regions and (region := self._region_of(array)):
+            return _view(array, region)
+        reduced = super()._reduce_array(array)
+        memory = reduced[1][0]
+        self._of_arrays.add(id(memory))
+        if not (array.flags.owndata and array.flags.forc):
+            if not np.may_share_memory(array, memory.content):
+                self._detached.append(array)
+            owner = _owner_of(array)
+            self._may_overlap |= getattr(owner, "nbytes", 0) != len(memory.content)
+            if not isinstance(owner, np.ndarray):
+                self.borrowed.append(array)
+        return reduced
+
+    def _region_of(self, obj: Array | Memory) -> Region | None:
+        array = obj.content if isinstance(obj, Memory) else obj
+        if not self._regions or not array.size or any(x.source is obj for x in self._regions):
+            return None
+        low, high = _bounds(array)
+        return next((x for x in self._regions if x.start <= low and high <= x.end), None)
+
+    def _refuse_copies(self, obj: object) -> None:
+        kind = type(obj)
+        if (reason := tie_to_other_processes(obj)) and kind is not np.memmap:
+            raise TypeError(f"it is {reason}")
+        is_copied = kind in _COPIED_VIEWS
+        # An array of a subclass pickles itself, and so cannot join a region.
+        is_subclass = issubclass(kind, np.ndarray) and kind not in (np.ndarray, np.memmap)
+        if is_subclass and (array := cast(Array, obj)).size:
+            self._detached.append(array)
+            is_copied = self._region_of(array) is not None
+        if is_copied:
+            raise TypeError("it is a view that would come back as a copy")
 
 
-def reduce(obj: Any) -> tuple[Any, ...] | None:
+def _view(array: Array, region: Region) -> Reduction:
+    layout = array.shape, array.dtype, array.ctypes.data - region.start, array.strides
+    return names.named("array"), (region.source, *layout, array.flags.writeable)
+
+
+def reduce(obj: object) -> Reduction | None:
     """Return how to pickle a view of a dict, a record or some objects, which pickle would copy."""
     kind = type(obj)
     if kind in _OF_DICTS or kind is types.MappingProxyType:
         return _OF_DICTS.get(kind, kind), tuple(gc.get_referents(obj))
-    table = obj.base if kind is np.void and not obj.dtype.hasobject else None
-    if type(table) is np.ndarray and table.flags.forc:
-        offset = np.asarray(obj).ctypes.data - table.ctypes.data
-        return operator.getitem, (np.ndarray((), obj.dtype, table, offset), ())
-    base = obj.base if kind is np.ndarray and obj.dtype == object and obj.size else None
-    if type(base) is np.ndarray and base.dtype == object and base.flags.forc:
-        first = (obj.ctypes.data - base.ctypes.data) // obj.itemsize
-        return _of_objects, (base, first, obj.shape, obj.strides)
+    if kind not in (np.void, np.ndarray):
+        return None
+    view = cast(Array, obj)
+    if type(base := view.base) is not np.ndarray or not base.flags.forc:
+        return None
+    if kind is np.void and not view.dtype.hasobject:
+        offset = np.asarray(view).ctypes.data - base.ctypes.data
+        return operator.getitem, (np.ndarray((), view.dtype, base, offset), ())
+    if kind is np.ndarray and view.dtype == base.dtype == object and view.size:
+        first = (view.ctypes.data - base.ctypes.data) // view.itemsize
+        return _of_objects, (base, first, view.shape, view.strides)
     return None
 
 
@@ -63,14 +130,14 @@ def _of_objects(base: Array, first: int, shape: tuple[int, ...], strides: tuple[
     return np.ndarray(shape, object, base, first * base.itemsize, strides)
 
 
-def bounds(array: Array) -> tuple[int, int]:
+def _bounds(array: Array) -> tuple[int, int]:
     start = array.ctypes.data
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     low, high = sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0)
     return start + low, start + high + array.itemsize
 
 
-def owner_of(array: Array) -> Any:
+def _owner_of(array: Array) -> object:
     """Return what keeps an array's memory alive."""
     found: Any = array
     while True:
@@ -84,7 +151,7 @@ def owner_of(array: Array) -> Any:
             return found
 
 
-def overlaps(spans: Iterable[tuple[int, int]]) -> list[Region]:
+def _overlaps(spans: Iterable[tuple[int, int]]) -> list[Region]:
     """Return a region for each stretch of memory in which several spans meet."""
     stretches: list[list[int]] = []
     for start, end in sorted(spans):
@@ -100,9 +167,9 @@ def overlaps(spans: Iterable[tuple[int, int]]) -> list[Region]:
     return regions
 
 
-def in_simulator(array: Array, saved: dict[int, Any]) -> Region | None:
+def in_simulator(array: Array, saved: dict[int, object]) -> Region | None:
     """Return where an array lies in one of the `saved` objects, or None if it is in none."""
-    owner = owner_of(array)
+    owner = _owner_of(array)
     if isinstance(owner, np.ndarray | bytes) or is_tensor(owner):
         return None
     if type(owner).__name__ == "PyCapsule":  # MuJoCo's arrays do not say whose they are
@@ -120,14 +187,14 @@ def in_simulator(array: Array, saved: dict[int, Any]) -> Region | None:
 
 
 def region_in(array: Array, simulators: Iterable[object]) -> Region | None:
-    low, high = bounds(array)
+    low, high = _bounds(array)
     for simulator in simulators:
         for name in dir(type(simulator)):
             part = getattr(simulator, name, None) if not name.startswith("_") else None
             if type(part) is np.ndarray and part.size and part.flags.c_contiguous:
-                start, end = bounds(part)
+                start, end = _bounds(part)
                 if start <= low and high <= end:
-                    return Region(start, end, Inside(simulator, name))
+                    return Region(start, end, Call(_inside, simulator, name))
     return None
 
 

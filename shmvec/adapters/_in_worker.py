@@ -24,7 +24,8 @@ def as_gymnasium(factory: Callable[[], Any]) -> Any:
 
 
 def call_method(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return get_through_wrappers(env, name)(*args, **kwargs)
+    method: Any = get_through_wrappers(env, name)
+    return method(*args, **kwargs)
 
 
 def is_wrapped(env: Any, module: str, name: str) -> bool:

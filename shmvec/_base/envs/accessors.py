@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
 
-
-def get_through_wrappers(env: Any, name: str) -> Any:
+def get_through_wrappers(env: object, name: str) -> object:
     lookup = getattr(env, "get_wrapper_attr", None)
     return getattr(env, name) if lookup is None else lookup(name)
 
 
-def has_attribute(env: Any, name: str) -> bool:
+def has_attribute(env: object, name: str) -> bool:
     try:
         get_through_wrappers(env, name)
     except AttributeError:
@@ -18,12 +16,14 @@ def has_attribute(env: Any, name: str) -> bool:
     return True
 
 
-def call_or_get(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_or_get(
+    env: object, name: str, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     found = get_through_wrappers(env, name)
     return found(*args, **kwargs) if callable(found) else found
 
 
-def set_through_wrappers(env: Any, name: str, value: Any) -> None:
+def set_through_wrappers(env: object, name: str, value: object) -> None:
     if hasattr(env, "set_wrapper_attr"):
         env.set_wrapper_attr(name, value)
     else:

@@ -49,13 +49,21 @@ def seed_for(entropy: Entropy, env_id: int, rebuilds: int, with_torch: bool) -> 
         sys.modules["torch"].default_generator.manual_seed(_seed(entropy.torch, env_id, rebuilds))
 
 
+def start_anew(seed: int, with_torch: bool) -> None:
+    """Seed them as a script would."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if with_torch and "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed % 2**64)
+
+
 def save() -> tuple[object, type, object]:
     bits = type(np.random.mtrand.get_bit_generator())
     return random.getstate(), bits, np.random.get_state(legacy=False)
 
 
-def load(state: Any) -> None:
-    python, bits, numpy = state
+def load(state: object) -> None:
+    python, bits, numpy = cast("tuple[Any, ...]", state)
     random.setstate(python)
     if type(np.random.mtrand.get_bit_generator()) is not bits:
         np.random.mtrand.set_bit_generator(bits(0))

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 from gymnasium import Wrapper
 
 # The attributes by which wrappers, vector envs, games and our own stand-ins hold what is beneath.
 _LINKS = ("env", "envs", "aec_env", "par_env", "game")
+
+
+class StandIn(functools.partial[object]):
+    """What a worker has put on a layer in the place of a method. It is none of the env's state."""
 
 
 def wrapped_by(env: object) -> object:

@@ -55,7 +55,7 @@ LISTED: Final = (
 )
 # What those are built from.
 _OWN_PACKAGES = {name.partition(".")[0] for name in LISTED} | {"Box2D", "mujoco", "numpy", "pygame"}
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None), EnvSpec})  # a spec only describes
+_ATOMS = script.ATOMS | {EnvSpec}  # a spec only describes
 _CONTAINERS = frozenset({list, tuple, dict})
 _ONLY_READ = (*_CONTAINERS, np.ndarray, np.generic, Space, enum.Enum, PurePath)  # by listed code
 

@@ -6,22 +6,22 @@
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import importlib
 import io
 import mmap
 import sys
 import threading
 import types
-from typing import Any
+from typing import Any, Final, cast
 
 import numpy as np
 from gymnasium.utils import EzPickle
 
 from shmvec._base.objects import pickling, script
+from shmvec._base.objects.pickling import Call, Reduction, State
 from shmvec._base.trees import Array, is_tensor
 
-_LOCKS = type(threading.Lock()), type(threading.RLock())
+LOCKS: Final = type(threading.Lock()), type(threading.RLock())
 _LARGEST_BASE_BYTES = 1 << 26  # a view of more than this leaves the rest behind
 
 
@@ -34,23 +34,21 @@ class FaithfulPickler(pickling.Pickler):
         super().__init__(file, False, known)
         self._memories: dict[tuple[int, int], Memory] = {}
 
-    def reducer_override(self, obj: Any) -> Any:
-        kind: Any = type(obj)
-        if kind is np.ndarray and not obj.dtype.hasobject and obj.size:
+    def reducer_override(self, obj: object) -> Reduction:
+        kind = type(obj)
+        if type(obj) is np.ndarray and not obj.dtype.hasobject and obj.size:
             return self._reduce_array(obj)
-        if kind is Memory:
+        if type(obj) is Memory:
             return _writable, (obj.content.tobytes(),)
-        if kind is _Storage:
-            return _untyped_storage, (obj.memory,)
-        if kind.__name__ == "TypedStorage" and obj._untyped_storage.device.type == "cpu":
-            return self._reduce_storage(obj)
-        if kind in _LOCKS and self.renews_locks:
-            return _new_lock, (kind is _LOCKS[1],)
-        if kind is types.CellType:
+        if kind.__name__ == "TypedStorage" and (reduced := self._reduce_storage(obj)):
+            return reduced
+        if kind in LOCKS and self.renews_locks:
+            return _new_lock, (kind is LOCKS[1],)
+        if type(obj) is types.CellType:
             with contextlib.suppress(ValueError):
                 return _new_cell, (), (obj.cell_contents,), None, None, _fill_cell
             return _new_cell, ()
-        if kind.__new__ is object.__new__ and self.ignores_hooks(kind):
+        if is_plain_class(kind) and self.ignores_hooks(kind):
             return object.__new__, (kind,), state_of(obj), None, None, pickling.set_attributes
         return super().reducer_override(obj)
 
@@ -61,7 +59,7 @@ class FaithfulPickler(pickling.Pickler):
     def _memory_of(self, content: Array) -> Memory:
         return self._memories.setdefault((content.ctypes.data, len(content)), Memory(content))
 
-    def _reduce_array(self, array: Array) -> tuple[Any, ...]:
+    def _reduce_array(self, array: Array) -> Reduction:
         owner = array
         while type(owner.base) is np.ndarray and owner.base.nbytes <= _LARGEST_BASE_BYTES:
             owner = owner.base
@@ -74,13 +72,17 @@ class FaithfulPickler(pickling.Pickler):
         layout = view.shape, view.dtype, view.ctypes.data - owner.ctypes.data, view.strides
         return _array, (memory, *layout, array.flags.writeable)
 
-    def _reduce_storage(self, typed: Any) -> tuple[Any, ...]:
-        torch = sys.modules["torch"]
-        content = torch.empty(0, dtype=torch.uint8).set_(typed._untyped_storage)
+    def _reduce_storage(self, typed: object) -> Reduction | None:
+        """By its attributes, as each of its methods warns that the class is deprecated."""
+        torch, parts = sys.modules["torch"], vars(typed)
+        (untyped,) = (x for x in parts.values() if isinstance(x, torch.UntypedStorage))
+        if untyped.device.type != "cpu":
+            return None
+        content = torch.empty(0, dtype=torch.uint8).set_(untyped)
         # Not through `numpy()`, which would forbid resizing the original for good.
         memory = self._memory_of(np.from_dlpack(content) if len(content) else np.zeros(0, np.uint8))
-        memory.storage = memory.storage or _Storage(memory)
-        return _typed_storage, (memory.storage, typed.dtype)
+        memory.storage = memory.storage or Call(_untyped_storage, memory)
+        return _typed_storage, (memory.storage, parts["dtype"])
 
 
 class Memory:
@@ -88,24 +90,40 @@ class Memory:
 
     def __init__(self, content: Array) -> None:
         self.content = content
-        self.storage: _Storage | None = None
+        self.storage: Call | None = None  # if tensors lie in it
 
 
-class _Storage:
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+def is_plain_class(kind: type) -> bool:
+    """Return whether its instances begin blank, and have all their state in attributes."""
+    return cast(object, kind.__new__) is object.__new__
 
 
-def state_of(obj: object) -> tuple[dict[str, object] | None, dict[str, object]]:
+def slot_names(kind: type) -> list[str]:
+    names = []
+    for cls in kind.__mro__:
+        declared = cls.__dict__.get("__slots__", ())
+        for name in (declared,) if isinstance(declared, str) else declared:
+            if name.startswith("__") and not name.endswith("__"):
+                names.append(f"_{cls.__name__.lstrip('_')}{name}")
+            elif name not in ("__dict__", "__weakref__"):
+                names.append(name)
+    return names
+
+
+def state_of(obj: object) -> State:
     """Return an object's attributes and slots."""
     slots = {}
-    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
+    for name in slot_names(type(obj)):
         with contextlib.suppress(AttributeError):
             slots[name] = object.__getattribute__(obj, name)
+    return _dict_of(obj), slots
+
+
+def _dict_of(obj: object) -> dict[str, object] | None:
     try:
-        return object.__getattribute__(obj, "__dict__"), slots
+        return cast("dict[str, object]", object.__getattribute__(obj, "__dict__"))
     except AttributeError:
-        return None, slots
+        return None
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
@@ -115,8 +133,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
 
 def is_sentinel(obj: object) -> bool:
     """Return whether an object has nothing but its identity."""
-    kind: Any = type(obj)
-    return kind.__new__ is object.__new__ and not any(state_of(obj))
+    return is_plain_class(type(obj)) and not _dict_of(obj) and not state_of(obj)[1]
 
 
 def is_users_class(kind: type) -> bool:
@@ -156,13 +173,13 @@ def _array(
     return array
 
 
-def _untyped_storage(memory: Array) -> Any:
+def _untyped_storage(memory: Array) -> object:
     torch = importlib.import_module("torch")
     storage = torch.from_numpy(memory).untyped_storage()
     return storage.clone() if memory.flags.owndata else storage  # a clone can be resized
 
 
-def _typed_storage(untyped: Any, dtype: Any) -> Any:
+def _typed_storage(untyped: object, dtype: object) -> object:
     return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
@@ -178,7 +195,7 @@ def _fill_cell(cell: types.CellType, state: tuple[object]) -> None:
     cell.cell_contents = state[0]
 
 
-def reduce_function(function: types.FunctionType, space: object) -> tuple[Any, ...]:
+def reduce_function(function: types.FunctionType, space: object) -> Reduction:
     """Return the reduction of a function whose globals are to be whatever `space` unpickles as."""
     names = ["__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__"]
     # From Python 3.14 on, hints are evaluated only when they are read, which may fail.
@@ -189,5 +206,10 @@ def reduce_function(function: types.FunctionType, space: object) -> tuple[Any, .
     return _new_function, parts, state, None, None, pickling.set_attributes
 
 
-def _new_function(code: types.CodeType, space: Any, name: str, closure: Any) -> object:
+def _new_function(
+    code: types.CodeType,
+    space: dict[str, object],
+    name: str,
+    closure: tuple[types.CellType, ...] | None,
+) -> object:
     return types.FunctionType(code, space, name, None, closure)

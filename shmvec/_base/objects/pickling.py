@@ -5,18 +5,24 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
-import random
 import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import cloudpickle
 import numpy as np
 
+from shmvec._base.envs import generators
 from shmvec._base.errors import NotPicklableError, from_signal_handler
 from shmvec._base.objects import script
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+Reduction: TypeAlias = tuple[Any, ...]  # as `__reduce__` returns it
+State: TypeAlias = tuple[dict[str, object] | None, dict[str, object]]  # attributes, and slots
 
 # Protocol 5 would keep a read-only array read-only, and results must be writable.
 _PROTOCOL = 4
@@ -47,21 +53,30 @@ class LimitedFile(io.BytesIO):
     def __init__(self, limit: int) -> None:
         self._room = limit
 
-    def write(self, data: Any) -> int:
-        self._room -= len(data)
+    def write(self, data: ReadableBuffer) -> int:
+        self._room -= memoryview(data).nbytes
         if self._room < 0:
             raise TooLargeError
         return super().write(data)
 
 
+class Call:
+    """It unpickles as what a function returns."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduction = function, arguments
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
 def know(classes: list[type]) -> Known:
     """Return the record for workers that will have these as their `known_objects`."""
-    for cls in classes:
-        note_sent(cls)
+    _sent_classes.update({id(cls): cls for cls in classes})
     return Known({id(cls): number for number, cls in enumerate(classes)}, script.Snapshot())
 
 
-def set_attributes(obj: object, state: Any) -> None:
+def set_attributes(obj: object, state: State | dict[str, object]) -> None:
     """Do what unpickling does for a class with no `__setstate__`, without looking for one."""
     attributes, slots = state if isinstance(state, tuple) else (state, None)
     if attributes:
@@ -74,22 +89,12 @@ def _sent_class(token: int) -> type:
     return _sent_classes[token]
 
 
-def _known_object(number: int) -> Any:
+def _known_object(number: int) -> type:
     return known_objects[number]
 
 
-def _global_generator(of_numpy: bool) -> Any:
-    return np.random.mtrand._rand if of_numpy else random._inst
-
-
-def note_sent(cls: type) -> None:
-    """Let a class of the caller's come back by reference."""
-    _sent_classes[id(cls)] = cls
-
-
-class _ScriptGlobals:
-    def __reduce__(self) -> Any:
-        return script.shared_globals, ()
+def _global_generator(of_numpy: bool) -> object:
+    return generators.NUMPY if of_numpy else generators.PYTHON
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -99,49 +104,49 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.known = known
         self.classes: dict[int, type] = {}
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Reduction:
         if type(obj) is types.CodeType:  # cloudpickle would drop the file's name
             return marshal.loads, (marshal.dumps(obj),)
-        if obj is _global_generator(of_numpy := type(obj) is np.random.RandomState):
-            return _global_generator, (of_numpy,)  # as after `from random import choice`
+        if obj is generators.PYTHON or obj is generators.NUMPY:
+            return _global_generator, (obj is generators.NUMPY,)  # as `random.choice` holds it
         if hasattr(kind := type(obj), "__getattr__") and _has_no_hooks(kind):
             # Looking for `__setstate__` on the empty object could recurse without end.
             return *(*obj.__reduce_ex__(_PROTOCOL), None, None, None)[:5], set_attributes
-        if not issubclass(kind, type):
-            return self._bound_to_script(obj, super().reducer_override(obj))
-        if self.known is not None and id(obj) in self.known.numbers:
-            return _known_object, (self.known.numbers[id(obj)],)
-        if self.to_caller and obj in _received_classes:
-            return _sent_class, (_received_classes[obj],)
-        if self.to_caller and _sent_classes.get(id(obj)) is obj:
-            return _sent_class, (id(obj),)  # the worker is a fork of the caller, or the caller
-        reduced = super().reducer_override(obj)
-        if reduced is not NotImplemented and "self_contained" in vars(obj):
-            # cloudpickle leaves out what equals a base's attribute, but each class must say this.
-            reduced[2][0]["self_contained"] = vars(obj)["self_contained"]
-        if reduced is not NotImplemented and not self.to_caller:
-            self.classes[id(obj)] = obj
-            note_sent(obj)
+        if issubclass(kind, type):
+            return self._reduce_type(cast(type, obj))
+        reduced: Reduction = super().reducer_override(obj)
+        if type(obj) is types.FunctionType and reduced is not NotImplemented:
+            return self._bound_to_script(obj, reduced)
         return reduced
 
-    def _bound_to_script(self, function: Any, reduced: Any) -> Any:
+    def _reduce_type(self, cls: type) -> Reduction:
+        if self.known is not None and id(cls) in self.known.numbers:
+            return _known_object, (self.known.numbers[id(cls)],)
+        if self.to_caller and cls in _received_classes:
+            return _sent_class, (_received_classes[cls],)
+        if self.to_caller and _sent_classes.get(id(cls)) is cls:
+            return _sent_class, (id(cls),)  # the worker is a fork of the caller, or the caller
+        reduced: Reduction = super().reducer_override(cls)
+        if reduced is not NotImplemented and "self_contained" in vars(cls):
+            # cloudpickle leaves out what equals a base's attribute, but each class must say this.
+            reduced[2][0]["self_contained"] = vars(cls)["self_contained"]
+        if reduced is not NotImplemented and not self.to_caller:
+            self.classes[id(cls)] = _sent_classes[id(cls)] = cls
+        return reduced
+
+    def _bound_to_script(self, function: types.FunctionType, reduced: Reduction) -> Reduction:
         """See script.py. The reduction of a function is cloudpickle's since version 3.0."""
         snapshot = self.known and self.known.script
-        if (
-            not snapshot
-            or type(function) is not types.FunctionType
-            or reduced is NotImplemented
-            or function.__globals__ is not script.own_globals()
-        ):
+        if not snapshot or function.__globals__ is not script.own_globals():
             return reduced
         make, (code, _, *rest), state, _, _, setter = reduced
         if not snapshot.still_holds(state[1]["__globals__"]):
             return reduced
-        arguments = (code, _ScriptGlobals(), *rest)
+        arguments = (code, Call(script.shared_globals), *rest)
         return make, arguments, (setter, state), None, None, script.set_function_state
 
 
-def _has_no_hooks(kind: Any) -> bool:
+def _has_no_hooks(kind: type[object]) -> bool:
     is_plain = kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
     return is_plain and not (
         hasattr(kind, "__setstate__") or issubclass(kind, type | types.ModuleType)
@@ -149,9 +154,10 @@ def _has_no_hooks(kind: Any) -> bool:
 
 
 class _Unpickler(pickle.Unpickler):
-    resolve: Any
+    resolve: Callable[[object], object] | None
 
-    def persistent_load(self, reference: Any) -> Any:
+    def persistent_load(self, reference: object) -> object:
+        assert self.resolve is not None
         return self.resolve(reference)
 
 
@@ -191,7 +197,7 @@ def dumps(
         raise NotPicklableError(f"{what}{place} cannot be pickled: {error}") from error
 
 
-def loads(data: bytes, persistent_load: Callable[[Any], Any] | None = None) -> Any:
+def loads(data: bytes, persistent_load: Callable[[Any], object] | None = None) -> Any:  # noqa: ANN401
     """Undo `dumps` or `dumps_by_value`."""
     tag = data[:1]
     if tag == _ARRAY:

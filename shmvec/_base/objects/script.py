@@ -13,12 +13,17 @@ import pickle
 import signal
 import sys
 import types
-from typing import Any, Final
+from collections.abc import Callable, Collection
+from typing import Any, Final, TypeAlias, cast
 
 import numpy as np
 
 from shmvec._base.objects.installed import is_installed
 
+Home: TypeAlias = tuple[str, tuple[str, ...]]  # a module, and the names that lead on from it
+
+# Types whose values hold nothing, and need no identity.
+ATOMS: Final = frozenset({int, float, bool, str, bytes, type(None)})
 # Timers that a process sets for itself, as a reward function does to limit a solver.
 TIMER_SIGNALS: Final = [
     getattr(signal, name) for name in ("SIGALRM", "SIGPROF", "SIGVTALRM") if hasattr(signal, name)
@@ -57,11 +62,9 @@ def is_module_space(space: dict[object, object]) -> bool:
     return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is space
 
 
-def module_objects(
-    own: bool = True, libraries: bool = True
-) -> dict[int, tuple[str, tuple[str, ...]]]:
+def module_objects(own: bool = True, libraries: bool = True) -> dict[int, Home]:
     """Return, by `id`, the module and name of what imported modules hold, the user's or others."""
-    found: dict[int, tuple[str, tuple[str, ...]]] = {}
+    found: dict[int, Home] = {}
     for module_name, module in reversed(list(sys.modules.items())):  # so that the first import wins
         is_users = is_users_module(module)
         if not issubclass(type(module), types.ModuleType) or not (own if is_users else libraries):
@@ -75,24 +78,26 @@ def module_objects(
     return found
 
 
-def users_objects() -> dict[int, tuple[str, tuple[str, ...]]]:
+def users_objects() -> dict[int, Home]:
     """Return those of the user's modules, as of the last import. So ask `holds` about each."""
     return _users_objects(len(sys.modules), os.getpid())
 
 
 @functools.lru_cache(maxsize=1)
-def _users_objects(_modules: int, _process: int) -> dict[int, tuple[str, tuple[str, ...]]]:
+def _users_objects(_modules: int, _process: int) -> dict[int, Home]:
     return module_objects(libraries=False)
 
 
-def holds(home: tuple[str, tuple[str, ...]], obj: object) -> bool:
+def holds(home: Home, obj: object) -> bool:
     found = sys.modules.get(home[0])
     for name in home[1]:
         found = getattr(found, "__dict__", {}).get(name)
     return found is obj
 
 
-def set_function_state(function: Any, packed: tuple[Any, Any]) -> None:
+def set_function_state(
+    function: types.FunctionType, packed: tuple[Callable[..., None], tuple[object, dict[str, Any]]]
+) -> None:
     """Unpickle a function's state as cloudpickle does, but keep the globals that are there."""
     setter, (attributes, slots) = packed
     wanted = slots["__globals__"].items()
@@ -106,12 +111,12 @@ class Snapshot:
     def __init__(self) -> None:
         self._then = {name: fingerprint(value) for name, value in list(own_globals().items())}
 
-    def still_holds(self, values: dict[str, Any]) -> bool:
+    def still_holds(self, values: dict[str, object]) -> bool:
         then = self._then
         return all(name not in then or then[name] == fingerprint(values[name]) for name in values)
 
 
-def fingerprint(value: Any) -> Any:
+def fingerprint(value: object) -> object:
     """Return something that changes with a small value's content, or else with its identity."""
     if isinstance(value, list | dict | set | np.ndarray) and sys.getsizeof(value) < _SMALL:
         with contextlib.suppress(TypeError):
@@ -122,13 +127,14 @@ def fingerprint(value: Any) -> Any:
     return (value,) if is_plain(value) else id(value)
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
+def is_plain(value: object, depth: int = 0) -> bool:
     """Return whether a value is a small constant of the kind that settings are made of."""
-    kind = type(value)
-    if kind in (list, tuple, set, frozenset, dict):
-        items = [*value, *value.values()] if kind is dict and len(value) < 100 else value
-        return depth < 3 and len(value) < 100 and all(is_plain(each, depth + 1) for each in items)
-    return is_plain_atom(value) and (kind is not str or len(value) < _SMALL)
+    if type(value) not in (list, tuple, set, frozenset, dict):
+        return is_plain_atom(value) and (type(value) is not str or len(value) < _SMALL)
+    if depth >= 3 or len(items := cast("Collection[object]", value)) >= 100:
+        return False
+    items = [*value, *value.values()] if type(value) is dict else items
+    return all(is_plain(each, depth + 1) for each in items)
 
 
 def is_plain_atom(value: object) -> bool:

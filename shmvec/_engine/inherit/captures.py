@@ -190,12 +190,12 @@ class _Copier(FaithfulPickler):
                 return ~keep(obj, as_it_is_now=True)
         return None
 
-    def reducer_override(self, obj: object) -> object:
+    def reducer_override(self, obj: object) -> pickling.Reduction:
         if type(obj) is types.FunctionType:
             is_private = obj in self._private.functions
             return reduce_function(obj, self._private if is_private else _Same(obj.__globals__))
         try:
-            reduced = super().reducer_override(obj)
+            reduced: pickling.Reduction | str = super().reducer_override(obj)
             if reduced is NotImplemented and type(obj) not in self.dispatch_table:
                 reduced = obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         except Exception as error:

@@ -241,7 +241,7 @@ class _Sender(FaithfulPickler):
             return self._there.homes[id(obj)]
         return self._there.anchors.get(id(obj))
 
-    def reducer_override(self, obj: object) -> object:
+    def reducer_override(self, obj: object) -> pickling.Reduction:
         if reason := tie_to_other_processes(obj):
             raise TypeError(f"it holds {reason}, which belongs to this process")
         reduced = super().reducer_override(obj)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from shmvec._base.envs.layers import wrapped_by
+from shmvec._base.envs.layers import StandIn, wrapped_by
 from shmvec._engine.worker.event_loops import EventLoop
 
 _LIBRARIES = ("gymnasium.", "stable_baselines3.")
@@ -82,7 +82,7 @@ class Awaited:
     def _hide(self, name: str) -> bool:
         if (layer := _async_layer(self._env, name)) is not None:
             with contextlib.suppress(AttributeError):  # it has slots, so it is awaited as it is
-                setattr(layer, name, functools.partial(blocking, self._loop, getattr(layer, name)))
+                setattr(layer, name, StandIn(blocking, self._loop, getattr(layer, name)))
                 return True
         return False
 

@@ -10,17 +10,16 @@ from __future__ import annotations
 import copy
 import faulthandler
 import inspect
-import random
-import sys
 from collections.abc import Callable
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 
-import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from shmvec._base.envs import generators
 from shmvec._base.envs.layers import layers_of
 from shmvec._base.envs.self_contained import Doubt
+from shmvec._base.trees import Array
 from shmvec._features.check import actions, doubts
 from shmvec._features.check.rows import Row, fields_of
 
@@ -39,10 +38,7 @@ class Player:
 
     def __init__(self, env_fn: Factory, seed: int, timeout: float, is_first: bool) -> None:
         """As in any pool, torch's generator is seeded for the env that `is_first` in a worker."""
-        random.seed(seed)
-        np.random.seed(seed)
-        if is_first and "torch" in sys.modules:
-            sys.modules["torch"].default_generator.manual_seed(seed)
+        generators.start_anew(seed, with_torch=is_first)
         self._timeout = timeout
         before = doubts.globals_of(env_fn)
         self.watch(True)
@@ -121,13 +117,13 @@ class Player:
         fields = {name: text for part in parts for name, text in fields_of(*part)}
         return Row(names is _OF_A_RESET, fields, is_over)
 
-    def _is_over(self, terminated: Any, truncated: Any) -> bool:
+    def _is_over(self, *flags: bool | Array) -> bool:
         if self._is_game:
             return not self.env.agents
         if isinstance(self.env, VectorEnv):
             mode = AutoresetMode(self.env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-            return mode is AutoresetMode.DISABLED and bool(terminated.any() or truncated.any())
-        return bool(terminated or truncated)
+            return mode is AutoresetMode.DISABLED and any(cast(Array, x).any() for x in flags)
+        return any(flags)
 
     def _space(self, agent: object) -> spaces.Space[object]:
         """Return a copy, as the env may draw from its own."""

@@ -25,7 +25,7 @@ from shmvec._base.errors import (
     from_signal_handler,
 )
 from shmvec._base.machine import usable_cores
-from shmvec._engine.inherit import entropy
+from shmvec._engine import uncounted
 from shmvec._features.check.player import ROW, Factory, Player
 from shmvec._features.check.rows import Row, are_unlike
 from shmvec._vector.env import AsyncVectorEnv
@@ -59,9 +59,8 @@ class Trials:
 
     def __init__(self, env_fn: Factory, steps: int, timeout: float) -> None:
         self._env_fn, self._steps, self._timeout = env_fn, steps, timeout
-        self._late_reset = (
-            steps * 9 // 10
-        )  # so that every future has one, however long episodes are
+        # So that every future has a reset, however long episodes are.
+        self._late_reset = steps * 9 // 10
         self._is_known_to_build = False
         self.doubts: list[Doubt] = []
         self.claims: list[str] = []
@@ -152,7 +151,7 @@ class Trials:
             functools.partial(Player, self._env_fn, seed, self._timeout, is_first=env_id == 0)
             for env_id, seed in enumerate(seeds)
         ]
-        with entropy.uncounted():
+        with uncounted():
             return AsyncVectorEnv(
                 players,  # type: ignore[arg-type]
                 num_workers=num_workers,
