@@ -134,8 +134,8 @@ def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Star
         return RayTransport(
             core, len(factories), options.num_workers, settings, options.step_timeout, threads
         )
+    from shmvec._engine.processes.caller import ShmTransport
     from shmvec._engine.processes.launcher import Launcher  # these cannot be imported on Windows
-    from shmvec._engine.transport.shm.caller import ShmTransport
 
     wanted = options.num_workers or min(usable_cores(), options.max_concurrency or len(factories))
     groups = split_evenly(len(factories), min(wanted, len(factories)))

@@ -21,8 +21,8 @@ from shmvec._base.errors import ShmvecError
 from shmvec._base.thread_limits import limit_this_thread
 from shmvec._engine.core.words import CANCELLED
 from shmvec._engine.processes import own
+from shmvec._engine.processes.server import Server
 from shmvec._engine.transport.base import Threads
-from shmvec._engine.transport.shm.server import Server
 from shmvec._engine.transport.shm.wiring import CLOSE_BEGAN, PID, STARTED, WANTED, Block, Wiring
 from shmvec._engine.wire.messages import Grace, Regroup
 from shmvec._engine.worker import activity, progress
