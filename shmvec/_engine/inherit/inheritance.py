@@ -111,4 +111,4 @@ def _render_in_own_context(module: ModuleType) -> None:
 
     # Not the public `render`: envs also take the viewer from here, as to upload a texture.
     kind = module.MujocoRenderer
-    original, kind._get_viewer = kind._get_viewer, in_own_context
+    original, kind._get_viewer = kind._get_viewer, in_own_context  # noqa: SLF001

@@ -21,12 +21,13 @@ from shmvec._engine.inherit.entropy import for_new_pool
 from shmvec._engine.inherit.inheritance import Start
 from shmvec._engine.pool.construction import Construction, NotForkedError, Started
 from shmvec._engine.pool.options import PoolOptions
-from shmvec._engine.transport.base import Threads, Transport
+from shmvec._engine.transport.base import Transport
 from shmvec._engine.transport.local import LocalThreadsTransport, LocalTransport
 from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._engine.transport.throttle import Throttle
 from shmvec._engine.wire.messages import Grace
 from shmvec._engine.worker.building import Factory
+from shmvec._engine.worker.host import Threads
 
 _log = logging.getLogger("shmvec")
 
@@ -134,12 +135,11 @@ def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Star
         return RayTransport(
             core, len(factories), options.num_workers, settings, options.step_timeout, threads
         )
-    from shmvec._engine.processes.caller import ShmTransport
-    from shmvec._engine.processes.launcher import Launcher  # these cannot be imported on Windows
+    from shmvec._engine.processes.caller import ShmTransport  # cannot be imported on Windows
 
     wanted = options.num_workers or min(usable_cores(), options.max_concurrency or len(factories))
     groups = split_evenly(len(factories), min(wanted, len(factories)))
-    return ShmTransport(core, groups, Launcher(factories, way, threads), threads is not None)
+    return ShmTransport(core, groups, factories, way, threads)
 
 
 def _pickle(factories: Sequence[Factory], known: pickling.Known | None) -> Sequence[bytes | None]:

@@ -1,1 +1,1 @@
-"""Starting, watching and ending the template and the workers."""
+"""The transport of local processes: the caller's end, the template, and the workers."""

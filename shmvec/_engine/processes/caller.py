@@ -5,76 +5,39 @@ from __future__ import annotations
 import dataclasses
 import functools
 import mmap
+import os
 import selectors
 import signal
-import socket
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from shmvec._base import machine
-from shmvec._base.objects.pickling import Known
 from shmvec._base.trees import Ids
 from shmvec._engine.core import Core
 from shmvec._engine.core.table import Table
 from shmvec._engine.core.wire import Hub
 from shmvec._engine.core.words import CANCELLED, FINISHED, MESSAGE, SENT, WHOLE_GROUP
+from shmvec._engine.inherit.inheritance import Inheritance, Start
+from shmvec._engine.processes import signals
+from shmvec._engine.processes.launcher import TemplateProcess
+from shmvec._engine.processes.relay import Relay, Routes
+from shmvec._engine.processes.template import Setup
 from shmvec._engine.transport.base import CutOff, Events, Transport
 from shmvec._engine.transport.shm import system
 from shmvec._engine.transport.shm.cores import Cores
-from shmvec._engine.transport.shm.wiring import (
-    EXIT,
-    LOST_WITH_TEMPLATE,
-    NO_ROOM_TO_FORK,
-    PID,
-    STARTED,
-    UNSAFE_TO_FORK,
-    WANTED,
-    Block,
-    Tally,
-    Wiring,
-    exit_word,
-    make_room,
-    read_exit_word,
-)
+from shmvec._engine.transport.shm.wiring import PID, STARTED, WANTED, Block, Exit, Tally, Wiring
 from shmvec._engine.wire import messages
 from shmvec._engine.wire.messages import Exited, Grace, Regroup, Request, Step
 from shmvec._engine.wire.ring import Buffer
 from shmvec._engine.worker import activity
+from shmvec._engine.worker.building import Factory
+from shmvec._engine.worker.host import Threads
 
 _EXIT_CHECK_SECONDS = 0.05  # only the selector shows an exit, so look at it this often anyway
 _NAP_MILLISECONDS = 4  # the core's own sleep, which is cheaper than the selector's
-
-
-class Template(Protocol):
-    """The process that starts and ends the workers; see _processes/launcher.py."""
-
-    socket: socket.socket
-    forks: bool
-
-    def start(self) -> None: ...
-
-    def look(self) -> None: ...
-
-    def regroup(self, wiring: Wiring) -> None: ...
-
-    def end(self, grace: Grace, pulse: Callable[[], int] = ...) -> None: ...
-
-    def close(self) -> None: ...
-
-    def disown(self) -> None: ...
-
-
-class Launcher(Protocol):
-    def prepare(self, wiring: Wiring, groups: list[range]) -> Known: ...
-
-    def regroup(self, wiring: Wiring) -> None: ...
-
-    def new_template(self) -> Template: ...
-
-    def close(self, in_fork: bool) -> None: ...
 
 
 @dataclasses.dataclass
@@ -91,18 +54,26 @@ class ShmTransport(Transport):
     """Worker processes forked from a template."""
 
     shares_memory = True
-
     inherits_factories = True
 
-    def __init__(self, core: Core, groups: list[range], launcher: Launcher, threaded: bool) -> None:
+    def __init__(
+        self,
+        core: Core,
+        groups: list[range],
+        factories: Sequence[Factory],
+        way: Start,
+        threads: Threads | None,
+    ) -> None:
         super().__init__(core, groups)
-        self._launcher, self._threaded = launcher, threaded
+        self._factories, self._way, self._threads = factories, way, threads
         self._wiring = Wiring(system.Features.detect(), core)
         self._links: list[_Link] = []
         self._blocks: list[Block] = []
         self._tally: Tally
         self._hub: Hub
-        self._template: Template | None = None
+        self._setup: Setup | None = None  # of the first template, and of another if that is lost
+        self._template: TemplateProcess | None = None
+        self._relay: Relay | None = None
         self._selector: Any = None
         self._all_connected = False
         self._select_due = 0.0
@@ -118,7 +89,7 @@ class ShmTransport(Transport):
     def regroup(self, groups: list[range]) -> None:
         wiring, first = self._wiring, self._blocks[0]
         each = machine.private_bytes(first.status[PID]) if len(groups[0]) == 1 else 0
-        make_room(len(groups) - 1, wiring.features, each)
+        wiring.make_room(len(groups) - 1, each)
         with system.standard_streams_taken():
             wiring.regroup(len(groups))
             wiring.open_spills()
@@ -127,7 +98,8 @@ class ShmTransport(Transport):
         self._post(0, Regroup(len(groups)))
         self._hub.connect(0, None)
         self._wire_up(control)
-        self._launcher.regroup(wiring)
+        if self._way.context == "fork" and len(groups) == wiring.num_envs:
+            os.ftruncate(wiring.arrays, 0)  # no env will get a copy of what its factory captures
         if self._template is not None:  # or else the exits say that it was lost
             self._template.regroup(wiring)
 
@@ -229,29 +201,24 @@ class ShmTransport(Transport):
     def close(self, grace: Grace) -> CutOff:
         cut_off = CutOff()
         if self._template is not None:
-            status = zip(self._blocks, self._links, strict=True)
             alive = [
-                worker
-                for worker, (block, link) in enumerate(status)
-                if link.connected and read_exit_word(block.status[EXIT])[0] != link.generation
+                (env_ids, block)
+                for env_ids, block, link in zip(
+                    self.groups, self._blocks, self._links, strict=False
+                )
+                if link.connected and not block.has_ended(link.generation)
             ]
             self.stop(grace)
             self._template.close()
             self._template = None
             for worker, link in enumerate(self._links):
                 self._wiring.unlink_semaphore(worker, link.generation)
-            states = {
-                env_id: state
-                for worker in alive
-                for env_id, state in zip(self.groups[worker], self._blocks[worker].states)  # noqa: B905
-                if state
-            }
+            states = [pair for ids, block in alive for pair in zip(ids, block.states, strict=False)]
             cut_off = CutOff(
-                [env_id for env_id in states if states[env_id] & activity.CUT_SHORT],
-                [env_id for env_id in states if states[env_id] & activity.OPEN],
+                [env_id for env_id, state in states if state & activity.CUT_SHORT],
+                [env_id for env_id, state in states if state & activity.OPEN],
             )
-        self._launcher.close(in_fork=False)
-        self._release()
+        self._release(in_fork=False)
         return cut_off
 
     def disown(self) -> None:
@@ -260,20 +227,27 @@ class ShmTransport(Transport):
             self._wiring = Wiring(self._wiring.features, self.core)
         elif self._template is not None:
             self._template.disown()
-        self._launcher.close(in_fork=True)
         self._template = None
-        self._release()
+        self._release(in_fork=True)
 
     def _start(self, first_only: bool) -> None:
         wiring, groups = self._wiring, self.groups
         with system.standard_streams_taken():
-            wiring.open(groups, self._threaded, first_only)
+            wiring.open(groups, self._threads is not None, first_only)
             self._selector = selectors.DefaultSelector()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._wire_up(control)
         for doorbell in (wiring.reply_bell, wiring.status_bell):
             self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
-        self.known = self._launcher.prepare(wiring, groups)
+        inheritance = Inheritance(self._factories, groups, self._way, wiring.arrays)
+        self.known, context = inheritance.known, self._way.context
+        routes = None if context == "fork" else Routes.of_caller()
+        if routes is not None and routes.need_a_relay:
+            with system.standard_streams_taken():
+                self._relay = Relay()
+            wiring.relay = self._relay.far_end.fileno()
+        handled = signals.with_handlers()
+        self._setup = Setup(wiring, inheritance, self._threads, context == "spawn", handled, routes)
         self._start_template()
 
     def _wire_up(self, control: mmap.mmap) -> None:
@@ -290,7 +264,10 @@ class ShmTransport(Transport):
         self._tally, self._blocks, self._hub = tally, blocks, hub
         self._links, self._all_connected, self._status_changed = links, False, True
 
-    def _release(self) -> None:
+    def _release(self, in_fork: bool) -> None:
+        if self._relay is not None:
+            self._relay.close(in_fork)
+        self._factories, self._setup, self._relay = (), None, None
         for worker in range(len(self._links)):  # now, as a traceback may keep the hub alive
             self._hub.connect(worker, None)
         vars(self).pop("_hub", None)
@@ -303,8 +280,9 @@ class ShmTransport(Transport):
         self._wiring.close()
 
     def _start_template(self) -> None:
+        assert self._setup is not None
         with system.standard_streams_taken():
-            self._template = template = self._launcher.new_template()
+            self._template = template = TemplateProcess(self._setup)
             self._forking = template.forks
             try:
                 template.start()
@@ -329,7 +307,7 @@ class ShmTransport(Transport):
     def _look_at_status(self) -> Events:
         exits: Events = []
         for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
-            ended, exit_code = read_exit_word(block.status[EXIT])
+            ended, exit_code = block.last_exit()
             if ended == link.generation and not link.gone:
                 self._all_connected, link.gone = False, True
                 exits.append((worker, Exited(_describe_exit(exit_code))))
@@ -367,8 +345,8 @@ class ShmTransport(Transport):
         self._status_changed = True
         for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
             self._wiring.unlink_semaphore(worker, link.generation)
-            if read_exit_word(block.status[EXIT])[0] != link.generation:
-                block.status[EXIT] = exit_word(link.generation, LOST_WITH_TEMPLATE)
+            if not block.has_ended(link.generation):
+                block.note_exit(link.generation, Exit.LOST_WITH_TEMPLATE)
         template, self._template = self._template, None
         self._selector.unregister(template.socket)
         template.end(Grace.of(0.0))
@@ -376,11 +354,11 @@ class ShmTransport(Transport):
 
 
 def _describe_exit(exit_code: int) -> str:
-    if exit_code == UNSAFE_TO_FORK:
+    if exit_code == Exit.UNSAFE_TO_FORK:
         return messages.NOT_FORKED
-    if exit_code == NO_ROOM_TO_FORK:
+    if exit_code == Exit.NO_ROOM_TO_FORK:
         return "could not be started for lack of room (a smaller num_workers needs less)"
-    if exit_code == LOST_WITH_TEMPLATE:
+    if exit_code == Exit.LOST_WITH_TEMPLATE:
         return "was lost with the process that starts the workers, which was killed or crashed"
     if exit_code >= 0:
         return f"exited with code {exit_code}"

@@ -16,62 +16,21 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from multiprocessing import spawn
 from pathlib import Path
 from typing import NoReturn
 
-from shmvec._base.objects.pickling import Known
 from shmvec._base.thread_limits import limit_loaded_libraries, thread_limits
 from shmvec._engine.inherit import forking
-from shmvec._engine.inherit.inheritance import Inheritance, Start
-from shmvec._engine.processes import own, signals, template
+from shmvec._engine.processes import own, template
 from shmvec._engine.processes.children import NUDGE_SECONDS, TERMINATE_SECONDS
-from shmvec._engine.processes.relay import Relay, Routes
-from shmvec._engine.transport.base import Threads
 from shmvec._engine.transport.shm import system
 from shmvec._engine.transport.shm.wiring import Wiring
 from shmvec._engine.wire.messages import Grace
-from shmvec._engine.worker.building import Factory
 from shmvec._engine.worker.progress import LongWait
 
 _REAP_MARGIN_SECONDS = 0.6
-
-
-class Launcher:
-    """Starts the templates of one pool: the first, and another if that is lost."""
-
-    def __init__(self, factories: Sequence[Factory], start: Start, threads: Threads | None) -> None:
-        self._factories, self._start, self._threads = factories, start, threads
-        self._setup: template.Setup | None = None
-        self._relay: Relay | None = None
-
-    def prepare(self, wiring: Wiring, groups: list[range]) -> Known:
-        """`groups` are those of the envs if they come to share processes."""
-        start = self._start
-        inheritance = Inheritance(self._factories, groups, start, wiring.arrays)
-        routes = None if start.context == "fork" else Routes.of_caller()
-        if routes is not None and routes.need_a_relay:
-            with system.standard_streams_taken():
-                self._relay = Relay()
-            wiring.relay = self._relay.far_end.fileno()
-        spawn, handled = start.context == "spawn", signals.with_handlers()
-        self._setup = template.Setup(
-            wiring, -1, [], spawn, inheritance, self._threads, handled, routes
-        )
-        return inheritance.known
-
-    def regroup(self, wiring: Wiring) -> None:
-        if self._start.context == "fork" and len(wiring.wires) == wiring.num_envs:
-            os.ftruncate(wiring.arrays, 0)  # no env will get a copy of what its factory captures
-
-    def new_template(self) -> TemplateProcess:
-        assert self._setup is not None
-        return TemplateProcess(self._setup)
-
-    def close(self, in_fork: bool) -> None:
-        if self._relay is not None:
-            self._relay.close(in_fork)
-        self._factories, self._setup, self._relay = (), None, None
 
 
 class TemplateProcess:
@@ -105,9 +64,8 @@ class TemplateProcess:
     def regroup(self, wiring: Wiring) -> None:
         """Have it start the workers after the first."""
         spills = [each for worker in range(1, len(wiring.wires)) for each in wiring.spills[worker]]
-        self._order(
-            template.REGROUP, len(wiring.wires), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        )
+        most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._order(template.REGROUP, len(wiring.wires), most_descriptors)
         order = template.ORDER.pack(template.SPILLS, 0, 0)
         while spills:
             try:
@@ -203,10 +161,10 @@ def _run_forked(setup: template.Setup) -> NoReturn:
 def _command() -> list[str]:
     """Return a command that starts like this interpreter did, but does not run `__main__`."""
     path = [entry for entry in sys.path if isinstance(entry, str)]
-    path.append(str(Path(__file__).parents[2]))  # in case the working folder has changed since
+    path.append(str(Path(__file__).parents[3]))  # in case the working folder has changed since
     code = (
         f"import sys; sys.path[:] = {path!r}; from {template.__name__} import main; "
         "main(*map(int, sys.argv[1:]))"
     )
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = spawn.get_command_line()[1:-3]  # between the interpreter and its own `-c`
     return [sys.executable, *flags, "-c", code]

@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
+import resource
 import signal
 import sys
+import threading
+from typing import Final
+
+PARENT_CHECK_SECONDS: Final = 0.2
+
+
+def die_with_parent(pid: int, until: threading.Event) -> threading.Thread:
+    """Start a thread that kills this whole process group if its parent ends."""
+
+    def watch() -> None:
+        while not until.wait(PARENT_CHECK_SECONDS):
+            if os.getppid() != pid:
+                os.killpg(0, signal.SIGKILL)
+
+    watcher = threading.Thread(target=watch, name="shmvec-orphan-check", daemon=True)
+    watcher.start()
+    return watcher
 
 
 def die_with_writer(pipe: int) -> None:
     """Have Linux kill this whole process group as soon as a pipe has no writer left."""
-    import fcntl
-
     own = os.open(f"/proc/self/fd/{pipe}", os.O_RDONLY | os.O_NONBLOCK)  # an owner of its own
     fcntl.fcntl(own, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
@@ -35,8 +52,6 @@ def keep_freed_memory() -> None:
 
 def allow_descriptors(count: int | None = None) -> None:
     """By default, as many as the hard limit does."""
-    import resource
-
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (count or hard, hard))

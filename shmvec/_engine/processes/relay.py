@@ -12,9 +12,12 @@ import pickle
 import socket
 import sys
 import threading
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shmvec._base.objects.script import is_plain
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _MAX_CHARACTERS = 12_000  # of one text, so that a message fits a datagram
 _BUFFER_BYTES = 1 << 18
@@ -92,7 +95,7 @@ class Relay:
                     self._socket.send(b".", socket.MSG_DONTWAIT)
 
 
-def _deliver(name: str, content: Any) -> None:
+def _deliver(name: str, content: bytes | dict[str, object]) -> None:
     if isinstance(content, bytes):
         getattr(sys, name).write(content.decode(errors="replace"))
         getattr(sys, name).flush()
@@ -112,7 +115,7 @@ class _Line:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.settimeout(_PATIENCE_SECONDS)
 
-    def send(self, name: str, content: Any) -> None:
+    def send(self, name: str, content: bytes | dict[str, object]) -> None:
         with contextlib.suppress(OSError):  # the caller is gone or stopped
             self._socket.send(pickle.dumps((name, content)))
             self._socket.recv(1)
@@ -148,8 +151,9 @@ class _Stream(io.RawIOBase):
     def fileno(self) -> int:
         return 1 if self._name == "stdout" else 2
 
-    def write(self, data: Any) -> int:
-        data, size = bytes(data[: _MAX_CHARACTERS + 1]), min(len(data), _MAX_CHARACTERS)
+    def write(self, data: ReadableBuffer) -> int:
+        view = memoryview(data)
+        data, size = bytes(view[: _MAX_CHARACTERS + 1]), min(len(view), _MAX_CHARACTERS)
         while 1 < size < len(data) and data[size] & 0xC0 == 0x80:  # inside a character
             size -= 1
         self._line.send(self._name, data[:size])

@@ -7,7 +7,6 @@ import os
 import signal
 import threading
 from pathlib import Path
-from typing import Any
 
 from shmvec._base.objects.script import TIMER_SIGNALS
 
@@ -39,7 +38,7 @@ class Shield:
             before=self._block, after_in_parent=self._unblock, after_in_child=self._lower
         )
 
-    def _on_signal(self, number: int, _: Any) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
         if number not in self._handled and not _catches(self._caller_pid, number):
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)

@@ -6,7 +6,6 @@ running, and ends everything when the caller closes the pool or dies.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import gc
@@ -22,7 +21,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from shmvec._engine.inherit import forking
@@ -31,20 +30,10 @@ from shmvec._engine.processes import own
 from shmvec._engine.processes.children import NUDGE_SECONDS, Child
 from shmvec._engine.processes.relay import Routes
 from shmvec._engine.processes.signals import Shield
-from shmvec._engine.processes.worker import run_worker
-from shmvec._engine.transport.base import Threads
-from shmvec._engine.transport.shm.wiring import (
-    EXIT,
-    NO_ROOM_TO_FORK,
-    UNSAFE_TO_FORK,
-    WANTED,
-    Block,
-    Tally,
-    Wiring,
-    exit_word,
-    read_exit_word,
-)
+from shmvec._engine.processes.worker import Birth, run_worker
+from shmvec._engine.transport.shm.wiring import WANTED, Block, Exit, Tally, Wiring
 from shmvec._engine.wire.messages import Grace
+from shmvec._engine.worker.host import Threads
 from shmvec._engine.worker.progress import Processes
 
 # One order from the caller: its kind and two numbers.
@@ -56,21 +45,19 @@ SPILLS: Final = 3  # with the next workers' spill files, which they need to star
 MOST_DESCRIPTORS: Final = 250  # in one order
 AT_ONCE: Final = Grace(0.0, 0.0)
 
-_CALLER_CHECK_SECONDS = 0.2
-
 
 @dataclasses.dataclass
 class Setup:
     """What a template starts from."""
 
     wiring: Wiring
-    orders: int  # a socket to the caller; each side sees the other's end as end-of-file
-    command: list[str]  # starts a clean interpreter at `main`
-    spawn: bool  # whether each worker is a clean interpreter too
     inheritance: Inheritance
     threads: Threads | None
+    spawn: bool  # whether each worker is a clean interpreter too
     handled_signals: list[int]  # by the caller, which so decides what they mean for the pool
     routes: Routes | None  # for a clean start
+    orders: int = -1  # a socket to the caller; each side sees the other's end as end-of-file
+    command: Sequence[str] = ()  # starts a clean interpreter at `main`
 
 
 def main(descriptor: int, *worker: int) -> None:
@@ -82,22 +69,14 @@ def main(descriptor: int, *worker: int) -> None:
         os.set_inheritable(inherited, False)
     setup.inheritance.surroundings.install_before_imports()
     if worker:
-        index, generation, template_pid, lifeline, regrouped_to, *spills = worker
+        birth, (regrouped_to, *spills) = Birth(*worker[:4]), worker[4:]
         if regrouped_to:
             setup.wiring.regroup(regrouped_to)
-            setup.wiring.adopt_spills(index, spills)
-        os.set_inheritable(lifeline, False)
+            setup.wiring.adopt_spills(birth.worker, spills)
+        os.set_inheritable(birth.lifeline, False)
         Shield(setup.handled_signals, setup.wiring.caller_pid).lower_in_forks()
-        _open_inheritance(setup, setup.wiring.wires[index].env_ids)
-        run_worker(
-            setup.wiring,
-            index,
-            generation,
-            template_pid,
-            lifeline,
-            setup.inheritance,
-            setup.threads,
-        )
+        _open_inheritance(setup, setup.wiring.wires[birth.worker].env_ids)
+        run_worker(birth, setup.wiring, setup.inheritance, setup.threads)
     else:
         run_template(setup, descriptor)
         os._exit(0)
@@ -116,19 +95,18 @@ def run_template(setup: Setup, setup_file: int) -> None:
         del os.environ[name]  # or an env that uses MPI would pose as the caller's rank
     may_start = True
     if not setup.spawn:
-        loaded = len(sys.modules)
-        with _ending_with(setup.wiring.caller_pid):
+        loaded, opened = len(sys.modules), threading.Event()
+        watcher = own.die_with_parent(setup.wiring.caller_pid, until=opened)
+        try:
             _open_inheritance(setup, None)
+        finally:
+            opened.set()
+            watcher.join()
         # Rule 1 again, as the imports may have started threads.
-        if (
-            sys.platform == "linux"
-            and len(sys.modules) > loaded
-            and setup.inheritance.preloads
-            and forking.hazard()
-        ):
-            setup.spawn = may_start = (
-                setup_file >= 0
-            )  # a fork has nothing to start a clean one from
+        has_imported = len(sys.modules) > loaded and setup.inheritance.preloads
+        if sys.platform == "linux" and has_imported and forking.hazard():
+            # A fork of the caller has no file to start a clean interpreter from.
+            setup.spawn = may_start = setup_file >= 0
     warnings.filterwarnings(
         "ignore", ".*(use of fork|os.fork.. was called)", module="multiprocessing"
     )
@@ -142,24 +120,6 @@ def _open_inheritance(setup: Setup, env_ids: range | None) -> None:
         setup.routes.install(setup.wiring.relay)
 
 
-@contextlib.contextmanager
-def _ending_with(caller_pid: int) -> Iterator[None]:
-    """Notice the caller's death meanwhile."""
-
-    def watch() -> None:
-        while not done.wait(_CALLER_CHECK_SECONDS):
-            if os.getppid() != caller_pid:
-                os.killpg(0, signal.SIGKILL)
-
-    done, watcher = threading.Event(), threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
-
-
 class _Template:
     def __init__(self, setup: Setup, file: int, shield: Shield, may_start: bool) -> None:
         self._may_start = may_start
@@ -169,7 +129,6 @@ class _Template:
         self._setup_file = file
         self._tally = Tally(wiring.map_control())
         self._blocks: list[Block] = []
-        self._status: list[memoryview] = []
         self._started: list[int] = []
         self._add_workers()
         self._regrouped_to = 0
@@ -178,7 +137,7 @@ class _Template:
         self._children: dict[int, Child] = {}
         self._closing = False
         self._wakeup = os.pipe()
-        self._lifeline = os.pipe()  # never written: its end tells the workers of ours
+        self._lifeline = os.pipe()
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -232,9 +191,8 @@ class _Template:
         control = self._wiring.map_control()
         for worker in range(len(self._blocks), len(self._wiring.wires)):
             self._blocks.append(block := Block(control, self._wiring, worker))
-            self._status.append(block.status)
             # Generations that ended under an earlier template are not started again.
-            self._started.append(read_exit_word(block.status[EXIT])[0])
+            self._started.append(block.last_exit()[0])
 
     def _close(self, grace: Grace) -> None:
         self._closing, self._grace, self._tally.closing[0] = True, grace, 1
@@ -247,7 +205,7 @@ class _Template:
         for worker, exit_code in codes.items():  # after all exits, so that `processes` has the jobs
             child = self._children[worker]
             if exit_code is None:
-                if child.generation != self._status[worker][WANTED]:
+                if child.generation != self._blocks[worker].status[WANTED]:
                     child.stop(0.0)
             elif not child.awaits_jobs(self._grace, processes):
                 self._children.pop(worker).release()
@@ -258,37 +216,37 @@ class _Template:
                 self._stuck_at = max(self._stuck_at, time.monotonic() + NUDGE_SECONDS)
 
     def _report_exit(self, worker: int, generation: int, exit_code: int) -> None:
-        self._status[worker][EXIT] = exit_word(generation, exit_code)
+        self._blocks[worker].note_exit(generation, exit_code)
         self._wiring.status_bell.ring()
 
     def _start_one(self) -> bool:
         """Start a wanted worker. A replacement waits until the old one can write no more."""
-        for worker, status in enumerate(self._status):
-            generation = status[WANTED]
+        for worker, block in enumerate(self._blocks):
+            generation = block.status[WANTED]
             if self._closing or worker in self._children or generation <= self._started[worker]:
                 continue
             self._started[worker] = generation
             if not self._may_start:
-                self._report_exit(worker, generation, UNSAFE_TO_FORK)
+                self._report_exit(worker, generation, Exit.UNSAFE_TO_FORK)
                 return True
             process = multiprocessing.get_context("fork").Process(
                 target=self._become_worker,
-                args=(worker, generation, os.getpid()),
+                args=(Birth(worker, generation, os.getpid(), self._lifeline[0]),),
                 name=f"shmvec-worker-{worker}",
             )
             try:
                 process.start()
             except OSError as error:
                 print(f"shmvec could not start worker {worker}: {error}", file=sys.stderr)
-                self._report_exit(worker, generation, NO_ROOM_TO_FORK)
+                self._report_exit(worker, generation, Exit.NO_ROOM_TO_FORK)
             else:
-                self._children[worker] = Child(process, generation, self._blocks[worker])
+                self._children[worker] = Child(process, generation, block)
             return True
         return False
 
     def _send_signals(self, processes: Callable[[], Processes]) -> float:
         """Send the signals that are due, and return how long there is nothing to do."""
-        timeout = _CALLER_CHECK_SECONDS
+        timeout = own.PARENT_CHECK_SECONDS
         for child in self._children.values():
             if self._grace.closing:
                 child.allow_for_work(self._grace, self._stuck_at, processes)
@@ -297,26 +255,19 @@ class _Template:
                 self._tally.pulse[0] += 1
         return timeout
 
-    def _become_worker(self, worker: int, generation: int, template_pid: int) -> None:
+    def _become_worker(self, birth: Birth) -> None:
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._shield.lower_in_forks()
         for descriptor in (*self._wakeup, self._lifeline[1], self._orders.detach()):
             os.close(descriptor)
-        lifeline = self._lifeline[0]
-        if self._setup.spawn:
-            for descriptor in (self._setup_file, lifeline, *self._wiring.passed_on()):
+        setup = self._setup
+        if setup.spawn:
+            for descriptor in (self._setup_file, birth.lifeline, *self._wiring.passed_on()):
                 os.set_inheritable(descriptor, True)
-            numbers = self._setup_file, worker, generation, template_pid, lifeline
-            later = self._regrouped_to, *self._wiring.spills[worker]  # than the setup was written
-            os.execv(self._setup.command[0], [*self._setup.command, *map(str, (*numbers, *later))])
-        run_worker(
-            self._wiring,
-            worker,
-            generation,
-            template_pid,
-            lifeline,
-            self._setup.inheritance,
-            self._setup.threads,
-        )
+            # These have come since the setup was written.
+            later = self._regrouped_to, *self._wiring.spills[birth.worker]
+            numbers = self._setup_file, *birth, *later
+            os.execv(setup.command[0], [*setup.command, *map(str, numbers)])
+        run_worker(birth, setup.wiring, setup.inheritance, setup.threads)

@@ -12,40 +12,37 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from shmvec._base.errors import ShmvecError
 from shmvec._base.thread_limits import limit_this_thread
 from shmvec._engine.core.words import CANCELLED
 from shmvec._engine.processes import own
 from shmvec._engine.processes.server import Server
-from shmvec._engine.transport.base import Threads
 from shmvec._engine.transport.shm.wiring import CLOSE_BEGAN, PID, STARTED, WANTED, Block, Wiring
 from shmvec._engine.wire.messages import Grace, Regroup
 from shmvec._engine.worker import activity, progress
 from shmvec._engine.worker.group import Group
-from shmvec._engine.worker.host import Factories, Host
+from shmvec._engine.worker.host import Factories, Host, Threads
 from shmvec._engine.worker.threads import ThreadedGroup
 
-_ORPHAN_CHECK_SECONDS = 0.25
 # How long to wait for threads. The template keeps the real clock.
 _UNTIL_NUDGED, _WHEN_NUDGED = Grace(math.inf, 0.0), Grace(0.3, 0.7)
 
 
-def run_worker(
-    wiring: Wiring,
-    worker: int,
-    generation: int,
-    template_pid: int,
-    lifeline: int,
-    factories: Factories,
-    threads: Threads | None,
-) -> None:
+class Birth(NamedTuple):
+    worker: int
+    generation: int
+    template_pid: int
+    lifeline: int  # a pipe that is never written, and ends with the template
+
+
+def run_worker(birth: Birth, wiring: Wiring, factories: Factories, threads: Threads | None) -> None:
     """Serve requests until told to close."""
-    _follow_template(wiring, template_pid, lifeline)
+    worker, generation = birth.worker, birth.generation
+    _follow_template(wiring, birth)
     _prepare_for_people()
     own.keep_freed_memory()
     with contextlib.suppress(Exception):  # there may be no stderr
@@ -74,10 +71,8 @@ def run_worker(
         group = Group(env_ids, block.marks, host)
     else:
         own.allow_descriptors()  # each env may hold a connection and an event loop
-        permits = threads.permits(worker, len(wiring.wires))
-        group = ThreadedGroup(
-            env_ids, block.marks, host, server.port.finish, _exit_now, permits, threads.one_loop
-        )
+        share = threads.share(worker, len(wiring.wires))
+        group = ThreadedGroup(env_ids, block.marks, host, server.port.finish, _exit_now, share)
     _close_when_nudged(group, block, lambda: tally.closing[0] or block.status[WANTED] != generation)
 
     def serve() -> Regroup | None:
@@ -107,7 +102,7 @@ def run_worker(
     # Python waits for executors, threads and children before it exits, and that is still closing.
     for kind in ("thread", "process"):
         if (executors := sys.modules.get(f"concurrent.futures.{kind}")) is not None:
-            executors._python_exit()
+            executors._python_exit()  # noqa: SLF001 - nothing public waits for them all
     if not _helpers() - helpers:
         block.marks[0] = activity.IDLE
 
@@ -125,28 +120,22 @@ def _exit_now(error: BaseException) -> None:
     os._exit(code if isinstance(code, int) else int(code is not None))
 
 
-def _follow_template(wiring: Wiring, template_pid: int, lifeline: int) -> None:
+def _follow_template(wiring: Wiring, birth: Birth) -> None:
     """The template ends its workers if the caller dies. This covers the template's own death."""
-    if wiring.features.death_signal:
-        own.die_with_writer(lifeline)
-        if os.getppid() != template_pid:
-            os._exit(1)
+    if not wiring.features.death_signal:
+        own.die_with_parent(birth.template_pid, until=threading.Event())
         return
-
-    def watch() -> None:
-        while os.getppid() == template_pid:
-            time.sleep(_ORPHAN_CHECK_SECONDS)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, name="shmvec-orphan-check", daemon=True).start()
+    own.die_with_writer(birth.lifeline)
+    if os.getppid() != birth.template_pid:
+        os._exit(1)
 
 
 def _close_when_nudged(
-    group: Group | ThreadedGroup, block: Block, is_ending: Callable[[], Any]
+    group: Group | ThreadedGroup, block: Block, is_ending: Callable[[], object]
 ) -> None:
     """The template's SIGUSR2 closes the envs from inside whatever one of them is stuck in."""
 
-    def on_signal(*_: Any) -> None:
+    def on_signal(*_: object) -> None:
         if os.getpid() == pid and is_ending():
             block.status[CLOSE_BEGAN] = block.status[CLOSE_BEGAN] or progress.this_moment()
             group.close(_WHEN_NUDGED)
@@ -166,7 +155,7 @@ def _prepare_for_people() -> None:
         if type(stream) is io.TextIOWrapper and not stream.closed:
             stream.reconfigure(line_buffering=True)
 
-    def refuse(*_: Any, **__: Any) -> None:
+    def refuse(*_: object, **__: object) -> None:
         raise ShmvecError("breakpoint() needs a terminal, and a worker has none: use num_workers=0")
 
     if "PYTHONBREAKPOINT" not in os.environ:

@@ -6,7 +6,6 @@ import abc
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-from shmvec._base.machine import split_evenly
 from shmvec._base.objects.pickling import Known
 from shmvec._base.trees import Ids
 from shmvec._engine.core import Core
@@ -22,18 +21,6 @@ class CutOff(NamedTuple):
 
     interrupted: Sequence[int] = ()
     unclosed: Sequence[int] = ()
-
-
-class Threads(NamedTuple):
-    """Asks for a thread for each env."""
-
-    max_concurrency: int | None
-    one_loop: bool
-
-    def permits(self, worker: int, num_workers: int) -> int | None:
-        """Return how many of a worker's envs may run at once. `Throttle` does the rest."""
-        limit = self.max_concurrency
-        return limit and max(len(split_evenly(limit, num_workers)[worker]), 1)
 
 
 class Transport(abc.ABC):

@@ -7,30 +7,30 @@ import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmvec._engine.core import Core
 from shmvec._engine.core.table import Table
-from shmvec._engine.transport.base import CutOff, Events, Threads, Transport
+from shmvec._engine.transport.base import CutOff, Events, Transport
 from shmvec._engine.wire.messages import Grace, Reply, Request
 from shmvec._engine.wire.ring import Buffer
 from shmvec._engine.worker import activity
+from shmvec._engine.worker.building import Factory
 from shmvec._engine.worker.group import Group
-from shmvec._engine.worker.host import Host
+from shmvec._engine.worker.host import Host, Threads
 from shmvec._engine.worker.threads import ThreadedGroup
 
 
-class _AsTheyAre:
+class _AsTheyAre(NamedTuple):
     """As in `SyncVectorEnv`, the envs share what their factories capture with the caller."""
 
-    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
-        self._factories = factories
+    factories: Sequence[Factory]
 
-    def factory(self, env_id: int, copied: bool) -> Callable[[], Any]:
-        return self._factories[env_id]
+    def factory(self, env_id: int, copied: bool) -> Factory:
+        return self.factories[env_id]
 
     def obstacle(self) -> None:
         return None
@@ -41,7 +41,7 @@ class _InProcess(Transport):
     in_process = True
     inherits_factories = True
 
-    def __init__(self, core: Core, factories: Sequence[Callable[[], Any]]) -> None:
+    def __init__(self, core: Core, factories: Sequence[Factory]) -> None:
         super().__init__(core, [range(len(factories))])
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._memory: list[Buffer] = []
@@ -69,7 +69,7 @@ class _InProcess(Transport):
 class LocalTransport(_InProcess):
     """Runs each request as it is sent."""
 
-    def __init__(self, core: Core, factories: Sequence[Callable[[], Any]]) -> None:
+    def __init__(self, core: Core, factories: Sequence[Factory]) -> None:
         super().__init__(core, factories)
         self._group = Group(self.groups[0], activity.new_marks(1), self._host)
 
@@ -94,15 +94,13 @@ class LocalTransport(_InProcess):
 class LocalThreadsTransport(_InProcess):
     """A thread of ours deals each request out, so that no interrupt can leave it half dealt."""
 
-    def __init__(
-        self, core: Core, factories: Sequence[Callable[[], Any]], threads: Threads
-    ) -> None:
+    def __init__(self, core: Core, factories: Sequence[Factory], threads: Threads) -> None:
         super().__init__(core, factories)
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._unfinished: deque[None] = deque()
         marks = activity.new_marks(len(factories) + 1)
         self._group = ThreadedGroup(
-            self.groups[0], marks, self._host, self._finish, self._replies.put, *threads
+            self.groups[0], marks, self._host, self._finish, self._replies.put, threads
         )
         self._dealer = threading.Thread(target=self._deal, name="shmvec-dealer", daemon=True)
 

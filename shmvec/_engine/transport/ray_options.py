@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from shmvec._base.errors import is_number
 
@@ -31,8 +30,8 @@ class RayBackend:
     num_cpus: float = 0
     num_gpus: float = 0
     resources: Mapping[str, float] | None = None
-    placement: Any = "spread"
-    runtime_env: Mapping[str, Any] | None = None
+    placement: object = "spread"
+    runtime_env: Mapping[str, object] | None = None
     schedule_timeout: float = 30.0
 
     def __post_init__(self) -> None:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection
 
 from shmvec._engine.core.table import Table
 from shmvec._engine.transport.base import CutOff, Events, Transport
 from shmvec._engine.wire.messages import Exited, Grace, Request, Revive, runs_envs
-from shmvec._engine.wire.ring import Buffer
+
+# What it leaves to the transport that it wraps.
+_UNCHANGED = (
+    *("shares_memory", "inherits_factories", "known", "create_ring"),
+    *("progress", "paces", "doorbell", "cancel", "wake", "stop", "disown"),
+)
 
 
 class Throttle(Transport):
@@ -16,16 +20,12 @@ class Throttle(Transport):
 
     def __init__(self, inner: Transport, limit: int) -> None:
         super().__init__(inner.core, inner.groups)
-        self.shares_memory = inner.shares_memory
-        self.inherits_factories = inner.inherits_factories
-        self.known = inner.known
+        for name in _UNCHANGED:
+            setattr(self, name, getattr(inner, name))
         self._inner = inner
         self._limit = limit
         self._held: dict[int, deque[Request]] = {}  # in the order in which they began to wait
         self._permits: set[int] = set()
-
-    def create_ring(self, size: int) -> Buffer:
-        return self._inner.create_ring(size)
 
     def send(self, worker: int, request: Request) -> None:
         if runs_envs(request) or worker in self._held:
@@ -49,12 +49,6 @@ class Throttle(Transport):
         waits = worker in self._held and not self._inner.busy(worker)
         return None if waits else self._inner.activity(worker)
 
-    def progress(self, worker: int) -> int:
-        return self._inner.progress(worker)
-
-    def paces(self, workers: Collection[int]) -> dict[int, float]:
-        return self._inner.paces(workers)
-
     def replace(self, worker: int) -> None:
         self._held.pop(worker, None)
         self._inner.replace(worker)
@@ -71,23 +65,8 @@ class Throttle(Transport):
         self._held.clear()
         return [*stale, *doubtful]
 
-    def doorbell(self) -> int | None:
-        return self._inner.doorbell()
-
-    def cancel(self, request_id: int) -> None:
-        self._inner.cancel(request_id)
-
-    def wake(self) -> None:
-        self._inner.wake()
-
-    def stop(self, grace: Grace) -> None:
-        self._inner.stop(grace)
-
     def close(self, grace: Grace) -> CutOff:
         return self._inner.close(grace)
-
-    def disown(self) -> None:
-        self._inner.disown()
 
     def _release(self) -> None:
         self._permits = set(filter(self._inner.busy, self._permits))

@@ -7,9 +7,9 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from shmvec._base.envs.layers import StandIn, wrapped_by
+from shmvec._engine.core.stepper import Driver
 from shmvec._engine.worker.event_loops import EventLoop
 
 _LIBRARIES = ("gymnasium.", "stable_baselines3.")
@@ -54,7 +54,7 @@ class Tether:
 class Awaited:
     """An env's driver. The outermost `async def` of each method blocks, for plain code above it."""
 
-    def __init__(self, env: Any, tether: Tether) -> None:
+    def __init__(self, env: Driver, tether: Tether) -> None:
         self._env, self._tether, self._loop = env, tether, tether.loop
         self._is_blocking = {name: self._hide(name) for name in ("reset", "step", "close")}
 
@@ -88,7 +88,7 @@ class Awaited:
 
 
 def blocking(
-    loop: EventLoop, method: Callable[..., object], /, *args: Any, **kwargs: Any
+    loop: EventLoop, method: Callable[..., object], /, *args: object, **kwargs: object
 ) -> object:
     coroutine = method(*args, **kwargs)
     return coroutine if loop.is_inside() else loop.result_of(coroutine)

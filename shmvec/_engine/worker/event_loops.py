@@ -13,7 +13,7 @@ import inspect
 import queue
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from shmvec._base.errors import SharedLoopError
 
@@ -41,17 +41,17 @@ class EventLoop(abc.ABC):
         self._task: asyncio.Task[None] | None = None  # the loop holds it weakly
 
     @abc.abstractmethod
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], object]) -> object:
         """Run some of the env's code, and await what it returns if that can be awaited."""
 
     @abc.abstractmethod
     def is_inside(self) -> bool:
         """Return whether the caller is itself running on the loop."""
 
-    def build(self, make: Callable[[], Any]) -> Any:
+    def build(self, make: Callable[[], object]) -> object:
         return self.run(make)
 
-    def result_of(self, value: Any) -> Any:
+    def result_of(self, value: object) -> object:
         if type(value) is tuple or not inspect.isawaitable(value):
             return value
         return self.run(lambda: value)
@@ -78,7 +78,7 @@ class EventLoop(abc.ABC):
 class OwnLoop(EventLoop):
     """It runs on the env's thread, and is made on first need, as it takes three descriptors."""
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], object]) -> object:
         value = function()
         if type(value) is tuple or not inspect.isawaitable(value):
             return value
@@ -95,7 +95,7 @@ class OwnLoop(EventLoop):
     def is_inside(self) -> bool:
         return self._loop is not None and self._loop.is_running()
 
-    def build(self, make: Callable[[], Any]) -> Any:
+    def build(self, make: Callable[[], object]) -> object:
         try:
             return self.run(make)
         except RuntimeError as error:
@@ -125,14 +125,15 @@ def _guard(loop: asyncio.AbstractEventLoop) -> None:
 
     asyncio checks neither, and then waits for ever.
     """
-    call_soon, owner = loop.call_soon, threading.get_ident()
+    call_soon: Callable[..., object] = loop.call_soon
+    wake: Callable[..., object] = loop.call_soon_threadsafe
+    owner = threading.get_ident()
 
-    def from_anywhere(*args: Any, **kwargs: Any) -> object:
-        is_own = threading.get_ident() == owner
-        return (call_soon if is_own else loop.call_soon_threadsafe)(*args, **kwargs)
+    def from_anywhere(*args: object, **kwargs: object) -> object:
+        return (call_soon if threading.get_ident() == owner else wake)(*args, **kwargs)
 
     def only_own(method: Callable[..., object]) -> Callable[..., object]:
-        def checked(*args: Any, **kwargs: Any) -> object:
+        def checked(*args: object, **kwargs: object) -> object:
             if getattr(_this_thread, "loop", loop) is not loop:
                 raise SharedLoopError(f"one env used the event loop of another. {_CURE}")
             return method(*args, **kwargs)
@@ -187,7 +188,7 @@ class SharedLoop(EventLoop):
         self._loop, self._thread = shared.loop, shared.thread
         self._outcomes: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], object]) -> object:
         self._loop.call_soon_threadsafe(self._enqueue, (function, self._outcomes.put))
         return _unwrapped(self._outcomes.get())
 
@@ -219,7 +220,7 @@ async def _await_jobs(jobs: asyncio.Queue[_Job | None]) -> None:
         job = value = None  # they may be large
 
 
-def _unwrapped(outcome: _Outcome) -> Any:
+def _unwrapped(outcome: _Outcome) -> object:
     import asyncio
 
     result, error = outcome

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from shmvec._base.envs.self_contained import Doubt
+from shmvec._base.machine import split_evenly
 from shmvec._engine.core import Core
 from shmvec._engine.wire.info_schema import InfoSchema
 from shmvec._engine.wire.messages import Reply
@@ -20,6 +21,19 @@ class Factories(Protocol):
 
     def obstacle(self) -> Doubt | None:
         """Return why envs that share a process would share what their factories capture."""
+
+
+class Threads(NamedTuple):
+    """Asks for a thread for each env."""
+
+    max_concurrency: int | None  # how many envs may step or reset at once
+    one_loop: bool  # whether the threads hand their envs' code to one event loop
+
+    def share(self, worker: int, num_workers: int) -> Threads:
+        """Return what one worker may do. Each gets a permit at least: `Throttle` does the rest."""
+        limit = self.max_concurrency
+        permits = limit and max(len(split_evenly(limit, num_workers)[worker]), 1)
+        return Threads(permits, self.one_loop)
 
 
 class Host(NamedTuple):

@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -110,12 +111,8 @@ class Patience:
                 or abs(read - self._read) > _READ_BYTES
                 or abs(computed - self._computed) > _WORK_SECONDS
             ):
-                self._computed, self._read, self._written, self._since = (
-                    computed,
-                    read,
-                    written,
-                    now,
-                )
+                self._computed, self._read, self._written = computed, read, written
+                self._since = now
         return now < self._since + self._seconds
 
 
@@ -134,6 +131,12 @@ class LongWait:
                 "as long as they are. Ctrl-C ends that, and close(timeout=...) sets a bound.",
                 self._seconds,
             )
+
+
+def start_no_daemons(thread: threading.Thread) -> None:
+    """Before it closes an env: a thread that `close` starts takes after it, and must be awaited."""
+    # `daemon` refuses a change once the thread runs.
+    thread._daemonic = False  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def show() -> None:

@@ -43,7 +43,7 @@ from shmvec._engine.worker import activity, progress
 from shmvec._engine.worker.awaiting import Abandoned, Tether
 from shmvec._engine.worker.event_loops import OwnLoop, SharedLoop, WorkersLoop
 from shmvec._engine.worker.group import Group
-from shmvec._engine.worker.host import Host
+from shmvec._engine.worker.host import Host, Threads
 from shmvec._engine.worker.progress import Patience, Process, Processes
 
 _log = logging.getLogger("shmvec")
@@ -82,9 +82,8 @@ class _Lane:
 class ThreadedGroup:
     """Like `Group`, but `handle` returns at once, and the last reply goes to `finish`.
 
-    `marks` has one word for the thread that calls `handle`, then one for each env. `permits` is
-    how many envs may step or reset at once. `fatal` takes what is no `Exception`. With `one_loop`,
-    the threads hand their envs' code to one event loop.
+    `marks` has one word for the thread that calls `handle`, then one for each env. `fatal` takes
+    what is no `Exception`.
     """
 
     stepper = None  # each request passes through `handle`
@@ -96,9 +95,9 @@ class ThreadedGroup:
         host: Host,
         finish: Callable[[Reply], None],
         fatal: Callable[[BaseException], None],
-        permits: int | None,
-        one_loop: bool,
+        threads: Threads,
     ) -> None:
+        permits, one_loop = threads
         self._env_ids, self._marks, self._host = env_ids, marks, host
         self._finish, self._fatal = finish, fatal
         self._permits = threading.Semaphore(permits) if permits else None
@@ -127,10 +126,8 @@ class ThreadedGroup:
         for at, (env_id, part) in enumerate(parts):
             self._lanes[env_id].give(_Work(part, job, at))
         self._requests += 1
-        if self._requests == _CHECK_GENERATORS_AT and self._untouched not in (
-            None,
-            generators.mark_of_globals(),
-        ):
+        is_due = self._requests == _CHECK_GENERATORS_AT
+        if is_due and self._untouched not in (None, generators.mark_of_globals()):
             _log.warning(
                 "These envs draw from the global `random` or `numpy.random`, which threads share, "
                 "so a seeded run will not repeat. Use self.np_random, or threaded=False."
@@ -138,8 +135,8 @@ class ThreadedGroup:
 
     def close(self, grace: Grace) -> None:
         """Have each thread close its env, and wait for as long as `grace` allows."""
-        for thread in self._threads():  # a thread that `close` starts takes after its parent
-            vars(thread)["_daemonic"] = False
+        for thread in self._threads():
+            progress.start_no_daemons(thread)
         for lane in self._lanes.values():
             lane.queue.put(None)
         stuck_at, began = time.monotonic() + grace.stuck, progress.this_moment()

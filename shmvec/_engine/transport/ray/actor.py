@@ -13,15 +13,14 @@ import sys
 import threading
 import time
 from concurrent.futures.thread import _threads_queues
-from typing import Any
 
 from shmvec._base.envs.registry import install_registrations
 from shmvec._engine.core import Core
-from shmvec._engine.transport.ray.cluster import internal_kv, ray  # type: ignore[attr-defined]
+from shmvec._engine.transport.ray.cluster import Cancellation, ray
 from shmvec._engine.wire.messages import Grace, Reply
 from shmvec._engine.worker import activity, progress
 from shmvec._engine.worker.group import Group
-from shmvec._engine.worker.host import Host
+from shmvec._engine.worker.host import Host, Threads
 from shmvec._engine.worker.threads import ThreadedGroup
 
 _COLLECT_SECONDS = 1.0
@@ -32,29 +31,24 @@ class GroupActor:
     def __init__(
         self,
         core: Core,
-        flag: str,
+        cancellation: Cancellation,
         env_ids: range,
         path: list[str],
         registrations: bytes,
-        threaded: bool,
-        permits: int | None,
-        one_loop: bool,
+        threads: Threads | None,
     ) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
         install_registrations(pickle.loads(registrations))
         self._transfer = activity.mark_of(activity.TRANSFER, env_ids[0])
-        self._marks = marks = activity.new_marks(1 + len(env_ids) * threaded)
+        self._marks = marks = activity.new_marks(1 + len(env_ids) * (threads is not None))
         self._replies: queue.SimpleQueue[tuple[Reply, bool]] = queue.SimpleQueue()  # and if last
         host = Host(core, self._publish, memoryview(bytearray(len(env_ids))), {}, {})
-        host = host._replace(is_cancelled=self._is_cancelled)
-        self._flag, self._look_due, self._first_id = flag, 0.0, env_ids[0]
-        self._host = host
-        self._group: Any = (
-            ThreadedGroup(
-                env_ids, marks, host, self._finish, lambda _: os._exit(1), permits, one_loop
-            )
-            if threaded
-            else Group(env_ids, marks, host)
+        self._host = host = host._replace(is_cancelled=cancellation.is_set)
+        self._first_id = env_ids[0]
+        self._group = (
+            Group(env_ids, marks, host)
+            if threads is None
+            else ThreadedGroup(env_ids, marks, host, self._finish, lambda _: os._exit(1), threads)
         )
 
     def hello(self) -> tuple[str, int]:
@@ -64,17 +58,19 @@ class GroupActor:
     def grow(self, env_ids: range) -> None:
         states = bytearray(self._host.states).ljust(len(env_ids), b"\0")
         self._host = self._host._replace(states=memoryview(states))
+        assert isinstance(self._group, Group)
         self._group.grow(env_ids, self._host)
 
     def handle(self, request: bytes) -> bytes:
         """Run a request, and return its replies."""
-        self._finish(self.begin(request))
+        self.begin(request)
         self._marks[0] = self._transfer
         return self.collect()
 
-    def begin(self, request: bytes) -> Any:
+    def begin(self, request: bytes) -> None:
         self._marks[0] = self._transfer
-        return self._group.handle(pickle.loads(request))
+        if (reply := self._group.handle(pickle.loads(request))) is not None:
+            self._finish(reply)  # or else its threads will
 
     def collect(self) -> bytes:
         """Wait a while for replies. Return them, and how many requests they finish."""
@@ -99,7 +95,7 @@ class GroupActor:
         with contextlib.suppress(PermissionError):  # it leads a session, and so a group, already
             os.setpgid(0, 0)  # so that even a job's orphan is known to be ours
         began, earlier = progress.this_moment(), set(threading.enumerate())
-        vars(threading.current_thread())["_daemonic"] = False  # new threads take after it
+        progress.start_no_daemons(threading.current_thread())
         self._group.close(grace)
         # Ray ends an actor's children with it. The caller keeps the clock.
         while _threads_since(earlier) or progress.Processes().jobs_of(
@@ -107,12 +103,6 @@ class GroupActor:
         ):
             time.sleep(_LOOK_SECONDS)
         return [at for at, state in enumerate(self._host.states) if state & activity.OPEN]
-
-    def _is_cancelled(self, request_id: int) -> bool:
-        if time.monotonic() < self._look_due:
-            return False
-        self._look_due = time.monotonic() + _LOOK_SECONDS
-        return bool(internal_kv._internal_kv_get(self._flag) == str(request_id).encode())
 
     def _publish(self, reply: Reply) -> None:
         self._replies.put((reply, False))

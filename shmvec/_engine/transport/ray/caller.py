@@ -10,12 +10,10 @@ import atexit
 import contextlib
 import functools
 import pickle
-import secrets
 import sys
 import weakref
 from collections import deque
 from time import monotonic
-from typing import Any
 
 from shmvec._base.envs.registry import export_registrations
 from shmvec._base.errors import ClosedError, ResourceError
@@ -23,12 +21,13 @@ from shmvec._base.machine import split_evenly
 from shmvec._base.objects import pickling, script
 from shmvec._engine.core import Core
 from shmvec._engine.core.table import Table
-from shmvec._engine.transport.base import CutOff, Events, Threads, Transport
+from shmvec._engine.transport.base import CutOff, Events, Transport
 from shmvec._engine.transport.ray import cluster
 from shmvec._engine.transport.ray.actor import GroupActor, family_of
-from shmvec._engine.transport.ray.cluster import ray  # type: ignore[attr-defined]
+from shmvec._engine.transport.ray.cluster import ray
 from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._engine.wire.messages import PATIENCE_SECONDS, Exited, Grace, Request, runs_envs
+from shmvec._engine.worker.host import Threads
 from shmvec._engine.worker.progress import LongWait, Patience, Process
 
 _GONE_SECONDS = 2.0  # to wait for killed actors to be seen dead
@@ -39,7 +38,7 @@ _open: weakref.WeakSet[RayTransport] = weakref.WeakSet()
 
 
 @functools.cache
-def _actor_class(watched: bool) -> Any:
+def _actor_class(watched: bool) -> ray.actor.ActorClass:
     if not watched:
         return ray.remote(GroupActor)
     # A second thread answers while an env is stuck. It also moves the envs off the main thread,
@@ -54,15 +53,19 @@ def _actor_class(watched: bool) -> Any:
 
 
 class _Link:
-    def __init__(self, actor: Any, node: str | None) -> None:
+    def __init__(self, actor: ray.actor.ActorHandle, node: str | None) -> None:
         self.actor = actor
         self.node = node
-        self.placing: Any = actor.hello.remote()  # None once it has answered
+        self.placing: ray.ObjectRef | None = actor.hello.remote()  # None once it has answered
         self.place: tuple[str, int]  # that answer
         self.since = monotonic()  # of the start, or of the oldest outstanding request
-        self.pending: deque[tuple[Any, bool]] = deque()  # each result, and whether it runs envs
+        self.pending: deque[tuple[ray.ObjectRef, bool]] = (
+            deque()
+        )  # each result, and whether it runs envs
         self.sent = self.finished = 0
-        self.status: tuple[Any, float] | None = None  # a question for its mark, and since when
+        self.status: tuple[ray.ObjectRef, float] | None = (
+            None  # a question for its mark, and since when
+        )
         self.mark: list[int] | None = None
         self.gone = False
 
@@ -84,7 +87,7 @@ class RayTransport(Transport):
         self._settings, self._threads = settings, threads
         self._step_timeout = step_timeout
         self._links: list[_Link] = []
-        self._flag, self._has_flag = f"shmvec-{secrets.token_hex(8)}", False  # see `cancel`
+        self._cancellation = cluster.Cancellation()
         self._registrations = pickle.dumps(export_registrations(self.known))
         _open.add(self)
         # Ray shuts down at exit too. Registered after its hook, ours runs before it.
@@ -188,10 +191,8 @@ class RayTransport(Transport):
         return [worker for worker, link in enumerate(self._links) if link.gone or self._threads]
 
     def cancel(self, request_id: int) -> None:
-        """A busy actor takes no call, so it looks for a flag in Ray's store."""
         if self._session.alive:
-            self._has_flag = True
-            cluster.internal_kv._internal_kv_put(self._flag, str(request_id))
+            self._cancellation.set(request_id)
 
     def close(self, grace: Grace) -> CutOff:
         unclosed: list[int] = []
@@ -204,8 +205,7 @@ class RayTransport(Transport):
                 with contextlib.suppress(ray.exceptions.RayError):
                     while monotonic() < deadline:  # a kill is a request: ask until it has worked
                         ray.get(link.actor.hello.remote(), timeout=max(deadline - monotonic(), 0))
-            if self._has_flag:
-                cluster.internal_kv._internal_kv_del(self._flag)
+            self._cancellation.remove()
         self._links = []
         self._session.release()
         return CutOff(unclosed=unclosed)
@@ -234,9 +234,7 @@ class RayTransport(Transport):
             stuck = _wait_for_all(list(now), 0.5)
         late = stuck + self._while_at_work({each: closing[each] for each in at_it}, grace.closing)
         unclosed = {env_id for each in late for env_id in self.groups[closing[each]]}
-        for each in (
-            ray.wait(list(closing), num_returns=len(closing), timeout=0)[0] if closing else ()
-        ):
+        for each in closing.keys() - _wait_for_all(list(closing), 0):
             with contextlib.suppress(ray.exceptions.RayError):
                 unclosed.update(self.groups[closing[each]][at] for at in ray.get(each))
         return sorted(unclosed)
@@ -272,12 +270,11 @@ class RayTransport(Transport):
             runtime_env=cluster.runtime_env(settings),
             scheduling_strategy=strategy,
         )
-        permits = self._threads and self._threads.permits(worker, len(self.groups))
-        one_loop = self._threads is not None and self._threads.one_loop
-        setup = (self.groups[worker], sys.path, self._registrations, bool(self._threads), permits)
-        return _Link(actor.remote(self.core, self._flag, *setup, one_loop), node)
+        threads = self._threads and self._threads.share(worker, len(self.groups))
+        setup = self._cancellation, self.groups[worker], sys.path, self._registrations, threads
+        return _Link(actor.remote(self.core, *setup), node)
 
-    def _take(self, worker: int, result: Any, events: Events) -> None:
+    def _take(self, worker: int, result: ray.ObjectRef, events: Events) -> None:
         link = self._links[worker]
         try:
             reply = ray.get(result)
@@ -309,7 +306,7 @@ class RayTransport(Transport):
         )
 
 
-def _wait_for_all(results: list[Any], seconds: float) -> list[Any]:
+def _wait_for_all(results: list[ray.ObjectRef], seconds: float) -> list[ray.ObjectRef]:
     """Return those that are still not ready after `seconds`."""
     return (
         ray.wait(results, num_returns=len(results), timeout=min(seconds, 1e6))[1] if results else []

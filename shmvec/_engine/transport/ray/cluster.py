@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+import secrets
 import signal
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +17,8 @@ from shmvec._base.errors import needing_extra
 from shmvec._engine.transport.ray_options import RayBackend
 
 with needing_extra("ray", "ray"):
-    import ray
-    from ray.experimental import internal_kv as internal_kv
+    import ray as ray
+    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
     from ray.util.scheduling_strategies import (
         NodeAffinitySchedulingStrategy,
         PlacementGroupSchedulingStrategy,
@@ -25,6 +27,7 @@ with needing_extra("ray", "ray"):
 # A Ray that shmvec starts reports nothing, and the second switch keeps it on loopback.
 _PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _LEAST_ACTOR_BYTES = 50_000_000  # an interpreter with Ray and numpy
+_LOOK_SECONDS = 0.2
 _KEEPS_GPUS_VISIBLE = (2, 61)  # the first release that we have seen do so
 
 
@@ -32,7 +35,7 @@ class Session:
     """One pool's hold on Ray. The last to let go undoes `ray.init`, if shmvec called it."""
 
     _holders = 0
-    _job: Any = None  # of the `ray.init` that shmvec called
+    _job: tuple[str, str] | None = None  # of the `ray.init` that shmvec called
     is_private = False  # whether shmvec also started the cluster
 
     def __init__(self, address: str | None) -> None:
@@ -59,7 +62,29 @@ class Session:
                 ray.shutdown()
 
 
-def _job() -> Any:
+class Cancellation:
+    """A busy actor takes no call, so it looks in Ray's store, which has only private names."""
+
+    def __init__(self) -> None:
+        self._key, self._is_stored, self._look_due = f"shmvec-{secrets.token_hex(8)}", False, 0.0
+
+    def set(self, request_id: int) -> None:
+        self._is_stored = True
+        _internal_kv_put(self._key, str(request_id))
+
+    def is_set(self, request_id: int) -> bool:
+        """In an actor, which has a copy."""
+        if time.monotonic() < self._look_due:
+            return False
+        self._look_due = time.monotonic() + _LOOK_SECONDS
+        return bool(_internal_kv_get(self._key) == str(request_id).encode())
+
+    def remove(self) -> None:
+        if self._is_stored:
+            _internal_kv_del(self._key)
+
+
+def _job() -> tuple[str, str]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
 
@@ -68,7 +93,7 @@ def _init(address: str | None) -> None:
     on_terminate = signal.getsignal(signal.SIGTERM)
     added = {} if address else {k: v for k, v in _PRIVATE_RAY.items() if k not in os.environ}
     os.environ.update(added)
-    constants = ray._private.ray_constants  # where Ray has read that switch, on import
+    constants = ray._private.ray_constants  # noqa: SLF001 - Ray has read that switch on import
     open_to_others = getattr(constants, "ENABLE_RAY_CLUSTER", True)
     try:
         if address:
@@ -90,9 +115,9 @@ def reserved(settings: RayBackend) -> dict[str, float]:
     return {name: amount for name, amount in amounts.items() if amount}
 
 
-def runtime_env(settings: RayBackend) -> dict[str, Any]:
+def runtime_env(settings: RayBackend) -> dict[str, object]:
     """Older Rays hide the GPUs from an actor that reserves none, unless told not to."""
-    chosen = dict(settings.runtime_env or {})
+    chosen: dict[str, Any] = dict(settings.runtime_env or {})
     release = tuple(int(part) for part in ray.__version__.split(".")[:2])
     if not settings.num_gpus and release < _KEEPS_GPUS_VISIBLE:
         keep = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -149,7 +174,9 @@ def shortage(settings: RayBackend, count: int) -> str:
     )
 
 
-def placement(settings: RayBackend, taken: Iterable[str | None], suspect: str | None) -> Any:
+def placement(
+    settings: RayBackend, taken: Iterable[str | None], suspect: str | None
+) -> tuple[object, str | None]:
     """Return a scheduling strategy for one more actor, and its node if we chose one."""
     if settings.placement != "spread":
         return ("DEFAULT" if settings.placement == "pack" else settings.placement), None

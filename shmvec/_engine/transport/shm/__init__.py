@@ -1,1 +1,1 @@
-"""Worker processes on this machine, joined by shared memory and semaphores."""
+"""The memory and the descriptors that a pool's local processes share."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import mmap
 import os
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ import numpy as np
 import posix_ipc
 
 from shmvec._base import machine
-from shmvec._base.machine import split_evenly
 from shmvec._base.trees import Array
 from shmvec._engine.core import Core
 from shmvec._engine.core.wire import line_words
@@ -27,26 +27,21 @@ from shmvec._engine.worker import activity
 # A worker's generation counts how often it has been started.
 WANTED: Final = 0  # by the caller: the generation that should be running
 STARTED: Final = 1  # by the worker: the generation whose semaphore can be opened
-EXIT: Final = 2  # by the template: the last generation that ended, and its exit code
+_EXIT: Final = 2  # by the template: the last generation that ended, and its exit code
 PID: Final = 3  # by the worker
-CLOSE_BEGAN: Final = 4  # by the worker: when it began to close its envs; see _group/progress.py
-
-# In place of an exit code.
-NO_ROOM_TO_FORK: Final = 256 + 253
-UNSAFE_TO_FORK: Final = 256 + 254  # the worker was never started
-LOST_WITH_TEMPLATE: Final = 256 + 255
+CLOSE_BEGAN: Final = 4  # by the worker: when it began to close its envs; see progress.py
 
 _LINE = 64
 _TALLY_BYTES = 8 * TALLY_WORDS
 _LEAST_WORKER_BYTES = 1 << 20
 
 
-def exit_word(generation: int, exit_code: int) -> int:
-    return generation << 16 | exit_code + 256
+class Exit(enum.IntEnum):
+    """In place of an exit code."""
 
-
-def read_exit_word(word: int) -> tuple[int, int]:
-    return word >> 16, (word & 0xFFFF) - 256
+    NO_ROOM_TO_FORK = 256 + 253
+    UNSAFE_TO_FORK = 256 + 254  # the worker was never started
+    LOST_WITH_TEMPLATE = 256 + 255
 
 
 class Tally:
@@ -98,6 +93,17 @@ class Block:
         self.requests = Mailbox(requests, wire.cells, wiring.spills[worker][0])
         self.replies = Mailbox(replies, wire.cells, wiring.spills[worker][1])
 
+    def note_exit(self, generation: int, exit_code: int) -> None:
+        self.status[_EXIT] = generation << 16 | exit_code + 256
+
+    def last_exit(self) -> tuple[int, int]:
+        """Return the last generation that ended, and its exit code."""
+        generation, low = divmod(self.status[_EXIT], 1 << 16)
+        return generation, low - 256
+
+    def has_ended(self, generation: int) -> bool:
+        return self.last_exit()[0] == generation
+
     def closing(self) -> list[int]:
         """Return the marks that show an env inside its own `close`."""
         return [mark for mark in self.marks if activity.read_mark(mark)[0] == activity.CLOSE]
@@ -120,13 +126,13 @@ class Wiring:
     descriptors: set[int] = dataclasses.field(default_factory=set)
     control: int = -1
     ring: int = -1  # empty until the workers have reported their spaces
-    arrays: int = -1  # see _inherit/array_file.py
-    relay: int = -1  # see _processes/relay.py
+    arrays: int = -1  # see array_file.py
+    relay: int = -1  # see relay.py
     reply_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009
     status_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009 - a worker has started or ended
 
     def open(self, groups: list[range], threaded: bool, first_only: bool) -> None:
-        make_room(1 if first_only else len(groups), self.features)
+        self.make_room(1 if first_only else len(groups))
         self.control = self._own(system.new_segment(self.features))
         self.ring = self._own(system.new_segment(self.features))
         self.arrays = self._own(system.new_file(self.features))
@@ -139,9 +145,17 @@ class Wiring:
             self.wires[0] = self.wires[0]._replace(env_ids=range(1))
         self.open_spills()
 
+    def make_room(self, num_workers: int, bytes_each: int = 0) -> None:
+        """Raise our own limit if so many more workers need that, or refuse them."""
+        machine.require_room(num_workers, max(bytes_each, _LEAST_WORKER_BYTES))
+        # Two files for each worker, and two more descriptors in the template, which takes our
+        # limit. Where semaphores are not in /dev/shm, as on macOS, each takes one too.
+        system.make_descriptor_room((4 if self.features.eventfd else 6) * num_workers + 28)
+        system.check_semaphore_room(2 * num_workers + 1)
+
     def regroup(self, num_workers: int) -> None:
         """Each process does so for itself. The first worker's block stays where it is."""
-        first, *others = split_evenly(self.num_envs, num_workers)
+        first, *others = machine.split_evenly(self.num_envs, num_workers)
         self.wires[:] = [self.wires[0]._replace(env_ids=first)]
         for env_ids in others:
             self._add_wire(env_ids, 1)
@@ -193,15 +207,6 @@ class Wiring:
     def _own(self, descriptor: int) -> int:
         self.descriptors.add(descriptor)
         return descriptor
-
-
-def make_room(num_workers: int, features: Features, bytes_each: int = 0) -> None:
-    """Raise our own limit if so many more workers need that, or refuse them."""
-    machine.require_room(num_workers, max(bytes_each, _LEAST_WORKER_BYTES))
-    # Two files for each worker, and two more descriptors in the template, which takes our limit.
-    # Where semaphores are not in /dev/shm, as on macOS, each takes one too.
-    system.make_descriptor_room((4 if features.eventfd else 6) * num_workers + 28)
-    system.check_semaphore_room(2 * num_workers + 1)
 
 
 def _whole_lines(size: int) -> int:
