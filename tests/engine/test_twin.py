@@ -254,7 +254,7 @@ def test_no_reference_leaks(space, mode, monkeypatch):
 @pytest.mark.parametrize(("pure", "advice"), [("1", "C compiler"), ("", "SHMVEC_PURE=1")])
 def test_both_ends_take_the_path_that_stats_names(context, pure, advice, monkeypatch):
     def in_the_twin(_):
-        return any("Port" in str(type(x)) and "wire" in str(type(x)) for x in gc.get_objects())
+        return any("Port" in str(type(x)) and "handover" in str(type(x)) for x in gc.get_objects())
 
     monkeypatch.setenv("SHMVEC_PURE", pure)
     with shmvec.AsyncVectorEnv([Counter], context=context) as envs:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from shmvec._base.trees import Array, Ids
-from shmvec._engine.core import arrays, stepper, streams, table, wire
+from shmvec._engine.core import arrays, handover, stepper, streams, table
 from shmvec._engine.core.arrays import InfoFormat
 
 HOW_TO_SWITCH: Final = {
@@ -31,8 +31,8 @@ class Core(NamedTuple):
     Table: type[table.Table]
     Streams: type[streams.Streams]
     Stepper: type[stepper.Stepper]
-    Port: type[wire.Port]
-    Hub: type[wire.Hub]
+    Port: type[handover.Port]
+    Hub: type[handover.Hub]
 
     def __reduce__(self) -> tuple[Callable[[bool], Core], tuple[bool]]:
         return load, (self.compiled,)
@@ -54,5 +54,11 @@ def load(compiled: bool) -> Core:
         return Core(True, *(getattr(module, name) for name in Core._fields[1:]))
     functions = arrays.gather, arrays.scatter, arrays.put_info
     return Core(
-        False, *functions, table.Table, streams.Streams, stepper.Stepper, wire.Port, wire.Hub
+        False,
+        *functions,
+        table.Table,
+        streams.Streams,
+        stepper.Stepper,
+        handover.Port,
+        handover.Hub,
     )

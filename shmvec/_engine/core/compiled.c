@@ -700,7 +700,7 @@ static int spin(Spinner *self, Event event, void *subject) {
     return MISSED;
 }
 
-/* ---- wire.py ----
+/* ---- handover.py ----
  *
  * Orderings. A count is stored with release after its cell and rows are written, and loaded with
  * acquire before they are read. Sleeping and waking each store one word and then load the other,

@@ -17,8 +17,8 @@ import numpy as np
 from shmvec._base import machine
 from shmvec._base.trees import Ids
 from shmvec._engine.core import Core
+from shmvec._engine.core.handover import Hub
 from shmvec._engine.core.table import Table
-from shmvec._engine.core.wire import Hub
 from shmvec._engine.core.words import CANCELLED, FINISHED, MESSAGE, SENT, WHOLE_GROUP
 from shmvec._engine.inherit.inheritance import Inheritance, Start
 from shmvec._engine.processes import signals

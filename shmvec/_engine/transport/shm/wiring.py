@@ -16,7 +16,7 @@ import posix_ipc
 from shmvec._base import machine
 from shmvec._base.trees import Array
 from shmvec._engine.core import Core
-from shmvec._engine.core.wire import line_words
+from shmvec._engine.core.handover import line_words
 from shmvec._engine.core.words import CLOSING, PULSE, TALLY_WORDS
 from shmvec._engine.transport.shm import system
 from shmvec._engine.transport.shm.channel import Mailbox, mailbox_bytes
@@ -48,7 +48,7 @@ class Tally:
     """The start of the control segment, which all workers share."""
 
     def __init__(self, control: mmap.mmap) -> None:
-        self.words = np.frombuffer(control, np.int64, TALLY_WORDS)  # see _core/words.py
+        self.words = np.frombuffer(control, np.int64, TALLY_WORDS)  # see core/words.py
         self.closing = self.words[CLOSING:].data
         self.pulse = self.words[PULSE:].data
 
@@ -74,7 +74,7 @@ class Wire(NamedTuple):
         return self.offset + sum(map(_whole_lines, self.part_bytes()))
 
     def line_in(self, control: mmap.mmap) -> Array:
-        """Return the words of _core/wire.py, which follow the status words."""
+        """Return the words of core/handover.py, which follow the status words."""
         return np.frombuffer(control, np.int64, line_words(self.cells), self.offset + _LINE)
 
 
