@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 ALL := .venv-all/bin
 DING := .venv-ding/bin
-CORE := setup.py shmvec/_engine/core/compiled.c
+C_FILES := $(wildcard shmvec/_engine/core/*.[ch])
+CORE := setup.py shmvec/_engine/core/words.py $(C_FILES)
 TORCH := torch==2.13.0
 # Most of the frameworks' files are never imported.
 INSTALL := pip install -q --no-compile
@@ -66,6 +67,7 @@ test-release: .venv/ready
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
@@ -80,7 +82,7 @@ bench-bars: .venv-all/ready
 
 # Each editable install compiles the core in place. An old one must not outlive a failed build.
 .venv/ready: setup.cfg $(CORE)
-	rm -f shmvec/_engine/core/compiled.*.so
+	rm -f shmvec/_engine/core/compiled*.so
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e '.[test,lint]' build
 	touch $@

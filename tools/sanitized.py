@@ -13,7 +13,7 @@ import numpy as np
 ROOT = Path(__file__).parents[1].resolve()
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
 SANITISERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-TESTS = [f"tests/engine/test_{name}.py" for name in ("twin", "first_k", "lock_step")]
+TESTS = [f"tests/engine/test_{name}.py" for name in ("core", "twin", "first_k", "lock_step")]
 
 
 def main():
@@ -21,11 +21,13 @@ def main():
         copy = Path(name)
         for folder in ("shmvec", "tests"):
             shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.so"))
-        shutil.copy(ROOT / "pyproject.toml", copy)
+        for file in ("pyproject.toml", "setup.py", "setup.cfg", "README.md"):
+            shutil.copy(ROOT / file, copy)
         headers = [f"-isystem{sysconfig.get_path('include')}", f"-isystem{np.get_include()}"]
-        source = copy / "shmvec/_engine/core/compiled.c"
-        command = ["gcc", "-O2", "-g", "-shared", "-fPIC", *WARNINGS, *SANITISERS, *headers, source]
-        subprocess.run([*command, "-o", source.with_suffix(".so")], check=True)
+        flags = " ".join(["-O2", "-g", "-fno-wrapv", *WARNINGS, *SANITISERS, *headers])
+        build = {"CC": "gcc", "CFLAGS": flags, "SHMVEC_REQUIRE_CORE": "1"}
+        command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
+        subprocess.run(command, cwd=copy, env=os.environ | build, check=True)
         runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
         variables = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
         variables |= {"PYTHONMALLOC": "malloc", "PYTHONPATH": name, "SHMVEC_PURE": "0"}

@@ -1,4 +1,4 @@
-"""What happens for every row: once in plain Python, which defines it, and once in compiled.c."""
+"""What happens for every row: once in plain Python, which defines it, and once in C."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import os
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
+from shmvec._base.errors import ShmvecError
 from shmvec._base.trees import Array, Ids
-from shmvec._engine.core import arrays, handover, stepper, streams, table
+from shmvec._engine.core import arrays, handover, stepper, streams, table, words
 from shmvec._engine.core.arrays import InfoFormat
 
 HOW_TO_SWITCH: Final = {
@@ -51,14 +52,11 @@ def load(compiled: bool) -> Core:
             module = importlib.import_module("shmvec._engine.core.compiled")
         except ImportError:
             return load(False)
+        if str(getattr(module, "STAMP", None)) != words.macros()["STAMP"]:
+            raise ShmvecError(
+                f"{module.__file__} was built from another version of shmvec. Delete it, and "
+                "install shmvec again or run `python setup.py build_ext --inplace`."
+            )
         return Core(True, *(getattr(module, name) for name in Core._fields[1:]))
-    functions = arrays.gather, arrays.scatter, arrays.put_info
-    return Core(
-        False,
-        *functions,
-        table.Table,
-        streams.Streams,
-        stepper.Stepper,
-        handover.Port,
-        handover.Hub,
-    )
+    types = table.Table, streams.Streams, stepper.Stepper, handover.Port, handover.Hub
+    return Core(False, arrays.gather, arrays.scatter, arrays.put_info, *types)

@@ -9,7 +9,6 @@ import numpy as np
 from shmvec._base.trees import Array, Ids
 
 _PYTHON_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
-_LARGE = 4096  # elements, from which a strided copy is worth some thought
 
 
 class InfoFormat(NamedTuple):
@@ -37,12 +36,10 @@ def scatter(target: Array, batch: object, env_ids: Ids) -> bool:
     return True
 
 
-def put(target: Array, row: int, value: object) -> bool:
+def _put(target: Array, row: int, value: object) -> bool:
     """Write one row if the value is exactly of its kind."""
     if type(value) is np.ndarray:
         if value.shape != target.shape[1:] or value.dtype != target.dtype:
-            return False
-        if value.size > _LARGE and not value.flags.c_contiguous:
             return False
     else:
         kind, dtype = type(value), target.dtype
@@ -66,7 +63,7 @@ def put_info(formats: list[InfoFormat], row: int, info: object) -> int:
         return 0
     for schema_id, fields in formats:
         if len(fields) == len(info) and all(
-            type(value) is kind and type(key) is str and key == name and put(column, row, value)
+            type(value) is kind and type(key) is str and key == name and _put(column, row, value)
             for (name, kind, column), (key, value) in zip(fields, info.items(), strict=True)
         ):
             return schema_id

@@ -34,10 +34,10 @@ from shmvec._engine.core.words import (
     MESSAGE,
     REPLIED,
     SENT,
+    TICK_NS,
     WHOLE_GROUP,
 )
 
-_TICK_NANOSECONDS = 2_000_000
 _RING = (1).to_bytes(8, sys.byteorder)
 
 
@@ -117,11 +117,9 @@ class Port:
     ) -> None:
         self._tally, self._line = tally.data, _Line(lines[worker])
         self._all_words = [line.data for line in lines]
-        self._semaphore, self._fence, self._spinner = (
-            _Semaphore(semaphore),
-            _Fence().cross,
-            Spinner(),
-        )
+        self._semaphore = _Semaphore(semaphore)
+        self._fence = _Fence().cross
+        self._spinner = Spinner()
         self._bell, self._write_message, self._tick = bell, write_message, tick
         self._tick_due = 0
         self._taken = self._line.words[FINISHED] = self._line.words[SENT]
@@ -141,7 +139,7 @@ class Port:
             stepper.quota -= 1
             self.finish(stepper.writer.reply(word) if stepper.step(word) else word)
             if (now := time.monotonic_ns()) > self._tick_due:
-                self._tick_due = now + _TICK_NANOSECONDS
+                self._tick_due = now + TICK_NS
                 self._tick()
         return None
 
@@ -283,5 +281,5 @@ class Hub:
         return sum([line.words[REPLIED] - line.read for line in self._lines if line.semaphore])
 
 
-def _last_reply_time(lines: list[_Line]) -> float:
-    return max(line.times[(line.words[REPLIED] - 1) % line.cells] for line in lines) * 1e-9
+def _last_reply_time(lines: list[_Line]) -> int:
+    return max(line.times[(line.words[REPLIED] - 1) % line.cells] for line in lines)

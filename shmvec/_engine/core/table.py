@@ -19,10 +19,20 @@ class Table:
 
     def __init__(self, starts: Array, commands: Array, numbers: Array, states: Array) -> None:
         self._groups = [range(*bounds) for bounds in itertools.pairwise(starts.tolist())]
-        self._state_of, self._command_of = states.data, commands.data  # quicker for one env
         self._commands, self._numbers, self._states = commands, numbers, states
         self._ready: dict[int, None] = {}  # oldest first
-        self.in_flight = self.owed = self.ready = 0
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._states) - self._states.tobytes().count(IDLE)
+
+    @property
+    def owed(self) -> int:
+        return self._states.tobytes().count(OWED)
+
+    @property
+    def ready(self) -> int:
+        return len(self._ready)
 
     def are_idle(self, env_ids: object) -> bool:
         """Return whether these are `Ids` of different envs, all of them idle."""
@@ -39,19 +49,16 @@ class Table:
     def enter(self, command: int, env_ids: Ids) -> None:
         """An env that is in flight already is being asked again for the same row."""
         rows = ... if env_ids is None else env_ids
-        self._numbers[rows] += self._states[rows] == IDLE if self.in_flight else 1
+        self._numbers[rows] += self._states[rows] == IDLE
         self._commands[rows] = command
         self._set_states(env_ids, OWED)
 
     def accept(self, worker: int, ticket: int) -> None:
         """Make the ticket's rows ready, if they are owed for its request."""
         env_id, command = ticket & WHOLE_GROUP, ticket & ~WHOLE_GROUP
-        states, commands, ready = self._state_of, self._command_of, self._ready
         for each in self._groups[worker] if env_id == WHOLE_GROUP else (env_id,):
-            if states[each] == OWED and commands[each] == command:
-                states[each], ready[each] = READY, None
-        self.owed -= len(ready) - self.ready
-        self.ready = len(ready)
+            if self._states.item(each) == OWED and self._commands.item(each) == command:
+                self._states[each], self._ready[each] = READY, None
 
     def fail(self, env_ids: Ids) -> None:
         self._set_states(env_ids, FAILED)
@@ -64,18 +71,6 @@ class Table:
         return np.fromiter(itertools.islice(self._ready, count), np.int64)
 
     def _set_states(self, env_ids: Ids, state: int) -> None:
-        if env_ids is None:  # this relies on no earlier count, so it also mends a torn table
-            self._states.fill(state)
-            self._ready = {}
-            count = len(self._states)
-            self.in_flight = self.owed = 0
-        else:
-            before, count = self._states[env_ids].tobytes(), len(env_ids)
-            self._states[env_ids] = state
-            for env_id in env_ids.tolist() if READY in before else ():
-                self._ready.pop(env_id, None)
-            self.in_flight -= count - before.count(IDLE)
-            self.owed -= before.count(OWED)
-        self.in_flight += count * (state != IDLE)
-        self.owed += count * (state == OWED)
-        self.ready = len(self._ready)
+        self._states[... if env_ids is None else env_ids] = state
+        for env_id in list(self._ready) if env_ids is None else env_ids.tolist():
+            self._ready.pop(env_id, None)

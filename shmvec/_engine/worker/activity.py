@@ -38,12 +38,12 @@ def new_marks(count: int) -> memoryview:
 
 
 def mark_of(operation: int, env_id: int) -> int:
-    return env_id << 3 | operation
+    return env_id << words.MARK_SHIFT | operation
 
 
 def read_mark(mark: int) -> tuple[int, int]:
     """Return the operation and the env's id."""
-    return mark & 7, mark >> 3 & words.WHOLE_GROUP
+    return mark % (1 << words.MARK_SHIFT), mark >> words.MARK_SHIFT & words.WHOLE_GROUP
 
 
 def with_count(mark: int, meter: Sequence[float]) -> int:

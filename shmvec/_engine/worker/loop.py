@@ -45,9 +45,18 @@ class Loop:
         slots = ring.observations if layout.shared else ring.observations * layout.slots
         self.writer = writer = RowWriter(ring, slots, members, mark, host)
         plan = Plan(
-            *(tuple(members), self._first_id, members[0].row, np.frombuffer(mark, np.int64)),
-            *(ring.rewards, ring.reward_types, ring.terminated, ring.truncated, ring.first),
-            *(ring.has_final, ring.meters, ring.info_schemas),
+            members=tuple(members),
+            first_id=self._first_id,
+            first_row=members[0].row,
+            mark=np.frombuffer(mark, np.int64),
+            meters=ring.meters,
+            rewards=ring.rewards,
+            reward_types=ring.reward_types,
+            terminated=ring.terminated,
+            truncated=ring.truncated,
+            first=ring.first,
+            has_final=ring.has_final,
+            schemas=ring.info_schemas,
             observations=tuple(
                 tuple(leaves) if layout.observations.is_fixed else None for leaves in slots
             ),

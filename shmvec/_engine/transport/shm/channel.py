@@ -1,4 +1,4 @@
-"""The pickles that go with a line's words. _core/wire.py has the rules of their hand-over."""
+"""The pickles that go with a line's words. core/handover.py has the rules of their hand-over."""
 
 from __future__ import annotations
 
