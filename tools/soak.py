@@ -1,10 +1,12 @@
 """A long run with random k, delays and kills, in which every row is checked against the last.
 
-`make soak` runs this module; test_soak.py runs the same code briefly.
+`make soak` runs this module; test_soak.py runs the same code briefly. Last come long runs of the
+random driver, which adds `ready`, snapshots, rollouts and interrupts.
 """
 
 import argparse
 import dataclasses
+import itertools
 import logging
 import os
 import signal
@@ -16,6 +18,7 @@ import numpy as np
 from gymnasium import spaces
 
 import shmvec
+from tests.stress.driver import MODES, SHAPES, Driver
 
 NAME, PID, EPISODE, STEP, ACTION = range(5)
 HEAD = 5
@@ -145,6 +148,15 @@ def soak(num_envs, num_workers, steps, kills, *, width=16, seed=0, seconds=600, 
     return totals
 
 
+def drive(seed, turns=5000):
+    warnings.filterwarnings("ignore", "When the pool closed")
+    for number, (shape, mode) in enumerate(itertools.product(SHAPES, MODES)):
+        started = time.monotonic()
+        counts = Driver([seed, number], autoreset_mode=mode, **SHAPES[shape]).run(turns)
+        seconds = time.monotonic() - started
+        print(f"driver, {shape}, {mode}: {counts['rows']:,} rows, {seconds:.0f} s", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
@@ -166,6 +178,8 @@ def main():
         started = time.monotonic()
         totals = soak(*shape, width=width, seed=seed)
         print(f"{name}: {totals}, {time.monotonic() - started:.0f} s", flush=True)
+    os.sched_setaffinity(0, cores)
+    drive(seed)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import shmvec
-from shmvec._base.infos import row_of
+from tests.support.compare import row_of
 from tests.support.envs import GATE, Counter, Faulty, Gate, counters
 
 

@@ -13,7 +13,6 @@ from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_allclose
 
 import shmvec
-from shmvec._base.infos import row_of
 from shmvec.wrappers import (
     FiniteEpisodes,
     NormalizeObservation,
@@ -21,6 +20,7 @@ from shmvec.wrappers import (
     RecordEpisodeStatistics,
     Statistics,
 )
+from tests.support.compare import row_of
 from tests.support.envs import RAISE, Faulty, Sampler, Scripted, counters
 
 MODES = ["NextStep", "SameStep", "Disabled"]

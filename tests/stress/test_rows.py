@@ -15,7 +15,6 @@ import pytest
 from gymnasium import error
 
 import shmvec
-from shmvec._base.infos import row_of
 from shmvec.adapters.pettingzoo import ParallelVectorEnv
 from shmvec.wrappers import (
     BatchWrapper,
@@ -24,6 +23,7 @@ from shmvec.wrappers import (
     RecordTransitions,
 )
 from tests.stress.driver import BEFORE, END, KILL, PLAIN, RAISE, RETURN, STEP, TOKEN, Stamped
+from tests.support.compare import row_of
 from tests.support.interrupts import interrupted
 
 ROWS = 6

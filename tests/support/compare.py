@@ -3,6 +3,16 @@
 import numpy as np
 
 
+def row_of(infos, row):
+    """Return one env's info from Gymnasium's layout, in which `_key` says who has a `key`."""
+    return {
+        key: row_of(column, row) if isinstance(column, dict) else column[row]
+        for key, column in infos.items()
+        if not (str(key).startswith("_") and key[1:] in infos)
+        and (f"_{key}" not in infos or infos[f"_{key}"][row])
+    }
+
+
 def assert_same(ours, theirs, where="result"):
     assert type(ours) is type(theirs), f"{where}: {type(ours)} is not {type(theirs)}"
     if isinstance(ours, dict):

@@ -12,19 +12,24 @@ PACKAGE = os.path.dirname(shmvec.__file__)
 
 def python_checks_for_signals(frame, before):
     """Handlers run when a function starts, after a call, and when a loop goes round."""
+    if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PUSH_EXC_INFO":
+        return False  # the call has raised. An exception here would corrupt `sys.exc_info()`.
     name = dis.opname[frame.f_code.co_code[before]] if before is not None else "CALL"
     return name.startswith("CALL") or "BACKWARD" in name
 
 
-def interrupted(operation, after, as_a_signal=False):
+def interrupted(operation, after, as_a_signal=False, spared=()):
     """Run `operation`, raising KeyboardInterrupt before bytecode number `after` of shmvec's.
 
-    With `as_a_signal`, only the bytecodes count before which a real handler can run.
+    With `as_a_signal`, only the bytecodes count before which a real handler can run. Those of
+    the functions named in `spared` never count.
     """
     count, pid, latest = itertools.count(), os.getpid(), {}
 
     def trace(frame, event, _):
         if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if frame.f_code.co_name in spared:
             return None
         frame.f_trace_opcodes = True
         spinning = (
