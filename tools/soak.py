@@ -149,7 +149,7 @@ def soak(num_envs, num_workers, steps, kills, *, width=16, seed=0, seconds=600, 
 
 
 def drive(seed, turns=5000):
-    warnings.filterwarnings("ignore", "When the pool closed")
+    warnings.filterwarnings("ignore", "When the pool closed|coroutine .* was never awaited")
     for number, (shape, mode) in enumerate(itertools.product(SHAPES, MODES)):
         started = time.monotonic()
         counts = Driver([seed, number], autoreset_mode=mode, **SHAPES[shape]).run(turns)

@@ -166,7 +166,9 @@ class Driver:
         if not options.get("threaded"):
             self.ways["in workers"] = {"in_workers": True}
         self.collectors = {}
-        self.left_at = {}  # for each collector that stands somewhere, the count of rows by then
+        self.left_at = {}  # for each collector that stands somewhere, `changes` by then
+        self.changes = 0  # how often an env is known to have moved
+        self.risk = 0.02  # of a fault in each of the next actions
         self.states = collections.defaultdict(lambda: collections.deque(maxlen=4))
         self.held = collections.deque(maxlen=3)  # rollouts, each with a copy
         self.expected = {}  # for each env in flight, the token that it was sent
@@ -200,6 +202,9 @@ class Driver:
                         while at_rest and self.expected:
                             self.attempt(self.recv)
                     self.attempt(move)
+                    if move in (self.restore, self.collect) and self.rng.random() < 0.3:
+                        self.risk = 0.3  # a lost row must repeat one that came in an unusual way
+                        self.attempt(self.step)
         finally:
             signal.signal(SIGUSR1, before)
         assert not self.untried(), self.counts
@@ -269,12 +274,13 @@ class Driver:
         actions = []
         for env_id in env_ids:
             what = self.rng.choice([PLAIN, END, TALK, NAP], p=[0.7, 0.2, 0.07, 0.03])
-            what = self.rng.choice(self.faults) if self.rng.random() < 0.02 else what
+            what = self.rng.choice(self.faults) if self.rng.random() < self.risk else what
             if self.hangs_left and self.rng.random() < 0.003:
                 what, self.hangs_left = HANG, self.hangs_left - 1
             self.expected[env_id] = token = next(self.tokens)
             self.asked[env_id] = 10 * token + int(what)
             actions.append(self.asked[env_id])
+        self.risk = 0.02
         return actions if self.rng.random() < 0.2 else np.array(actions, np.int64)
 
     def send(self, ids=None):
@@ -299,19 +305,35 @@ class Driver:
         """Another task may send some of the k meanwhile, and an earlier wait may be cancelled."""
         ids = self.idle() if self.rng.random() < 0.3 else []
         k, cancels = int(self.rng.integers(len(self.expected) + len(ids) + 1)), self.rng.random()
+        raised = []
 
-        async def send():
-            await asyncio.sleep(0)
-            self.send(ids)
+        async def until_ready(k):
+            try:
+                await self.envs.ready(k)
+            except (Exception, KeyboardInterrupt) as caught:
+                raised.append(caught)  # asyncio would only log a cancelled task's
 
         async def wait():
-            if cancels < 0.3 and not ids:
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self.envs.ready(len(self.expected)), 1e-4)
-            await asyncio.gather(self.envs.ready(k), *([send()] if ids else []))
+            if cancels < 0.3:
+                task = asyncio.create_task(until_ready(len(self.expected)))
+                await asyncio.sleep(1e-4)
+                task.cancel()
+                await asyncio.wait([task])
+            if raised:
+                return
+            task = asyncio.create_task(until_ready(k))
+            if ids:
+                await asyncio.sleep(1e-4)
+                self.send(ids)
+            if not raised:
+                await task
 
         self.armed = False  # asyncio's own code does not survive an interrupt at every point
-        asyncio.run(wait())
+        try:
+            asyncio.run(wait())
+        finally:
+            if raised:
+                raise raised[0]
         self.armed = True
         batch = self.envs.recv(k, 0.0)
         assert len(batch.env_ids) == k, "ready returned too soon"
@@ -415,7 +437,7 @@ class Driver:
     def stand_at(self, env_id, obs, over, bypassed):
         self.last[env_id], self.over[env_id] = obs.copy(), over
         (self.bypassed.add if bypassed else self.bypassed.discard)(env_id)
-        self.counts["rows"] += 1
+        self.changes += 1
 
     def collect(self):
         """A few rollouts in one way, over the wrappers that can run in workers or beneath them."""
@@ -425,7 +447,7 @@ class Driver:
             options = {"policy_input": key[2], "memory": np.int64(0), **self.ways[way]}
             self.collectors[key] = shmvec.Collector(envs, Policy(0, []), seed=0, **options)
         collector = self.collectors[key]
-        if self.left_at.pop(key, self.counts["rows"]) != self.counts["rows"]:
+        if self.left_at.pop(key, self.changes) != self.changes:
             must_refuse(error.ResetNeeded, collector.collect, 1)
         tally = self.begin(collector, envs)
         for _ in range(self.rng.integers(1, 4)):
@@ -448,7 +470,7 @@ class Driver:
             if self.rng.random() < 0.2:
                 state = collector.snapshot(), self.saved(list(range(SIZE))), copy.deepcopy(tally)
                 self.states[envs].append(state)
-        self.left_at[key] = self.counts["rows"]
+        self.left_at[key] = self.changes
 
     def begin(self, collector, envs):
         """From any collector's snapshot, from where the envs stand, or with a reset."""
@@ -534,6 +556,7 @@ class Driver:
             token, info, obs = self.expected.pop(env_id), row_of(infos, row), batch[row]
             last, was_over = self.last.get(env_id), self.over.get(env_id)
             action, ended = self.asked[env_id], bool(terminated[row] or truncated[row])
+            self.counts["rows"] += 1
             resets_at_once = ended and self.mode == "SameStep"
             self.stand_at(env_id, obs, ended and not resets_at_once, False)
             name = self.names.get(env_id) if truncated[row] else None

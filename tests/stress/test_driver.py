@@ -8,6 +8,7 @@ QUICK = {("workers", "NextStep"), ("restarts", "SameStep"), ("threads", "NextSte
 
 
 @pytest.mark.filterwarnings("ignore:These envs spend", "ignore:When the pool closed")
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # after an interrupt
 @pytest.mark.parametrize(
     ("shape", "mode"),
     [
