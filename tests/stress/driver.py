@@ -322,11 +322,13 @@ class Driver:
             if raised:
                 return
             task = asyncio.create_task(until_ready(k))
-            if ids:
-                await asyncio.sleep(1e-4)
-                self.send(ids)
-            if not raised:
+            try:
+                if ids:
+                    await asyncio.sleep(1e-4)
+                    self.send(ids)
                 await task
+            finally:
+                task.cancel()  # if the send was refused
 
         self.armed = False  # asyncio's own code does not survive an interrupt at every point
         try:
