@@ -21,6 +21,7 @@ from shmvec._base.machine import split_evenly, usable_cores
 from shmvec._base.thread_limits import limit_loaded_libraries
 from shmvec._base.trees import Array, Tree
 from shmvec._bench.measure import Run, Subject, serve, timed
+from shmvec._bench.target import Factory
 from shmvec._features.check.doubts import doubts_about
 from shmvec._vector.env import AsyncVectorEnv, run_in_envs
 
@@ -36,14 +37,14 @@ _ACTION_BATCHES = 61  # sampled beforehand; a prime, so that it falls out of ste
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    factory: Callable[[], gymnasium.Env[Any, Any]]
+    factory: Factory
     num_envs: int
     num_workers: int | None = None
     k: int | None = None  # for subjects that have a first-k mode
     threaded: bool = False
 
     @property
-    def factories(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
+    def factories(self) -> list[Factory]:
         return [self.factory] * self.num_envs
 
 
@@ -110,7 +111,7 @@ class Trial(NamedTuple):
     doubts: list[Doubt]  # of the layers that are not known to be self-contained
 
 
-def try_out(factories: list[Callable[[], gymnasium.Env[Any, Any]]], workers: int | None) -> Trial:
+def try_out(factories: list[Factory], workers: int | None) -> Trial:
     """Return what a pool says of itself after a second of lock-step."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the verdict says it all
@@ -182,7 +183,7 @@ def at_once(subjects: list[Subject]) -> Iterator[Run]:
         process.join()
 
 
-def _bare_loop(factory: Callable[[], gymnasium.Env[Any, Any]], group: range) -> Iterator[Run]:
+def _bare_loop(factory: Factory, group: range) -> Iterator[Run]:
     limit_loaded_libraries()
     envs = [factory() for _ in group]
     for seed, env in zip(group, envs, strict=True):

@@ -7,15 +7,17 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import gymnasium
 
 from shmvec._vector.make import find_spec, make_env
 
+Factory: TypeAlias = Callable[[], gymnasium.Env[object, object]]
+
 
 class Target(NamedTuple):
-    factory: Callable[[], gymnasium.Env[Any, Any]]
+    factory: Factory
     opening: str  # of the call that makes a vector env of it, with NUM_ENVS for the env count
 
 

@@ -10,7 +10,8 @@ from tests.adapters import require
 from tests.support import scripts
 
 # Not imported here, as that would change how other tests start their workers.
-for needed in ("absl", "gin", "jax", "minigrid", "numba", "polars", "stable_baselines3", "tqdm"):
+NEEDED = "absl gin jax minigrid numba pandas polars stable_baselines3 tqdm"
+for needed in NEEDED.split():
     if not importlib.util.find_spec(needed):
         require(needed)
 
@@ -158,6 +159,13 @@ CHANGES = {
         torch.distributions.Distribution.set_default_validate_args(False)
         socket.setdefaulttimeout(3)
         show(make)""",
+    ),
+    "settings that a library keeps in a table of its own": (
+        ["7 clean 0"],
+        """
+        import pandas
+        pandas.set_option("display.max_rows", 7)
+        show(lambda: Counter(pandas.get_option("display.max_rows")))""",
     ),
     "gin's bindings, where the envs use polars": (
         ["9 clean 0"],

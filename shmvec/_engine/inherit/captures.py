@@ -26,10 +26,10 @@ from shmvec._base.objects.faithful import (
     reduce_function,
     tie_to_other_processes,
 )
+from shmvec._base.objects.script import ATOMS
 from shmvec._base.objects.survey import Survey, codes_in, names_in
 from shmvec._engine.worker.building import Factory
 
-_ATOMS = frozenset({int, float, bool, type(None), str, bytes})
 _CONTAINERS = (list, set, dict)
 _CODE = (type, types.ModuleType, types.CodeType)
 _HANDLES = ("multiprocessing", "socket", "_socket", "mmap", "_thread", "tempfile", "logging")
@@ -135,7 +135,7 @@ class _ScriptCaptures:
         names = set().union(*(reads[each] for each in self.functions)) - shared
         self.values = {name: space[name] for name in sorted(names) if name in space}
         if all(
-            type(x) in _ATOMS or isinstance(x, (*_CODE, types.FunctionType))
+            type(x) in ATOMS or isinstance(x, (*_CODE, types.FunctionType))
             for x in self.values.values()
         ):
             self.functions = set()
@@ -176,7 +176,7 @@ class _Copier(FaithfulPickler):
     def persistent_id(self, obj: object) -> Place | int | None:
         """A number stands for an object that is kept, and its complement for a shallow copy."""
         kind, keep = type(obj), self._captures.keep
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return keep(obj) if isinstance(obj, (str, bytes)) and len(obj) > 200 else None
         if type(obj) is _Same:
             return keep(obj.obj)
@@ -186,7 +186,7 @@ class _Copier(FaithfulPickler):
             return keep(obj)
         if kind in _CONTAINERS and len(held := cast("Collection[object]", obj)) > 1000:
             items = (*held, *held.values()) if type(held) is dict else held
-            if _ATOMS.issuperset(map(type, items)):  # the first env may get the original
+            if ATOMS.issuperset(map(type, items)):  # the first env may get the original
                 return ~keep(obj, as_it_is_now=True)
         return None
 

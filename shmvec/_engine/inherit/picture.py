@@ -30,7 +30,6 @@ from shmvec._engine.inherit.reach import BYSTANDERS, RUNTIMES, is_known
 
 _Key = TypeVar("_Key")
 _DEEPEST = 10
-_ATOMS = frozenset({float, complex, bool, type(None), str, bytes})
 _HOLDING_CODE = {classmethod, staticmethod, property, types.MethodType, functools.partial}
 _OUTLETS = (io.IOBase, logging.Logger, logging.Handler, threading.Thread)
 _FIRST_REGISTRY = registration.registry  # a clean template gets another
@@ -84,10 +83,8 @@ class Painter:
         self._left_out = set(map(id, (sys.modules, sys.path, sys.argv, *registries, PYTHON, NUMPY)))
 
     def digest(self, value: object, depth: int = 0) -> str:
-        if type(value) in _ATOMS:
-            return repr(value)
-        if type(value) is int:
-            return hex(value)
+        if type(value) in script.ATOMS or type(value) is complex:
+            return hex(value) if type(value) is int else repr(value)  # `repr` refuses a long one
         if (key := (id(value), depth)) not in self._done:
             (self._opened if depth < _DEEPEST else self._too_deep).add(id(value))
             try:

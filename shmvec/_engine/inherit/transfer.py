@@ -15,8 +15,8 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -39,6 +39,7 @@ from shmvec._engine.inherit.libraries import Libraries
 from shmvec._engine.inherit.paths import Path, attributes
 from shmvec._engine.worker.building import Factory
 
+Handler: TypeAlias = Callable[[int, types.FrameType | None], object]
 _UNNAMED_BYTES = 1 << 20  # of one value that no code of the envs' names, such as a replay buffer
 
 
@@ -83,7 +84,7 @@ class Transfer:
                 raise
             raise FactoryNotPortableError(f"a factory cannot be pickled: {error}") from error
 
-    def open(self, arrays: ArrayFile) -> tuple[list[Factory], list[type], dict[int, Any]]:
+    def open(self, arrays: ArrayFile) -> tuple[list[Factory], list[type], dict[int, Handler]]:
         """Return the factories, their classes and the timers' handlers, and set modules' data."""
         read, pickled, self._pickled = arrays.reader(stays_unchanged=True), self._pickled, b""
         try:

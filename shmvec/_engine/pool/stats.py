@@ -60,20 +60,15 @@ class Stats:
     policy: float = 0.0
 
     def __repr__(self) -> str:
-        rows = [("worker", "pid", "envs", "busy", "steps", "step", "reset", "slowest", "restarts")]
+        rows = [["worker", "pid", "envs", "busy", "steps", "step", "reset", "slowest", "restarts"]]
         shown = sorted(np.argsort(-self.busy, kind="stable")[:_SHOWN_WORKERS].tolist())
         for worker in shown:
             own = np.flatnonzero(self.worker_of == worker)
-            times = (self.step_seconds[own].mean(), self.reset_seconds[own].mean())
-            rows.append(
-                (
-                    *(str(worker), str(self.pids[worker]), f"{own[0]}-{own[-1]}"),
-                    *(f"{self.busy[worker]:.0%}", f"{self.steps[own].sum():,}"),
-                    *map(_duration, times),
-                    f"{_duration(self.slowest_seconds[own].max())}",
-                    str(self.restarts[own].sum()),
-                )  # type: ignore[arg-type]
-            )
+            means = self.step_seconds[own].mean(), self.reset_seconds[own].mean()
+            row = [str(worker), str(self.pids[worker]), f"{own[0]}-{own[-1]}"]
+            row += [f"{self.busy[worker]:.0%}", f"{self.steps[own].sum():,}"]
+            row += map(_duration, (*means, self.slowest_seconds[own].max()))
+            rows.append([*row, str(self.restarts[own].sum())])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         if len(shown) < len(self.busy):

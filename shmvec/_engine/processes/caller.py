@@ -10,7 +10,6 @@ import selectors
 import signal
 from collections.abc import Collection, Sequence
 from time import monotonic
-from typing import Any
 
 import numpy as np
 
@@ -74,7 +73,7 @@ class ShmTransport(Transport):
         self._setup: Setup | None = None  # of the first template, and of another if that is lost
         self._template: TemplateProcess | None = None
         self._relay: Relay | None = None
-        self._selector: Any = None
+        self._selector: selectors.DefaultSelector
         self._all_connected = False
         self._select_due = 0.0
         self._status_changed = False
@@ -180,7 +179,7 @@ class ShmTransport(Transport):
     def doorbell(self) -> int | None:
         if not self._hub.arm(1) or self._status_changed:
             self._wiring.reply_bell.ring()
-        return self._selector.fileno()  # type: ignore[no-any-return]
+        return self._selector.fileno()
 
     def cancel(self, request_id: int) -> None:
         self._tally.words[CANCELLED] = request_id
@@ -270,13 +269,12 @@ class ShmTransport(Transport):
         self._factories, self._setup, self._relay = (), None, None
         for worker in range(len(self._links)):  # now, as a traceback may keep the hub alive
             self._hub.connect(worker, None)
-        vars(self).pop("_hub", None)
-        if self._selector is not None:
+        if hasattr(self, "_selector"):
             self._selector.close()
         # Mappings go when their last view does, so a batch that the caller keeps stays readable.
-        self._links, self._blocks = [], []
-        vars(self).pop("_tally", None)
-        self._selector = self.known = None
+        self._links, self._blocks, self.known = [], [], None
+        for name in ("_hub", "_selector", "_tally"):
+            vars(self).pop(name, None)
         self._wiring.close()
 
     def _start_template(self) -> None:
@@ -362,8 +360,5 @@ def _describe_exit(exit_code: int) -> str:
         return "was lost with the process that starts the workers, which was killed or crashed"
     if exit_code >= 0:
         return f"exited with code {exit_code}"
-    try:
-        name = signal.Signals(-exit_code).name
-    except ValueError:
-        name = "an unknown signal"
-    return f"was killed by {name} (signal {-exit_code})"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-exit_code, 'an unknown signal')} (signal {-exit_code})"

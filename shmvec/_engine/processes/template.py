@@ -43,7 +43,8 @@ CLOSE: Final = 1  # with a `Grace`
 REGROUP: Final = 2  # with the number of workers and the limit of descriptors
 SPILLS: Final = 3  # with the next workers' spill files, which they need to start
 MOST_DESCRIPTORS: Final = 250  # in one order
-AT_ONCE: Final = Grace(0.0, 0.0)
+
+_AT_ONCE = Grace(0.0, 0.0)
 
 
 @dataclasses.dataclass
@@ -133,7 +134,7 @@ class _Template:
         self._add_workers()
         self._regrouped_to = 0
         self._orders = socket.socket(fileno=setup.orders)
-        self._grace, self._stuck_at = AT_ONCE, 0.0
+        self._grace, self._stuck_at = _AT_ONCE, 0.0
         self._children: dict[int, Child] = {}
         self._closing = False
         self._wakeup = os.pipe()
@@ -163,7 +164,7 @@ class _Template:
                 self._take_order()
         # A process that the caller forked from C may still hold its end of the socket.
         if os.getppid() != self._wiring.caller_pid:
-            self._close(AT_ONCE)
+            self._close(_AT_ONCE)
 
     def _take_order(self) -> None:
         try:
@@ -172,7 +173,7 @@ class _Template:
             data = b""
         if not data:
             self._selector.unregister(self._orders)
-            self._close(AT_ONCE)
+            self._close(_AT_ONCE)
             return
         kind, *numbers = ORDER.unpack(data)
         if kind == CLOSE:

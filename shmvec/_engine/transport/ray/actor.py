@@ -89,7 +89,10 @@ class GroupActor:
         return list(map(activity.with_count, marks, loop.ring.meters[rows]))
 
     def close(self, grace: Grace) -> list[int]:
-        """Return the positions of the envs that did not close."""
+        """Return the positions of the envs that did not close.
+
+        A worker's exit waits for the threads that `close` starts. An actor is killed, so it waits.
+        """
         if len(self._marks) == 1 and self._marks[0] == self._transfer:
             self._marks[0] = activity.IDLE
         with contextlib.suppress(PermissionError):  # it leads a session, and so a group, already
