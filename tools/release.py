@@ -1,8 +1,9 @@
 """`make test-release`: the built package, on the oldest and the newest set that we support.
 
-It installs the wheel, the sdist and a git URL into empty virtual environments, with a compiler and
-without, and runs the README's program and `shmvec bench` from each, outside the checkout. Then it
-runs the tests of values and of the core against the oldest and the newest set.
+It installs the sdist and a git URL into empty virtual environments, with a compiler and without,
+and one wheel on the oldest and the newest Python. It runs the README's program and `shmvec bench`
+from them, outside the checkout, and the tests of values and of the core against both sets. It also
+sees that no wheel is built whose core is missing.
 """
 
 import concurrent.futures
@@ -19,7 +20,7 @@ TOOLS = ["pytest", "pytest-timeout", "hypothesis", "psutil", "pygame-ce"]
 OLDEST = ["numpy==1.26.*", "gymnasium==1.1.*"]
 # The other targets have run the rest, which depends less on the versions.
 CORE = [
-    *[f"tests/engine/test_{name}.py" for name in ("values", "twin", "threads")],
+    *[f"tests/engine/test_{name}.py" for name in ("values", "core", "twin", "threads")],
     *[f"tests/vector/test_{name}.py" for name in ("parity", "surface")],
     *[f"tests/features/test_{name}.py" for name in ("async", "collector", "normalize", "scores")],
     *[f"tests/snapshot/test_{name}.py" for name in ("snapshots", "state", "code")],
@@ -27,6 +28,7 @@ CORE = [
     "tests/engine/test_libraries.py::test_a_modules_annotations_do_not_prevent_a_clean_start",
 ]
 NO_COMPILER = ["env", "CC=/bin/false"]
+FOR_RELEASE = ["env", "SHMVEC_REQUIRE_CORE=1"]
 
 
 def run(*command, cwd):
@@ -73,6 +75,26 @@ def without_a_compiler(folder, source):
     pip_install(folder, again, False, NO_COMPILER)
 
 
+def from_the_wheel(python, folder, wheel):
+    run(python, "-m", "venv", folder, cwd=folder.parent)
+    pip_install(folder, [wheel], True, NO_COMPILER)
+
+
+def build(clone, folder):
+    """Return a wheel and an sdist. The wheel is of the sdist, which so must hold all sources."""
+    run(*FOR_RELEASE, sys.executable, "-m", "build", "--outdir", folder, clone, cwd=folder)
+    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+    assert "-cp310-abi3-" in wheel.name, wheel
+    return wheel, sdist
+
+
+def builds_no_wheel(clone, prefix, reason):
+    command = [*prefix, sys.executable, "-m", "build", "--wheel", clone]
+    result = subprocess.run(command, cwd=clone.parent, capture_output=True, text=True)
+    printed = result.stdout + result.stderr
+    assert result.returncode and reason in printed and not list(clone.glob("dist/*")), printed
+
+
 def passes(folder):
     command = [folder / "bin/pytest", "-q", "-m", "not slow and not alone", *CORE]
     result = subprocess.run(command, cwd=folder.parent / "copy", capture_output=True, text=True)
@@ -84,10 +106,12 @@ def passes(folder):
 def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        # From a clone, so that nothing that was built here can get in. The wheel is of the sdist.
-        run("git", "clone", "-q", ROOT, scratch / "clone", cwd=scratch)
-        run(sys.executable, "-m", "build", "--outdir", scratch, scratch / "clone", cwd=scratch)
-        (wheel,), (sdist,) = scratch.glob("*.whl"), scratch.glob("*.tar.gz")
+        # From a clone, so that nothing that was built here can get in.
+        run("git", "clone", "-q", ROOT, clone := scratch / "clone", cwd=scratch)
+        wheel, sdist = build(clone, scratch)
+        builds_no_wheel(clone, [*FOR_RELEASE, *NO_COMPILER], "/bin/false")
+        (clone / "shmvec/_engine/core/table.c").write_text("#error the core is broken\n")
+        builds_no_wheel(clone, [], "the core is broken")
         found, url = pythons(), f"git+file://{ROOT}"
         # Without the source beside them, the tests can only import what was installed.
         for folder in ("tests", "tools"):
@@ -97,13 +121,13 @@ def main():
         def oldest():
             passed = passes(folder := install(found[0], scratch / "oldest", [sdist, *OLDEST]))
             without_a_compiler(folder, sdist)
-            run(sys.executable, "-m", "venv", folder := scratch / "wheel", cwd=scratch)
-            pip_install(folder, [wheel], True, NO_COMPILER)
+            from_the_wheel(found[0], scratch / "oldest-wheel", wheel)
             return passed
 
         def newest():
             passed = passes(folder := install(found[-1], scratch / "newest", [url]))
             without_a_compiler(folder, url)
+            from_the_wheel(found[-1], scratch / "newest-wheel", wheel)
             return passed
 
         with concurrent.futures.ThreadPoolExecutor() as threads:
