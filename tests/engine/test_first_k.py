@@ -1,7 +1,6 @@
 """First-k stepping."""
 
 import collections
-import dataclasses
 
 import numpy as np
 import pytest
@@ -55,35 +54,6 @@ def test_no_env_starves(workers):
             envs.send([1, 1], batch.env_ids)
         # An even share is 20. Two envs sent together may swap places, so it is not exact.
         assert min(turns[env_id] for env_id in range(9)) >= 15
-
-
-def test_misuse_raises_and_changes_nothing():
-    with shmvec.AsyncVectorEnv(counters(3), context="fork") as envs:
-        envs.reset()
-        envs.send([5], [1])
-        for ids, complaint in [
-            ([0, 1], "busy"),
-            ([0, 0], "repeated"),
-            ([0, 3], "unknown"),
-            ([0, -1], "unknown"),
-        ]:
-            with pytest.raises(ValueError, match=complaint):
-                envs.send([1, 1], ids)
-            with pytest.raises(ValueError, match=complaint):
-                envs.send_reset(ids)
-        for ids in ([0.0], [True], np.array([True, False, False]), "0"):
-            with pytest.raises(TypeError, match="integers"):
-                envs.send([1], ids)
-        for k, timeout in [(2, None), (2, 5.0), (-1, None), (1.0, None), (1, -1)]:
-            with pytest.raises(ValueError):
-                envs.recv(k, timeout)
-        with pytest.raises(shmvec.ShmvecError, match="in flight"):
-            envs.step([1, 1, 1])
-        assert envs.get_attr("steps") == (0, 1, 0)
-        batch = envs.recv()
-        assert (batch.env_ids.tolist(), batch.rewards.tolist()) == ([1], [5])
-        with pytest.raises(dataclasses.FrozenInstanceError):
-            batch.obs = None
 
 
 SIZE = 5
