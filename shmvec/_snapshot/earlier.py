@@ -10,6 +10,7 @@ import sys
 import types
 from typing import Final
 
+from shmvec._base import errors
 from shmvec._snapshot import names
 
 # Each old place, and the stored name that its code has in names.py.
@@ -49,10 +50,24 @@ NAMES: Final = {
     "shmvec._statistics.statistics:Statistics": "shmvec.wrappers.Statistics",
     "shmvec._transport.ray_options:RayBackend": "shmvec.RayBackend",
     # Before 0.3.
+    "shmvec._engine.backends.ray_options:RayBackend": "shmvec.RayBackend",
     "shmvec.wrappers._moments:Moments": "moments",
     "shmvec.wrappers._pass:EpisodeResult": "shmvec.EpisodeResult",
     "shmvec.wrappers._statistics:Statistics": "shmvec.wrappers.Statistics",
     "shmvec.wrappers._transitions:Transitions": "shmvec.Transitions",
+}
+# The errors that have no public name. Any may have ended an evaluation, and so hold its `results`.
+_ERRORS: Final = {
+    "shmvec._errors:BadValueError": errors.BadValueError,
+    "shmvec._errors:BusyError": errors.BusyError,
+    "shmvec._errors:ClosedError": errors.ClosedError,
+    "shmvec._errors:FactoryNotPortableError": errors.FactoryNotPortableError,
+    "shmvec._errors:NotInFlightError": errors.NotInFlightError,
+    "shmvec._errors:NotPicklableError": errors.NotPicklableError,
+    "shmvec._errors:ReentryError": errors.ReentryError,
+    "shmvec._errors:ResetNeededError": errors.ResetNeededError,
+    "shmvec._errors:ResourceError": errors.ResourceError,
+    "shmvec._errors:SharedLoopError": errors.SharedLoopError,
 }
 
 
@@ -68,6 +83,8 @@ def let_pickle_find() -> None:
 
 
 def _find(module: str, name: str) -> object:
+    if f"{module}:{name}" in _ERRORS:
+        return _ERRORS[f"{module}:{name}"]
     if f"{module}:{name}" not in NAMES:
         raise AttributeError(f"{module} of an earlier shmvec had no {name} that can be stored")
     return names.named(NAMES[f"{module}:{name}"])

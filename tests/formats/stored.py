@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 FOLDER = Path(__file__).parent
+SAMPLES = FOLDER / "samples"  # of the other formats: logs, statistics and the states of passes
 SCRIPT = "script"  # the name of the sample that script.py makes
 
 
