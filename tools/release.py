@@ -25,6 +25,7 @@ CORE = [
     *[f"tests/features/test_{name}.py" for name in ("async", "collector", "normalize", "scores")],
     *[f"tests/snapshot/test_{name}.py" for name in ("snapshots", "state", "code")],
     "tests/engine/test_placement.py",
+    "tests/formats/test_pickles.py",
     "tests/engine/test_libraries.py::test_a_modules_annotations_do_not_prevent_a_clean_start",
 ]
 NO_COMPILER = ["env", "CC=/bin/false"]

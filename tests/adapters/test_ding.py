@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tests.adapters import require
-from tests.engine import test_released_names as released
 from tests.support import snippets
 from tests.support.compare import assert_same
 from tests.support.envs import RAISE, misbehave
+from tools import reference
 
 require("ding")
 import gym
@@ -192,8 +192,8 @@ def test_snippet(code):
     snippets.check(code)
 
 
-def test_released_names():
-    released.check("shmvec.adapters.ding")
+def test_the_reference():
+    reference.check("shmvec.adapters.ding")
 
 
 class Odd(Walk):

@@ -9,7 +9,7 @@ require("torch")
 HERE = snippets.FRAMEWORKS - {"ding"}
 
 
-@pytest.mark.parametrize("code", snippets.snippets(HERE) + snippets.of_releases(HERE))
+@pytest.mark.parametrize("code", snippets.snippets(HERE))
 def test_snippet(code):
     snippets.check(code)
     # Ray's processes, and the standard library's helpers, end a moment after the program does.

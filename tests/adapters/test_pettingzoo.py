@@ -12,9 +12,9 @@ from gymnasium import spaces
 import shmvec
 from shmvec.wrappers import NormalizeObservation, RecordEpisodeStatistics, RecordTransitions
 from tests.adapters import require
-from tests.engine import test_released_names
 from tests.support.compare import assert_same
 from tests.support.envs import Counter, counters
+from tools import reference
 
 pettingzoo, _, _ = require("pettingzoo"), require("mpe2"), require("stable_baselines3")
 from mpe2 import simple_adversary_v3, simple_spread_v4
@@ -360,5 +360,5 @@ def test_as_vec_env_asks_only_the_envs_that_are_named():
         assert callable(as_vec_env(envs).get_attr("level_up", [0])[0])
 
 
-def test_released_names_and_the_reference():
-    test_released_names.check("shmvec.adapters.pettingzoo")
+def test_the_reference():
+    reference.check("shmvec.adapters.pettingzoo")

@@ -10,9 +10,9 @@ import pytest
 from gymnasium import spaces
 
 from tests.adapters import require
-from tests.engine import test_released_names as released
 from tests.support.compare import assert_same
 from tests.support.envs import RAISE, Counter, Faulty, Sampler, Scripted, counters
+from tools import reference
 
 sb3 = require("stable_baselines3")
 from stable_baselines3.common import vec_env
@@ -172,8 +172,8 @@ def test_a_tensor_keeps_its_batch():
     assert [each.unique().tolist() for each in kept] == [[step] for step in range(1, 13)]
 
 
-def test_released_names():
-    released.check("shmvec.adapters.sb3")
+def test_the_reference():
+    reference.check("shmvec.adapters.sb3")
 
 
 @pytest.mark.parametrize(

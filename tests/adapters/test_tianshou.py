@@ -11,9 +11,9 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 from tests.adapters import require
-from tests.engine import test_released_names as released
 from tests.support.compare import assert_same
 from tests.support.envs import GATE, RAISE, Faulty, Gate, Sampler, Scripted, counters
+from tools import reference
 
 tianshou = require("tianshou")
 from tianshou.algorithm.algorithm_base import Policy
@@ -319,8 +319,8 @@ def test_a_users_own_mixin():
         assert envs.stepped == [0, 1]
 
 
-def test_released_names():
-    released.check("shmvec.adapters.tianshou")
+def test_the_reference():
+    reference.check("shmvec.adapters.tianshou")
 
 
 def test_done_flags_for_each_agent():

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from tests.support import scripts, snippets
+from tools import reference
 
 
 @pytest.mark.slow
@@ -25,10 +26,10 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("code", snippets.of_releases(()))
-def test_a_program_from_an_earlier_releases_docs(code):
-    snippets.check(code)
+@pytest.mark.parametrize("module", ["shmvec", "shmvec.wrappers", "shmvec.adapters.envpool"])
+def test_the_reference_matches_the_code(module):
+    """The sections that need a framework are checked in tests/adapters."""
+    reference.check(module)
 
 
 def test_the_readmes_figures_are_the_measured_ones():

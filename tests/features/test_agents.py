@@ -17,7 +17,7 @@ from tests.features.test_finite import MODES, Task, pool, zeros
 from tests.support import scripts
 from tests.support.envs import HANG, KILL, RAISE, Counter, Scripted, misbehave
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "formats/samples"
 
 
 class Risky(Task):

@@ -214,7 +214,7 @@ def test_refusals():
 
 
 def test_a_state_of_format_version_1_still_resumes():
-    state = json.loads((Path(__file__).parent / "samples/finite-v1.json").read_text())
+    state = json.loads((Path(__file__).parents[1] / "formats/samples/finite-v1.json").read_text())
     with FiniteEpisodes(pool(1, num_workers=0), [5, 6, 7]) as envs:
         envs.load_state_dict(state)
         for _ in turns(envs, None, None):

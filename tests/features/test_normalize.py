@@ -24,7 +24,7 @@ from tests.support.compare import row_of
 from tests.support.envs import RAISE, Faulty, Sampler, Scripted, counters
 
 MODES = ["NextStep", "SameStep", "Disabled"]
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "formats/samples"
 
 
 class Noise(gymnasium.Env):

@@ -19,7 +19,7 @@ from tests.support import scripts
 from tests.support.compare import assert_same
 from tests.support.envs import KILL, RAISE, Counter, Scripted, counters, misbehave
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "formats/samples"
 
 
 class Flaky(Task):

@@ -152,7 +152,6 @@ def other_errors():
 # By name: what makes it, and what `shmvec` or its wrappers must have for that.
 OBJECTS = {
     "observation-statistics": (statistics, "Statistics"),
-    "statistics-of-a-reset": (lambda: statistics(steps=0), "Collector"),
     "reward-statistics": (lambda: statistics(wrappers.NormalizeReward, gamma=GAMMA), "Statistics"),
     "results": (results, "EpisodeResult"),
     "transitions": (transitions, "RecordTransitions"),

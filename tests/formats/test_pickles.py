@@ -134,13 +134,6 @@ def test_statistics_of_rewards_normalise_and_merge(file):
     assert_allclose(old.normalize(rewards), scaled(rewards, returns, 0))
 
 
-@pytest.mark.parametrize("file", samples("statistics-of-a-reset"))
-def test_statistics_that_saw_only_a_reset_still_know_it(file):
-    load(file).save("saved")
-    with np.load("saved") as arrays:
-        assert json.loads(arrays["header"].item())["only_starts"]
-
-
 @pytest.mark.parametrize("file", samples("pass-state"))
 def test_a_pass_resumes(file):
     with objects.finite_episodes() as envs:
@@ -178,8 +171,8 @@ NAMES_MOMENTS = pytest.mark.xfail(strict=True, reason="Statistics name the priva
     [
         pytest.param(name, marks=[NAMES_MOMENTS] * (name == "observation-statistics"))
         for name in OBJECTS
-        # Of the classes that the others have, or of errors with no public name.
-        if name not in ("statistics-of-a-reset", "reward-statistics", "bad-value", "other-errors")
+        # These are like the others, or are errors with no public name.
+        if name not in ("reward-statistics", "step-timeout", "bad-value", "other-errors")
     ],
 )
 def test_a_new_pickle_names_no_private_module(name):

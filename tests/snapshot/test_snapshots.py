@@ -20,7 +20,7 @@ from tests.support.compare import assert_same
 from tests.support.envs import RAISE, Counter, Faulty, Frames, Sampler, counters
 
 MODES = ["NextStep", "SameStep", "Disabled"]
-SAMPLE = Path(__file__).parents[1] / "features/samples/snapshot-v1.bin"
+SAMPLE = Path(__file__).parents[1] / "formats/samples/snapshot-v1.bin"
 
 
 def run(envs, steps, seed=1):

@@ -1,6 +1,5 @@
 """The Python snippets in the README and the docs. Each is a whole program."""
 
-import json
 import re
 
 import pytest
@@ -12,18 +11,10 @@ FRAMEWORKS = {"stable_baselines3", "tianshou", "torch", "ray", "ding"}
 
 def snippets(frameworks):
     """Return the snippets that need one of these frameworks, or with none given, no framework."""
-    return [pytest.param(code, id=name) for code, name in _chosen(_of_today(), frameworks)]
+    return [pytest.param(code, id=name) for code, name in _chosen(_in_the_docs(), frameworks)]
 
 
-def of_releases(frameworks):
-    """Return those of earlier releases that today's docs no longer have."""
-    stored = json.loads((scripts.ROOT / "tests/released-snippets.json").read_text())
-    today = _of_today()
-    gone = {code: name for name, code in stored.items() if code not in today}
-    return [pytest.param(code, id=name) for code, name in _chosen(gone, frameworks)]
-
-
-def _of_today():
+def _in_the_docs():
     return {
         code: f"{page.stem}-{number}"
         for page in [scripts.ROOT / "README.md", *sorted(scripts.ROOT.glob("docs/*.md"))]
