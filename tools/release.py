@@ -78,7 +78,8 @@ def without_a_compiler(folder, source):
 
 def from_the_wheel(python, folder, wheel):
     run(python, "-m", "venv", folder, cwd=folder.parent)
-    pip_install(folder, [wheel], True, NO_COMPILER)
+    pip_install(folder, [wheel, *TOOLS], True, NO_COMPILER)
+    return passes(folder, ["tests/engine/test_core.py"])
 
 
 def build(clone, folder):
@@ -96,8 +97,8 @@ def builds_no_wheel(clone, prefix, reason):
     assert result.returncode and reason in printed and not list(clone.glob("dist/*")), printed
 
 
-def passes(folder):
-    command = [folder / "bin/pytest", "-q", "-m", "not slow and not alone", *CORE]
+def passes(folder, tests=CORE):
+    command = [folder / "bin/pytest", "-q", "-m", "not slow and not alone", *tests]
     result = subprocess.run(command, cwd=folder.parent / "copy", capture_output=True, text=True)
     version = run(folder / "bin/python", "-V", cwd=folder)
     print(folder.name, version, result.stdout, result.stderr, flush=True)
@@ -122,14 +123,12 @@ def main():
         def oldest():
             passed = passes(folder := install(found[0], scratch / "oldest", [sdist, *OLDEST]))
             without_a_compiler(folder, sdist)
-            from_the_wheel(found[0], scratch / "oldest-wheel", wheel)
-            return passed
+            return from_the_wheel(found[0], scratch / "oldest-wheel", wheel) and passed
 
         def newest():
             passed = passes(folder := install(found[-1], scratch / "newest", [url]))
             without_a_compiler(folder, url)
-            from_the_wheel(found[-1], scratch / "newest-wheel", wheel)
-            return passed
+            return from_the_wheel(found[-1], scratch / "newest-wheel", wheel) and passed
 
         with concurrent.futures.ThreadPoolExecutor() as threads:
             passed = list(threads.map(lambda job: job(), [oldest, newest]))

@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import random
+import sys
 import types
 import weakref
 
@@ -251,6 +252,20 @@ def test_a_stepper_in_a_cycle_is_freed():
     del writer
     gc.collect()
     assert alive() is None
+
+
+def test_the_counts_of_immortal_objects_do_not_drift():
+    """They would in a binary that counts by the rules of another Python."""
+
+    def counts_after(turns):
+        for _ in range(turns):
+            stepper.step(words.WHOLE_GROUP)
+            core.scatter(rows, *core.gather((rows,), None), None)
+            requests.remove(None)
+        return np.array([sys.getrefcount(each) for each in (None, True, False, rows.dtype)])
+
+    stepper, requests, rows = core.Stepper(plan()), table(), zeros(N)
+    assert (abs(counts_after(10) - counts_after(1000)) < 50).all()
 
 
 def test_a_binary_with_other_numbers_is_refused(monkeypatch):

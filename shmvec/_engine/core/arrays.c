@@ -73,7 +73,7 @@ static int is_like_row(Array *rows, PyObject *value, int skip) {
 }
 
 static Array *new_like(Array *like, int axes, npy_intp *shape) {
-    Py_INCREF((PyObject *)PyArray_DESCR(like));
+    Py_IncRef((PyObject *)PyArray_DESCR(like));
     return (Array *)PyArray_Empty(axes, shape, PyArray_DESCR(like), 0);
 }
 
@@ -126,7 +126,7 @@ static PyObject *core_scatter(PyObject *module, PyObject *const *args, Py_ssize_
     if (!source) return NULL;
     for (npy_intp at = 0; at < ids.count; at++)
         memcpy(ROW(target, ID(ids, at)), PyArray_BYTES(source) + at * size, size);
-    Py_DECREF((PyObject *)source);
+    Py_DecRef((PyObject *)source);
     return Py_NewRef(Py_True);
 }
 
@@ -180,9 +180,9 @@ static int put_fields(PyObject *fields, npy_intp row, PyObject *info) {
             return 0;
         if (check_rows(column, 0, TO_WRITE, "columns") < 0) return -1;
         if (row < 0 || row >= length(column)) return refuse("rows");
-        Py_INCREF(value);
+        Py_IncRef(value);
         done = put((Array *)column, row, value);
-        Py_DECREF(value);
+        Py_DecRef(value);
     }
     return done;
 }
@@ -196,7 +196,7 @@ int64_t put_info(PyObject *formats, npy_intp row, PyObject *info) {
         int done = is_tuple_of(format, 2) ? put_fields(PyTuple_GetItem(format, 1), row, info)
                                           : refuse("formats");
         int64_t id = done > 0 ? PyLong_AsLongLong(PyTuple_GetItem(format, 0)) : -1;
-        Py_DECREF(format);
+        Py_DecRef(format);
         if (done) return id;
     }
     return -1;

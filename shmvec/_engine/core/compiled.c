@@ -13,7 +13,7 @@ int refuse(const char *what) {
 
 /* Give up an object that is half made. Where no error is set, an allocation failed. */
 PyObject *abandon(void *self) {
-    Py_XDECREF((PyObject *)self);
+    Py_DecRef((PyObject *)self);
     return PyErr_Occurred() ? NULL : PyErr_NoMemory();
 }
 
@@ -26,7 +26,7 @@ void *new_keeper(PyTypeObject *type, PyObject *arguments) {
 /* Take over a new reference, or NULL, and return it as a borrowed one. */
 PyObject *keep(Keeper *self, PyObject *reference) {
     int failed = !reference || PyList_Append(self->kept, reference) < 0;
-    Py_XDECREF(reference);
+    Py_DecRef(reference);
     return failed ? NULL : reference;
 }
 
@@ -39,10 +39,10 @@ int traverse(PyObject *self, visitproc visit, void *arg) {
 void dealloc(PyObject *self) {
     PyObject *type = (PyObject *)Py_TYPE(self);
     PyObject_GC_UnTrack(self);
-    Py_XDECREF(((Keeper *)self)->kept);
+    Py_DecRef(((Keeper *)self)->kept);
     PyMem_Free(((Keeper *)self)->memory);
     PyObject_GC_Del(self);
-    Py_DECREF(type);
+    Py_DecRef(type);
 }
 
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {

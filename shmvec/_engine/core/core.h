@@ -4,10 +4,7 @@
  *
  * An array is checked once, by whatever takes it. Of an env's values only exact built-in and numpy
  * types are read, so no code of the user's runs while a raw pointer is held. Every other value goes
- * back to Python.
- *
- * Do not use Py_RETURN_NONE and its like: with newer headers they leave out the reference that
- * Python 3.10 needs. */
+ * back to Python. */
 
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
@@ -22,6 +19,12 @@
 
 #include <stdatomic.h>
 #include <string.h>
+
+/* Count references only by functions, such as Py_IncRef, and never by Py_INCREF, Py_RETURN_NONE and
+ * their like. Those macros have the rules of the Python that builds, and the one that runs may have
+ * other immortal objects, whose counts would then drift until they overflow. */
+#undef Py_NewRef
+#undef Py_XNewRef
 
 typedef PyArrayObject Array;
 typedef _Atomic int64_t Word;
@@ -52,7 +55,7 @@ PyObject *abandon(void *self);
 int refuse(const char *what);
 
 static inline int drop(PyObject *result) {
-    Py_XDECREF(result);
+    Py_DecRef(result);
     return result ? 0 : -1;
 }
 

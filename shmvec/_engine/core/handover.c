@@ -147,7 +147,7 @@ static PyObject *Port_next_request(Port *self, PyObject *given) {
             return Py_BuildValue("LL", (long long)number, (long long)word);
         PyObject *reply;
         int failed = answer(stepper, word, &reply) < 0 || send_reply(self, reply, word, 1) < 0;
-        Py_XDECREF(reply);
+        Py_DecRef(reply);
         if (failed) return NULL;
         if (self->replied_at > self->tick_due) {
             self->tick_due = self->replied_at + TICK_NS;

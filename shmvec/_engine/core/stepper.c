@@ -109,7 +109,7 @@ static PyObject *action_leaves(Stepper *self, int encoding) {
     if (self->action_leaves[encoding]) return self->action_leaves[encoding];
     PyObject *key = PyLong_FromLong(encoding);
     PyObject *leaves = key ? PyObject_GetItem(self->actions, key) : NULL;
-    Py_XDECREF(key);
+    Py_DecRef(key);
     if (!leaves || check_leaves(self, leaves, TO_READ, "actions") < 0) return abandon(leaves);
     return self->action_leaves[encoding] = keep(&self->keeper, leaves);
 }
@@ -130,7 +130,7 @@ static PyObject *read_action(PyObject *outline, PyObject *leaves, int *next, npy
     for (Py_ssize_t at = 0; nest && !is_tuple && PyDict_Next(outline, &at, &key, &child);) {
         PyObject *item = read_action(child, leaves, next, row);
         int failed = !item || PyDict_SetItem(nest, key, item) < 0;
-        Py_XDECREF(item);
+        Py_DecRef(item);
         if (failed) return abandon(nest);
     }
     return nest;
@@ -154,7 +154,7 @@ static int put_tree(PyObject *outline, PyObject *value, PyObject *leaves, int *n
     for (Py_ssize_t position = 0; done > 0 && PyDict_Next(outline, &position, &key, &child);) {
         PyObject *item = Py_XNewRef(PyDict_GetItemWithError(value, key));
         done = item ? put_tree(child, item, leaves, next, row) : PyErr_Occurred() ? -1 : 0;
-        Py_XDECREF(item);
+        Py_DecRef(item);
     }
     return done;
 }
@@ -187,7 +187,7 @@ static int put_view(Stepper *self, Turn turn, PyObject *obs, PyObject *info) {
     PyObject *slot = PyLong_FromLong(turn.slot);
     int failed = !slot || PyObject_SetAttr(turn.member, names.obs, obs) < 0 ||
                  PyObject_SetAttr(turn.member, names.slot, slot) < 0;
-    Py_XDECREF(slot);
+    Py_DecRef(slot);
     return failed ? -1 : 1;
 }
 
@@ -230,8 +230,8 @@ static PyObject *call_reset(PyObject *driver, PyObject *kwargs) {
     if (!kwargs) return PyObject_CallMethodObjArgs(driver, names.reset, NULL);
     PyObject *reset = PyObject_GetAttr(driver, names.reset), *nothing = PyTuple_New(0);
     PyObject *result = reset && nothing ? PyObject_Call(reset, nothing, kwargs) : NULL;
-    Py_XDECREF(reset);
-    Py_XDECREF(nothing);
+    Py_DecRef(reset);
+    Py_DecRef(nothing);
     return result;
 }
 
@@ -248,7 +248,7 @@ static PyObject *run_env(Stepper *self, Turn turn, PyObject *action, PyObject *k
     double seconds = (nanoseconds() - started) * 1e-9;
     double *meter = (double *)ROW(self->meters, turn.row) + (action ? STEPS : RESETS);
     meter[0] += 1, meter[1] += seconds, meter[2] = Py_MAX(meter[2], seconds);
-    Py_DECREF(driver);
+    Py_DecRef(driver);
     return result;
 }
 
@@ -263,7 +263,7 @@ static int reset_env(Stepper *self, Turn turn, PyObject *kwargs) {
         done = drop(PyObject_CallMethod(self->writer, "write_reset", "OiO", turn.member, turn.slot,
                                         result));
     }
-    Py_DECREF(result);
+    Py_DecRef(result);
     return done;
 }
 
@@ -281,8 +281,8 @@ static int step_env(Stepper *self, Turn turn, int64_t word, PyObject *leaves, Py
         done = drop(PyObject_CallMethod(self->writer, "write_step", "OOLO", self, turn.member,
                                         word & ~(long long)WHOLE_GROUP, result));
     }
-    Py_XDECREF(action);
-    Py_XDECREF(result);
+    Py_DecRef(action);
+    Py_DecRef(result);
     return done;
 }
 
@@ -294,9 +294,9 @@ static int report_failure(Stepper *self, Turn turn) {
     if (traceback) PyException_SetTraceback(error, traceback);
     self->unusual = 1;
     int done = drop(PyObject_CallMethod(self->writer, "fail", "OO", turn.member, error));
-    Py_XDECREF(type);
-    Py_XDECREF(error);
-    Py_XDECREF(traceback);
+    Py_DecRef(type);
+    Py_DecRef(error);
+    Py_DecRef(traceback);
     return done;
 }
 
