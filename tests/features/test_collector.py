@@ -303,3 +303,15 @@ def test_what_cannot_work_names_the_cause():
             ]:
                 with pytest.raises(ValueError, match=words):
                     shmvec.Collector(envs, policy, **way).collect(2)
+
+
+def test_a_policy_that_imports_a_users_module_as_it_runs_is_refused():
+    def policy(obs):
+        from tests.support import rollouts
+
+        return rollouts.zeros(obs)
+
+    with shmvec.AsyncVectorEnv(counters(2), num_workers=1) as envs:
+        collector = shmvec.Collector(envs, policy, in_workers=True)
+        with pytest.raises(shmvec.ShmvecError, match=r"imports tests\.support as it runs"):
+            collector.collect(2)

@@ -17,7 +17,7 @@ from shmvec._base.objects import script
 from shmvec._base.objects.installed import package_of_class
 
 _MOST_OBJECTS = 100_000  # what lies beyond is data, and unlikely to name more code
-_NAMING = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
+_NAMING = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "IMPORT_NAME")
 _EXECUTORS = "concurrent.futures.thread"  # which `import shmvec` should not pay for
 _LONG = 1000  # items of a container, of which the first will do
 
