@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 from shmvec._base.errors import SnapshotError
 from shmvec._base.objects import pickling, script
 from shmvec._base.objects.pickling import Call, Reduction
-from shmvec._base.objects.survey import codes_in, names_in
+from shmvec._base.objects.survey import globals_in
 
 if TYPE_CHECKING:
     from shmvec._snapshot.loading import Loading
@@ -165,11 +165,6 @@ def _is_same(one: object, other: object) -> bool:
 
 def _parameters(code: types.CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-
-
-@functools.lru_cache(maxsize=1024)
-def globals_in(code: types.CodeType) -> frozenset[str]:
-    return frozenset(name for each in codes_in(code) for name in names_in(each, "LOAD_"))
 
 
 # Records

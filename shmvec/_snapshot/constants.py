@@ -18,7 +18,7 @@ import numpy as np
 
 from shmvec._base.objects import faithful, pickling, script
 from shmvec._base.objects.pickling import Reduction, State
-from shmvec._base.objects.survey import Survey
+from shmvec._base.objects.survey import Survey, globals_in
 from shmvec._snapshot import code
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def named_by(classes: tuple[type, ...]) -> dict[int, Way]:
     survey = Survey([each for each in classes if faithful.is_users_class(each)])
     # Not any word: `self.sim` may be what a factory took from a global `sim`, which is state.
     in_script = {cls.__name__ for cls in survey.classes}
-    in_script.update(*(code.globals_in(each.__code__) for each in survey.script_functions))
+    in_script.update(*(globals_in(each.__code__) for each in survey.script_functions))
     found: dict[int, Way] = {}
     for module in ["__main__", *survey.own_modules] if survey.words else ():
         space, used = code.space_of(module), in_script if module == "__main__" else survey.words

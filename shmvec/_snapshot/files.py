@@ -14,7 +14,6 @@ import numpy as np
 from shmvec._base.errors import SnapshotError
 from shmvec._base.objects import pickling
 from shmvec._base.objects.faithful import is_plain_class, state_of
-from shmvec._base.objects.installed import package_of_class
 from shmvec._base.objects.pickling import Reduction
 from shmvec._snapshot.holdings import Holdings, walk
 
@@ -62,7 +61,7 @@ def _is_file(obj: object) -> TypeGuard[IO[Any]]:
     if issubclass(kind, _FILE):
         return not issubclass(kind, io.StringIO | io.BytesIO)
     # `NamedTemporaryFile` gives a proxy for one.
-    return package_of_class(kind) == "tempfile" and hasattr(kind, "__getattr__")
+    return getattr(kind, "__module__", "") == "tempfile" and hasattr(kind, "__getattr__")
 
 
 def _opening(file: IO[Any]) -> dict[str, Any] | None:

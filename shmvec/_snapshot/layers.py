@@ -11,7 +11,6 @@ from __future__ import annotations
 import dis
 import functools
 import io
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -32,10 +31,8 @@ from shmvec._base.objects.faithful import (
     tie_to_other_processes,
 )
 from shmvec._base.objects.installed import package_of_class
-from shmvec._base.trees import Array
-from shmvec._snapshot import classes, code, files, format_1, libraries, names, sets, views
+from shmvec._snapshot import classes, code, files, format_1, libraries, names, views
 from shmvec._snapshot.blobs import BlobReader, Blobs
-from shmvec._snapshot.holdings import Holdings
 from shmvec._snapshot.loading import Loading
 from shmvec._snapshot.pickler import StatePickler
 from shmvec._snapshot.reseeding import make_generator
@@ -172,7 +169,8 @@ def _end_checks(checker: PassiveEnvChecker[Any, Any]) -> None:
 
 
 def set_attributes(layer: object, saved: dict[str, Any], are_all: bool) -> None:
-    space, live, kept = state_of(layer)[0], attributes_of(layer), _kept(type(layer).__mro__)
+    space, in_slots = state_of(layer)
+    live, kept = {**(space or {}), **in_slots}, _kept(type(layer).__mro__)
     saved = dict(saved)
     absent = saved.pop(names.ABSENT, ())
     for name in live.keys() - saved.keys() - kept if are_all else ():
@@ -264,7 +262,7 @@ def _pieces(
     trusted: set[type] = set()
     regions: list[views.Region] = []
     while True:
-        file, pieces, borrowed = io.BytesIO(), [], list[tuple[Entry, Array]]()
+        file, pieces = io.BytesIO(), []
         pickler = StatePickler(file, layers, blobs, trusted, regions)
         for entry in entries:
             pickler.bypassed, pickler.is_hooks_state = set(), not entry.name
@@ -275,48 +273,19 @@ def _pieces(
                     raise _unsaved(entry, layers, cause) from None
                 trusted |= pickler.bypassed
                 break
-            borrowed += [(entry, array) for array in pickler.borrowed[len(borrowed) :]]
             pieces.append(file.getvalue())
             file.seek(0)
             file.truncate()
         else:
-            if regions or not (regions := _regions(pickler, borrowed, layers)):
-                _refuse_addresses(pickler, layers)
-                if pickler.sets and sets.IS_KNOWN_LAYOUT:
-                    pickler.dump(list(map(sets.order_of, pickler.sets.values())))
+            try:
+                is_done = bool(regions) or not (regions := pickler.shared_regions())
+            except views.CopiedViewError as cause:
+                raise _unsaved(entries[cause.at], layers, cause) from None
+            if is_done:
+                pickler.finish()
+                if file.tell():
                     pieces[-1] += file.getvalue()
                 return pieces
-
-
-def _refuse_addresses(pickler: StatePickler, layers: Sequence[object]) -> None:
-    """A key that is an object's `id` would belong to no object after a restore."""
-    if not pickler.addresses or not (ids := pickler.addresses & pickler.memo.copy().keys()):
-        return
-    held = Holdings(layers).by_place.values()
-    keys = {x for each in held if isinstance(each, dict | set) for x in each if type(x) is int}
-    for each in held:
-        if id(each) in ids and id(each) in keys:
-            raise SnapshotError(
-                f"it has the `id` of a {type(each).__name__} as a key, which a restore would not "
-                "keep. Use the object itself as the key, or a number of your own."
-            )
-
-
-def _regions(
-    pickler: StatePickler, borrowed: list[tuple[Entry, Array]], layers: Sequence[object]
-) -> list[views.Region]:
-    of_tensors = pickler.memory_of_tensors() if "mujoco" in sys.modules else []
-    saved = (
-        {x: obj for x, (_, obj) in pickler.memo.copy().items()} if borrowed or of_tensors else {}
-    )
-    simulators = list(filter(views.is_mujocos, saved.values())) if of_tensors else []
-    found = list(filter(None, (views.region_in(x, simulators) for x in of_tensors if x.size)))
-    for entry, array in borrowed:
-        try:
-            found += filter(None, [views.in_simulator(array, saved)])
-        except TypeError as cause:
-            raise _unsaved(entry, layers, cause) from None
-    return found + pickler.overlaps()
 
 
 def _unsaved(entry: Entry, layers: Sequence[object], cause: Exception) -> Exception:

@@ -19,19 +19,31 @@ from typing import Any, cast
 
 import numpy as np
 
+from shmvec._base.errors import SnapshotError
 from shmvec._base.objects import faithful, pickling, script
 from shmvec._base.objects.array_file import LARGE_BYTES
 from shmvec._base.objects.faithful import Memory
 from shmvec._base.objects.installed import package_of_class
 from shmvec._base.objects.pickling import Call, Reduction
 from shmvec._base.trees import is_tensor
-from shmvec._snapshot import classes, code, constants, files, instances, libraries, names, views
+from shmvec._snapshot import (
+    classes,
+    code,
+    constants,
+    files,
+    instances,
+    libraries,
+    names,
+    sets,
+    views,
+)
 from shmvec._snapshot.blobs import Blobs
 from shmvec._snapshot.holdings import Holdings
 from shmvec._snapshot.loading import inner_blobs
 from shmvec._snapshot.reseeding import make_generator
 
 _UNNAMED = script.ATOMS - {bytes} | {tuple}  # what never goes by a name
+_NO_SENTINELS = frozenset({list, dict, types.BuiltinFunctionType})
 _CODE = (type, types.FunctionType)
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.SeedSequence, random.Random)
 _FRAMEWORKS = {"gymnasium", "shmvec"}  # whose pickling hooks are sound
@@ -66,8 +78,8 @@ class StatePickler(views.ViewPickler):
         self._wholes: dict[object, str | None] = {}
         self._stored: dict[int, tuple[object, ...]] = {}
         self._spaces: dict[int, Call] = {}
-        self.sets: dict[int, AbstractSet[object]] = {}  # those that it has saved, by `id`
-        self.addresses: set[int] = set()  # numbers that may be an object's `id`
+        self._sets: dict[int, AbstractSet[object]] = {}  # those that it has saved, by `id`
+        self._addresses: set[int] = set()  # numbers that may be an object's `id`
         self.is_hooks_state = False
         self.bypassed: set[type] = set()  # classes whose hooks were not used
 
@@ -75,7 +87,7 @@ class StatePickler(views.ViewPickler):
         kind = type(obj)
         if kind in _UNNAMED:
             if type(obj) is int and obj > _LOWEST_ADDRESS:
-                self.addresses.add(obj)
+                self._addresses.add(obj)
             return None
         if type(obj) is bytes:
             return ("bytes", self._blobs.put(obj)) if len(obj) >= LARGE_BYTES else None
@@ -92,14 +104,14 @@ class StatePickler(views.ViewPickler):
         if home and script.holds(home, obj) and self._is_constant(obj):
             return "attribute", *home, kind.__name__
         if issubclass(kind, set | frozenset):  # `reducer_override` is not asked about these
-            self.sets[id(obj)] = cast("AbstractSet[object]", obj)
-        is_sentinel = kind is not types.BuiltinFunctionType and faithful.is_sentinel(obj)
+            self._sets[id(obj)] = cast("AbstractSet[object]", obj)
+        is_sentinel = kind not in _NO_SENTINELS and faithful.is_sentinel(obj)
         return self._home_of_sentinel(obj) if is_sentinel else None
 
     def reducer_override(self, obj: object) -> Reduction:
         kind = type(obj)
-        if kind is Memory:
-            return super().reducer_override(obj)
+        if type(obj) is Memory:
+            return self._reduce_memory(obj)
         if type(obj) is np.random.Generator:
             return kind, (obj.bit_generator,)
         if type(obj) is np.random.PCG64 and type(obj.seed_seq) is np.random.SeedSequence:
@@ -123,6 +135,25 @@ class StatePickler(views.ViewPickler):
             self.bypassed.add(kind)
             return True
         return super().ignores_hooks(kind)
+
+    def finish(self) -> None:
+        """After the last entry: write what puts its sets in order, if it has any."""
+        self._refuse_addresses()
+        if self._sets and sets.IS_KNOWN_LAYOUT:
+            self.dump(list(map(sets.order_of, self._sets.values())))
+
+    def _refuse_addresses(self) -> None:
+        """A key that is an object's `id` would belong to no object after a restore."""
+        if not self._addresses or not (ids := self._addresses & self.memo.copy().keys()):
+            return
+        held = self._live.by_place.values()
+        keys = {x for each in held if isinstance(each, dict | set) for x in each if type(x) is int}
+        for each in held:
+            if id(each) in ids and id(each) in keys:
+                raise SnapshotError(
+                    f"it has the `id` of a {type(each).__name__} as a key, which a restore would "
+                    "not keep. Use the object itself as the key, or a number of your own."
+                )
 
     def _reduce_instance(self, obj: object) -> Reduction | None:
         """For those that need more than their attributes."""

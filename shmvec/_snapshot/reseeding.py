@@ -6,7 +6,6 @@ import itertools
 import operator
 import random
 import re
-import secrets
 import sys
 from collections.abc import Sequence
 from typing import Any, cast
@@ -26,19 +25,19 @@ _NUMPYS = np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _KEY = re.compile("key|rng|seed|random", re.IGNORECASE)
 
 
-def make_generator(obj: object, seed: int | None = None) -> None:
+def make_generator(obj: object, seed: np.random.SeedSequence | None = None) -> None:
     """Have a space or an env make its generator now, or else each copy would make another."""
     kind = type(obj)
     is_lazy = issubclass(kind, _LAZY) and not issubclass(kind, _WRAPPERS)
     if is_lazy and getattr(obj, "_np_random", False) is None:
-        seed = secrets.randbits(128) if seed is None else seed
+        number = _number(seed or np.random.SeedSequence())
         # The base classes' methods do nothing else, and reach no other's generator.
         if isinstance(obj, gymnasium.Space):
-            gymnasium.Space.seed(obj, seed)
+            gymnasium.Space.seed(obj, number)
         elif isinstance(obj, gymnasium.Env):
-            gymnasium.Env.reset(obj, seed=seed)
+            gymnasium.Env.reset(obj, seed=number)
         elif isinstance(obj, gymnasium.vector.VectorEnv):
-            gymnasium.vector.VectorEnv.reset(obj, seed=seed)
+            gymnasium.vector.VectorEnv.reset(obj, seed=number)
 
 
 def start_anew(env: object, seed: int, salt: int = 0) -> None:
@@ -122,7 +121,6 @@ def _source_of(obj: object) -> object:
 
 
 def _restart(obj: object, seed: np.random.SeedSequence) -> None:
-    number = int(seed.generate_state(1, np.uint64)[0])
     if isinstance(bits := _source_of(obj), np.random.BitGenerator):
         _take_over(bits, type(bits)(seed))
         if isinstance(obj, np.random.RandomState):  # drop a left-over normal draw
@@ -130,11 +128,11 @@ def _restart(obj: object, seed: np.random.SeedSequence) -> None:
     elif isinstance(obj, np.random.SeedSequence):
         _restart_sequence(obj, seed)
     elif isinstance(obj, random.Random):
-        obj.seed(number)
+        obj.seed(_number(seed))
     elif isinstance(obj, _LAZY):
-        make_generator(obj, number)
+        make_generator(obj, seed)
     else:
-        cast(Any, obj).manual_seed(number)  # torch's
+        cast(Any, obj).manual_seed(_number(seed))  # torch's
 
 
 def _take_over(bits: np.random.BitGenerator, new: np.random.BitGenerator) -> None:
@@ -147,3 +145,7 @@ def _take_over(bits: np.random.BitGenerator, new: np.random.BitGenerator) -> Non
 def _restart_sequence(sequence: object, seed: np.random.SeedSequence) -> None:
     if type(sequence) is np.random.SeedSequence:
         np.random.SeedSequence.__init__(sequence, **seed.state)
+
+
+def _number(seed: np.random.SeedSequence) -> int:
+    return int(seed.generate_state(1, np.uint64)[0])

@@ -11,6 +11,7 @@ import ctypes
 import gc
 import io
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Sequence
@@ -38,6 +39,12 @@ class Region(NamedTuple):
     source: object  # unpickles as these bytes
 
 
+class CopiedViewError(TypeError):
+    def __init__(self, at: int) -> None:
+        super().__init__("it is a view of another object's memory, and would come back as a copy")
+        self.at = at  # how many dumps came before the one that has it
+
+
 class ViewPickler(FaithfulPickler):
     """It notes where each array lies, and writes those within the `regions` as views of them."""
 
@@ -47,24 +54,39 @@ class ViewPickler(FaithfulPickler):
         self._of_arrays: set[int] = set()  # the memories, by `id`
         self._detached: list[Array] = []  # views that were saved without their base
         self._may_overlap = False
-        self.borrowed: list[Array] = []  # arrays whose memory is no array's
+        self._dumps = 0
+        self._borrowed: list[tuple[Array, int]] = []  # arrays whose memory is no array's
 
-    def reducer_override(self, obj: object) -> Reduction:
-        if type(obj) is Memory and (region := self._region_of(obj)):
-            return _view(obj.content, region)
-        return super().reducer_override(obj)
+    def dump(self, obj: object) -> None:
+        super().dump(obj)
+        self._dumps += 1
 
-    def overlaps(self) -> list[Region]:
+    def shared_regions(self) -> list[Region]:
         """Return the memory that several parts share, but that each has saved for itself."""
         of_tensors = [each for each in self._memories.values() if each.storage]
-        if not (of_tensors or self._detached or self.borrowed or self._may_overlap):
+        if not (of_tensors or self._detached or self._borrowed or self._may_overlap):
             return []
         of_both = [each for each in of_tensors if id(each) in self._of_arrays]
         contents = [each.content for each in (*self._memories.values(), *of_both)]
-        return _overlaps(_bounds(x) for x in (*contents, *self._detached) if x.size)
+        spans = (_bounds(x) for x in (*contents, *self._detached) if x.size)
+        return self._in_simulators(of_tensors if "mujoco" in sys.modules else []) + _overlaps(spans)
 
-    def memory_of_tensors(self) -> list[Array]:
-        return [each.content for each in self._memories.values() if each.storage]
+    def _in_simulators(self, of_tensors: list[Memory]) -> list[Region]:
+        if not (of_tensors or self._borrowed):
+            return []
+        saved = {key: obj for key, (_, obj) in self.memo.copy().items()}
+        mujocos = list(filter(is_mujocos, saved.values()))
+        found = [region_in(each.content, mujocos) for each in of_tensors if each.content.size]
+        for array, at in self._borrowed:
+            suspects = _possible_owners(array, saved, mujocos)
+            found.append(region_in(array, suspects))
+            if suspects and found[-1] is None:
+                raise CopiedViewError(at)
+        return list(filter(None, found))
+
+    def _reduce_memory(self, memory: Memory) -> Reduction:
+        region = self._region_of(memory)
+        return _view(memory.content, region) if region else super().reducer_override(memory)
 
     def _reduce_array(self, array: Array) -> Reduction:
         if self._regions and (region := self._region_of(array)):
@@ -78,7 +100,7 @@ class ViewPickler(FaithfulPickler):
             owner = _owner_of(array)
             self._may_overlap |= getattr(owner, "nbytes", 0) != len(memory.content)
             if not isinstance(owner, np.ndarray):
-                self.borrowed.append(array)
+                self._borrowed.append((array, self._dumps))
         return reduced
 
     def _region_of(self, obj: Array | Memory) -> Region | None:
@@ -167,23 +189,16 @@ def _overlaps(spans: Iterable[tuple[int, int]]) -> list[Region]:
     return regions
 
 
-def in_simulator(array: Array, saved: dict[int, object]) -> Region | None:
-    """Return where an array lies in one of the `saved` objects, or None if it is in none."""
+def _possible_owners(array: Array, saved: dict[int, object], mujocos: list[object]) -> list[object]:
+    """Return the `saved` objects in which it may lie. None stands for one that cannot be found."""
     owner = _owner_of(array)
     if isinstance(owner, np.ndarray | bytes) or is_tensor(owner):
-        return None
+        return []
     if type(owner).__name__ == "PyCapsule":  # MuJoCo's arrays do not say whose they are
-        suspects = [obj for obj in saved.values() if is_mujocos(obj)]
-    elif id(owner) in saved:
-        suspects = [owner]
-    elif owner is None or _is_from_same_extension(owner, saved.values()):
-        suspects = [None]
-    else:
-        suspects = []
-    region = region_in(array, suspects)
-    if suspects and region is None:
-        raise TypeError("it is a view of another object's memory, and would come back as a copy")
-    return region
+        return mujocos
+    if id(owner) in saved:
+        return [owner]
+    return [None] if owner is None or _is_from_same_extension(owner, saved.values()) else []
 
 
 def region_in(array: Array, simulators: Iterable[object]) -> Region | None:

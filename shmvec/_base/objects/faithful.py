@@ -12,7 +12,7 @@ import mmap
 import sys
 import threading
 import types
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import numpy as np
 from gymnasium.utils import EzPickle
@@ -95,12 +95,12 @@ class Memory:
 
 def is_plain_class(kind: type) -> bool:
     """Return whether its instances begin blank, and have all their state in attributes."""
-    return cast(object, kind.__new__) is object.__new__
+    return kind.__new__ is object.__new__  # type: ignore[comparison-overlap]
 
 
 def slot_names(kind: type) -> list[str]:
     names = []
-    for cls in kind.__mro__:
+    for cls in kind.__mro__ if hasattr(kind, "__slots__") else ():
         declared = cls.__dict__.get("__slots__", ())
         for name in (declared,) if isinstance(declared, str) else declared:
             if name.startswith("__") and not name.endswith("__"):
@@ -121,7 +121,7 @@ def state_of(obj: object) -> State:
 
 def _dict_of(obj: object) -> dict[str, object] | None:
     try:
-        return cast("dict[str, object]", object.__getattribute__(obj, "__dict__"))
+        return object.__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import gc
 import logging
 import modulefinder
@@ -165,3 +166,9 @@ def names_in(code: types.CodeType, operation: str) -> list[str]:
     if kinds.isdisjoint(code.co_code[::2]):
         return []
     return [each.argval for each in dis.get_instructions(code) if each.opcode in kinds]
+
+
+@functools.lru_cache(maxsize=1024)
+def globals_in(code: types.CodeType, operation: str = "LOAD_") -> frozenset[str]:
+    """As `names_in`, but with those of the functions that it defines."""
+    return frozenset(name for each in codes_in(code) for name in names_in(each, operation))

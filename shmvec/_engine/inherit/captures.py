@@ -27,7 +27,7 @@ from shmvec._base.objects.faithful import (
     tie_to_other_processes,
 )
 from shmvec._base.objects.script import ATOMS
-from shmvec._base.objects.survey import Survey, codes_in, names_in
+from shmvec._base.objects.survey import Survey, globals_in
 from shmvec._engine.worker.building import Factory
 
 _CONTAINERS = (list, set, dict)
@@ -124,8 +124,8 @@ class _ScriptCaptures:
 
     def __init__(self, factories: list[Factory]) -> None:
         survey, space = Survey(factories), script.own_globals()
-        reads = {each: _names(each, "LOAD_") for each in survey.script_functions}
-        writes = {each: _names(each, "STORE_") for each in survey.script_functions}
+        reads = {each: globals_in(each.__code__, "LOAD_") for each in survey.script_functions}
+        writes = {each: globals_in(each.__code__, "STORE_") for each in survey.script_functions}
         assigned = set().union(*writes.values())
         anchors = [each for each in reads if writes[each] or reads[each] & assigned]
         pinned = Survey([*survey.classes, *anchors]).script_functions
@@ -143,10 +143,6 @@ class _ScriptCaptures:
     def __reduce__(self) -> tuple[object, ...]:
         """It unpickles as the globals of one env's copies of those functions."""
         return _copy_of_globals, (), self.values, None, None, _update
-
-
-def _names(function: types.FunctionType, operation: str) -> set[str]:
-    return {name for code in codes_in(function.__code__) for name in names_in(code, operation)}
 
 
 def _copy_of_globals() -> dict[str, object]:
