@@ -3,6 +3,7 @@
 import collections
 import csv
 import random
+import tempfile
 import threading
 import time
 import types
@@ -101,6 +102,26 @@ def counted(held):
 )
 def test_pickling_hooks_lose_nothing(kind):
     assert_resumes(holding(kind, counted), before=[3])
+
+
+def test_private_and_inherited_slots_come_back():
+    class Base:
+        __slots__ = "__count"
+
+        def __init__(self):
+            self.__count = 0
+
+        def __getstate__(self):
+            return None
+
+        def count(self):
+            self.__count += 1
+            return self.__count
+
+    class Slotted(Base):
+        __slots__ = ("__weakref__", "unset")
+
+    assert_resumes(holding(Slotted, Slotted.count, num_workers=0), before=[3])
 
 
 def test_pickling_hooks_serve_only_on_the_users_word():
@@ -336,6 +357,20 @@ def test_an_output_file_stays_each_envs_own_and_goes_on():
         envs.restore(state)
         assert rewards(envs).tolist() == [2, 2]
         assert [Path(name).read_text().split() for name in "ab"] == [["1;0", "2;0", "2;0"]] * 2
+
+
+def test_a_temporary_file_is_a_file():
+    def write(file):
+        file.write("x")
+        return file.tell()
+
+    with holding(partial(tempfile.NamedTemporaryFile, "w", dir="."), write)() as envs:
+        envs.reset()
+        state = envs.snapshot()
+        rewards(envs)
+        envs.restore(state)
+        assert rewards(envs).tolist() == [2]
+    assert_refused(holding(partial(tempfile.NamedTemporaryFile, dir="."), id), "open for reading")
 
 
 def test_a_file_that_only_a_reset_opens_is_continued():
