@@ -79,8 +79,8 @@ class Stamped(gymnasium.Env):
 
 
 SIGUSR1 = signal.SIGUSR1
-# No Python code can both get a descriptor from a call and keep it, with an interrupt in between.
-OPENING = ("_memfd", "new_segment", "_block_file")
+# An interrupt in one of these leaks a descriptor or a mapping. test_driver.py has that case.
+OPENING = ("_memfd", "new_segment", "_block_file", "opened", "map_file")
 
 
 def start_of(env_id, token=-1):
@@ -122,7 +122,7 @@ class Policy:
         extras = {"action": actions.copy(), "obs": obs.copy(), "memory": memory.copy()}
         if given is not obs:
             extras |= {"env_id": given.env_ids, "first": given.first, "reward": given.rewards}
-            extras["token"] = given.infos["token"]
+            extras["token"] = given.infos.get("token", np.zeros(len(obs), int))
         return shmvec.Decision(actions, extras, memory + 1)
 
 
@@ -134,6 +134,7 @@ class Saved:
     over: bool
     note: object
     bypassed: bool
+    rebuilt: bool  # since its last row, whose info went with the old env
 
 
 @dataclasses.dataclass
@@ -143,6 +144,7 @@ class Tally:
     returns: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(SIZE))
     lengths: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(SIZE, int))
     joined: bool = False  # it stands at a state of the envs alone, and has not stepped since
+    rebuilt: tuple = ()  # the envs that had no info there
     from_reset: bool = True  # so the wrappers beneath it have seen whole episodes
 
 
@@ -391,15 +393,16 @@ class Driver:
         count = {"some": self.rng.integers(2, SIZE), "one": 1}.get(kind)
         ids = self.rng.permutation(SIZE)[:count].tolist() if count else list(range(SIZE))
         envs, chosen = self.envs if kind == "stack" else self.core, ids if count else None
-        if self.expected.keys() & ids:
+        if set(envs.in_flight.tolist()) & set(ids):
             must_refuse((error.AlreadyPendingCallError, error.ResetNeeded), envs.snapshot, chosen)
-        elif self.last.keys() >= set(ids):
+        elif self.last.keys() - self.expected.keys() >= set(ids):
             self.states[kind].append((envs.snapshot(chosen), self.saved(ids)))
 
     def saved(self, ids):
+        notes, own_obs = (self.core.get_attr(name, ids) for name in ("note", "obs"))
         return [
-            Saved(self.last[each], self.over[each], note, each in self.bypassed)
-            for each, note in zip(ids, self.core.get_attr("note", ids), strict=True)
+            Saved(self.last[each], self.over[each], note, each in self.bypassed, not own.any())
+            for each, note, own in zip(ids, notes, own_obs, strict=True)
         ]
 
     def restore(self):
@@ -416,14 +419,16 @@ class Driver:
             state = [each[0] for each in chosen] if kind == "list" else state
             saved = [each[1][0] for each in chosen]
         chosen = None if kind in ("stack", "pool") else ids
-        if self.expected.keys() & ids:
+        if set(envs.in_flight.tolist()) & set(ids):
             must_refuse(error.AlreadyPendingCallError, envs.restore, state, chosen)
+        if self.expected.keys() & ids:  # a wrapper may hold back a row that the pool has given
             return
         obs, infos = envs.restore(state, chosen, self.one_of([None, 7]))
         assert same(obs, [each.obs for each in saved]), "a wrong restored row"
         for row, each in enumerate(saved):
             info = row_of(infos, row)
-            if not (kind == "stack" and each.bypassed):  # a wrapper has the infos that it last gave
+            is_a_wrappers = kind == "stack" and each.bypassed  # then it is the last that it gave
+            if not is_a_wrappers and (info or not each.rebuilt):
                 assert info.get("token") == each.obs[TOKEN] or "restarted" in info, "a stale info"
         self.go_back(ids, saved, bypassed=kind != "stack")
         self.counts[f"restores of {kind}"] += 1
@@ -484,11 +489,12 @@ class Driver:
             self.counts["restores of a collector"] += 1
             return copy.deepcopy(tally)
         if draw < 0.6 and len(self.last) == SIZE and not (envs is self.scaled and self.bypassed):
+            rebuilt = tuple(x for x, each in enumerate(self.saved(everyone)) if each.rebuilt)
             collector.restore(envs.snapshot())
             for env_id in everyone:
                 obs = start_of(env_id) if self.over[env_id] else self.last[env_id]
                 self.stand_at(env_id, obs, False, envs is self.core)
-            return Tally(joined=True, from_reset=False)
+            return Tally(joined=True, rebuilt=rebuilt, from_reset=False)
         collector.reset()
         return self.after_reset(envs)
 
@@ -507,7 +513,9 @@ class Driver:
             assert same(rollout.obs[at], obs), "a wrong observation in a rollout"
             assert rollout.memory[at] == tally.lengths[env_id], "a wrong memory"
             if "first" in extras:
-                assert (extras["env_id"][at], extras["token"][at]) == (env_id, obs[TOKEN])
+                assert extras["env_id"][at] == env_id
+                has_no_info = t == 0 and env_id in tally.rebuilt and extras["token"][at] == 0
+                assert extras["token"][at] == obs[TOKEN] or has_no_info, "a stale info"
             # A state of the envs alone has no rewards. test_driver.py has the case of `first`.
             if "first" in extras and not (tally.joined and t == 0):
                 paid = obs[TOKEN] % 7 if obs[STEP] else 0
@@ -528,7 +536,7 @@ class Driver:
         assert same(rollout.obs[-1], [self.last[each] for each in range(SIZE)]), "a wrong last row"
         assert same(rollout.memory[-1], tally.lengths), "a wrong memory"
         assert len(rollout.final_obs) == len(rollout.episode_returns) == next(ends)
-        tally.joined = False
+        tally.joined, tally.rebuilt = False, ()
         self.held.append((rollout.obs, rollout.obs.copy()))
         assert all(same(*each) for each in self.held), "a kept rollout changed"
 

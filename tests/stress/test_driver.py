@@ -2,7 +2,8 @@ import pytest
 
 import shmvec
 from tests.stress.driver import MODES, SHAPES, Driver
-from tests.support.envs import counters
+from tests.support import scripts
+from tests.support.envs import KILL, Faulty, counters
 
 QUICK = {("workers", "NextStep"), ("restarts", "SameStep"), ("threads", "NextStep")}
 
@@ -23,10 +24,11 @@ def test_any_mix_of_calls_faults_and_interrupts(shape, mode):
     assert counts["errors"] and counts["interrupts"] and (counts["episodes"] or mode == "Disabled")
 
 
+# The driver passes over the next three cases. Once one is mended, let it check that too.
+
+
 @pytest.mark.xfail(strict=True, reason="a collector takes no restored row for an episode's first")
 def test_first_after_a_collector_restores_the_envs_alone():
-    """The one value that the driver leaves out."""
-
     def policy(batch):
         return shmvec.Decision([0, 0], {"first": batch.first})
 
@@ -37,3 +39,36 @@ def test_first_after_a_collector_restores_the_envs_alone():
         collector = shmvec.Collector(envs, policy, policy_input="batch")
         collector.restore(envs.snapshot())
         assert collector.collect(1).extras["first"].tolist() == [[True, False]]
+
+
+@pytest.mark.xfail(strict=True, reason="a rebuilt env gets its observation back, but not its info")
+def test_a_snapshot_has_the_latest_info_of_an_env_whose_worker_died():
+    with shmvec.AsyncVectorEnv(counters(2, Faulty), num_workers=1, on_error="restart") as envs:
+        envs.reset()
+        envs.step([1, 1])
+        envs.send([KILL], [1])
+        envs.recv()
+        assert "steps" in envs.restore(envs.snapshot([0]), [0])[1]
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(strict=True, reason="the block is opened and mapped before anything owns it")
+def test_an_interrupted_rollout_in_the_workers_leaks_nothing():
+    code = """
+    import gc, itertools
+    import shmvec
+    from tests.support import leaks
+    from tests.support.envs import counters
+    from tests.support.interrupts import interrupted
+
+    with shmvec.AsyncVectorEnv(counters(2), num_workers=1) as envs:
+        collector = shmvec.Collector(envs, lambda obs: [0] * len(obs), in_workers=True)
+        collector.collect(1)
+        before = len(leaks.descriptors()), len(leaks.segments())
+        for after in itertools.count():
+            collector.reset()
+            if not interrupted(lambda: collector.collect(1), after, as_a_signal=True):
+                break
+        gc.collect()
+        print(len(leaks.descriptors()) - before[0], len(leaks.segments()) - before[1])"""
+    assert scripts.output_of(code) == "0 0"

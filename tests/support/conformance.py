@@ -52,6 +52,7 @@ class Source:
     obs_type: type = np.float64
     steps_envs: bool = True  # or else a step has no info, and cannot be slow
     waits_apart: bool = True  # a slow env does not hold up the caller
+    holds_up: int = 1  # how many rows wait for the last env, if more than its unit
     limits_k: bool = False  # `recv` gives fewer rows, where a pool refuses too large a k
     steps_when_closed: bool = False
     faults: dict = dataclasses.field(default_factory=dict)  # by test, why it still fails
@@ -154,7 +155,9 @@ class Promises:
         if reason := source.faults.get(request.node.originalname):
             request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
 
-    @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+    @pytest.mark.parametrize(
+        "mode", ["NextStep", "SameStep", pytest.param("Disabled", marks=pytest.mark.slow)]
+    )
     def test_each_envs_rows_are_the_same_by_every_way(self, source, mode):
         reference = Reference(source, mode)
         with Witness(envs := source.build(counters(SIZE, Walk), mode)) as witness:
@@ -221,6 +224,7 @@ class Promises:
             reference.check(envs.recv(), expected)
         assert not expected and not len(envs.in_flight)
 
+    @pytest.mark.slow
     def test_a_masked_reset_repeats_the_others_latest_rows(self, source):
         with source.build(counters(SIZE, Walk), "NextStep") as envs:
             envs.reset()
@@ -287,7 +291,7 @@ class Promises:
             held.append((result, copy.deepcopy(result)))
 
         # Wide enough for a batch to be lent.
-        factories, held = counters(SIZE, Walk, width=4096, closed_folder=tmp_path), []
+        factories, held = counters(SIZE, Walk, width=1400, closed_folder=tmp_path), []
         with source.build(factories, "SameStep") as envs:
             hold(envs.reset())
             for turn in range(12):
@@ -311,6 +315,7 @@ class Promises:
             with pytest.raises(error.ClosedEnvironmentError):
                 call()
 
+    @pytest.mark.slow
     def test_a_timeout_and_a_cancel_lose_nothing(self, source, tmp_path):
         async def wait_for_all():
             waiting = asyncio.create_task(envs.ready(len(slow)))
@@ -321,7 +326,7 @@ class Promises:
 
         gate, reference = Gate(tmp_path), Reference(source, "NextStep")
         can_be_slow = source.first_k and source.steps_envs and source.waits_apart
-        slow = EVERYONE[-source.unit :] if can_be_slow else []
+        slow = EVERYONE[-max(source.unit, source.holds_up) :] if can_be_slow else []
         with source.build(counters(SIZE, Walk, gate=gate.path), "NextStep") as envs:
             envs.reset()
             if not source.first_k:
@@ -330,7 +335,7 @@ class Promises:
                 return
             expected = {x: reference.reset(x) and reference.step(x, 1) for x in EVERYONE}
             envs.send([1] * (SIZE - 1) + [GATE if slow else 1])
-            reference.check(envs.recv(SIZE - len(slow), 60.0), expected)
+            reference.check(envs.recv(SIZE - len(slow), 20.0), expected)
             assert sorted(expected) == envs.in_flight.tolist() == slow
             if slow:
                 reference.check(envs.recv(1, timeout=0.01), {})
@@ -347,6 +352,8 @@ class Conformance(Promises):
         return Source(
             lambda fns, mode: shmvec.AsyncVectorEnv(fns, autoreset_mode=mode, **options),
             waits_apart=options["num_workers"] > 0 and options.get("threaded") != "loop",
+            # An actor without threads answers for all the envs of a request at once.
+            holds_up=3 if options.get("backend") == "ray" and "threaded" not in options else 1,
         )
 
     @pytest.mark.parametrize(
