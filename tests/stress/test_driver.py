@@ -5,21 +5,20 @@ from tests.stress.driver import MODES, SHAPES, Driver
 from tests.support import scripts
 from tests.support.envs import KILL, Faulty, counters
 
-QUICK = {("workers", "NextStep"), ("restarts", "SameStep"), ("threads", "NextStep")}
+QUICK = [("workers", "NextStep"), ("restarts", "SameStep"), ("threads", "NextStep")]
 
 
 @pytest.mark.filterwarnings("ignore:These envs spend", "ignore:When the pool closed")
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # after an interrupt
 @pytest.mark.parametrize(
-    ("shape", "mode"),
+    ("shape", "mode", "turns"),
     [
-        pytest.param(shape, mode, marks=() if (shape, mode) in QUICK else pytest.mark.slow)
-        for shape in SHAPES
-        for mode in MODES
+        *[(shape, mode, 900) for shape, mode in QUICK],
+        *[pytest.param(x, mode, 1500, marks=pytest.mark.slow) for x in SHAPES for mode in MODES],
     ],
 )
-def test_any_mix_of_calls_faults_and_interrupts(shape, mode):
-    counts = Driver(MODES.index(mode), autoreset_mode=mode, **SHAPES[shape]).run(1500)
+def test_any_mix_of_calls_faults_and_interrupts(shape, mode, turns):
+    counts = Driver([turns, MODES.index(mode)], autoreset_mode=mode, **SHAPES[shape]).run(turns)
     assert counts["rows"] > 500 and counts["transitions"] > 100
     assert counts["errors"] and counts["interrupts"] and (counts["episodes"] or mode == "Disabled")
 
