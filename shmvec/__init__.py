@@ -3,8 +3,7 @@
 from shmvec import wrappers
 from shmvec._base.batch import Batch, Transitions
 from shmvec._base.errors import ShmvecError, SnapshotError, StepTimeoutError, WorkerDiedError
-from shmvec._engine.pool.stats import Stats
-from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._engine import RayBackend, Stats
 from shmvec._features.check.check import check
 from shmvec._features.collect.collector import Collector
 from shmvec._features.collect.rollout import Decision, Rollout

@@ -2,59 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import numbers
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space, iterate
 
-from shmvec._base.checks import MAX_ENVS
-from shmvec._base.trees import Array, Tree, name_path, walk
-from shmvec._engine.wire.actions import LeafBatches
+from shmvec._base.checks import MAX_ENVS, check_env_ids
+from shmvec._base.leaves import take_leaf
+from shmvec._base.trees import Array, Column, Tree, name_path, walk
 
 EnvIds: TypeAlias = int | Iterable[int] | None
 Seed: TypeAlias = int | Sequence[int | None] | Array | None
 Options: TypeAlias = Mapping[str, Any] | None
-
-
-_EPISODES = "shmvec.episodes"
-
-
-@dataclasses.dataclass
-class Episodes:
-    """Among the `options` of `send_reset`: each env's own keyword arguments for its `reset`.
-
-    Whoever sends these starts every episode, so `send` then makes no same-step autoreset. If it
-    `handles_faults`, then `recv` raises one fault at a time, and does so in restart mode too.
-    """
-
-    kwargs: Sequence[Mapping[str, Any]]
-    handles_faults: bool = False
-    has_arrived: bool = False
-
-    def as_options(self) -> dict[str, Any]:
-        return {_EPISODES: self}
-
-    def take(self, options: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
-        """Return the arguments, with each env's own options over those that wrappers have added."""
-        self.has_arrived = True
-        if len(options) == 1:
-            return self.kwargs
-        added = {key: value for key, value in options.items() if key != _EPISODES}
-        return [{**own, "options": {**added, **(own.get("options") or {})}} for own in self.kwargs]
-
-    def __deepcopy__(self, _: object) -> Episodes:
-        return self
-
-
-def episodes_in(options: object) -> Episodes | None:
-    return options.get(_EPISODES) if isinstance(options, Mapping) else None
 
 
 def is_id_array(env_ids: object) -> TypeGuard[Array]:
@@ -79,13 +44,26 @@ def as_env_ids(env_ids: EnvIds, num_envs: int) -> list[int]:
     raise TypeError(f"env ids must be integers, not {reprlib.repr(env_ids)}")
 
 
-def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
+def known_ids(env_ids: EnvIds, num_envs: int, may_repeat: bool = False) -> list[int]:
+    """Return ids as a list, and refuse unknown ones."""
+    ids = as_env_ids(env_ids, num_envs)
+    check_env_ids(list(set(ids)) if may_repeat else ids, num_envs)
+    return ids
+
+
+def checked_seed(seed: object) -> int | None:
+    if seed is not None and not (isinstance(seed, numbers.Integral) and int(seed) >= 0):
+        raise ValueError(f"seed must be None or an integer of at least 0, not {seed!r}")
+    return None if seed is None else int(seed)
+
+
+def seeds_for(seed: object, env_ids: Sequence[int]) -> list[int | None]:
     """Return a seed for each env: an integer becomes `seed + env_id`."""
     if seed is None:
         return [None] * len(env_ids)
     if isinstance(seed, numbers.Integral):
         return [int(seed) + env_id for env_id in env_ids]
-    if not hasattr(seed, "__len__") or isinstance(seed, str):
+    if not isinstance(seed, Collection) or isinstance(seed, str):
         raise TypeError(f"seed must be an integer, a list with one for each env, or None: {seed!r}")
     if len(seed) != len(env_ids):
         raise ValueError(f"got {len(seed)} seeds for {len(env_ids)} envs")
@@ -113,7 +91,7 @@ def options_for_each(options: object, count: int) -> Sequence[Options]:
     return each_env
 
 
-def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
+def split_reset_mask(options: Options, num_envs: int) -> tuple[Array | None, Options]:
     """Return `reset_mask`, if any, and the other options. The caller's dict is left as it is."""
     if not isinstance(options, Mapping) or "reset_mask" not in options:
         return None, options
@@ -129,28 +107,46 @@ def split_reset_mask(options: Any, num_envs: int) -> tuple[Array | None, Any]:
     return mask, {key: value for key, value in options.items() if key != "reset_mask"}
 
 
+class LeafBatches:
+    """A batch of nested actions, as one sequence for each leaf of the action space."""
+
+    def __init__(self, leaves: list[Any]) -> None:
+        self.leaves = leaves
+
+
 class ActionSplitter:
     """Checks that a batch has one action for each env, and puts it in the pool's form."""
 
-    def __init__(self, space: Any) -> None:
-        self._tree = Tree(space)
-        self._is_one_array = self._tree.is_leaf and self._tree.leaves[0].dtype is not None
-        self.fixed = [leaf.dtype is not None for leaf in self._tree.leaves]
+    def __init__(self, space: object) -> None:
+        self.tree = Tree(space)
+        self._is_one_array = self.tree.is_leaf and self.tree.is_fixed
         self._spaces = [leaf for _, leaf in walk(space)]
 
-    def __call__(self, actions: Any, count: int) -> Any:
+    def __call__(self, actions: object, count: int) -> Column | LeafBatches:
         if type(actions) is np.ndarray and actions.shape[:1] == (count,) and self._is_one_array:
             return actions
-        if self._tree.is_leaf:
-            return self._rows(0, actions, count)
-        leaves = self._tree.flatten(actions, "actions")
-        return LeafBatches([self._rows(index, leaf, count) for index, leaf in enumerate(leaves)])
+        leaves = self._checked(actions, count)
+        return leaves[0] if self.tree.is_leaf else LeafBatches(leaves)
 
-    def _rows(self, index: int, batch: Any, count: int) -> Any:
-        leaf, space = self._tree.leaves[index], self._spaces[index]
-        if leaf.dtype is None and batch_space.dispatch(type(space)) is not batch_space.dispatch(
-            Space
-        ):
+    def leaves(self, actions: object, count: int) -> list[Any]:
+        """Return an array for each leaf, or a tuple if it has no fixed shape."""
+        if type(actions) is np.ndarray and actions.shape[:1] == (count,) and self._is_one_array:
+            return [actions]
+        pairs = zip(self._checked(actions, count), self.tree.leaves, strict=True)
+        return [tuple(x) if leaf.dtype is None else np.asarray(x) for x, leaf in pairs]
+
+    def take(self, actions: object, count: int, rows: Array) -> object:
+        """Return some of the actions, as a batch again."""
+        return self.tree.unflatten([take_leaf(x, rows) for x in self._checked(actions, count)])
+
+    def _checked(self, actions: object, count: int) -> list[Array | list[object]]:
+        leaves = self.tree.flatten(actions, "actions")
+        return [self._rows(index, leaf, count) for index, leaf in enumerate(leaves)]
+
+    def _rows(self, index: int, batch: Iterable[object], count: int) -> Array | list[object]:
+        leaf, space = self.tree.leaves[index], self._spaces[index]
+        is_batched = batch_space.dispatch(type(space)) is not batch_space.dispatch(Space)
+        if leaf.dtype is None and is_batched:
             batch = iterate(batch_space(space, count), batch)  # it has a batched form of its own
         if type(batch) is not np.ndarray or batch.ndim == 0:
             try:
@@ -163,3 +159,11 @@ class ActionSplitter:
             found = "far too many" if len(batch) == count + MAX_ENVS else len(batch)
             raise ValueError(f"{name} holds {found} actions for {count} envs")
         return batch
+
+
+def check_policys_actions(split: ActionSplitter, actions: object, count: int) -> None:
+    try:
+        split(actions, count)
+    except (TypeError, ValueError) as error:
+        message = f"the policy must return one action for each of its {count} rows: {error}"
+        raise type(error)(message) from None

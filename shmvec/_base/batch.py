@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-# A key of a vector env's metadata: if true, `infos["active"]` is false for rows that are padding.
-HAS_INACTIVE_ROWS: Final = "has_inactive_rows"
-# Another: if true, `infos["first"]` says which rows start an episode, as flags alone cannot.
-HAS_FIRST_ROWS: Final = "has_first_rows"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
@@ -40,7 +35,7 @@ class Batch:
     def __init__(
         self,
         env_ids: NDArray[np.int64],
-        obs: Any,
+        obs: object,
         rewards: NDArray[np.float64],
         terminated: NDArray[np.bool_],
         truncated: NDArray[np.bool_],

@@ -22,9 +22,10 @@ def check_count(name: str, value: object, *, minimum: int) -> None:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
 
 
-def check_timeout(timeout: float | None) -> None:
+def check_timeout(timeout: float | None) -> float | None:
     if timeout is not None and not (is_number(timeout) and timeout >= 0):
         raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+    return timeout
 
 
 def deadline_of(timeout: float | None) -> float | None:

@@ -166,3 +166,7 @@ def add_note(error: BaseException, note: str) -> None:
     cause = error.__cause__
     if not hasattr(BaseException, "add_note") and isinstance(cause, RemoteTraceback):
         cause.args = (f"{cause}\n{note}",)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or from_signal_handler(error)

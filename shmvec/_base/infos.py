@@ -13,12 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shmvec._base.errors import BadValueError, blame, name_envs
+from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Array
-from shmvec._engine.pool.info_columns import Block
-from shmvec._engine.pool.reader import Rows
-from shmvec._engine.wire import messages
 
+Infos: TypeAlias = dict[str, Any]
 _Item: TypeAlias = "tuple[int, Any]"
 _Form: TypeAlias = "tuple[Any, tuple[int, ...]]"  # a column's dtype, and the shape of one value
 
@@ -28,67 +26,49 @@ _NUMERIC = (int, float, np.number, np.bool_, np.ndarray)
 _scalar_forms: dict[type, _Form] = {kind: (np.dtype(kind), ()) for kind in (int, float, bool)}
 
 
-class _ClashError(BadValueError):
+class ClashError(BadValueError):
     rows: list[int]
 
 
-def batched(rows: Rows, *, all_or_none: bool = False) -> dict[str, Any]:
-    """Return the rows' infos. An error blames the envs at fault."""
-    try:
-        infos = _merged(rows, rows.extras.get(messages.INFO, {})) if rows.extras else {}
-        if rows.blocks and not _add_blocks(infos, rows.blocks, len(rows.index)):
-            return _merged(rows, dict(enumerate(rows.env_infos())))
-        return infos
-    except _ClashError as clash:
-        env_ids = [rows.env_ids[row] for row in clash.rows]
-        error = BadValueError(f"{name_envs(env_ids)}: {clash}")
-        raise blame(error, env_ids, lost=rows.env_ids if all_or_none else None) from None
+def overlay(infos: Infos, others: Infos) -> Infos:
+    """Return both. Where a row has a key in both, `others` wins. Each of its keys has a mask."""
+    both = infos | others
+    for key in [key for key in others if key in infos and f"_{key}" in others]:
+        old, new, mask = infos[key], others[key], others[f"_{key}"]
+        is_plain = type(old) is type(new) is np.ndarray and f"_{key}" in infos
+        if is_plain and (old.dtype, old.shape) == (new.dtype, new.shape):
+            both[key], both[f"_{key}"] = old.copy(), infos[f"_{key}"] | mask
+            both[key][mask] = new[mask]
+        else:
+            one, two = (
+                {x: each[x] for x in (key, f"_{key}") if x in each} for each in (infos, others)
+            )
+            rows = range(len(mask))
+            both |= merge(len(mask), ((row, row_of(one, row) | row_of(two, row)) for row in rows))
+    return both
 
 
-def _merged(rows: Rows, infos: dict[int, Any]) -> dict[str, Any]:
-    finals = {
-        row: {"final_obs": obs, "final_info": dict(info), **infos.get(row, {})}
-        for row, (obs, info) in rows.finals().items()
+def take(infos: Infos, rows: Array) -> Infos:
+    taken: Infos = {
+        key: take(column, rows) if isinstance(column, dict) else column[rows]
+        for key, column in infos.items()
     }
-    return merge(len(rows.index), sorted((infos | finals).items()))
+    for key in [key for key in infos if f"_{key}" in infos and not taken[f"_{key}"].any()]:
+        del taken[key], taken[f"_{key}"]
+    return taken
 
 
-def _add_blocks(infos: dict[str, Any], blocks: Sequence[Block], size: int) -> bool:
-    """Add the infos that came by columns. Return False if a key's types disagree."""
-    for _, kinds, columns in blocks:
-        for key in [key for key, kind in kinds.items() if kind is np.bool_]:
-            mask, objects = columns["_" + key], np.empty(size, object)  # as Gymnasium holds them
-            objects[mask] = np.fromiter(columns[key][mask], object)
-            columns = columns | {key: objects}
-        if infos.keys().isdisjoint(columns):
-            infos |= columns
-            continue
-        for key in kinds:
-            column, mask, mask_key = columns[key], columns["_" + key], "_" + key
-            if key not in infos and mask_key not in infos:
-                infos[key], infos[mask_key] = column, mask
-                continue
-            known = infos.get(key)
-            alike = type(known) is np.ndarray and known.dtype == column.dtype
-            if not (alike and mask_key in infos and infos[key].shape == column.shape):
-                return False
-            infos[key] = merged = infos[key].copy()
-            merged[mask] = column[mask]
-            infos[mask_key] = infos[mask_key] | mask
-    return True
-
-
-def merge(size: int, infos: Iterable[_Item]) -> dict[str, Any]:
+def merge(size: int, infos: Iterable[_Item]) -> Infos:
     """Batch `infos`, which are (row, info) in row order."""
     by_key: dict[Any, list[_Item]] = {}
     for row, info in infos:
         for key, value in info.items():
             by_key.setdefault(key, []).append((row, value))
-    merged: dict[str, Any] = {}
+    merged: Infos = {}
     for key, items in by_key.items():
         mask_key = f"_{key}"
         if mask_key in by_key:
-            error = _ClashError(f"info[{mask_key!r}] would be overwritten by the mask of {key!r}")
+            error = ClashError(f"info[{mask_key!r}] would be overwritten by the mask of {key!r}")
             error.rows = [row for row, _ in by_key[mask_key]]
             raise error
         merged[key] = _filled(_OBJECTS, size, items) if key == "final_obs" else _column(size, items)
@@ -98,7 +78,7 @@ def merge(size: int, infos: Iterable[_Item]) -> dict[str, Any]:
     return merged
 
 
-def _column(size: int, items: list[_Item]) -> Any:
+def _column(size: int, items: list[_Item]) -> Array | Infos:
     forms = {_form(value) for _, value in items}
     if len(forms) == 1:
         form = forms.pop()
@@ -107,7 +87,7 @@ def _column(size: int, items: list[_Item]) -> Any:
     return _lossless(size, items)
 
 
-def _form(value: Any) -> _Form:
+def _form(value: object) -> _Form:
     form = _scalar_forms.get(type(value))
     if form is not None:
         return form
@@ -152,12 +132,12 @@ def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
     return all(old == new or (old != old and new != new) for old, new in pairs)
 
 
-def concatenate(parts: Sequence[Mapping[str, Any] | None], sizes: Sequence[int]) -> dict[str, Any]:
+def concatenate(parts: Sequence[Mapping[str, Any] | None], sizes: Sequence[int]) -> Infos:
     """Join batched infos of these sizes. A key that a part lacks is zero there, and masked out.
 
     None stands for a part that is masked out already, one level up.
     """
-    joined: dict[str, Any] = {}
+    joined: Infos = {}
     given = [part for part in parts if part is not None]
     for key in dict.fromkeys(key for part in given for key in part):
         columns = [(part or {}).get(key) for part in parts]
@@ -188,7 +168,7 @@ def _joined_columns(columns: list[Any], present: list[bool], sizes: Sequence[int
     return joined
 
 
-def _as_column(value: Any, size: int) -> Array:
+def _as_column(value: object, size: int) -> Array:
     """What does not have a row for each env is the whole part's, and so each row's."""
     if isinstance(value, np.ndarray) and value.shape[:1] == (size,):
         return value
@@ -199,7 +179,7 @@ def _as_column(value: Any, size: int) -> Array:
     return column if isinstance(column, np.ndarray) else _filled(_OBJECTS, size, [*enumerate(rows)])
 
 
-def row_of(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
+def row_of(infos: Mapping[str, Any], row: int) -> Infos:
     """Return one env's info from a batch."""
     info, masks = {}, {f"_{key}" for key in infos}
     for key, column in infos.items():

@@ -1,4 +1,4 @@
-"""See a nested space as a flat list of leaves, and check values against a leaf."""
+"""See a nested space or value as a flat list of leaves, and check values against a leaf."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import hashlib
 import numbers
 import reprlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -23,6 +23,14 @@ Path: TypeAlias = tuple[Any, ...]
 Outline: TypeAlias = "dict[object, Outline] | tuple[Outline, ...] | None"
 
 FIXED_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Column(Protocol):
+    """One leaf of a batch, with an entry for each row: an array, a tensor or a tuple of objects."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, at: Any, /) -> Any: ...  # noqa: ANN401
 
 
 class Leaf(NamedTuple):
@@ -80,7 +88,7 @@ def name_path(root: str, path: Path) -> str:
 
 
 class Tree:
-    """The structure of a space. It holds no space, so later edits to one cannot reach it."""
+    """The structure of a space or a value. It holds neither, so later edits cannot reach it."""
 
     def __init__(self, space: object) -> None:
         self.leaves = [
@@ -93,6 +101,14 @@ class Tree:
         self.is_leaf = self.outline is None
         self.is_fixed = all(leaf.dtype is not None for leaf in self.leaves)
 
+    @classmethod
+    def of(cls, outline: Outline) -> Tree:
+        """Return the tree of an outline, whose leaves have no fixed shape."""
+        tree = cls(None)
+        tree.outline, tree.is_leaf = outline, outline is None
+        tree.leaves = [Leaf(path) for path in _paths(outline, ())]
+        return tree
+
     def flatten(self, value: object, what: str) -> list[Any]:
         """Return the value at each leaf. `what` names `value` if its structure is wrong."""
         if self.is_leaf:
@@ -101,9 +117,44 @@ class Tree:
         _flatten(self.outline, value, what, (), found)
         return found
 
-    def unflatten(self, values: Sequence[Any]) -> Any:
+    def unflatten(self, values: Sequence[object]) -> object:
         """Nest one value per leaf."""
         return values[0] if self.outline is None else nest(self.outline, iter(values))
+
+    def map(self, function: Callable[..., object], *values: object) -> object:
+        """Nest the results of a function of each leaf, of one value or of several."""
+        if self.is_leaf:
+            return function(*values)
+        columns = [self.flatten(value, "observation") for value in values]
+        return self.unflatten([function(*each) for each in zip(*columns, strict=True)])
+
+
+def outline_of(value: object, sequences: bool = False) -> Outline:
+    """Return how dicts nest in a value, and with `sequences` also tuples and lists."""
+    if isinstance(value, Mapping):
+        return {key: outline_of(value[key], sequences) for key in sorted(value, key=repr)}
+    if sequences and isinstance(value, tuple | list):
+        return tuple(outline_of(each, sequences) for each in value)
+    return None
+
+
+def in_dicts(by_path: Iterable[tuple[Path, object]]) -> object:
+    """Nest values in dicts, by their paths."""
+    root: dict[object, Any] = {}
+    for path, value in by_path:
+        branch, keys = root, (None, *path)
+        for key in keys[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[keys[-1]] = value
+    return root.get(None, {})
+
+
+def _paths(outline: Outline, path: Path) -> Iterator[Path]:
+    if outline is None:
+        yield path
+        return
+    for key, child in outline.items() if isinstance(outline, dict) else enumerate(outline):
+        yield from _paths(child, (*path, key))
 
 
 def nest(outline: Outline, values: Iterator[object]) -> object:
@@ -123,15 +174,17 @@ def _outline(space: object) -> Outline:
     return None
 
 
-def _flatten(outline: Any, value: Any, what: str, path: Path, found: list[Any]) -> None:
-    is_dict = type(outline) is dict
-    if not is_dict and not (hasattr(value, "__len__") and len(value) == len(outline)):
+def _flatten(outline: Outline, value: object, what: str, path: Path, found: list[object]) -> None:
+    items: Any = value
+    if isinstance(outline, tuple) and not (
+        hasattr(items, "__len__") and len(items) == len(outline)
+    ):
         raise BadValueError(
             f"{name_path(what, path)} is {reprlib.repr(value)}; expected a tuple of {len(outline)}"
         )
-    for key, child in outline.items() if is_dict else enumerate(outline):
+    for key, child in outline.items() if isinstance(outline, dict) else enumerate(outline or ()):
         try:
-            item = value[key]
+            item = items[key]
         except (LookupError, TypeError):
             raise BadValueError(
                 f"{name_path(what, path)} has no key {key!r}: it is {reprlib.repr(value)}"
@@ -161,20 +214,20 @@ def checked(value: object, leaf: Leaf, what: str) -> Array:
         raise _refusal(leaf, what, f"is {reprlib.repr(value)}, which is not real numbers")
     try:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):
-            cast = array.astype(dtype)
+            converted = array.astype(dtype)
     except (ArithmeticError, ValueError):
         raise _refusal(leaf, what, "holds a value that overflows its dtype") from None
     if dtype.kind != "f":
-        changed = cast != array
+        changed = converted != array
         if changed.any():
             culprit = array[changed].flat[0]
             raise _refusal(leaf, what, f"holds {culprit}, which {dtype} cannot hold")
-    return cast
+    return converted
 
 
-def as_number(value: Any, what: str) -> float:
+def as_number(value: object, what: str) -> float:
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
-        if hasattr(value, "__float__") and not np.iscomplexobj(value):
+        if hasattr(value, "__float__") and not np.iscomplexobj(cast(Array, value)):
             return float(value.item() if isinstance(value, np.ndarray) else value)
     raise BadValueError(f"{what} is {reprlib.repr(value)}; expected real numbers")
 

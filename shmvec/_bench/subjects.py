@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar, cast
 
 import gymnasium
 import numpy as np
@@ -23,7 +23,8 @@ from shmvec._base.trees import Array, Tree
 from shmvec._bench.measure import Run, Subject, serve, timed
 from shmvec._bench.target import Factory
 from shmvec._features.check.doubts import doubts_about
-from shmvec._vector.env import AsyncVectorEnv, run_in_envs
+from shmvec._vector.env import AsyncVectorEnv
+from shmvec._vector.members import Members, members_of
 
 SHMVEC: Final = "shmvec"
 FIRST_K: Final = "shmvec, first-k"
@@ -120,7 +121,8 @@ def try_out(factories: list[Factory], workers: int | None) -> Trial:
             envs.stats(reset=True)
             run(1.0)
             stats = envs.stats()
-            (doubts,) = run_in_envs(envs, doubts_about, [0], [()], "a look at its layers")
+            members = cast(Members, members_of(envs))
+            (doubts,) = members.each(doubts_about, [0], "a look at its layers")
             return Trial(envs.num_workers, stats.verdict, stats.compiled, doubts)
 
 

@@ -2,8 +2,39 @@
 
 from shmvec._engine.core import HOW_TO_SWITCH
 from shmvec._engine.inherit.entropy import uncounted
-from shmvec._engine.pool.options import PoolOptions
+from shmvec._engine.pool.files import nameless_file
+from shmvec._engine.pool.history import Record
+from shmvec._engine.pool.jobs import Call, Drive, Job, Outcome, ResetOptions
+from shmvec._engine.pool.options import PoolOptions, Threaded
+from shmvec._engine.pool.pool import Form, Pool, closed_on_error
+from shmvec._engine.pool.requests import SHOW_ROW
 from shmvec._engine.pool.stats import Stats
 from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._engine.wire.messages import Result
+from shmvec._engine.worker.building import Description
+from shmvec._engine.worker.crew import Crew
+from shmvec._engine.worker.seat import Seat
 
-__all__ = ["HOW_TO_SWITCH", "PoolOptions", "RayBackend", "Stats", "uncounted"]
+__all__ = [
+    "HOW_TO_SWITCH",
+    "SHOW_ROW",
+    "Call",
+    "Crew",
+    "Description",
+    "Drive",
+    "Form",
+    "Job",
+    "Outcome",
+    "Pool",
+    "PoolOptions",
+    "RayBackend",
+    "Record",
+    "ResetOptions",
+    "Result",
+    "Seat",
+    "Stats",
+    "Threaded",
+    "closed_on_error",
+    "nameless_file",
+    "uncounted",
+]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from typing import Final
+from typing import Final, NoReturn
 
 from shmvec._base import errors
 from shmvec._snapshot import names
@@ -88,3 +88,13 @@ def _find(module: str, name: str) -> object:
     if f"{module}:{name}" not in NAMES:
         raise AttributeError(f"{module} of an earlier shmvec had no {name} that can be stored")
     return names.named(NAMES[f"{module}:{name}"])
+
+
+class Old:
+    """Stands in for one of our private objects, and holds its attributes for whoever reads them."""
+
+    def __new__(cls, *_: object) -> Old:
+        return object.__new__(cls)
+
+    def __reduce__(self) -> NoReturn:
+        raise errors.SnapshotError("it is one of an earlier shmvec's own objects")

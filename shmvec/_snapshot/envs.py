@@ -1,13 +1,15 @@
-"""Inside a worker: save and load a group's envs."""
+"""Inside a worker: the jobs that save and load its envs."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import pickle
 import threading
 import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 from gymnasium import Env
@@ -16,17 +18,13 @@ from shmvec._base.envs import generators
 from shmvec._base.envs.layers import core_of, has_hooks, layers_of
 from shmvec._base.errors import SnapshotError, from_signal_handler
 from shmvec._base.objects import pickling
-from shmvec._engine.wire.failures import Failure
-from shmvec._engine.wire.messages import Result, Revive
-from shmvec._engine.worker import activity
-from shmvec._engine.worker.group import Group
-from shmvec._engine.worker.member import LostEpisode, Member
+from shmvec._engine import Record, Result, Seat
 from shmvec._snapshot import layers, refusal, reseeding, ties
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry, Recipe
 
-# Where Gymnasium's and our RecordEpisodeStatistics keep a time of the process's own clock.
-_START_TIMES = ("episode_start_time", "episode_start_times", "_started")
+# Where Gymnasium's RecordEpisodeStatistics keep a time of the process's own clock.
+_START_TIMES = ("episode_start_time", "episode_start_times")
 _one_at_a_time = threading.RLock()  # envs on threads share the blobs
 
 
@@ -57,83 +55,79 @@ class Part(NamedTuple):
     seed: int | None
     needs_reset: bool
     is_a_resume: bool  # of the whole pool
-    rebuilding: Revive | None  # for an env that was new
+    rebuilding: Record | None  # for an env that was new
 
 
-def save(group: Group, members: list[Member], parts: list[Any], saving: Saving) -> list[Result]:
-    """Return a pickled `Saved` for each env. Its part has its first layers' names, and settings."""
-    results: list[Result] = []
-    for member, (built, settings) in zip(members, parts, strict=True):
-        group.enter(member, activity.CALL)
-        try:
-            if saving.check:
-                refusal.require_self_contained(member.env, built, saving.self_contained)
-            with _one_at_a_time:
-                blobs = saving.blobs
-                blobs.used = set()
-                recipe, is_new = _save_one(group, member, settings, saving)
-                new = Blobs(
-                    {key: blobs.stored[key] for key in blobs.used - saving.sent}, blobs.code
-                )
-                new.script_names = blobs.script_names
-                saving.sent.update(new.stored)
-                results.append(pickle.dumps(Saved(recipe, sorted(blobs.used), new, is_new)))
-        except Exception as error:
-            results.append(_failure(member, "snapshot", "cannot be saved", error))
-    return results
+def save(seats: list[Seat], parts: list[tuple[Any, Any]], saving: Saving) -> list[Result]:
+    """Return a `Saved` for each env. Its part has its first layers' names, and its settings."""
+
+    def one(seat: Seat, built: Sequence[str], settings: dict[str, tuple[bytes, bytes]]) -> bytes:
+        if saving.check:
+            refusal.require_self_contained(seat.env, built, saving.self_contained)
+        with _one_at_a_time:
+            blobs = saving.blobs
+            blobs.used = set()
+            recipe, is_new = _save_one(seat, settings, saving)
+            new = Blobs({key: blobs.stored[key] for key in blobs.used - saving.sent}, blobs.code)
+            new.script_names = blobs.script_names
+            saving.sent.update(new.stored)
+            return pickle.dumps(Saved(recipe, sorted(blobs.used), new, is_new))
+
+    pairs = zip(seats, parts, strict=True)
+    return [_attempt(seat, "snapshot", functools.partial(one, seat, *part)) for seat, part in pairs]
 
 
-def load(group: Group, members: list[Member], parts: list[Part], blobs: Blobs) -> list[Result]:
-    """Return each env's settings. Its latest row waits in `member.restored`."""
-    results: list[Result] = []
+def load(seats: list[Seat], parts: list[Part], blobs: Blobs) -> list[Result]:
+    """Return each env's settings and reset options."""
+    results = []
     counts = collections.Counter(key for part in parts for key in part.used)
     common = {key for key, count in counts.items() if count > 1}
     with contextlib.closing(BlobReader(blobs, common)) as reader:
-        for member, part in zip(members, parts, strict=True):
-            if part.rebuilding is not None:
-                group.handle(part.rebuilding)
-            group.enter(member, activity.CALL)
-            try:
-                settings = _load_one(group, member, part, reader)
-                results.append(pickling.dumps(settings, "its attributes", to_caller=True))
-            except Exception as error:
-                results.append(_failure(member, "restore", "was not restored", error))
+        for seat, part in zip(seats, parts, strict=True):
+            if (record := part.rebuilding) is not None:
+                seat.rebuild(record["factory"], record["counts"]["builds"], record["entropy"])
+            results.append(
+                _attempt(seat, "restore", functools.partial(_load_one, seat, part, reader))
+            )
     return results
 
 
-def _failure(member: Member, operation: str, problem: str, cause: Exception) -> Failure:
-    if from_signal_handler(cause):
-        raise cause
-    text = str(cause) if isinstance(cause, SnapshotError) else repr(cause)
-    if operation == "restore":
-        text += ". It needs a reset."
-    elif isinstance(cause, layers.UnsavedError):
-        text += f". To save it, {refusal.HOOKS}."
-    error = SnapshotError(f"env {member.env_id} {problem}: {text}")
-    error.__cause__ = cause
-    return Failure(member.env_id, operation, error)
+def _attempt(seat: Seat, operation: str, work: Callable[[], bytes]) -> Result:
+    def explained() -> bytes:
+        try:
+            return work()
+        except Exception as cause:
+            if from_signal_handler(cause):
+                raise
+            text = str(cause) if isinstance(cause, SnapshotError) else repr(cause)
+            if operation == "restore":
+                text = f"was not restored: {text}. It needs a reset."
+            elif isinstance(cause, layers.UnsavedError):
+                text = f"cannot be saved: {text}. To save it, {refusal.HOOKS}."
+            else:
+                text = f"cannot be saved: {text}"
+            raise SnapshotError(f"env {seat.env_id} {text}") from cause
+
+    return seat.attempt(operation, explained)
 
 
-def _save_one(group: Group, member: Member, settings: Any, saving: Saving) -> tuple[Recipe, bool]:
-    lost = member.driver if isinstance(member.driver, LostEpisode) else None
-    own = layers_of(member.env)
+def _save_one(
+    seat: Seat, settings: dict[str, tuple[bytes, bytes]], saving: Saving
+) -> tuple[Recipe, bool]:
+    own = layers_of(seat.env)
     beneath = _beneath_hooks(own)
     # Hooks may ask only an env that has been reset. A restore builds such a one anew instead.
-    is_new = bool(beneath) and lost is not None and lost.early_start is None
-    entries, tied = layers.entries_of(own, None if is_new else group.run), list[ties.Tie]()
+    is_new = bool(beneath) and seat.is_unstarted
+    entries, tied = layers.entries_of(own, None if is_new else seat.run), list[ties.Tie]()
     if beneath:
         entries, tied = ties.untie(entries, own, beneath)
     may_use_torch = beneath or not saving.check  # a self-contained env does not
-    beside = {
-        "row": group.loop.writer.latest(member),
-        "reset_due": member.reset_due,
-        "lost": lost and (lost.seed, lost.early_start),
-        "options": member.options and pickling.loads(member.options),
-        "settings": [(name, *map(pickling.loads, call)) for name, call in settings],
+    beside = seat.save() | {
+        "settings": [(name, *map(pickling.loads, call)) for name, call in settings.items()],
         # As bytes, which spares the pickler a look at each of their 1,250 numbers.
-        "generators": None if group.is_threaded else pickle.dumps(generators.save(), 4),
-        "torch": generators.save_torch() if group.is_alone and may_use_torch else None,
-        "np_random": getattr(core_of(member.env), "np_random", None) if is_new else None,
+        "generators": None if seat.is_threaded else pickle.dumps(generators.save(), 4),
+        "torch": generators.save_torch() if seat.is_alone and may_use_torch else None,
+        "np_random": getattr(core_of(seat.env), "np_random", None) if is_new else None,
         "clock": time.perf_counter() if any(map(_is_timed, own)) else None,
         "ties": tied,
         "generators beneath": ties.generator_states(beneath),
@@ -142,59 +136,51 @@ def _save_one(group: Group, member: Member, settings: Any, saving: Saving) -> tu
     return layers.dump(entries, own, saving.blobs, beneath, saving.check), is_new
 
 
-def _load_one(group: Group, member: Member, part: Part, reader: BlobReader) -> object:
-    live = layers_of(member.env)
+def _load_one(seat: Seat, part: Part, reader: BlobReader) -> bytes:
+    live = layers_of(seat.env)
     own, entries = layers.read(part.recipe, live, reader, _beneath_hooks(live))
     beside: dict[str, Any] = {name: value for at, name, value in entries if at < 0}
-    was_lost, member.restored = isinstance(member.driver, LostEpisode), None
-    member.driver = member.base_driver
-    member.set_options(beside["options"] and pickling.dumps(beside["options"], "", to_caller=True))
-    kept = generators.save() if group.shares_generators else None
+    was_lost = seat.begin_loading(beside)
+    kept = generators.save() if seat.shares_generators else None
     has_any_hooks = any(map(has_hooks, own))
-    kept_torch = generators.save_torch() if has_any_hooks and not group.is_alone else None
+    kept_torch = generators.save_torch() if has_any_hooks and not seat.is_alone else None
     if has_any_hooks:  # they may not cover what `set_attr` gave
         for _, function, arguments in beside["settings"]:
-            function(member.env, *arguments)
+            function(seat.env, *arguments)
         if not part.rebuilding and (part.needs_reset or was_lost or _lacks_hooks(own, live)):
-            member.driver.reset()
-            live = layers_of(member.env)  # a reset may build inner envs
+            seat.reset()
+            live = layers_of(seat.env)  # a reset may build inner envs
             own, entries = layers.read(part.recipe, live, reader, _beneath_hooks(live))
         if _lacks_hooks(own, live):
             raise SnapshotError("it had an inner env with hooks, which its reset has not built")
-    layers.load(entries, own, group.run)
+    layers.load(entries, own, seat.run)
     beneath = _beneath_hooks(own) if has_any_hooks else []
     ties.tie(beside.get("ties", []), own, beneath)
     ties.load_generators(beside.get("generators beneath", {}), beneath)
     if beside.get("np_random") is not None:
-        cast(Env[Any, Any], core_of(member.env)).np_random = beside["np_random"]
+        cast(Env[Any, Any], core_of(seat.env)).np_random = beside["np_random"]
     if beside.get("clock") is not None:
         _move_clocks(own, time.perf_counter() - beside["clock"])
-    _load_generators(group, member, part, beside, kept)
-    if not group.is_threaded:
+    _load_generators(seat, part, beside, kept)
+    if not seat.is_threaded:
         generators.load_torch(kept_torch)
-    member.reset_due, member.restored = beside["reset_due"], beside["row"]
-    if beside["lost"]:
-        seed, early_start = beside["lost"]
-        member.driver = LostEpisode(member, seed if part.seed is None else part.seed, None)
-        member.driver.early_start = early_start
-    return beside["settings"], beside["options"]
+    seat.finish_loading(beside, part.seed)
+    return pickling.dumps((beside["settings"], beside["options"]), "its attributes", to_caller=True)
 
 
-def _load_generators(
-    group: Group, member: Member, part: Part, beside: dict[str, Any], kept: object
-) -> None:
+def _load_generators(seat: Seat, part: Part, beside: dict[str, Any], kept: object) -> None:
     """`kept` is the state that the global ones had, if they are not this env's own."""
-    resumes_callers = part.is_a_resume and part.seed is None and not group.is_threaded
+    resumes_callers = part.is_a_resume and part.seed is None and not seat.is_threaded
     if beside["generators"] and (kept is None or resumes_callers):
         generators.load(pickle.loads(beside["generators"]))
-    elif kept is not None and not group.is_threaded:
+    elif kept is not None and not seat.is_threaded:
         generators.load(kept)
-    if group.is_alone:
+    if seat.is_alone:
         generators.load_torch(beside.get("torch"))
     if part.seed is not None:
-        reseeding.start_anew(member.env, part.seed)
+        reseeding.start_anew(seat.env, part.seed)
         if kept is None:
-            generators.start_anew(part.seed, with_torch=group.is_alone)
+            generators.start_anew(part.seed, with_torch=seat.is_alone)
 
 
 def _beneath_hooks(own: list[Any]) -> list[Any]:

@@ -7,9 +7,12 @@ import io
 import pickle
 from typing import Any, Final
 
-from shmvec._base.errors import SnapshotError
+from shmvec._base.leaves import join_leaves, take_leaf
+from shmvec._base.store import Columns
+from shmvec._base.trees import Tree, in_dicts, outline_of
 from shmvec._snapshot import code, earlier, names
 from shmvec._snapshot.blobs import Blobs
+from shmvec._snapshot.earlier import Old
 from shmvec._snapshot.loading import Loading, Unpickler
 
 # For each of our classes in names.py: its state by its old attributes, and its old machinery.
@@ -18,11 +21,7 @@ ATTRIBUTES: Final[dict[str, tuple[dict[str, str], str]]] = {
     "game": ({"shown": "_shown", "columns": "_columns", "playing": "_playing"}, "*"),
     "wrapper": ({}, "env _mode _obstacle"),
     "batch wrapper": (
-        {
-            "next rows": "_tracker._expected",
-            "resets due": "_tracker._due",
-            "missed rows": "_tracker._had_error",
-        },
+        {"resets due": "_tracker._due"},
         "_padded _inner_tree _kept _repeats _everyone _latest",
     ),
     "normalizer": ({}, "_pending"),
@@ -56,16 +55,15 @@ ATTRIBUTES: Final[dict[str, tuple[dict[str, str], str]]] = {
             "generator": "_rng",
             "starts": "_starts",
             "size": "_size",
-            "rows": "_everyone",
             "row numbers": "_numbers",
             "horizons": "_horizons",
             "states": "_state",
             "steps": "_steps",
             "due": "_due",
-            "first": "_first",
             "were reset": "_real.were_reset",
         },
-        "_dynamics _tree _split _env_rewards _env_terminates _limits _queue _errors _holds_resets",
+        "_dynamics _tree _split _env_rewards _env_terminates _limits _queue _errors _holds_resets "
+        "_everyone _first",
     ),
 }
 
@@ -98,7 +96,8 @@ def entries(old: list[tuple[int, str, Any]], layers: list[object]) -> list[tuple
         if attributes and "" not in attributes:  # it did not say, so all that it lacks goes
             new.append((at, names.ABSENT, list(getattr(layer, "__dict__", ()))))
         if tables:
-            new.append((at, names.OWN, {x: y for x, y in own.items() if y is not _Old}))
+            state = {name: value for name, value in own.items() if value is not Old}
+            new.append((at, names.OWN, state if "*" in ours else {"logic": _logic(state, old)}))
     return new
 
 
@@ -127,47 +126,76 @@ class OldLoading(Loading):
 
 
 class _OldUnpickler(Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module.partition(".")[0] != "shmvec":
             return super().find_class(module, name)
         stored = earlier.NAMES.get(f"{module}:{name}")
         if stored == "class":
             return functools.partial(names.named(stored), self.loading)
-        return _OldStatistics if name == "Statistics" else names.named(stored) if stored else _Old
-
-
-class _Old:
-    """Stands in for our other objects. They were machinery, or held attributes of the table."""
-
-    def __new__(cls, *_: object) -> _Old:
-        return object.__new__(cls)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise SnapshotError("it is one of an earlier shmvec's own objects")
-
-
-class _OldStatistics:
-    def __setstate__(self, old: dict[str, Any]) -> None:
-        moments = {path: (x.count, x.mean, x.squares) for path, x in old["_moments"].items()}
-        plain = {"kind": old["_kind"], "clip": old["_clip"], "epsilon": old["_epsilon"]}
-        self.__class__ = names.named("shmvec.wrappers.Statistics")
-        names.set_own_state(self, {"all": plain | {"moments": moments, "only starts": False}})
+        return names.named(stored) if stored else Old
 
 
 def _recipe(pieces: list[bytes]) -> dict[str, Any]:
     return {"format": 1, "pieces": pieces}
 
 
-def _at(attributes: dict[str, Any], path: str) -> Any:
-    """Return `_Old` for what is not there."""
+def _at(attributes: dict[str, Any], path: str) -> object:
+    """Return `Old` for what is not there."""
     first, _, rest = path.partition(".")
-    found = attributes.get(first, _Old)
-    return getattr(found, rest, _Old) if rest else found
+    found = attributes.get(first, Old)
+    return getattr(found, rest, Old) if rest else found
 
 
-def _beside(name: str, old: Any) -> object:
+def _logic(state: dict[str, Any], entries: list[tuple[int, str, Any]]) -> dict[str, Any]:
+    """Return the state of a vector wrapper's stage."""
+    if "started" in state:
+        clocks = [value for at, name, value in entries if (at, name) == (-1, "clock") and value]
+        return state | {
+            "ages": max(clocks or state["started"]) - state["started"]
+        }  # a shard has none
+    if "sends" not in state:
+        return state
+    # Transitions were places in two logs of batches.
+    seen, sent = (
+        [join_leaves(parts) for parts in zip(*(leaves for _, leaves in state[x]), strict=True)]
+        for x in ("observations", "sends")
+    )
+    steps = [
+        [
+            *flags,
+            *(
+                take_leaf(x, at)
+                for xs, at in ((seen, obs), (seen, after), (sent, action))
+                for x in xs
+            ),
+        ]
+        for *flags, obs, after, action in state["steps"]
+    ]
+    paths, stores = state["paths of extras"], {}
+    outline = outline_of(in_dicts((path, None) for path in paths))
+    order = [paths.index(leaf.path) - len(paths) for leaf in Tree.of(outline).leaves]
+    for each in (*steps, sent) if sent and order else ():
+        each[-len(order) :] = [each[at] for at in order]
+    for name, log in (("shown", seen), ("sent", sent)):
+        stores[name] = Columns(name, state[f"{name} at"].shape)
+        stores[name].put(slice(None), [take_leaf(x, state[f"{name} at"].clip(0)) for x in log])
+    known = {"has obs": state["shown at"] >= 0, "has action": state["sent at"] >= 0}
+    return (
+        state
+        | known
+        | {x: y.stores for x, y in stores.items()}
+        | {"steps": steps, "extras": outline}
+    )
+
+
+def _beside(name: str, old: Any) -> object:  # noqa: ANN401 - whatever was stored
     if name == "generators":
         return old and pickle.dumps(old)
+    if name == "row":
+        obs, info, final, has_ended = old
+        last_info = final[1] if final else info
+        is_lost = type(last_info) is dict and last_info.keys() == {"restarted"}
+        return obs, info, final, has_ended, bool(final), is_lost and last_info["restarted"] is True
     if name != "collector":
         return old
     position, totals, noise, pending = old

@@ -11,6 +11,7 @@ import functools
 import importlib
 import operator
 import pkgutil
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 OWN: Final = "<shmvec>"  # among a layer's attributes, the name of our own state
@@ -52,7 +53,7 @@ HELPERS: Final = {
     "view of objects": "shmvec._snapshot.views:_of_objects",
     "set state": "shmvec._snapshot.names:set_own_state",
     "inside": "shmvec._snapshot.views:_inside",
-    "moments": "shmvec._features.normalize.moments:Moments",
+    "moments": "shmvec._snapshot.earlier:Old",
     # The calls that are made again on a rebuilt env.
     "set through wrappers": "shmvec._base.envs.accessors:set_through_wrappers",
     "place a shard": "shmvec._vector.in_shard:Shard.set_place",
@@ -75,7 +76,7 @@ CLASSES: Final = {
     "shard": Own(
         "shmvec._vector.in_shard:Shard",
         {"over": "_over", "obs": "_obs"},
-        _LINKS + "envs size width _trees _expected _mode _is_ales _none _first_row",
+        _LINKS + "envs size width _trees _expected _mode _is_ales _insides _none _first_row",
     ),
     "game": Own(
         "shmvec.adapters._game:Game",
@@ -87,76 +88,23 @@ CLASSES: Final = {
         {},
         "env _unsaved _start _moves _obs _rewards _keeps_world _watch",
     ),
-    "wrapper": Own("shmvec._vector.wrapper:Wrapper", {}, "env _mode _obstacle"),
-    "batch wrapper": Own(
-        "shmvec.wrappers:BatchWrapper",
-        {
-            "next rows": "_tracker._expected",
-            "resets due": "_tracker._due",
-            "missed rows": "_tracker._had_error",
-        },
-        "_padded _inner_tree _kept _repeats _everyone _latest",
-    ),
-    "normalizer": Own("shmvec._features.normalize.wrappers:Normalizer", {}, "_pending"),
-    "normalize observation": Own("shmvec.wrappers:NormalizeObservation", {}, "_restored_obs"),
-    "normalize reward": Own(
-        "shmvec.wrappers:NormalizeReward",
-        {"gamma": "_gamma", "returns": "_returns"},
-    ),
-    "episode statistics": Own(
-        "shmvec.wrappers:RecordEpisodeStatistics",
-        {
-            "complete": "_complete",
-            "returns": "_returns",
-            "lengths": "_lengths",
-            "started": "_started",
-        },
-    ),
-    "transitions": Own(
-        "shmvec.wrappers:RecordTransitions",
-        {
-            "steps": "_steps",
-            "observations": "_observations.batches",
-            "sends": "_sends.batches",
-            "paths of extras": "_extra_paths",
-            "shown at": "_shown_at",
-            "sent at": "_sent_at",
-        },
-        "_before_sending _action_tree _split",
-    ),
-    "model rollout": Own(
-        "shmvec.wrappers:ModelRollout",
-        {
-            "model": "_model",
-            "reward function": "_reward_fn",
-            "termination function": "_termination_fn",
-            "generator": "_rng",
-            "starts": "_starts",
-            "size": "_size",
-            "rows": "_everyone",
-            "row numbers": "_numbers",
-            "horizons": "_horizons",
-            "states": "_state",
-            "steps": "_steps",
-            "due": "_due",
-            "first": "_first",
-            "were reset": "_real.were_reset",
-        },
-        "_dynamics _tree _split _env_rewards _env_terminates _limits _queue _errors _holds_resets "
-        "_own_rewards",
-    ),
+    "face": Own("shmvec._vector.face:Face", {}),
+    "wrapper": Own("shmvec._vector.wrapper:Wrapper", {"logic": "__shmvec__.state"}, "env"),
+    "batch wrapper": Own("shmvec.wrappers:BatchWrapper", {}),
+    "normalizer": Own("shmvec._features.normalize.wrappers:Normalizer", {}),
+    "normalize observation": Own("shmvec.wrappers:NormalizeObservation", {}),
+    "normalize reward": Own("shmvec.wrappers:NormalizeReward", {}),
+    "episode statistics": Own("shmvec.wrappers:RecordEpisodeStatistics", {}),
+    "transitions": Own("shmvec.wrappers:RecordTransitions", {}),
+    "model rollout": Own("shmvec.wrappers:ModelRollout", {}),
     "statistics": Own("shmvec.wrappers:Statistics", {"all": "_plain"}),
-    "pending": Own(
-        "shmvec._features.normalize.pending:Pending",
-        {"leaves": "leaves", "counts": "_counts", "sums": "_sums"},
-    ),
 }
 _PUBLIC_MODULES = ("shmvec", "shmvec.wrappers")
 _HELPER_AT = {where: name for name, where in HELPERS.items()}
 _CLASS_AT = {own.where: name for name, own in CLASSES.items()}
 
 
-def is_ours(code: Any) -> bool:
+def is_ours(code: object) -> bool:
     """What `shmvec.check` runs does not count, as its snapshots never outlive it."""
     module = f"{getattr(code, '__module__', '')}."
     return module.startswith("shmvec.") and not module.startswith("shmvec._features.check.")
@@ -170,7 +118,7 @@ def make_public(space: dict[str, Any]) -> None:
 
 
 @functools.cache
-def name_of(code: Any) -> str:
+def name_of(code: Callable[..., object]) -> str:
     """Return the stored name of one of our functions or classes."""
     name = code.__name__
     for module in _PUBLIC_MODULES:
@@ -182,8 +130,9 @@ def name_of(code: Any) -> str:
 
 
 @functools.cache
-def named(name: str) -> Any:
-    return pkgutil.resolve_name(HELPERS.get(name, name))
+def named(name: str) -> Callable[..., object]:
+    found: Callable[..., object] = pkgutil.resolve_name(HELPERS.get(name, name))
+    return found
 
 
 def stored_class(kind: type) -> str | None:
@@ -222,5 +171,5 @@ def _layout_of(bases: tuple[type, ...]) -> tuple[dict[str, str], frozenset[str]]
     return paths, frozenset(machinery | {path.partition(".")[0] for path in paths.values()})
 
 
-def _where(code: Any) -> str:
+def _where(code: Callable[..., object]) -> str:
     return f"{getattr(code, '__module__', '')}:{code.__qualname__}"

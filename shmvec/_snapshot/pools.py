@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import numbers
-import pickle
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 from shmvec._base.envs.generators import Entropy
-from shmvec._base.errors import SnapshotError
-from shmvec._base.objects import pickling, script
+from shmvec._base.errors import ResetNeededError, SnapshotError, name_envs
+from shmvec._base.objects import script
+from shmvec._base.rows import Rows
+from shmvec._base.source import Resets
 from shmvec._base.trees import digest_of, walk
-from shmvec._engine.pool import reports
-from shmvec._engine.pool.pool import Pool
-from shmvec._engine.pool.reader import Rows
-from shmvec._engine.wire.messages import Revive
-from shmvec._engine.worker.building import Description
+from shmvec._engine import SHOW_ROW, Call, Description, Job, Pool, Record
 from shmvec._snapshot import code, envs
 from shmvec._snapshot.blobs import Blobs
 from shmvec._snapshot.stored import Snapshot
@@ -29,34 +25,35 @@ def take(pool: Pool, env_ids: list[int], facts: dict[str, object], check: bool) 
     """`facts` are what a pool must share with this one to take the snapshot."""
     if not env_ids:
         raise ValueError("a snapshot needs at least one env")
-    pool.require_at_rest(env_ids)
-    parts = [(pool.descriptions[x].layers, pool.history.settings_of(x)) for x in env_ids]
+    records = pool.records(env_ids)
+    for why in sorted({each["needs_reset"] for each in records} - {""}, reverse=True):
+        ids = [x for x, own in zip(env_ids, records, strict=True) if own["needs_reset"] == why]
+        raise ResetNeededError(f"call reset() first: {name_envs(ids)} {why}")
+    pairs = zip(env_ids, records, strict=True)
+    parts = [(pool.descriptions[x].layers, own["settings"]) for x, own in pairs]
     said = bool(check), pool.options.self_contained
-    results = pool.run_on_groups(envs.save, env_ids, parts, lambda _: envs.Saving(*said))
-    if faults := [each for each in results if not isinstance(each, bytes)]:
-        raise reports.faults(faults, lost=())
-    entropy = pool.history.entropy
+    job = Job(envs.save, env_ids, parts, "snapshot", lambda _: envs.Saving(*said))
+    entropy, kinds = records[0]["entropy"], _kinds(pool.descriptions)
     snapshot = Snapshot(facts, [], {}, entropy and tuple(entropy))
-    kinds = _kinds(pool.descriptions)
-    for env_id, result in zip(env_ids, results, strict=True):
-        saved: envs.Saved = pickle.loads(result)
+    results = pool.run(job).get()
+    records = pool.records(env_ids)  # anew, as the job may have found a worker dead
+    for env_id, record, saved in zip(env_ids, records, results, strict=True):
         snapshot.add(saved.new)
         snapshot.envs.append(
             {
                 "kind": kinds[env_id],
                 "recipe": saved.recipe,
                 "blobs": saved.used,
-                "history": pool.history.record_of(env_id),
+                "history": record["counts"],
                 "is new": saved.is_new,
             }
         )
     return snapshot
 
 
-def require_fit(
+def _require_fit(
     snapshot: Snapshot, pool: Pool, env_ids: list[int], facts: dict[str, object]
 ) -> None:
-    pool.require_at_rest(env_ids, False)
     for name, value in facts.items():
         if snapshot.pool.get(name) != value:
             raise SnapshotError(
@@ -84,42 +81,41 @@ def require_fit(
 
 
 def restore(
-    snapshot: Snapshot, pool: Pool, env_ids: list[int], seeds: Sequence[int | None]
+    snapshot: Snapshot,
+    pool: Pool,
+    env_ids: list[int],
+    facts: dict[str, object],
+    seeds: Sequence[int | None],
 ) -> Rows:
-    """Return the envs' latest rows. `require_fit` comes first."""
+    """Return the envs' latest rows. There, `first` is for any that shows an episode's start."""
+    records = pool.records(env_ids)
+    _require_fit(snapshot, pool, env_ids, facts)
     saved = dict(zip(env_ids, itertools.cycle(snapshot.envs)))
     is_a_resume = len(snapshot.envs) == len(env_ids) == pool.num_envs and not snapshot.is_joined
-    entropy = pool.history.entropy
+    entropy = records[0]["entropy"] if records else None
     if is_a_resume and snapshot.entropy and entropy:
         entropy = Entropy(*snapshot.entropy)
-    records, needed = code.with_scripts_code(snapshot.code)
+    known, needed = code.with_scripts_code(snapshot.code)
     _send_scripts_globals(pool, env_ids, needed.union(snapshot.script_names))
-    unknown, parts = pool.spoil(env_ids), []
-    for env_id, seed in zip(env_ids, seeds, strict=True):
-        own, rebuilding = saved[env_id], None
-        if own["is new"]:
-            rebuilding = Revive(0, [pool.history.bare_revival(env_id, own["history"])], entropy)
-        needs_reset = env_id in unknown
+    parts, after = [], dict[int, Record]()
+    for env_id, record, seed in zip(env_ids, records, seeds, strict=True):
+        own, needs_reset = saved[env_id], bool(record["needs_reset"])
+        after[env_id] = {"counts": own["history"], "seed": seed, "entropy": entropy}
+        rebuilding = after[env_id] | {"factory": record["factory"]} if own["is new"] else None
         parts.append(
             envs.Part(own["recipe"], own["blobs"], seed, needs_reset, is_a_resume, rebuilding)
         )
 
     def blobs_for(ids: list[int]) -> Blobs:
-        return Blobs({key: snapshot.blobs[key] for x in ids for key in saved[x]["blobs"]}, records)
+        return Blobs({key: snapshot.blobs[key] for x in ids for key in saved[x]["blobs"]}, known)
 
-    results = pool.run_on_groups(envs.load, env_ids, parts, blobs_for)
-    loaded = {
-        x: result for x, result in zip(env_ids, results, strict=True) if type(result) is bytes
-    }
-    rows = pool.show_restored(list(loaded))
-    for env_id, seed in zip(env_ids, seeds, strict=True):
-        if env_id in loaded:
-            settings, options = pickling.loads(loaded[env_id])
-            pool.adopt_history(env_id, saved[env_id]["history"], settings, options)
-            pool.history.note_seed(env_id, seed)
-    pool.history.entropy = entropy
-    if faults := [each for each in results if not isinstance(each, bytes)]:
-        raise reports.faults(faults, lost=())
+    pool.adopt(env_ids, [{"needs_reset": "is being restored"}] * len(env_ids))
+    outcome = pool.run(Job(envs.load, env_ids, parts, "restore", blobs_for))
+    loaded = {x: given for x, given in zip(env_ids, outcome.values, strict=True) if given}
+    pool.send_reset(Resets(each=[SHOW_ROW] * len(loaded)), list(loaded))
+    rows = pool.take(list(loaded), None)
+    pool.adopt(list(loaded), [after[x] | {"given": given} for x, given in loaded.items()])
+    outcome.get()
     return rows
 
 
@@ -129,20 +125,14 @@ def _send_scripts_globals(pool: Pool, env_ids: list[int], names: set[str]) -> No
     if pool.num_workers and (present := sorted(names & space.keys())):
         wanted = set(env_ids)
         ids = [x for group in pool.groups for x in sorted(wanted.intersection(group))[:1]]
-        lacking = pool.call(code.lacking, ids, [(present,)] * len(ids), "restore")
+        lacking = pool.run(Call(code.lacking, ids, [(present,)] * len(ids), "restore")).get()
         if values := {name: space[name] for each in lacking for name in each}:
-            pool.call(code.supply, ids, [(values,)] * len(ids), "restore")
+            pool.run(Call(code.supply, ids, [(values,)] * len(ids), "restore")).get()
 
 
 def require_wrappers(snapshot: Snapshot, names: list[str]) -> None:
     if (saved := [each["name"] for each in snapshot.wrappers]) != names:
         raise SnapshotError(f"the snapshot has the vector wrappers {saved}, but here are {names}")
-
-
-def checked_seed(seed: object) -> int | None:
-    if seed is not None and not (isinstance(seed, numbers.Integral) and int(seed) >= 0):
-        raise ValueError(f"seed must be None or an integer of at least 0, not {seed!r}")
-    return None if seed is None else int(seed)
 
 
 def _kinds(descriptions: list[Description]) -> list[dict[str, object]]:
@@ -164,7 +154,7 @@ def _kinds(descriptions: list[Description]) -> list[dict[str, object]]:
     return [distinct[id(each)] for each in descriptions]
 
 
-def _outline(space: Any) -> list[str]:
+def _outline(space: object) -> list[str]:
     """Return text that no version of a library changes."""
     return [
         f"{''.join(f'{key}: ' for key in path)}{type(leaf).__name__} {leaf.shape} {leaf.dtype} "

@@ -1,1 +1,1 @@
-"""The Gymnasium front end."""
+"""Gymnasium's face on any source: the pool, shards, and stacks of wrappers."""

@@ -10,18 +10,24 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._base.batch import HAS_FIRST_ROWS
+from shmvec._base.arguments import Options, Seed
+from shmvec._base.envs.layers import core_of
 from shmvec._base.errors import BadValueError
-from shmvec._base.trees import Leaf, Tree, checked
-from shmvec._vector.peeking import has_everywhere, peek
+from shmvec._base.infos import Infos
+from shmvec._base.rows import Rows
+from shmvec._base.source import Keywords
+from shmvec._base.trees import Array, Column, Leaf, Tree, checked
+from shmvec._vector.bridge import detour, insides_of, mode_of
+from shmvec._vector.members import has_everywhere, peek
 
 INFOS: Final = "infos"
+MASKS: Final = "masks"  # `idle` and `restarted`, where the shard has layers of ours that know them
 _SCALARS = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
 
 
@@ -36,7 +42,8 @@ class Shard:
     COLUMNS = (np.float64, *[np.bool_] * 4)  # what follows the observation's leaves
 
     def __init__(self, factory: Callable[[], Any]) -> None:
-        self.envs = envs = factory()
+        self.envs: Any = factory()
+        envs = self.envs
         if not isinstance(envs, VectorEnv):
             raise TypeError(
                 f"a shard's factory must return a Gymnasium VectorEnv, not {envs!r}. For single "
@@ -54,15 +61,17 @@ class Shard:
             (leaf._replace(shape=(self.size, *leaf.shape)), f"a shard's {name}")
             for leaf, name in leaves
         ]
-        mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._mode = mode
+        self._mode, self._insides = mode_of(envs.metadata), insides_of(envs)
         self._is_ales = any(x.__name__ == "AtariVectorEnv" for x in type(envs.unwrapped).__mro__)
         self._over = self._none = np.zeros(self.size, np.bool_)  # rows that are between episodes
         self._obs: list[Any] | None = None
         self._first_row = 0
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> Any:
-        partial = mask is not None and not mask.all() and self._obs is not None
+    def reset(
+        self, seed: Seed = None, options: Options = None, mask: Array | None = None
+    ) -> object:
+        mask = ~self._none if mask is None else mask
+        partial = not mask.all() and self._obs is not None
         kept = copy.deepcopy(self._obs) if partial else None
         if partial:
             options = {**(options or {}), "reset_mask": mask}
@@ -71,7 +80,7 @@ class Shard:
             seed = np.array([-1 if each is None else each for each in seed])
             seed = seed[mask] if partial else seed
 
-        def finish(result: Any) -> Any:
+        def finish(result: tuple[object, Infos]) -> tuple[object, Infos]:
             fresh = mask if partial else ~self._none
             self._over = self._over & ~fresh
             packed = self._packed(result[0], (np.zeros(self.size), self._none, self._none), fresh)
@@ -81,31 +90,33 @@ class Shard:
                         f"{type(self.envs.unwrapped).__name__} ignores options['reset_mask'], and "
                         "has reset other rows too. Reset its shards whole."
                     )
-            return packed, self._boxed(result[1])
+            return packed, self._boxed(result[1], heard)
 
-        return then(self.envs.reset(seed=seed, options=options), finish)
+        result, heard = detour(self._insides, lambda: self.envs.reset(seed=seed, options=options))
+        return then(result, finish)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Sequence[Column]) -> object:
         actions = self._trees[1].unflatten([leaf[: self.size] for leaf in action])
-        return then(self.envs.step(actions), self._stepped)
+        result, heard = detour(self._insides, lambda: self.envs.step(actions))
+        return then(result, lambda each: self._stepped(each, heard))
 
-    def close(self) -> Any:
+    def close(self) -> object:
         return self.envs.close()
 
     def set_place(self, width: int, first_row: int) -> None:
         self.width, self._first_row = width, first_row
 
-    def ask(self, name: str) -> Any:
+    def ask(self, name: str) -> object:
         return getattr(self.envs, name)()
 
-    def call_for_rows(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+    def call_for_rows(self, name: str, args: Sequence[object], kwargs: Keywords) -> list[object]:
         """Ask the shard's own envs if it can. Otherwise each row gets the shard's one answer."""
         core = self.envs.unwrapped
         if hasattr(core, "call"):
             return list(core.call(name, *args, **kwargs))
         return [one_answer(self.envs, name, args, kwargs)] * self.size
 
-    def get_for_rows(self, name: str) -> list[Any]:
+    def get_for_rows(self, name: str) -> Sequence[object]:
         return peek(self.envs, name, range(self.size))
 
     def has(self, name: str) -> bool:
@@ -118,28 +129,27 @@ class Shard:
         else:
             setattr(core, name, one_value(name, values))
 
-    def _stepped(self, result: Any) -> Any:
+    def _stepped(self, result: tuple[Any, ...], heard: list[Rows]) -> tuple[object, ...]:
         obs, *scalars, infos = result
         if isinstance(infos, Mapping) and "final_obs" in infos and "_final_obs" not in infos:
             infos = {**infos, "_final_obs": np.logical_or(*scalars[1:])}  # ale-py gives no mask
         due = self._over if self._mode is AutoresetMode.NEXT_STEP else self._none
-        first = infos["first"] if self.metadata.metadata.get(HAS_FIRST_ROWS) else due
-        return (
-            self._packed(obs, scalars, first, stepped=True),
-            0.0,
-            False,
-            False,
-            self._boxed(infos),
-        )
+        packed = self._packed(obs, scalars, heard[-1].first if heard else due, stepped=True)
+        return packed, 0.0, False, False, self._boxed(infos, heard)
 
-    def _boxed(self, infos: dict[str, Any]) -> dict[str, Any]:
+    def _boxed(self, infos: Infos, heard: list[Rows]) -> Infos:
         if self._is_ales and "env_id" in infos:
             infos = infos | {"env_id": infos["env_id"] + self._first_row}
-        return boxed(infos)
+        masks = [heard[-1].idle, heard[-1].restarted] if heard else []
+        return boxed(infos) | ({MASKS: masks} if any(x is not None for x in masks) else {})
 
-    def _packed(self, obs: Any, scalars: Any, first: Any, stepped: bool = False) -> tuple[Any, ...]:
-        values = (*self._trees[0].flatten(obs, "observation"), *scalars)
-        parts = [_checked(x, *expected) for x, expected in zip(values, self._expected, strict=True)]
+    def _packed(
+        self, obs: object, scalars: Sequence[object], first: Array, stepped: bool = False
+    ) -> tuple[Any, ...]:
+        values: tuple[Any, ...] = (*self._trees[0].flatten(obs, "observation"), *scalars)
+        parts: list[Any] = [
+            _checked(x, *expected) for x, expected in zip(values, self._expected, strict=True)
+        ]
         self._obs = parts[: -len(_SCALARS)]
         if stepped and self._mode is not AutoresetMode.SAME_STEP:
             self._over = parts[-2] | parts[-1]
@@ -147,7 +157,7 @@ class Shard:
         return tuple(parts if self.size == self.width else (padded(x, self.width) for x in parts))
 
 
-def _checked(value: Any, leaf: Leaf, what: str) -> Any:
+def _checked(value: Sequence[object], leaf: Leaf, what: str) -> Column:
     if leaf.dtype is not None:
         return checked(value, leaf, what)
     if len(value) != leaf.shape[0]:
@@ -155,7 +165,7 @@ def _checked(value: Any, leaf: Leaf, what: str) -> Any:
     return tuple(value)
 
 
-def padded(leaf: Any, width: int) -> Any:
+def padded(leaf: Array | Sequence[object], width: int) -> Column:
     if not isinstance(leaf, np.ndarray):
         return (*leaf, *[None] * (width - len(leaf)))
     wide = np.zeros((width, *leaf.shape[1:]), leaf.dtype)
@@ -172,28 +182,28 @@ def boxed(infos: dict[str, Any]) -> dict[str, Any]:
     return {INFOS: [infos]} if infos else {}
 
 
-def then(result: Any, finish: Callable[[Any], Any]) -> Any:
+def then(result: object, finish: Callable[[Any], object]) -> object:
     """Return `finish(result)`, or a coroutine for it if the result must be awaited."""
     if type(result) is tuple or not inspect.isawaitable(result):
         return finish(result)
 
-    async def later() -> Any:
+    async def later() -> object:
         finished = finish(await result)
         return await finished if inspect.isawaitable(finished) else finished
 
     return later()
 
 
-def attribute(env: Any, name: str) -> Any:
-    return getattr(env if hasattr(env, name) else env.unwrapped, name)
+def attribute(env: object, name: str) -> object:
+    return getattr(env if hasattr(env, name) else core_of(env), name)
 
 
-def one_answer(env: Any, name: str, args: Any, kwargs: Any) -> Any:
+def one_answer(env: object, name: str, args: Sequence[object], kwargs: Keywords) -> object:
     found = attribute(env, name)
     return found(*args, **kwargs) if callable(found) else found
 
 
-def one_value(name: str, values: list[Any]) -> Any:
+def one_value(name: str, values: list[Any]) -> object:
     if not all(each is values[0] or np.array_equal(each, values[0]) for each in values):
         raise ValueError(f"rows that share one {name!r} cannot be given different values")
     return values[0]

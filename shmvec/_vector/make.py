@@ -30,7 +30,7 @@ def make_vec(
     num_workers: int | str | None = None,
     vector_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Wrapper] | None = None,
-    **env_kwargs: Any,
+    **env_kwargs: object,
 ) -> AsyncVectorEnv:
     """Make `num_envs` copies of a registered env, like `gymnasium.make_vec`.
 
@@ -79,7 +79,11 @@ def make_vec(
 
 
 def _make_sharded(
-    spec: EnvSpec, num_envs: int, wrappers: list[Wrapper], kwargs: Any, options: dict[str, Any]
+    spec: EnvSpec,
+    num_envs: int,
+    wrappers: list[Wrapper],
+    kwargs: dict[str, Any],
+    options: dict[str, Any],
 ) -> AsyncVectorEnv:
     if spec.vector_entry_point is None:
         raise ValueError(f"{spec.id} has no vector entry point, so it cannot be sharded")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from gymnasium.spaces import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from shmvec._engine.worker.building import Description
+from shmvec._engine import Description
 
 
-def check_observation_mode(mode: Any) -> None:
+def check_observation_mode(mode: object) -> None:
     if isinstance(mode, tuple) and len(mode) == 2:
         if not all(isinstance(space, Space) for space in mode):
             raise TypeError(f"observation_mode must be a pair of spaces, (batched, single): {mode}")
@@ -44,7 +44,7 @@ def action_space_of(envs: Sequence[Description]) -> Space[Any]:
     return spaces[0]
 
 
-def observation_space_of(envs: Sequence[Description], mode: Any) -> Space[Any]:
+def observation_space_of(envs: Sequence[Description], mode: object) -> Space[Any]:
     """Return the single observation space, which every env's must fit."""
     spaces = _spaces(envs, "observation_space")
     single: Space[Any] = mode[1] if isinstance(mode, tuple) else spaces[0]
@@ -64,9 +64,9 @@ def observation_space_of(envs: Sequence[Description], mode: Any) -> Space[Any]:
     return single
 
 
-def batched_observation_space(envs: Sequence[Description], mode: Any) -> Any:
+def batched_observation_space(envs: Sequence[Description], mode: object) -> Space[Any]:
     if isinstance(mode, tuple):
-        return mode[0]
+        return cast(Space[Any], mode[0])
     if mode == "same":
         return batch_space(envs[0].observation_space, len(envs))
     return batch_differing_spaces([env.observation_space for env in envs])

@@ -16,7 +16,6 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 
 from shmvec._base import infos as batching
-from shmvec._base.batch import HAS_FIRST_ROWS, HAS_INACTIVE_ROWS
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Tree, as_number, checked, walk
 from shmvec._vector import in_shard
@@ -39,7 +38,6 @@ class Game:
         self.action_space = _common_space(game, agents, "action")
         self.render_mode = getattr(game, "render_mode", None)
         ours = {"autoreset_mode": mode, "possible_agents": agents}
-        ours |= {HAS_INACTIVE_ROWS: True, HAS_FIRST_ROWS: True}
         self.metadata = in_shard.ShardFacts(len(agents), {**getattr(game, "metadata", {}), **ours})
         self._mode = mode
         self._observations, self._actions = Tree(self.observation_space), Tree(self.action_space)

@@ -6,18 +6,18 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
+from gymnasium.vector import AutoresetMode
 
 from shmvec._base.arguments import as_env_ids, seeds_for
 from shmvec._base.checks import check_count, check_num_envs
 from shmvec._base.errors import NotInFlightError, needing_extra
-from shmvec._engine.pool.options import PoolOptions
-from shmvec._engine.pool.pool import Pool, as_they_are
-from shmvec._engine.pool.reader import Rows
-from shmvec._engine.pool.stats import Stats
+from shmvec._base.rows import Rows
+from shmvec._base.source import Resets, Steps
+from shmvec._engine import Call, Description, Form, Pool, PoolOptions, Stats, closed_on_error
 from shmvec.adapters import _atari, _in_worker, _tasks
 
 with needing_extra("ding", "ding"):
@@ -34,6 +34,12 @@ _POOL_KEYWORDS = (
     "threaded",
     "self_contained",
 )
+
+
+def _form(envs: list[Description]) -> Form:
+    return Form(
+        envs[0].observation_space, None, AutoresetMode.DISABLED, batched=False, checked=False
+    )
 
 
 class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
@@ -162,14 +168,12 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         if not self._closed:
             raise AssertionError("this env manager is running already: close it first")
         ding_envs = [functools.partial(_in_worker.FromDing, each) for each in self._env_fn]
-        self._pool = pool = Pool(self._env_fn if self._task else ding_envs, self._options)
+        self._pool = pool = Pool(self._env_fn if self._task else ding_envs, self._options, _form)
         self._params: dict[int, Any] = {}
         self._returns: dict[int, Any] = {}
         self._episodes = [0] * self._env_num
-        with pool.closed_on_error():
-            first = pool.descriptions[0]
-            pool.attach(first.observation_space, None, "Disabled", checked=False)
-            self._discrete = isinstance(first.action_space, Discrete)
+        with closed_on_error(pool):
+            self._discrete = isinstance(pool.descriptions[0].action_space, Discrete)
             self._closed = False
             try:
                 for env_id, path in enumerate(self._env_replay_path or ()):
@@ -186,7 +190,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         if len(ids) == self._env_num:
             self._pool.discard()
         elif stale := sorted(set(self._pool.in_flight().tolist()).intersection(ids)):
-            self._pool.recv_envs(stale)
+            self._pool.take(stale, None)
         self._params |= reset_param or {}
         self._finished.difference_update(ids)
         self._reset(ids, whole_games=ids)
@@ -202,18 +206,21 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             values = [np.asarray(each).item() for each in values]
         lock_step = self._batch_size == self._env_num
         whole = lock_step and ids == list(range(self._env_num))
-        request = pool.begin_step_all(values) if whole else pool.send_steps(values, ids)
+        if whole:
+            pool.begin(Steps(values))
+        else:
+            pool.send(values, ids)
         for env_id in ids:
             del self._ready_obs[env_id]
-        if request is not None:
-            return self._timesteps(pool.wait_all(request))  # type: ignore[arg-type]
+        if whole:
+            return self._timesteps(cast(Rows, pool.finish("step", None)))
         if not len(pool.in_flight()):
             raise NotInFlightError("step() needs at least one action")
         timesteps: dict[int, Any] = {}
         # A collector can use neither an empty result nor an empty `ready_obs`.
         while not (timesteps and self._ready_obs) and (coming := len(pool.in_flight())):
             count = min(self._batch_size, coming)
-            rows = pool.recv_envs(ids) if lock_step else pool.recv(count, None, as_they_are)
+            rows = pool.take(ids if lock_step else count, None)
             timesteps |= self._timesteps(rows)
         return timesteps
 
@@ -240,7 +247,9 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
 
     def _call(self, env_ids: Sequence[int], label: str, *call: Any) -> list[Any]:
         self._check_closed()
-        return self._pool.call(_in_worker.on_ding_env, env_ids, [call] * len(env_ids), label)
+        return self._pool.run(
+            Call(_in_worker.on_ding_env, env_ids, [call] * len(env_ids), label)
+        ).get()
 
     def _call_method(self, env_id: int, name: str, *args: Any) -> Any:
         return self._call([env_id], name, _in_worker.call_method, name, args, {})[0]
@@ -258,28 +267,32 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
                 arguments.append(own | (params or {}))
         for env_id in whole_games:
             self._returns[env_id] = 0.0
-        self._pool.send_resets(env_ids, arguments)
-        rows = self._pool.recv_envs(env_ids)
+        self._pool.send_reset(Resets(each=arguments), env_ids)
+        rows = self._pool.take(env_ids, None)
         for env_id in env_ids:  # only a reset that succeeds uses a seed up
             self._seeds.pop(env_id, None)
-        self._ready_obs |= zip(env_ids, map(self._as_observation, rows.obs), strict=True)
+        self._ready_obs |= zip(
+            env_ids, map(self._as_observation, cast(Sequence[object], rows.obs)), strict=True
+        )
 
     def _timesteps(self, rows: Rows) -> dict[int, Any]:
         timesteps, again, whole_games = {}, [], []
         is_atari = self._task is not None and self._task.is_atari
-        columns = (rows.obs, rows.env_rewards(), rows.terminated.tolist(), rows.truncated.tolist())
-        for env_id, info, *row in zip(rows.env_ids, rows.env_infos(), *columns, strict=True):
-            obs, reward, terminated, truncated = row
+        own, losses = rows.as_unbatched(), rows.lost()
+        flags = (
+            rows.terminated,
+            rows.truncated,
+            np.zeros_like(rows.first) if losses is None else losses,
+        )
+        columns: list[Any] = [rows.obs, own.rewards, *(each.tolist() for each in flags)]
+        for env_id, info, *row in zip(rows.env_ids.tolist(), own.infos, *columns, strict=True):
+            obs, reward, terminated, truncated, lost = row
             players = info.pop(_in_worker.PLAYERS, None)
             if any(each.get("abnormal") for each in players or [info]):
                 # The env's own word. It awaits no action until the caller resets it.
                 timesteps[env_id] = BaseEnvTimestep(obs, reward, terminated, players or info)
                 continue
-            obs, done, lost = (
-                self._as_observation(obs),
-                terminated or truncated,
-                "restarted" in info,
-            )
+            obs, done = self._as_observation(obs), terminated or truncated
             self._returns[env_id] += np.sum(
                 info["reward"] if is_atari and not lost else reward, dtype=float
             )

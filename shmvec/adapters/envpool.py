@@ -11,19 +11,15 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._base import arguments, infos
+from shmvec._base import arguments
 from shmvec._base.checks import check_count, check_env_ids, check_num_envs
 from shmvec._base.envs import accessors
 from shmvec._base.errors import NotInFlightError
-from shmvec._base.leaves import take_actions
-from shmvec._base.trees import FIXED_SPACES, Tree
-from shmvec._engine.pool.options import PoolOptions, Threaded
-from shmvec._engine.pool.pool import Pool
-from shmvec._engine.pool.reader import Rows
-from shmvec._engine.pool.stats import Stats
-from shmvec._engine.transport.ray_options import RayBackend
+from shmvec._base.rows import Rows, StepResult
+from shmvec._base.source import Resets
+from shmvec._base.trees import FIXED_SPACES
+from shmvec._engine import Call, Description, Form, Pool, PoolOptions, RayBackend, Stats, Threaded
 from shmvec._vector import spaces
-from shmvec._vector.env import StepResult
 from shmvec.adapters import _atari, _tasks
 
 __all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
@@ -129,17 +125,12 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         self._submitted: list[int] = []
         self._elapsed = np.zeros(self.num_envs, np.int32)
         self._info_forms: dict[str, tuple[tuple[int, ...], Any]] = {}
-        self._pool = Pool([task.factory] * self.num_envs, options)
-        with self._pool.closed_on_error():
-            envs = self._pool.descriptions
-            self.observation_space = spaces.observation_space_of(envs, "same")
-            self.action_space = spaces.action_space_of(envs)
-            self._pool.attach(self.observation_space, self.action_space, "NextStep")
+        self._pool = Pool([task.factory] * self.num_envs, options, self._form)
+        envs = self._pool.descriptions
         self.single_observation_space = self.observation_space
         self.single_action_space = self.action_space
         self.metadata = {**(envs[0].metadata or {}), "autoreset_mode": AutoresetMode.NEXT_STEP}
         self.render_mode = envs[0].render_mode
-        self._split = arguments.ActionSplitter(self.action_space)
         self.spec: Any = types.SimpleNamespace(
             id=getattr(task.factory, "__name__", "task"),
             config=_Config(**self.config),
@@ -197,17 +188,17 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
     def recv(self) -> StepResult:
         """Return `batch_size` rows in completion order, or in sync mode all that were sent."""
         if self.is_async:
-            return self._pool.recv(self._batch_size, None, self._result)
+            return self._result(self._pool.take(self._batch_size, None))
         ids, self._submitted = self._submitted, []
         if not ids:
             raise NotInFlightError("recv() needs a send() or async_reset() first")
-        return self._result(self._pool.recv_envs(ids))
+        return self._result(self._pool.take(ids, None))
 
     def step(self, action: Any, env_id: Any = None) -> StepResult:  # type: ignore[override]
         """`send`, then `recv`."""
         actions, ids = self._checked(action, env_id)
         if ids == self._everyone and not (self.is_async or self._unstarted or self._submitted):
-            return self._result(self._pool.step_all(actions))
+            return self._result(self._pool.step(actions))
         self._require_a_batch(ids)
         self._send(actions, ids)
         return self.recv()
@@ -217,7 +208,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         ids = arguments.as_env_ids(0 if env_ids is None else env_ids, self.num_envs)
         check_env_ids(list(set(ids)), self.num_envs)
         each_env: list[Any] = [("render", (), {})] * len(ids)
-        frames = self._pool.call(accessors.call_or_get, ids, each_env, "render")
+        frames = self._pool.run(Call(accessors.call_or_get, ids, each_env, "render")).get()
         return np.stack(frames) if self.render_mode == "rgb_array" else None
 
     def stats(self, reset: bool = False) -> Stats:
@@ -234,6 +225,12 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
     def __exit__(self, *_: object) -> None:  # type: ignore[override]
         self.close()
 
+    def _form(self, envs: list[Description]) -> Form:
+        self.observation_space = spaces.observation_space_of(envs, "same")
+        self.action_space = spaces.action_space_of(envs)
+        self._split = arguments.ActionSplitter(self.action_space)
+        return Form(self.observation_space, self.action_space, AutoresetMode.NEXT_STEP, self._split)
+
     def _checked(self, action: Any, env_id: Any) -> tuple[Any, list[int]]:
         space = self.action_space
         if isinstance(action, Mapping) and (isinstance(space, FIXED_SPACES) or "env_id" in action):
@@ -243,7 +240,8 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
             action = np.asarray(action, space.dtype)
             if action.ndim == 2 and action.shape[1] == 1 and not space.shape:
                 action = action[:, 0]
-        return self._split(action, len(ids)), ids
+        self._split(action, len(ids))
+        return action, ids
 
     def _require_a_batch(self, env_ids: list[int]) -> None:
         """Refuse what EnvPool would wait on for ever."""
@@ -262,8 +260,8 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
             check_env_ids(env_ids, self.num_envs)
             rows = np.flatnonzero(~np.isin(env_ids, new))
             stepped = [env_ids[row] for row in rows]
-            actions = self._split(take_actions(Tree(self.action_space), actions, rows), len(rows))
-        self._pool.send_steps(actions, stepped)
+            actions = self._split.take(actions, len(env_ids), rows)
+        self._pool.send(actions, stepped)
         if new:
             self._send_resets(new)
         if not self.is_async:
@@ -271,7 +269,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
 
     def _send_resets(self, env_ids: list[int]) -> None:
         kwargs = [self._task.reset_arguments(self._unstarted.get(each)) for each in env_ids]
-        self._pool.send_resets(env_ids, kwargs)
+        self._pool.send_reset(Resets(each=kwargs), env_ids)
         for env_id in env_ids:
             self._unstarted.pop(env_id, None)
         if not self.is_async:
@@ -279,7 +277,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
 
     def _result(self, rows: Rows) -> StepResult:
         ids = np.array(rows.env_ids, np.int32)
-        info = _without_masks(infos.batched(rows))
+        info = _without_masks(rows.public_infos())
         self._elapsed[ids] = elapsed = (self._elapsed[ids] + 1) * ~rows.first
         # EnvPool's keys never come and go, so neither do ours once they have been seen.
         for key, column in info.items():

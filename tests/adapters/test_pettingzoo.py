@@ -173,7 +173,9 @@ def test_state_render_and_first_k_by_game():
         with pytest.raises(ValueError, match="split game"):
             envs.send([0], batch.env_ids[:1])
         (game := factory()).reset(seed=2)
-        assert np.array_equal(envs.state()[2], game.state()) and len(envs.render()) == 3
+        assert np.array_equal(envs.state()[2], game.state())
+        frames = envs.render()
+        assert len(frames) == 9 and frames[6] is frames[8] is not frames[5]
 
 
 def test_what_cannot_work_names_the_cure():
@@ -307,7 +309,7 @@ def test_gymnasium_records_a_video_of_games():
     envs = gymnasium.wrappers.vector.RecordVideo(games, "films", record_first_only=True)
     envs.reset()
     envs.step([0] * 6)
-    assert len(games.render()) == 2
+    assert len(games.render()) == 6
     envs.close()
     assert len(list(Path("films").glob("*.mp4"))) == 1
 

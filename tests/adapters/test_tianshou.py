@@ -142,8 +142,8 @@ def test_async_stepping(options, tmp_path):
 def test_a_reset_does_not_take_the_blame_for_another_envs_step():
     with contextlib.closing(adapter.SubprocVectorEnv(counters(3, Faulty), wait_num=1)) as envs:
         envs.reset()
-        envs._pool.send_steps([RAISE], [0])
-        envs._pool.catch_up(None, True)
+        envs._pool.send([RAISE], [0])
+        envs._pool._line.wait(envs._pool._line.behind_with_rows)
         assert envs.reset(2)[0].tolist() == [[2, 2, 0, 0]]
         with pytest.raises(ZeroDivisionError):
             envs.step([1], [1])

@@ -139,5 +139,5 @@ def test_large_replies_reuse_their_room():
         envs.reset()
         for step in range(1, 60):
             assert set(envs.step(np.zeros(8, int))[4]["text"]) == {str(step % 10) * 100_000}
-        spill = envs._pool._transport._wiring.spills[0][1]
+        spill = envs._pool._line.transport._wiring.spills[0][1]
         assert os.fstat(spill).st_size < 2 * 8 * 100_000

@@ -33,14 +33,15 @@ class Risky(Task):
         return super().step(action)
 
 
-def test_an_env_that_claims_to_be_restarted_cannot_loop_for_ever():
+def test_an_env_that_claims_to_be_restarted_is_not_believed():
     class Claims(Task):
         def step(self, action):
             return *super().step(action)[:3], True, {"restarted": True}
 
     with shmvec.AsyncVectorEnv([Claims], num_workers=0) as envs:
         (result,) = shmvec.evaluate(envs, zeros, [0], on_failure="record")
-    assert "sets info['restarted']" in result.error
+    assert (result.error, result.attempts, result.length) == (None, 1, 1)
+    assert result.truncated and result.info["restarted"] is True
 
 
 def test_a_log_without_steps_does_not_answer_for_kept_steps():

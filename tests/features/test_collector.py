@@ -271,21 +271,21 @@ class Doubled(wrappers.BatchWrapper):
 def test_a_wrapper_of_the_users():
     with Doubled(shmvec.AsyncVectorEnv(counters(3))) as envs:
         found = [
-            shmvec.Collector(envs, lambda obs: zeros(obs) + 3, batch_size=k).collect(7)
-            for k in (None, 1)
+            shmvec.Collector(envs, lambda obs: zeros(obs) + 3, **way).collect(7)
+            for way in ({}, {"batch_size": 1}, {"in_workers": True})
         ]
-        with pytest.raises(TypeError, match="Doubled cannot run in the workers"):
-            shmvec.Collector(envs, zeros, in_workers=True)
     assert (found[0].actions == 3).all() and (found[0].rewards == 6).all()
-    assert_same(fields(found[0])["rewards"], fields(found[1])["rewards"])
+    for other in found[1:]:
+        assert_same(fields(found[0])["rewards"], fields(other)["rewards"])
 
 
 def test_what_cannot_work_names_the_cause():
     stream = (each for each in range(9))
     with shmvec.AsyncVectorEnv(counters(2)) as envs:
         clipped = gymnasium.wrappers.vector.ClipReward(envs, 0, 1)  # in 1.1, its end closes them
-        with pytest.raises(TypeError, match="ClipReward"):
-            shmvec.Collector(clipped, zeros)
+        for way in ({"batch_size": 1}, {"in_workers": True}):
+            with pytest.raises(TypeError, match="ClipReward"):
+                shmvec.Collector(clipped, zeros, **way)
         with pytest.raises(TypeError, match="FiniteEpisodes"):
             shmvec.Collector(wrappers.FiniteEpisodes(envs, [1, 2]), zeros)
         with pytest.raises(ValueError, match="batch_size is 3"):

@@ -84,7 +84,7 @@ def test_reward_arrays_give_a_return_for_each_objective():
         assert_same([each.episode_return for each in results], [np.array([2, -np.inf])] * 3)
 
 
-def test_a_wrapper_may_add_reset_options_but_not_drop_them():
+def test_a_wrapper_may_add_reset_options_and_cannot_drop_the_samples():
     class Adds(BatchWrapper):
         def send_reset(self, env_ids=None, seed=None, options=None):
             super().send_reset(env_ids, seed, dict(options, level=2, sample="not this"))
@@ -96,8 +96,8 @@ def test_a_wrapper_may_add_reset_options_but_not_drop_them():
     with shmvec.AsyncVectorEnv([Counter]) as envs:
         shmvec.evaluate(Adds(envs), zeros, ["task"])
         assert envs.get_attr("options") == ({"level": 2, "sample": "task"},)
-        with pytest.raises(TypeError, match="dropped the options"):
-            shmvec.evaluate(Drops(envs), zeros, ["task"])
+        shmvec.evaluate(Drops(envs), zeros, ["other"])
+        assert envs.get_attr("options") == ({"level": 2, "sample": "other"},)
 
 
 @pytest.mark.parametrize("max_steps", [None, 2])

@@ -92,8 +92,9 @@ def test_every_stored_name_leads_somewhere():
         assert callable(names.named(name))
     for own in names.CLASSES.values():
         assert isinstance(pkgutil.resolve_name(own.where), type)
-    for name, (state, _) in format_1.ATTRIBUTES.items():
-        assert state.keys() <= names.CLASSES[name].state.keys()
+    assert format_1.ATTRIBUTES.keys() <= names.CLASSES.keys()
+    for name in ("shard", "game"):  # a wrapper's state is its stage's to read
+        assert format_1.ATTRIBUTES[name][0].keys() <= names.CLASSES[name].state.keys()
 
 
 @pytest.mark.slow

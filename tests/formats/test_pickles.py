@@ -163,13 +163,10 @@ def test_a_public_class_pickles_under_its_public_name(name):
     assert pickle.loads(pickle.dumps(CLASSES[name])) is CLASSES[name]
 
 
-NAMES_MOMENTS = pytest.mark.xfail(strict=True, reason="Statistics name the private Moments")
-
-
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[NAMES_MOMENTS] * (name == "observation-statistics"))
+        name
         for name in OBJECTS
         # These are like the others, or are errors with no public name.
         if name not in ("reward-statistics", "step-timeout", "bad-value", "other-errors")

@@ -80,7 +80,7 @@ class Stamped(gymnasium.Env):
 
 SIGUSR1 = signal.SIGUSR1
 # An interrupt in one of these leaks a descriptor or a mapping. test_driver.py has that case.
-OPENING = ("_memfd", "new_segment", "_block_file", "opened", "map_file")
+OPENING = ("_memfd", "new_segment", "nameless_file", "opened", "map_file")
 
 
 def start_of(env_id, token=-1):
@@ -134,7 +134,6 @@ class Saved:
     over: bool
     note: object
     bypassed: bool
-    rebuilt: bool  # since its last row, whose info went with the old env
 
 
 @dataclasses.dataclass
@@ -144,7 +143,6 @@ class Tally:
     returns: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(SIZE))
     lengths: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(SIZE, int))
     joined: bool = False  # it stands at a state of the envs alone, and has not stepped since
-    rebuilt: tuple = ()  # the envs that had no info there
     from_reset: bool = True  # so the wrappers beneath it have seen whole episodes
 
 
@@ -399,10 +397,10 @@ class Driver:
             self.states[kind].append((envs.snapshot(chosen), self.saved(ids)))
 
     def saved(self, ids):
-        notes, own_obs = (self.core.get_attr(name, ids) for name in ("note", "obs"))
+        notes = self.core.get_attr("note", ids)
         return [
-            Saved(self.last[each], self.over[each], note, each in self.bypassed, not own.any())
-            for each, note, own in zip(ids, notes, own_obs, strict=True)
+            Saved(self.last[each], self.over[each], note, each in self.bypassed)
+            for each, note in zip(ids, notes, strict=True)
         ]
 
     def restore(self):
@@ -428,7 +426,7 @@ class Driver:
         for row, each in enumerate(saved):
             info = row_of(infos, row)
             is_a_wrappers = kind == "stack" and each.bypassed  # then it is the last that it gave
-            if not is_a_wrappers and (info or not each.rebuilt):
+            if not is_a_wrappers:
                 assert info.get("token") == each.obs[TOKEN] or "restarted" in info, "a stale info"
         self.go_back(ids, saved, bypassed=kind != "stack")
         self.counts[f"restores of {kind}"] += 1
@@ -489,12 +487,11 @@ class Driver:
             self.counts["restores of a collector"] += 1
             return copy.deepcopy(tally)
         if draw < 0.6 and len(self.last) == SIZE and not (envs is self.scaled and self.bypassed):
-            rebuilt = tuple(x for x, each in enumerate(self.saved(everyone)) if each.rebuilt)
             collector.restore(envs.snapshot())
             for env_id in everyone:
                 obs = start_of(env_id) if self.over[env_id] else self.last[env_id]
                 self.stand_at(env_id, obs, False, envs is self.core)
-            return Tally(joined=True, rebuilt=rebuilt, from_reset=False)
+            return Tally(joined=True, from_reset=False)
         collector.reset()
         return self.after_reset(envs)
 
@@ -514,11 +511,9 @@ class Driver:
             assert rollout.memory[at] == tally.lengths[env_id], "a wrong memory"
             if "first" in extras:
                 assert extras["env_id"][at] == env_id
-                has_no_info = t == 0 and env_id in tally.rebuilt and extras["token"][at] == 0
-                assert extras["token"][at] == obs[TOKEN] or has_no_info, "a stale info"
-            # A state of the envs alone has no rewards. test_driver.py has the case of `first`.
-            if "first" in extras and not (tally.joined and t == 0):
-                paid = obs[TOKEN] % 7 if obs[STEP] else 0
+                assert extras["token"][at] == obs[TOKEN], "a stale info"
+                # A state of the envs alone has no rewards.
+                paid = obs[TOKEN] % 7 if obs[STEP] and not (tally.joined and t == 0) else 0
                 assert extras["first"][at] == (obs[STEP] == 0), "a wrong first"
                 assert extras["reward"][at] == paid or obs[RETURN] == -np.inf
             assert valid or self.restarts, "a step was voided"
@@ -536,7 +531,7 @@ class Driver:
         assert same(rollout.obs[-1], [self.last[each] for each in range(SIZE)]), "a wrong last row"
         assert same(rollout.memory[-1], tally.lengths), "a wrong memory"
         assert len(rollout.final_obs) == len(rollout.episode_returns) == next(ends)
-        tally.joined, tally.rebuilt = False, ()
+        tally.joined = False
         self.held.append((rollout.obs, rollout.obs.copy()))
         assert all(same(*each) for each in self.held), "a kept rollout changed"
 

@@ -23,10 +23,6 @@ def test_any_mix_of_calls_faults_and_interrupts(shape, mode, turns):
     assert counts["errors"] and counts["interrupts"] and (counts["episodes"] or mode == "Disabled")
 
 
-# The driver passes over the next three cases. Once one is mended, let it check that too.
-
-
-@pytest.mark.xfail(strict=True, reason="a collector takes no restored row for an episode's first")
 def test_first_after_a_collector_restores_the_envs_alone():
     def policy(batch):
         return shmvec.Decision([0, 0], {"first": batch.first})
@@ -40,7 +36,6 @@ def test_first_after_a_collector_restores_the_envs_alone():
         assert collector.collect(1).extras["first"].tolist() == [[True, False]]
 
 
-@pytest.mark.xfail(strict=True, reason="a rebuilt env gets its observation back, but not its info")
 def test_a_snapshot_has_the_latest_info_of_an_env_whose_worker_died():
     with shmvec.AsyncVectorEnv(counters(2, Faulty), num_workers=1, on_error="restart") as envs:
         envs.reset()

@@ -55,7 +55,6 @@ class Source:
     holds_up: int = 1  # how many rows wait for the last env, if more than its unit
     limits_k: bool = False  # `recv` gives fewer rows, where a pool refuses too large a k
     steps_when_closed: bool = False
-    faults: dict = dataclasses.field(default_factory=dict)  # by test, why it still fails
 
 
 def has_ended(name, steps):
@@ -150,11 +149,6 @@ def arrays_in(value):
 
 
 class Promises:
-    @pytest.fixture(autouse=True)
-    def known_faults(self, request, source):
-        if reason := source.faults.get(request.node.originalname):
-            request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
-
     @pytest.mark.parametrize(
         "mode", ["NextStep", "SameStep", pytest.param("Disabled", marks=pytest.mark.slow)]
     )

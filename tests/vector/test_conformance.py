@@ -133,7 +133,6 @@ SOURCES = {
         finite,
         labels=("active", "sample_index", "sample_repeat"),
         limits_k=True,
-        faults={"test_a_masked_reset_repeats_the_others_latest_rows": "it keeps no first-k row"},
     ),
 }
 

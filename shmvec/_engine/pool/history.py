@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any, Final
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Final, TypedDict
 
 import numpy as np
 
@@ -14,11 +14,25 @@ from shmvec._base.trees import Array
 from shmvec._engine.core.words import STEPS
 from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.wire import messages
-from shmvec._engine.wire.messages import Revival
+from shmvec._engine.wire.info_columns import InfoColumns, per_env
+from shmvec._engine.wire.messages import Extras, Revival
 from shmvec._engine.wire.ring import Ring
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
 _EVERY_ROW = slice(None)
+
+
+class Record(TypedDict, total=False):
+    """What the pool knows of one env. It is all that a rebuilt env gets."""
+
+    counts: dict[str, Any]  # plain data, of its seed and its faults
+    seed: object  # that it has been given since
+    settings: dict[str, tuple[bytes, bytes]]  # by name, a pickled function and its arguments
+    options: bytes | None  # for each reset
+    given: tuple[Sequence[tuple[str, object, object]], Mapping[str, Any] | None]  # both, unpickled
+    factory: bytes | None
+    entropy: Entropy | None  # the whole pool's
+    needs_reset: str  # why, if it does
 
 
 class History:
@@ -27,9 +41,10 @@ class History:
     def __init__(self, factories: Sequence[bytes | None], entropy: Entropy | None) -> None:
         self.entropy = entropy
         self.ring: Ring  # once the envs have been built
+        self.columns: InfoColumns
         self._factories = factories
         self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
-        self.reset_options: dict[int, bytes | None] = {}
+        self._options: dict[int, bytes | None] = {}
         self._seeds: dict[int, int] = {}
         self._rebuilds: Counter[int] = Counter()  # since the last seed
         self._builds: Counter[int] = Counter()  # beyond the first, also before a snapshot
@@ -37,9 +52,9 @@ class History:
         self._faults: Counter[Hashable] = Counter()
         self._just_rebuilt: set[int] = set()
         self._leaves: list[Any] = []
-        self._after_rollout: dict[int, object] = {}  # observations that are newer than those
+        self._after_job: dict[int, object] = {}  # observations that are newer than those
         self._steps_at_fault: dict[int, float] = {}
-        self._pickled: dict[int, bytes | None] = {}
+        self._extras: dict[int, Extras] = {}  # of each env's latest row
         self._episode_over = np.zeros(len(factories), np.bool_)
         self.has_row = np.zeros(len(factories), np.bool_)
 
@@ -58,34 +73,36 @@ class History:
             settings[name] = call
         return replaced
 
-    def settings_of(self, env_id: int) -> list[tuple[str, tuple[bytes, bytes]]]:
-        return list(self._settings.get(env_id, {}).items())
-
-    def record_of(self, env_id: int) -> dict[str, Any]:
-        """Return what a snapshot keeps of an env, but for its settings and its row."""
+    def record_of(self, env_id: int) -> Record:
         return {
-            "seed": self._seeds.get(env_id),
-            "rebuilds": self._rebuilds[env_id],
-            "builds": self._builds[env_id],
-            "faults": self._faults[env_id],
-            "just rebuilt": env_id in self._just_rebuilt,
+            "counts": {
+                "seed": self._seeds.get(env_id),
+                "rebuilds": self._rebuilds[env_id],
+                "builds": self._builds[env_id],
+                "faults": self._faults[env_id],
+                "just rebuilt": env_id in self._just_rebuilt,
+            },
+            "settings": dict(self._settings.get(env_id, {})),
+            "factory": self._factories[env_id],
+            "entropy": self.entropy,
         }
 
-    def adopt(
-        self, env_id: int, record: dict[str, Any], settings: dict[str, tuple[bytes, bytes]]
-    ) -> None:
-        self._settings[env_id] = settings
-        self._seeds.pop(env_id, None)
-        self.note_seed(env_id, record["seed"])
-        self._rebuilds[env_id], self._builds[env_id] = record["rebuilds"], record["builds"]
-        self._faults.pop(env_id, None)
-        self._faults.update({env_id: record["faults"]} if record["faults"] else {})
-        (self._just_rebuilt.add if record["just rebuilt"] else self._just_rebuilt.discard)(env_id)
-
-    def bare_revival(self, env_id: int, record: dict[str, Any]) -> Revival:
-        """Return what builds an env as the one of this record was built, and no more."""
-        factory = self._factories[env_id]
-        return Revival(env_id, factory, [], None, None, None, None, False, record["builds"])
+    def adopt(self, env_id: int, record: Record) -> None:
+        """Take over whatever it has."""
+        if (counts := record.get("counts")) is not None:
+            self._seeds.pop(env_id, None)
+            self.note_seed(env_id, counts["seed"])
+            self._rebuilds[env_id], self._builds[env_id] = counts["rebuilds"], counts["builds"]
+            self._faults.pop(env_id, None)
+            self._faults.update({env_id: counts["faults"]} if counts["faults"] else {})
+            self._just_rebuilt.discard(env_id)
+            self._just_rebuilt.update([env_id] * counts["just rebuilt"])
+        if "settings" in record:
+            self._settings[env_id] = record["settings"]
+        if "options" in record:
+            self._options[env_id] = record["options"]
+        self.note_seed(env_id, record.get("seed"))
+        self.entropy = record.get("entropy", self.entropy)
 
     def record(self, ledger: Ledger, index: Array) -> None:
         """Copy rows as they arrive: a worker may die while writing the next, and the caller may
@@ -101,15 +118,15 @@ class History:
             if array is not None:
                 kept[rows] = array[rows]
         self.has_row[rows] = True
-        for env_id in index.tolist() if self._after_rollout else ():
-            self._after_rollout.pop(env_id, None)
+        for env_id in index.tolist() if self._after_job else ():
+            self._after_job.pop(env_id, None)
         if ring.layout.autoreset == "NextStep":
             self._episode_over[rows] = ring.terminated[rows] | ring.truncated[rows]
         ledger.drop_last_steps(index)
-        if self._pickled or any(messages.OBS in each for each in ledger.extras.values()):
-            for env_id in index.tolist():
-                found = ledger.extras.get(env_id, {}).get(messages.OBS)
-                self._pickled[env_id] = found if isinstance(found, bytes) else None
+        for env_id in index.tolist() if self._extras or ledger.extras else ():
+            self._extras.pop(env_id, None)
+            if env_id in ledger.extras:
+                self._extras[env_id] = ledger.extras[env_id]
         if self._faults:
             # Progress is a real step: neither a reset nor the row that reports a lost episode.
             for env_id in set(index.tolist()) - self._just_rebuilt:
@@ -120,15 +137,16 @@ class History:
             self._just_rebuilt.difference_update(index.tolist())
 
     def note_latest(self, env_ids: range, observations: Sequence[object]) -> None:
-        """Keep the observations with which a rollout in a worker ended."""
-        self._after_rollout.update(zip(env_ids, observations, strict=False))
+        """Keep the observations with which a job that stepped the envs has ended."""
+        self._episode_over[env_ids.start : env_ids.stop] = False
+        self._after_job.update(zip(env_ids, observations, strict=False))
 
     def note_progress(self, worker: int, env_ids: Sequence[int]) -> None:
         for key in [*env_ids, ("worker", worker)] if env_ids else ():
             self._faults.pop(key, None)
         self._just_rebuilt.difference_update(env_ids)
 
-    def note_death_in_rollout(self, worker: int, group: range) -> None:
+    def note_death_in_job(self, worker: int, group: range) -> None:
         """No row has told of progress meanwhile, but the meters can."""
         steps = self.ring.meters[:, STEPS]
         self.note_progress(worker, [x for x in group if steps[x] > self._steps_at_fault.get(x, 0)])
@@ -157,18 +175,30 @@ class History:
             env_id,
             self._factories[env_id],
             list(self._settings.get(env_id, {}).values()),
-            self.reset_options.get(env_id),
+            self._options.get(env_id),
             seed,
             self._last_obs(env_id) if self.has_row[env_id] else None,
+            self._last_info(env_id),
             last_step,
             bool(self._episode_over[env_id]),
             self._builds[env_id],
         )
 
+    def _pickled(self, env_id: int, key: str) -> bytes | None:
+        found = self._extras.get(env_id, {}).get(key)
+        return found if isinstance(found, bytes) else None
+
+    def _last_info(self, env_id: int) -> bytes | None:
+        """It is right for an env that was idle. Any other first gives a new row."""
+        if self.ring.info_schemas.item(env_id) not in self.columns.plans:
+            return None if env_id in self._after_job else self._pickled(env_id, messages.INFO)
+        (info,) = per_env(1, self.columns.read(np.array([env_id])), {})
+        return pickling.dumps(info, "the last info")
+
     def _last_obs(self, env_id: int) -> bytes:
-        if env_id in self._after_rollout:
-            return pickling.dumps(self._after_rollout[env_id], "the last observation")
-        layout, pickled = self.ring.layout, self._pickled.get(env_id)
+        if env_id in self._after_job:
+            return pickling.dumps(self._after_job[env_id], "the last observation")
+        layout, pickled = self.ring.layout, self._pickled(env_id, messages.OBS)
         if pickled is not None and not layout.checked:
             return pickled
         loose = iter(() if pickled is None else pickling.loads(pickled))

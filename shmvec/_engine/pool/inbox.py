@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from shmvec._engine.pool.hangs import HangWatch
 from shmvec._engine.pool.history import History
-from shmvec._engine.pool.info_columns import InfoColumns
 from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.pool.recovery import Recovery
 from shmvec._engine.transport.base import Events, Transport
@@ -15,8 +14,6 @@ from shmvec._engine.wire.messages import Answer, Done, Ended, Exited, Message, W
 
 
 class Inbox:
-    columns: InfoColumns  # once there is a ring
-
     def __init__(self, transport: Transport, ledger: Ledger, history: History) -> None:
         self.recovery = Recovery(transport, ledger, history)
         self.watch: HangWatch | None = None
@@ -67,7 +64,7 @@ class Inbox:
 
     def _on_done(self, worker: int, done: Done) -> list[Failure]:
         if done.schemas:
-            self.columns.learn(worker, done.schemas)
+            self._history.columns.learn(worker, done.schemas)
         if not self._ledger.accept_done(worker, done):
             return []
         for ids, copies in done.copies:

@@ -15,6 +15,7 @@ from shmvec._engine.core.words import (
     ID_STEP,
     LAST_ID,
     OWED,
+    REPORT_FAULTS,
     SLOT_SHIFT,
     WHOLE_GROUP,
     slot_of,
@@ -78,8 +79,12 @@ class Ledger:
 
     def enter_again(self, env_id: int) -> int:
         """Ask anew for an env's row, in the same place. Its action is not used again."""
-        flags = self.commands.item(env_id) & (7 << SLOT_SHIFT | HOLD_RESET)
+        flags = self.commands.item(env_id) & (7 << SLOT_SHIFT | HOLD_RESET | REPORT_FAULTS)
         return self.enter(as_ids([env_id]), flags)
+
+    def reports_faults(self, env_id: int) -> bool:
+        """Return whether the env's latest request wants its faults, even in restart mode."""
+        return bool(self.commands.item(env_id) & REPORT_FAULTS)
 
     def note_resets(self, env_ids: Sequence[int], arguments: Sequence[bytes | None]) -> None:
         self.resets.update(zip(env_ids, arguments, strict=True))

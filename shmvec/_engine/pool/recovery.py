@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from shmvec._base.errors import StepTimeoutError, WorkerDiedError, add_note, blame, mark_restarted
+from shmvec._engine.core.words import HOLD_RESET
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.hangs import Hang
 from shmvec._engine.pool.history import MAX_RESTARTS_WITHOUT_PROGRESS, History
@@ -31,13 +32,13 @@ _GAVE_UP = f"shmvec gave up after {MAX_RESTARTS_WITHOUT_PROGRESS} restarts witho
 class Recovery:
     """If it `restarts`, it rebuilds what was lost and asks again for the rows that were owed.
 
-    If it also `reports_faults`, an env that is to blame is rebuilt too, but gives its error in
-    place of its row. Whoever asked for that decides whether to try again, and when to give up.
+    An env whose request wants its faults reported is rebuilt too, but gives its error in place of
+    its row. Whoever asked for that decides whether to try again, and when to give up.
     """
 
     def __init__(self, transport: Transport, ledger: Ledger, history: History) -> None:
         self.restarts = False  # not before the envs have been built
-        self.reports_faults = self.has_threads = False
+        self.has_threads = False
         self._transport = transport
         self._ledger = ledger
         self._history = history
@@ -48,7 +49,7 @@ class Recovery:
         env_id = failure.env_id
         crashed = self.restarts and failure.crashed and not failure.is_the_callers()
         if crashed and self._can_replay([env_id]) and self.rebuild(worker, failure):
-            if not self.reports_faults:
+            if not self._ledger.reports_faults(env_id):
                 return self._replay(worker, [env_id])
             failure.restarted = True
         elif failure.env_is_gone:
@@ -60,7 +61,8 @@ class Recovery:
 
     def rebuild(self, worker: int, failure: Failure) -> bool:
         """Return False if the env has crashed too often for that."""
-        if not (self.reports_faults or self._history.allows_restart(worker, failure.env_id)):
+        is_reported = self._ledger.reports_faults(failure.env_id)
+        if not (is_reported or self._history.allows_restart(worker, failure.env_id)):
             failure.remark = _GAVE_UP
             return False
         _log.warning(
@@ -96,8 +98,9 @@ class Recovery:
             activity.read_mark(x)[1] for x in hang.stuck
         )
         playing = others - ledger.needs_reset - ledger.never_reset
-        begins_at_once = ring.layout.autoreset == "SameStep" and not self.reports_faults
-        is_over = (ring.terminated | ring.truncated) & (not begins_at_once)
+        is_over = ring.terminated | ring.truncated
+        if ring.layout.autoreset == "SameStep":
+            is_over &= (ledger.commands & HOLD_RESET).astype(bool)
         if not ledger.owed(others) and is_over[list(playing)].all():
             return False
         env_ids = [activity.read_mark(mark)[1] for mark in hang.marks]
@@ -107,7 +110,8 @@ class Recovery:
     def on_hang(self, hang: Hang, step_timeout: float) -> None:
         """Whoever handles the faults gets all suspects, as the first to hang may be a victim."""
         ledger, worker = self._ledger, hang.worker
-        marks = sorted({*hang.marks, *(hang.stuck if self.reports_faults else ())})
+        suspects = [x for x in hang.stuck if ledger.reports_faults(activity.read_mark(x)[1])]
+        marks = sorted({*hang.marks, *suspects})
         error = reports.hang(worker, self._groups[worker], marks, step_timeout)
         if self._restarted(worker, marks, error):
             return
@@ -134,9 +138,9 @@ class Recovery:
             return False
         at_work = {env_id: operation for operation, env_id in map(activity.read_mark, marks)}
         in_episodes = [each for each in at_work if at_work[each] in (activity.STEP, activity.RESET)]
-        reported = self._ledger.owed(in_episodes) if self.reports_faults else []
+        reported = self._ledger.owed(filter(self._ledger.reports_faults, in_episodes))
         if worker in self._ledger.asked and runs_envs(self._ledger.asked[worker]):
-            self._history.note_death_in_rollout(worker, self._groups[worker])
+            self._history.note_death_in_job(worker, self._groups[worker])
         culprit = next(iter(at_work)) if len(at_work) == 1 else None
         if not (reported or self._history.allows_restart(worker, culprit)):
             add_note(error, _GAVE_UP)

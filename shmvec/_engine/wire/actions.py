@@ -7,10 +7,11 @@ Either way each env receives an object of its own.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 
+from shmvec._base.arguments import LeafBatches
 from shmvec._base.objects import pickling
 from shmvec._base.trees import Array, Ids
 from shmvec._engine.core import Core
@@ -22,13 +23,6 @@ _AS_DECLARED = 1  # a nested batch whose leaves all have their declared dtype
 _DTYPES = {code: np.dtype(char) for code, char in enumerate("?bBhHiIlLefd", start=2)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _IMMUTABLE = frozenset({int, float, bool, str, type(None)})
-
-
-class LeafBatches:
-    """A batch of nested actions, as one sequence for each leaf of the action space."""
-
-    def __init__(self, leaves: list[Any]) -> None:
-        self.leaves = leaves
 
 
 class ActionViews(dict[int, tuple[Array, ...]]):
@@ -69,8 +63,8 @@ class ActionRing:
         return NOT_IN_RING
 
     def pack(
-        self, actions: Any, positions: Sequence[int], dumps: Callable[[Any, str], bytes]
-    ) -> bytes | list[Any]:
+        self, actions: object, positions: Sequence[int], dumps: Callable[[object, str], bytes]
+    ) -> bytes | list[object]:
         """Pickle the actions at `positions` of a batch."""
         if type(actions) is np.ndarray and actions.dtype.kind in "biuf":
             return dumps(actions.take(positions, 0), "the actions")
@@ -78,14 +72,14 @@ class ActionRing:
             nest = self._tree.unflatten
             chosen = [nest([leaf[at] for leaf in actions.leaves]) for at in positions]
         else:
-            chosen = [actions[at] for at in positions]
+            chosen = [cast(Sequence[object], actions)[at] for at in positions]
         return [
             action if type(action) in _IMMUTABLE else dumps(action, "an action")
             for action in chosen
         ]
 
 
-def unpack(packed: bytes | list[Any]) -> Iterable[Any]:
+def unpack(packed: bytes | list[object]) -> Iterable[object]:
     """Undo `ActionRing.pack`."""
     if isinstance(packed, bytes):
         return pickling.loads(packed)  # type: ignore[no-any-return]

@@ -134,14 +134,14 @@ def _safe_str(error: BaseException) -> str:
         return "<the exception's __str__ failed>"
 
 
-def _try_dumps(value: Any) -> bytes | None:
+def _try_dumps(value: object) -> bytes | None:
     try:
         return pickling.dumps(value, "", to_caller=True)
     except NotPicklableError:
         return None
 
 
-def _try_loads(data: bytes | None) -> Any:
+def _try_loads(data: bytes | None) -> Any:  # noqa: ANN401 - as `pickle.loads`
     try:
         return None if data is None else pickling.loads(data)
     except Exception:

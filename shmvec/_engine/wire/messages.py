@@ -27,8 +27,11 @@ FLAGS: Final = "done flags"  # pickled, if an unchecked env has them for each ag
 Ending: TypeAlias = tuple[bytes, bool, bytes | None]
 Extras: TypeAlias = "dict[str, bytes | Ending]"
 
-
 RESTORED: Final = b""
+
+
+class Restarted(dict[object, object]):
+    """The info of a row that ends a lost episode. No env's own can be mistaken for it."""
 
 
 class Step(NamedTuple):
@@ -51,22 +54,15 @@ class Reset(NamedTuple):
     announces_anew: bool  # its infos' schemas, as an interrupted caller may have dropped a reply
 
 
-class RunFunction(NamedTuple):
-    """`function(env, *arguments)` for some envs."""
+class Run(NamedTuple):
+    """A job: `function(seats, arguments, shared)`, which returns a result for each of those envs.
+
+    One that `runs_envs` is `function(crew, task)`, and has the whole group; see worker/crew.py.
+    """
 
     id: int
     env_ids: list[int]
-    function: bytes
-    arguments: list[bytes]
-    label: str
-
-
-class RunOnGroup(NamedTuple):
-    """`function(group, members, arguments, shared)`, which returns a result for each member."""
-
-    id: int
-    env_ids: list[int]
-    function: Callable[..., list[Result]]  # one of ours
+    function: Callable[..., object]  # one of ours
     arguments: Sequence[object]  # one for each env
     shared: object
     runs_envs: bool = False
@@ -108,6 +104,7 @@ class Revival(NamedTuple):
     reset_options: bytes | None
     seed: int | None  # for its next reset that brings none
     last_obs: bytes | None  # the last observation that reached the pool
+    last_info: bytes | None  # that came with it
     last_step: bytes | None  # from an `Ended` whose row never came
     episode_over: bool
     rebuilds: int
@@ -178,7 +175,7 @@ class Grace(NamedTuple):
         return cls(2.5, PATIENCE_SECONDS) if timeout is None else cls(timeout, 0.0)
 
 
-Query: TypeAlias = RunFunction | RunOnGroup | Build | Attach | Revive  # what gets an `Answer`
+Query: TypeAlias = Run | Build | Attach | Revive  # what gets an `Answer`
 Request: TypeAlias = Step | Reset | Query | Abandon
 Message: TypeAlias = Done | Ended | Answer | Waiting | Exited
 Reply: TypeAlias = int | Message
@@ -187,7 +184,7 @@ _KINDS = get_args(Request | Regroup | Message)
 
 
 def runs_envs(request: Request) -> bool:
-    return isinstance(request, Step | Reset) or (type(request) is RunOnGroup and request.runs_envs)
+    return isinstance(request, Step | Reset) or (type(request) is Run and request.runs_envs)
 
 
 def dumps(message: Request | Regroup | Message) -> bytes:
@@ -195,6 +192,6 @@ def dumps(message: Request | Regroup | Message) -> bytes:
     return pickle.dumps((_KINDS.index(type(message)), *message), pickle.HIGHEST_PROTOCOL)
 
 
-def loads(data: memoryview) -> Any:
+def loads(data: memoryview) -> Any:  # noqa: ANN401 - each end knows which kinds it can get
     kind, *fields = pickle.loads(data)
     return _KINDS[kind]._make(fields)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, Final, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shmvec._base.objects import pickling
 from shmvec._base.trees import Array, Leaf, Tree
@@ -73,7 +74,7 @@ class Ring:
             for slot in range(layout.slots)
         ]
 
-    def view(self, name: Any) -> Array:
+    def view(self, name: object) -> Array:
         """Return a new array over one field. Every view of it keeps its `base` alive."""
         offset, shape, dtype = self._offsets[name]
         block = np.frombuffer(self._memory[offset : offset + _bytes(shape, dtype)], np.uint8)
@@ -93,7 +94,7 @@ class Ring:
             {} if info is None else pickling.loads(info),
         )
 
-    def copy_out(self, slot: int, rows: Any, info_bytes: int) -> list[bytes]:
+    def copy_out(self, slot: int, rows: list[int], info_bytes: int) -> list[bytes]:
         """Return copies of some rows, for `copy_in` on another ring."""
         copies = [
             array[rows].tobytes() for array in (*self._results(slot, info_bytes), self.meters)
@@ -138,7 +139,7 @@ def batch_bytes(leaf: Leaf, num_envs: int) -> int:
     return 0 if leaf.dtype is None else num_envs * _bytes(leaf.shape, leaf.dtype)
 
 
-def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
+def _bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:
     return math.prod(shape) * int(np.dtype(dtype).itemsize)
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from shmvec._base.envs import generators
 from shmvec._base.envs.generators import Entropy
@@ -31,16 +30,16 @@ from shmvec._engine.wire.messages import (
     Result,
     Revival,
     Revive,
-    RunFunction,
-    RunOnGroup,
+    Run,
     Step,
     Waiting,
 )
-from shmvec._engine.worker import activity, building, progress
+from shmvec._engine.worker import activity, building, crew, progress
 from shmvec._engine.worker.awaiting import Awaited, refuse_coroutines
 from shmvec._engine.worker.host import Host
 from shmvec._engine.worker.loop import Loop
 from shmvec._engine.worker.member import LostEpisode, Member, Unbuilt
+from shmvec._engine.worker.seat import Seat
 from shmvec._engine.worker.streams import new_streams
 from shmvec._engine.worker.wait_probe import WaitProbe
 
@@ -121,11 +120,13 @@ class Group:
         match request:
             case Reset():
                 return self.loop.reset(request)
-            case RunFunction():
-                results = self._call(request)
-            case RunOnGroup(request_id, env_ids, function, arguments, shared):
-                self._request_id = request_id
-                results = function(self, [self._members[x] for x in env_ids], arguments, shared)
+            case Run(request_id, env_ids, function, arguments, shared, runs_envs):
+                self._request_id, members = request_id, [self._members[x] for x in env_ids]
+                if runs_envs:
+                    results = crew.drive(self, members, function, cast(crew.Order, shared))
+                else:
+                    seats = [Seat(self, member) for member in members]
+                    results = cast(list[Result], function(seats, arguments, shared))
             case Build():
                 self._entropy = request.entropy
                 results = self._build(request)
@@ -173,12 +174,12 @@ class Group:
         obstacle = self._host.factories and self._host.factories.obstacle()
         return [*results, obstacle] if obstacle else results
 
-    def _load_factory(self, env_id: int, pickled: bytes | None) -> Any:
+    def _load_factory(self, env_id: int, pickled: bytes | None) -> Callable[[], object]:
         self._mark[0] = activity.mark_of(activity.BUILD, env_id)
         if pickled is None and self._host.factories is not None:
             load = functools.partial(self._host.factories.factory, copied=self._host.is_crowded)
             return building.load_factory(load, env_id)
-        return building.load_factory(pickling.loads, pickled)
+        return cast(building.Factory, building.load_factory(pickling.loads, pickled))
 
     def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:
         self.enter(member, activity.BUILD)
@@ -207,49 +208,20 @@ class Group:
         member = self._members[revival.env_id]
         self._close(member)
         try:
-            member.obs, last_step = (
+            member.obs, last_info, last_step = (
                 None if pickled is None else pickling.loads(pickled)
-                for pickled in (revival.last_obs, revival.last_step)
+                for pickled in (revival.last_obs, revival.last_info, revival.last_step)
             )
             member.slot, member.options, member.restored = None, revival.reset_options, None
             make = self._load_factory(member.env_id, revival.factory)
             self._build_env(member, make, revival.rebuilds)
             for function, arguments in revival.settings:
-                self._apply(member, function, arguments)
+                Seat(self, member).apply(function, arguments)
             member.driver = LostEpisode(member, revival.seed, last_step)
-            member.reset_due = revival.episode_over
+            member.driver.last_info, member.reset_due = last_info, revival.episode_over
         except Exception as error:
             self._close(member)
             member.env = member.base_driver = member.driver = Unbuilt(error)
-
-    def _call(self, call: RunFunction) -> list[Result]:
-        results: list[Result] = []
-        for env_id, pickled in zip(call.env_ids, call.arguments, strict=True):
-            member = self._members[env_id]
-            self.enter(member, activity.CALL)
-            try:
-                result = self._call_one(member, call.function, pickled)
-                what = f"the result of {call.label}"
-                results.append(pickling.dumps(result, what, to_caller=True))
-            except Exception as error:
-                results.append(Failure(env_id, call.label, error))
-        return results
-
-    def _call_one(self, member: Member, function: bytes, arguments: bytes) -> object:
-        """A call that fails on a rebuilt env, as `render` does, is made again after its reset."""
-        try:
-            return self._apply(member, function, arguments)
-        except Exception:
-            started = False
-            with contextlib.suppress(Exception):
-                started = isinstance(member.driver, LostEpisode) and member.driver.start_early()
-            if not started:
-                raise
-        return self._call_one(member, function, arguments)
-
-    def _apply(self, member: Member, function: bytes, arguments: bytes) -> object:
-        call = functools.partial(pickling.loads(function), member.env, *pickling.loads(arguments))
-        return self.run(call)
 
     def _close(self, member: Member) -> None:
         env, driver = member.env, member.base_driver
@@ -273,11 +245,3 @@ def _doubt_about(env: object) -> Doubt | None:
     if getattr(env, "render_mode", None) == "human":
         return Doubt("", 'render_mode="human" needs a window for each', "")
     return doubt_about(layers)
-
-
-def set_reset_options(
-    _group: Group, members: list[Member], options: list[bytes | None], _shared: None
-) -> list[Result]:
-    for member, own in zip(members, options, strict=True):
-        member.set_options(own)
-    return [b""] * len(members)

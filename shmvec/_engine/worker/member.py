@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 from shmvec._base.errors import ShmvecError
 from shmvec._base.objects import pickling
 from shmvec._base.trees import Array
 from shmvec._engine.core.stepper import Driver
+from shmvec._engine.wire.messages import Restarted
 
-# An observation, its info, the final observation and info of a same-step ending or None, and
-# whether the row ended an episode.
-LatestRow: TypeAlias = tuple[object, object, tuple[object, object] | None, bool]
+
+class LatestRow(NamedTuple):
+    """An env's latest row, as it was written."""
+
+    obs: object
+    info: object
+    final: tuple[object, object] | None  # the observation and info of a same-step ending
+    has_ended: bool
+    is_first: bool  # whether the observation starts an episode
+    is_restarted: bool
 
 
 class Member:
@@ -47,6 +55,12 @@ class Member:
         self.options = options
         if not isinstance(self.driver, LostEpisode):
             self.driver = self.with_options()
+        self.note_setting()
+
+    def note_setting(self) -> None:
+        """A reset that was made early has not seen it, and so must be made again."""
+        if isinstance(self.driver, LostEpisode):
+            self.driver.early_start = None
 
     def with_options(self) -> Driver:
         return _WithOptions(self.base_driver, self.options) if self.options else self.base_driver
@@ -59,9 +73,10 @@ class _WithOptions:
     def step(self, action: object) -> object:
         return self._driver.step(action)
 
-    def reset(self, **kwargs: Any) -> object:
+    def reset(self, **kwargs: object) -> object:
         """Each reset gets a copy, as an env may change them."""
-        options = {**pickling.loads(self._options), **(kwargs.get("options") or {})}
+        given: Any = kwargs.get("options")
+        options = {**pickling.loads(self._options), **(given or {})}
         return self._driver.reset(**kwargs | {"options": options})
 
 
@@ -73,13 +88,14 @@ class LostEpisode:
 
     def __init__(self, member: Member, seed: int | None, last_step: object) -> None:
         self.last_step = last_step
-        self.labels_reset = False  # in same-step mode, the reset's info says it too
         self._member, self.seed = member, seed
         self.early_start: object = None
+        self.last_info: object = None  # of the latest row, if the env that was lost gave that
 
     def step(self, action: object) -> object:
         self._member.meter[0] -= 1  # this is none of the env's steps
-        return self.last_step or (self._member.obs, 0.0, False, True, {"restarted": True})
+        self.last_info = None
+        return self.last_step or (self._member.obs, 0.0, False, True, Restarted())
 
     def start_early(self) -> bool:
         """Make the first reset now and keep its result, unless that has been done."""
@@ -88,13 +104,12 @@ class LostEpisode:
         self.early_start = self._reset({})
         return True
 
-    def reset(self, **kwargs: Any) -> object:
-        self.last_step, labels, self.labels_reset = None, self.labels_reset, False
-        result: Any = self.early_start
+    def reset(self, **kwargs: object) -> object:
+        self.last_step, result = None, self.early_start
         if result is None or any(value is not None for value in kwargs.values()):
             result = self._reset(kwargs)
         self._member.driver = self._member.with_options()
-        return (result[0], {**(result[1] or {}), "restarted": True}) if labels else result
+        return result
 
     def _reset(self, kwargs: dict[str, object]) -> object:
         if kwargs.get("seed") is None and self.seed is not None:
@@ -108,5 +123,5 @@ class Unbuilt:
     def __init__(self, error: Exception) -> None:
         self._error = error
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise self._error

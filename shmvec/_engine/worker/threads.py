@@ -34,8 +34,7 @@ from shmvec._engine.wire.messages import (
     Request,
     Reset,
     Revive,
-    RunFunction,
-    RunOnGroup,
+    Run,
     Step,
     Waiting,
 )
@@ -256,10 +255,9 @@ class ThreadedGroup:
             case Reset(command, ids, arguments, anew):
                 pairs = zip(ids or self._env_ids, arguments, strict=True)
                 return [(each, Reset(command, ids and [each], [own], anew)) for each, own in pairs]
-            case RunFunction() | RunOnGroup():
-                whole: Any = request
+            case Run():
                 return [
-                    (each, whole._replace(env_ids=[each], arguments=[own]))
+                    (each, request._replace(env_ids=[each], arguments=[own]))
                     for each, own in zip(request.env_ids, request.arguments, strict=True)
                 ]
             case Build():

@@ -1,4 +1,4 @@
-"""The rows that are not usual: check what an env returned, and write it or add it to a reply."""
+"""What a row is: check what an env returned, and write it to the ring or add it to a reply."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import inspect
 import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from shmvec._engine.core.words import HOLD_RESET, WHOLE_GROUP, slot_of
 from shmvec._engine.wire import messages
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.info_schema import MAX_SCHEMAS, PICKLED_INFO, InfoSchema, schema_of
-from shmvec._engine.wire.messages import Done, Ended, Ending, Extras, Reply
+from shmvec._engine.wire.messages import Done, Ended, Ending, Extras, Reply, Restarted
 from shmvec._engine.wire.ring import HOME_SLOT, REWARD_TYPES, Ring
 from shmvec._engine.worker import activity
 from shmvec._engine.worker.host import Host
@@ -83,8 +83,8 @@ class RowWriter:
         self._extras.pop(member.env_id, None)
         self._failures.append(Failure(member.env_id, operation, error))
 
-    def write_step(self, stepper: Stepper, member: Member, command: int, result: Any) -> None:
-        obs, reward, terminated, truncated, info = result
+    def write_step(self, stepper: Stepper, member: Member, command: int, result: object) -> None:
+        obs, reward, terminated, truncated, info = cast(tuple[object, ...], result)
         ring, row, autoreset = self._ring, member.row, self._ring.layout.autoreset
         self._reward(member, reward)
         terminated, truncated = self._flags(member, terminated, truncated)
@@ -115,9 +115,9 @@ class RowWriter:
         The object that an env returned may have changed since, and a row that was lent may have
         been edited by the caller. So a lent row is the source only where envs share a buffer.
         """
+        ring = self._ring
         owners = Counter(address for each in self._members for address in self._addresses(each))
         for member in members:
-            self._last_extras.pop((member.env_id, messages.FINAL), None)
             shared, row = any(owners[at] > 1 for at in self._addresses(member)), member.row
             if member.slot is not None and (shared or member.slot == HOME_SLOT):
                 for source, place in zip(self._slots[member.slot], self._slots[slot], strict=True):
@@ -128,24 +128,29 @@ class RowWriter:
             else:
                 self._observation(member, slot, member.obs)
             member.slot = slot if shared or member.slot == slot else None
-            self._ring.info_schemas[row] = self._ring.first[row] = self._ring.has_final[row] = 0
+            if self._final(member) is not None:  # what is left of that row is an episode's start
+                ring.first[row], ring.terminated[row], ring.truncated[row] = True, False, False
+            self._last_extras.pop((member.env_id, messages.FINAL), None)
+            ring.info_schemas[row] = ring.has_final[row] = 0
 
     def latest(self, member: Member) -> LatestRow:
         """Return an env's latest row from what was written, which nothing has changed since."""
         ring, row, last = self._ring, member.row, self._last_extras
-        obs, final = member.obs, None
+        obs, final = member.obs, self._final(member)
         ended = bool(member.reset_due or ring.terminated[row] or ring.truncated[row])
         if member.slot is not None and (member.slot == HOME_SLOT or self._shares_buffer(member)):
             is_fixed = self._tree.is_fixed
             loose = iter(() if is_fixed else pickling.loads(last[member.env_id, messages.OBS]))
             leaves = [next(loose) if x is None else x[row].copy() for x in self._slots[member.slot]]
             obs = self._tree.unflatten(leaves)
-        if ring.finals is not None and ring.has_final[row]:
-            final = ring.finals[row, ...].copy(), self._info_in(row + len(ring.finals), None)
-        elif ended:
-            ending = last.get((member.env_id, messages.FINAL))
-            final = ending and ring.open_ending(*ending)
-        return obs, self._info_in(row, last.get((member.env_id, messages.INFO))), final, ended
+        info = self._info_in(row, last.get((member.env_id, messages.INFO)))
+        if isinstance(member.driver, LostEpisode) and member.driver.last_info is not None:
+            info = member.driver.last_info
+        is_restarted = type(final[1] if final else info) is Restarted
+        if is_restarted:
+            info, final = (info, (final[0], {})) if final else ({}, None)
+        is_first = bool(ring.first[row] or final)
+        return LatestRow(obs, info, final, ended, is_first, is_restarted)
 
     def show_restored(self, member: Member, slot: int) -> None:
         ring, row, restored = self._ring, member.row, member.restored
@@ -153,16 +158,27 @@ class RowWriter:
         try:
             if restored is None:
                 raise SnapshotError(f"env {member.env_id} was lost while it was being restored")
-            obs, info, final, ended = restored
+            obs, info, final, ended, is_first, is_restarted = restored
+            if is_restarted:
+                info, final = (info, (final[0], Restarted())) if final else (Restarted(), None)
             self._last_extras.pop((member.env_id, messages.FINAL), None)
             ring.rewards[row], ring.terminated[row] = 0.0, ended
-            ring.truncated[row] = ring.first[row] = ring.has_final[row] = False
+            ring.truncated[row], ring.first[row], ring.has_final[row] = False, is_first, False
             if final is not None:
                 last_obs, last_info = (self._dumps(member, each, "last step") for each in final)
                 self._add(member, messages.FINAL, (last_obs, False, last_info))
             self._show(member, slot, obs, info)
         except Exception as error:
             self.fail(member, error, "restore")
+
+    def _final(self, member: Member) -> tuple[object, object] | None:
+        """Return the observation and info that a same-step reset replaced in the latest row."""
+        ring, row = self._ring, member.row
+        if ring.finals is not None and ring.has_final[row]:
+            return ring.finals[row, ...].copy(), self._info_in(row + len(ring.finals), None)
+        ending = self._last_extras.get((member.env_id, messages.FINAL))
+        has_ended = ring.terminated[row] or ring.truncated[row]
+        return ring.open_ending(*ending) if ending and has_ended else None
 
     def _shares_buffer(self, member: Member) -> bool:
         """A neighbour is enough to tell."""
@@ -214,7 +230,8 @@ class RowWriter:
         if not self._tree.is_fixed:
             self._add(member, messages.OBS, self._dumps(member, loose, "observation"))
 
-    def _reward(self, member: Member, reward: Any) -> None:
+    def _reward(self, member: Member, given: object) -> None:
+        reward: Any = given
         code = _REWARD_CODES.get(type(reward))
         if code is None and self._checked and not _has_objectives(reward):
             reward = as_number(reward, f"env {member.env_id}: reward")
@@ -223,13 +240,13 @@ class RowWriter:
             reward = 0.0
         self._ring.rewards[member.row], self._ring.reward_types[member.row] = reward, code or 0
 
-    def _flags(self, member: Member, terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    def _flags(self, member: Member, terminated: object, truncated: object) -> tuple[bool, bool]:
         """Flags for each agent pass only where nothing is checked."""
         if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
             return bool(terminated), bool(truncated)
-        flags = (terminated, truncated)
+        flags: tuple[Any, Any] = (terminated, truncated)
         if not any(isinstance(each, Mapping) or np.size(each) != 1 for each in flags):
-            return bool(np.ravel(terminated)[0]), bool(np.ravel(truncated)[0])
+            return bool(np.ravel(flags[0])[0]), bool(np.ravel(flags[1])[0])
         if self._checked:
             raise BadValueError(
                 f"env {member.env_id}: terminated and truncated are {reprlib.repr(flags)}; "
@@ -242,10 +259,7 @@ class RowWriter:
         self, stepper: Stepper, member: Member, command: int, step: tuple[Any, ...]
     ) -> None:
         """Capture the end of an episode before the reset can reuse its objects."""
-        (obs, *_, info), driver = step, member.driver
-        lost = isinstance(driver, LostEpisode) and "restarted" in (info or ())
-        if isinstance(driver, LostEpisode):
-            driver.labels_reset = lost
+        obs, *_, info = step
         if not (plain := self._is_plain(obs)):
             self._observation(member, slot_of(command), obs)  # to refuse one that does not fit
             self._extras.get(member.env_id, {}).pop(messages.OBS, None)
@@ -257,7 +271,7 @@ class RowWriter:
                 None if empty else self._dumps(member, _as_mapping(member, info), "info"),
             )
             self._add(member, messages.FINAL, final)
-            if self._ring.layout.restarts and not lost:
+            if self._ring.layout.restarts and type(info) is not Restarted:
                 saved = self._dumps(member, step, "last step")
                 self._host.publish(Ended(command, member.env_id, saved))
         finally:  # an info that cannot be pickled must not leave the env finished
@@ -268,7 +282,7 @@ class RowWriter:
         schema_id = put_info(self.formats, row, info)
         if schema_id < 0 and type(info) is dict and self._announce(info):
             schema_id = put_info(self.formats, row, info)
-        if schema_id < 0 and info:
+        if schema_id < 0 and (info or type(info) is Restarted):
             self._add(member, messages.INFO, self._dumps(member, _as_mapping(member, info), "info"))
             schema_id = PICKLED_INFO
         self._ring.info_schemas[row] = max(schema_id, 0)
@@ -316,7 +330,7 @@ def _copy(place: Array, value: Array) -> None:
         place[...] = value
 
 
-def _has_objectives(reward: Any) -> bool:
+def _has_objectives(reward: Array) -> bool:
     """Return whether a reward is several real numbers, as a multi-objective env's is."""
     try:
         return np.size(reward) > 1 and np.asarray(reward).dtype.kind in "biuf"

@@ -5,42 +5,35 @@ from __future__ import annotations
 import contextlib
 import math
 import secrets
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._base import infos
-from shmvec._base import leaves as batch_rows
-from shmvec._base.arguments import ActionSplitter
-from shmvec._base.batch import HAS_INACTIVE_ROWS
+from shmvec._base.arguments import ActionSplitter, checked_seed
 from shmvec._base.checks import check_count
 from shmvec._base.errors import ResetNeededError, ResourceError, SnapshotError
+from shmvec._base.infos import row_of
+from shmvec._base.leaves import copied
 from shmvec._base.machine import memory_ceiling
-from shmvec._base.trees import Tree, is_tensor
-from shmvec._features.collect import in_caller, policies, shared_block
+from shmvec._base.rows import Rows
+from shmvec._base.source import Resets, Source
+from shmvec._base.trees import Tree, is_tensor, outline_of
 from shmvec._features.collect import in_workers as workers_way
-from shmvec._features.collect.columns import split
-from shmvec._features.collect.recorder import (
-    Form,
-    Policy,
-    Position,
-    Recorder,
-    Totals,
-    assemble,
-    fresh_memory,
-)
+from shmvec._features.collect import loops, shared_block
+from shmvec._features.collect.assembly import Totals, assemble
+from shmvec._features.collect.recorder import Form, Places, Policy, Position, Recorder, Steps
 from shmvec._features.collect.rollout import Rollout
-from shmvec._features.collect.stack import Stack
 from shmvec._snapshot import layers as saving
-from shmvec._snapshot import names
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
-from shmvec._snapshot.pools import checked_seed
 from shmvec._snapshot.stored import Snapshot
-from shmvec._vector import stack as _stack
-from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec._vector.wrapper import layers
+from shmvec._vector import stack
+from shmvec._vector.bridge import source_of
+from shmvec._vector.face import Envs, layers
+from shmvec._vector.members import Members, members_of
+from shmvec._vector.wrapper import BatchWrapper, Wrapper
 
 _SURELY_FITS_BYTES = 1 << 26
 
@@ -49,7 +42,8 @@ class Collector:
     """Collects rollouts for on-policy training. Normalisers stand still during each.
 
     Args:
-        envs: A shmvec vector env, with or without shmvec's wrappers.
+        envs: A shmvec vector env, with or without shmvec's wrappers. In lock-step, Gymnasium's
+            wrappers of actions and of rewards may be among them.
         policy: Called as `policy(obs)`, or with `memory` as `policy(obs, memory)`. It returns the
             actions, or a `Decision`.
         seed: For the first reset alone, and for the policy's noise in the workers.
@@ -64,12 +58,12 @@ class Collector:
 
     def __init__(
         self,
-        envs: VectorEnv[Any, Any, Any],
+        envs: Envs,
         policy: Policy,
         *,
         seed: int | None = None,
         policy_input: str = "obs",
-        memory: Any = None,
+        memory: object = None,
         batch_size: int | None = None,
         in_workers: bool = False,
     ) -> None:
@@ -84,29 +78,21 @@ class Collector:
             raise ValueError("batch_size is for a policy in the caller, so leave in_workers off")
         self.policy = policy
         self._seed = checked_seed(seed)  # until a reset has used it
-        self._envs: Any = envs
-        self._core: Any = cast(Any, envs.unwrapped)
-        has_own_resets = isinstance(envs.unwrapped, ShardedVectorEnv)
-        keeps_endings = has_own_resets and self._core.autoreset_mode.value == "NextStep"
-        self._stack = Stack(envs, bool(in_workers), keeps_endings)
-        if in_workers and (has_own_resets or self._core._pool.options.threaded):
-            what = type(self._core).__name__ if has_own_resets else "threaded envs"
-            raise TypeError(
-                f"in_workers needs single envs that take turns, not {what}. Pass batch_size."
-            )
         self._batch_size, self._in_workers = batch_size and int(batch_size), bool(in_workers)
+        self._envs, self._source = envs, source_of(envs)
+        _require_fit(envs, self._source, batch_size is not None, self._in_workers)
+        self._pool, spec = cast(Members, members_of(envs)).pool, self._source.spec
+        self._stages = [stage.inner for stage in spec.stages]
         self._form = Form(
-            observations=Tree(envs.single_observation_space),
-            actions=Tree(envs.single_action_space),
-            split_actions=ActionSplitter(envs.single_action_space),
-            takes_batch=policy_input == "batch",
-            memory=_memory_form(memory),
-            has_own_resets=has_own_resets,
-            is_padded=bool(envs.metadata.get(HAS_INACTIVE_ROWS)),
+            Tree(envs.single_observation_space),
+            ActionSplitter(envs.single_action_space),
+            policy_input == "batch",
+            any(stage.converts_actions for stage in spec.stages),
+            *_memory_form(memory),
         )
         self._position: Position | None = None
         self._totals: Totals
-        self._row_numbers = b""  # the pool's, as we left them
+        self._row_counts = b""  # the pool's, as we left them
         self._noise = _new_noise(self._seed)
 
     @property
@@ -131,29 +117,30 @@ class Collector:
             return self._collect(self._where_we_left_off(), steps)
         finally:
             if self._position is None:  # after an error, so that later moves are known as others'
-                self._row_numbers = self._core._pool.row_numbers.tobytes()
+                self._row_counts = self._pool.row_counts.tobytes()
 
     def reset(self, seed: int | None = None) -> None:
         """Start a new episode in every env. Only a `seed` makes earlier ones come again."""
         if (seed := checked_seed(seed)) is not None:
             self._seed, self._noise = seed, _new_noise(seed)
-        elif self._seed is None and self._row_numbers and self._have_moved():
+        elif self._seed is None and self._row_counts and self._have_moved():
             # An evaluation leaves the envs' generators at the same place each time.
             self._seed = int(np.random.SeedSequence(self._next_noise()).generate_state(1)[0] >> 1)
         self._position = None
-        self._stack.start_anew()
-        with self._stack.held():
-            obs, batched = self._envs.reset(seed=self._seed)
+        self._start_holding()
+        with self._held():
+            rows = self._source.reset(Resets(self._seed))
         self._seed = None
-        self._stack.take_in(are_starts=True)
-        self._begin_at(obs, batched, self._core._first.copy())
+        for stage in self._stages:
+            stage.learn_held(are_starts=True)
+        self._begin_at(rows)
 
     def snapshot(self, check: bool = True) -> bytes:
         """Return the envs' snapshot, with the memory, the totals and the noise's position."""
         if self._position is None:
             raise ResetNeededError("call collect() or reset() first: there is nothing to save")
         position = self._where_we_left_off()
-        snapshot, blobs = _stack.take(list(layers(self._envs)), None, check), Blobs()
+        snapshot, blobs = stack.take(self._envs, None, check), Blobs()
         own = {
             "obs": position.obs,
             "memory": position.memory,
@@ -163,7 +150,7 @@ class Collector:
             "returns": self._totals.returns,
             "lengths": self._totals.lengths,
             "noise": self._noise,
-            "pending": [names.own_state(each) for each in self._stack.pending],
+            "pending": [state for each in self._stages if (state := each.save_held()) is not None],
         }
         snapshot.collector = saving.dump([Entry(-1, "collector", own)], [], blobs, check=check)
         snapshot.add(blobs)
@@ -177,71 +164,94 @@ class Collector:
             with contextlib.closing(BlobReader(Blobs(snapshot.blobs, snapshot.code))) as reader:
                 own = saving.read(snapshot.collector, [], reader)[1][0].value
             shapes = [
-                [tuple(x.shape[1:]) for x in y]
-                for y in (own["memory"], fresh_memory(self._form, 1))
+                [tuple(x.shape[1:]) for x in y] for y in (own["memory"], self._form.fresh_memory(1))
             ]
             if shapes[0] != shapes[1]:
                 raise SnapshotError(
                     f"the snapshot's memory has the shapes {shapes[0]}, but here are {shapes[1]}"
                 )
-        obs, batched = _stack.restore(list(layers(self._envs)), snapshot, None, None)
-        self._seed = None
+        rows, self._seed = stack.restore(self._envs, snapshot, None, None), None
+        self._start_holding()
         if own is not None:
-            for each, saved in zip(self._stack.pending, own["pending"], strict=True):
-                names.set_own_state(each, saved)
+            holding = [each for each in self._stages if each.save_held() is not None]
+            for stage, saved in zip(holding, own["pending"], strict=True):
+                stage.load_held(saved)
             self._noise, self._totals = own["noise"], Totals(own["returns"], own["lengths"])
             self._stand_at(
                 Position(own["obs"], own["memory"], own["first"], own["rewards"], own["infos"])
             )
             return
-        self._stack.after_restore()
-        self._begin_at(obs, batched, np.zeros(self._envs.num_envs, np.bool_))
-        self._start_what_is_over()
+        position = self._begin_at(rows)
+        if rows.stopped is not None and rows.stopped.any():
+            recorder, ended = Recorder(self._form, position, 1), np.flatnonzero(rows.stopped)
+            with self._held():
+                loops.start_anew(self._source, recorder, 0, ended, rows.stopped)
+            self._stand_at(recorder.end(0))
 
     def _collect(self, start: Position, steps: int) -> Rollout:
-        pool = self._core._pool
-        if (anew := self._stack.normalized_anew()) is not None:
+        source, anew = self._source, None
+        for stage in source.spec.stages:
+            anew = stage.show_again(anew)
+        if anew is not None:
             start.obs = self._form.observations.flatten(anew, "observation")
         if self._in_workers:
-            packed = policies.pack(self._policy)
-            self._position = None  # until it has gone well
-            recorders, obs, end = workers_way.run(
-                pool, self._stack, self._form, start, steps, packed, self._next_noise()
+            tasks = workers_way.tasks_for(
+                self._pool, source, self._form, start, steps, self._policy
             )
-            self._stack.note_rows_of_workers(self._form.observations.unflatten(end.obs), end.infos)
+            self._position = None  # until it has gone well
+            recorders, obs, end = workers_way.run(self._pool, source, tasks, self._next_noise())
         else:
             self._position, recorder = None, Recorder(self._form, start, steps)
-            with self._stack.held():
-                in_caller.CallersLoop(self._envs, recorder, self._policy).run(self._batch_size)
-            pool.note_policy_time(recorder.policy_seconds)
-            recorders, obs, end = [recorder], recorder.obs.stores, recorder.end()
+            self._in_the_caller(recorder)
+            recorders, obs, end = [recorder], recorder.obs.stores, recorder.end(steps)
         rollout = assemble(recorders, obs, self._totals)
-        self._stack.take_in()
+        for stage in self._stages:
+            stage.learn_held(are_starts=False)
         self._stand_at(end)
         return rollout
 
-    def _start_what_is_over(self) -> None:
-        assert self._position is not None
-        if self._form.has_own_resets and self._core.autoreset_mode.value != "Disabled":
-            return
-        recorder = Recorder(self._form, self._position, 1)
-        with self._stack.held():
-            rows, starts = in_caller.reset_what_is_over(self._envs)
-        if len(rows):
-            recorder.note_starts(0, rows, starts)
-        self._stand_at(recorder.end(0))
+    def _in_the_caller(self, recorder: Recorder) -> None:
+        def act(t: Steps, places: Places) -> object:
+            return recorder.note_decision(t, places, recorder.decide(self._policy, t, places))
 
-    def _begin_at(self, obs: Any, batched: dict[str, Any], first: Any) -> None:
-        size = self._envs.num_envs
-        leaves = map(batch_rows.copy_leaf, self._form.observations.flatten(obs, "observation"))
-        each_env = [infos.row_of(batched, row) for row in range(size)]
+        spec = self._source.spec
+        # Only a lock-step can reset some rows of a shard.
+        needs_masks = spec.resets_itself and spec.autoreset is AutoresetMode.DISABLED
+        with self._held():
+            if self._batch_size is None or needs_masks:
+                loops.in_lock_step(self._source, recorder, act)
+            else:
+                loops.by_first_k(self._source, recorder, act, self._batch_size)
+        self._pool.policy_seconds += recorder.policy_seconds
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            for stage in self._stages:
+                held.enter_context(stage.held())
+            yield
+
+    def _start_holding(self) -> None:
+        spec = self._source.spec
+        for stage in self._stages:  # a shard's next-step reset makes an ending a row of a rollout
+            stage.start_holding(spec.resets_itself and spec.autoreset is AutoresetMode.NEXT_STEP)
+
+    def _begin_at(self, rows: Rows) -> Position:
+        size, infos = len(rows.env_ids), rows.public_infos(with_finals=False)
+        obs = copied(tuple(self._form.observations.flatten(rows.obs, "observation")))
+        each_env = [row_of(infos, row) for row in range(size)]
+        for info in each_env:  # a wrapper's restored infos have them
+            for key in ("final_obs", "final_info"):
+                info.pop(key, None)
         self._totals = Totals(np.zeros(size), np.zeros(size, np.int64))
+        memory = self._form.fresh_memory(size)
         self._stand_at(
-            Position([*leaves], fresh_memory(self._form, size), first, np.zeros(size), each_env)
+            position := Position([*obs], memory, rows.first.copy(), np.zeros(size), each_env)
         )
+        return position
 
     def _stand_at(self, position: Position) -> None:
-        self._row_numbers, self._position = self._core._pool.row_numbers.tobytes(), position
+        self._row_counts, self._position = self._pool.row_counts.tobytes(), position
 
     def _next_noise(self) -> tuple[int, int]:
         """It is spent even if the call that takes it fails."""
@@ -249,10 +259,10 @@ class Collector:
         return noise
 
     def _have_moved(self) -> bool:
-        return bool(self._core._pool.row_numbers.tobytes() != self._row_numbers)
+        return bool(self._pool.row_counts.tobytes() != self._row_counts)
 
     def _where_we_left_off(self) -> Position:
-        self._core._require_idle("collect")
+        self._pool.records([])  # it may be closed, or await a `step_wait`
         if self._position is None or self._have_moved():
             raise ResetNeededError(
                 "the envs were stepped, reset or restored since the collector last had them, so it "
@@ -262,9 +272,9 @@ class Collector:
 
     def _require_room(self, steps: int) -> None:
         form, shape = self._form, (steps + 1, self._envs.num_envs)
-        row_bytes = 20 + sum(each.nbytes for each in form.memory[1]) if form.memory else 20
+        row_bytes = 20 + sum(each.nbytes for each in form.fresh)
         blocks = [
-            shared_block.block_bytes(tree, shape) for tree in (form.observations, form.actions)
+            shared_block.block_bytes(tree, shape) for tree in (form.observations, form.split.tree)
         ]
         size = sum(map(sum, blocks)) + math.prod(shape) * row_bytes
         if size > _SURELY_FITS_BYTES and size > (room := memory_ceiling()):
@@ -279,12 +289,40 @@ def _new_noise(seed: int | None) -> tuple[int, int]:
     return secrets.randbits(64) if seed is None else seed, 0
 
 
-def _memory_form(memory: Any) -> tuple[Any, list[Any]] | None:
+def _require_fit(envs: Envs, source: Source, by_first_k: bool, in_workers: bool) -> None:
+    spec, members = source.spec, members_of(envs)
+    if obstacle := spec.first_k_obstacle if by_first_k or in_workers else spec.reset_obstacle:
+        raise TypeError(
+            f"a Collector cannot pass through {obstacle}: it needs a shmvec vector env with only "
+            "shmvec wrappers on top, or in lock-step Gymnasium's wrappers of actions and rewards"
+        )
+    for layer in layers(envs):
+        if isinstance(layer, Wrapper) and not isinstance(layer, BatchWrapper):
+            name = type(layer).__name__
+            raise TypeError(
+                f"a Collector starts episodes and steps itself, so {name} cannot be beneath it"
+            )
+    if in_workers and members is not None and (spec.resets_itself or members.pool.options.threaded):
+        what = type(envs.unwrapped).__name__ if spec.resets_itself else "threaded envs"
+        raise TypeError(
+            f"in_workers needs single envs that take turns, not {what}. Pass batch_size."
+        )
+    if in_workers and spec.worker_obstacle:
+        raise TypeError(
+            f"{spec.worker_obstacle} cannot run in the workers, as it keeps one record for all "
+            "envs, or has a step or a reset of its own. Wrap each env instead, or leave "
+            "in_workers off."
+        )
+
+
+def _memory_form(memory: object) -> tuple[Tree | None, list[Any]]:
+    """Return its tree, and one row of each leaf."""
     if memory is None:
-        return None
+        return None, []
     is_numbers = isinstance(memory, list) and all(np.isscalar(each) for each in memory)
-    outline, leaves = split(np.array(memory) if is_numbers else memory, (tuple, list))
-    rows = [each.detach().clone() if is_tensor(each) else np.array(each) for each in leaves]
+    given = np.array(memory) if is_numbers else memory
+    tree = Tree.of(outline_of(given, sequences=True))
+    rows = [copied(x) if is_tensor(x) else np.array(x) for x in tree.flatten(given, "memory")]
     if not rows or any(getattr(each.dtype, "kind", "f") not in "biufc" for each in rows):
         raise TypeError(f"memory must be an array of numbers, or a tree of such, not {memory!r}")
-    return outline, rows
+    return tree, rows

@@ -9,8 +9,8 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Hashable
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -19,16 +19,15 @@ from shmvec._base.envs import generators
 from shmvec._base.errors import NotPicklableError, from_signal_handler
 from shmvec._base.objects import script
 from shmvec._base.objects.faithful import FaithfulPickler, is_users_class
+from shmvec._base.objects.pickling import Reduction
 from shmvec._base.objects.survey import Survey, codes_in, names_in
 from shmvec._base.trees import is_tensor
-from shmvec._engine.core import Core
-from shmvec._engine.core.streams import Streams
-from shmvec._engine.worker.streams import new_streams
+from shmvec._engine import Crew
 
 _CACHED = type(functools.cache(int))
 
 
-def pack(policy: object) -> bytes:
+def pack(policy: object, what: str) -> bytes:
     """The user's own code goes by value, with the globals that it reads, and libraries' by name."""
     pickler = _PolicyPickler(file := io.BytesIO(), policy)
     try:
@@ -37,7 +36,7 @@ def pack(policy: object) -> bytes:
         if from_signal_handler(error):
             raise
         raise NotPicklableError(
-            f"the policy cannot be sent to the workers: {error}. Give it only what it needs, on "
+            f"{what} cannot be sent to the workers: {error}. Give it only what it needs, on "
             "the CPU, or leave in_workers off and pass batch_size instead."
         ) from error
     finally:
@@ -54,17 +53,18 @@ class _PolicyPickler(FaithfulPickler):
         self._words = functools.cache(lambda: Survey([policy]).words)
         self._generators: dict[int, tuple[int, type, type | None]] = {}
 
-    def persistent_id(self, obj: Any) -> tuple[int, type, type | None] | None:
+    def persistent_id(self, obj: object) -> tuple[int, type, type | None] | None:
         """A generator stays behind, and one of its kind is seeded in each worker."""
         kind = type(obj)
         if kind.__name__ not in ("Generator", "RandomState", "Random") or is_users_class(kind):
             return None
         if obj is generators.PYTHON or obj is generators.NUMPY:
             return None
-        bits = type(obj.bit_generator) if kind is np.random.Generator else None
+        bits = type(obj.bit_generator) if type(obj) is np.random.Generator else None
         return self._generators.setdefault(id(obj), (len(self._generators), kind, bits))
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, given: object) -> Reduction:
+        obj: Any = given
         kind = type(obj)
         if is_tensor(obj) and obj.device.type != "cpu":
             raise TypeError(
@@ -79,12 +79,15 @@ class _PolicyPickler(FaithfulPickler):
             return functools.cache, (obj.__wrapped__,)
         if kind is types.FunctionType or issubclass(kind, type):
             self._register(sys.modules.get(obj.__module__))
-        reduced = super().reducer_override(obj)
-        if reduced is NotImplemented:
-            return reduced
-        if kind is types.FunctionType:
+        reduced: Reduction = super().reducer_override(obj)
+        is_by_value = reduced is not NotImplemented
+        if is_by_value and kind is types.FunctionType:
             _refuse_own_imports(obj)
-        if issubclass(kind, type) and reduced[0].__name__.startswith("_make_skeleton"):
+        if (
+            is_by_value
+            and issubclass(kind, type)
+            and reduced[0].__name__.startswith("_make_skeleton")
+        ):
             # Without its tracking id, or cloudpickle would change a class that the envs use too.
             return reduced[0], (*reduced[1][:-2], None, reduced[1][-1]), *reduced[2:]
         return reduced
@@ -115,45 +118,46 @@ def _itself(value: object) -> object:
     return value
 
 
-class NoisyPolicy:
-    """In a worker: the policy, which has global generators of its own while it runs."""
+class Noise:
+    """In a worker: global generators of its own for a user's code, and new ones for its own."""
 
-    def __init__(self, core: Core, packed: bytes, noise: np.random.SeedSequence) -> None:
-        self._streams, self._noise = _second_stream(cast(Hashable, core)), noise
+    def __init__(self, crew: Crew, stream: int, seeds: np.random.SeedSequence) -> None:
+        self._aside, self._seeds = functools.partial(crew.aside, stream), seeds
         self._made: dict[int, object] = {}
         self._torch_state: Any = None
-        self._policy: Callable[..., Any] = self._load
-        self(packed)
+
+    def load(self, packed: bytes) -> object:
+        """It runs as that code does, as unpickling may draw too."""
+        loaded = self._aside(self._load, packed)
         if "torch" in sys.modules:
-            seed = noise.generate_state(3).item(2)
+            seed = self._seeds.generate_state(3).item(2)
             self._torch_state = sys.modules["torch"].Generator().manual_seed(seed).get_state()
+        return loaded
 
-    def __call__(self, *arguments: object) -> object:
-        of_torch = None if self._torch_state is None else sys.modules["torch"].default_generator
-        envs_state = of_torch and of_torch.get_state()
+    def run(self, function: Callable[..., object], *arguments: object) -> object:
+        if self._torch_state is None:
+            return self._aside(function, *arguments)
+        of_torch = sys.modules["torch"].default_generator
+        envs_state = of_torch.get_state()
         try:
-            self._streams.hand_to(1)
-            if of_torch is not None:
-                of_torch.set_state(self._torch_state)
-            return self._policy(*arguments)
+            of_torch.set_state(self._torch_state)
+            return self._aside(function, *arguments)
         finally:
-            self._streams.hand_to(0)
-            if of_torch is not None:
-                self._torch_state = of_torch.get_state()
-                of_torch.set_state(envs_state)
+            self._torch_state = of_torch.get_state()
+            of_torch.set_state(envs_state)
 
-    def _load(self, packed: bytes) -> None:
-        """It runs as the policy does, as unpickling may draw too."""
+    def _load(self, packed: bytes) -> object:
         unpickler = _PolicyUnpickler(io.BytesIO(packed))
         unpickler.make_generator = self._generator
-        self._policy = unpickler.load()
-        python, numpy = self._noise.generate_state(2).tolist()
+        loaded = unpickler.load()
+        python, numpy = self._seeds.generate_state(2).tolist()
         random.seed(python)
         np.random.mtrand.set_bit_generator(np.random.MT19937(numpy))  # the envs keep theirs
+        return loaded
 
-    def _generator(self, number: int, kind: Any, bits: Any) -> object:
+    def _generator(self, number: int, kind: type[Any], bits: type | None) -> object:
         if number not in self._made:
-            seed = int(self._noise.generate_state(4 + number)[-1])
+            seed = int(self._seeds.generate_state(4 + number)[-1])
             if kind.__module__.startswith("torch"):
                 self._made[number] = kind().manual_seed(seed)
             else:
@@ -166,9 +170,3 @@ class _PolicyUnpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: tuple[object, ...]) -> object:
         return self.make_generator(*reference)
-
-
-@functools.cache
-def _second_stream(core: Core) -> Streams:
-    """Seat 0 is whichever env held the generators last, and seat 1 the policy."""
-    return new_streams(core, 2)

@@ -1,1 +1,1 @@
-"""The book-keeping of `FiniteEpisodes`: datasets, passes over them, and their saved state."""
+"""One episode for each sample of a dataset: `FiniteEpisodes` and `evaluate`."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Mapping, Sequence, Sized
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from shmvec._base.errors import ShmvecError, add_note
 class Shard:
     """The samples whose index leaves `rank` when divided by `world_size`."""
 
-    def __init__(self, dataset: Any, rank: int, world_size: int) -> None:
+    def __init__(self, dataset: object, rank: int, world_size: int) -> None:
         check_count("world_size", world_size, minimum=1)
         check_count("rank", rank, minimum=0)
         if rank >= world_size:
@@ -25,7 +25,7 @@ class Shard:
         if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__getitem__")):
             raise TypeError(f"the dataset must be a sequence or an iterable, not {dataset!r}")
         self.rank, self.world_size = int(rank), int(world_size)
-        self._dataset = dataset
+        self._dataset: Any = dataset
         self._spent = False
         # Having `__getitem__` proves little: torch's IterableDataset has one that only raises.
         self._indexed = isinstance(dataset, Sequence | np.ndarray) or (
@@ -72,8 +72,8 @@ class Shard:
 class _Rows:
     """The rows of a pandas or polars DataFrame, each as a dict."""
 
-    def __init__(self, frame: Any) -> None:
-        self._frame = frame
+    def __init__(self, frame: object) -> None:
+        self._frame: Any = frame
 
     def __len__(self) -> int:
         return len(self._frame)
@@ -84,15 +84,14 @@ class _Rows:
         return self._frame.row(index, named=True)
 
 
-def _by_row(dataset: Any) -> Any:
+def _by_row(dataset: object) -> object:
     """To iterate over a table gives its columns, and over a path its letters."""
     kinds = {(x.__module__.partition(".")[0], x.__name__) for x in type(dataset).__mro__}
     if kinds & {("pandas", "DataFrame"), ("polars", "DataFrame")}:
         return _Rows(dataset)
     if ("pyarrow", "_Tabular") in kinds:
         raise TypeError("the dataset is a table of columns. Pass its to_pylist().")
-    is_text = isinstance(dataset, str)
-    if isinstance(dataset, os.PathLike) or (is_text and _names_a_file(dataset)):
+    if isinstance(dataset, os.PathLike) or (isinstance(dataset, str) and _names_a_file(dataset)):
         raise TypeError(
             f"the dataset must hold the samples, but {dataset!r:.80} is a path. Read the "
             "file first, as with [json.loads(line) for line in open(path)]."
@@ -115,10 +114,10 @@ def _names_a_file(text: str) -> bool:
     return bool(os.path.dirname(text) or os.path.splitext(text)[1]) or os.path.exists(text)
 
 
-def size_of(dataset: Any) -> int | None:
+def size_of(dataset: object) -> int | None:
     """Return a dataset's length, if it tells."""
     try:
-        return len(dataset)
+        return len(cast(Sized, dataset))
     except TypeError:
         return None
 

@@ -11,11 +11,11 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shmvec._base.batch import Batch, Transitions
+from shmvec._base.batch import Transitions
 from shmvec._base.errors import ShmvecError, StepTimeoutError, WorkerDiedError, was_restarted
-from shmvec._base.infos import row_of
-from shmvec._base.leaves import alike, as_numpy, lost_rows
-from shmvec._base.trees import Array
+from shmvec._base.infos import Infos, row_of
+from shmvec._base.leaves import alike, as_numpy
+from shmvec._base.rows import Rows
 
 MAX_RERUNS: Final = 5
 NO_SAMPLE: Final = -1
@@ -118,13 +118,13 @@ class Pass:
             self.running[env_id], self._returns[env_id], self._lengths[env_id] = True, 0.0, -1
             self._blames_at_start[env_id] = self._blames
 
-    def account(self, batch: Batch, own_rewards: Array) -> list[int]:
+    def account(self, batch: Rows) -> list[int]:
         """Add a batch to its episodes, truncate them at `max_steps`, and return those ended."""
         ids, terminated = batch.env_ids, as_numpy(batch.terminated)
-        self._returns, rewards = alike(self._returns, 1, own_rewards)
+        self._returns, rewards = alike(self._returns, 1, batch.paid())
         self._returns[ids] += rewards
         self._lengths[ids] += 1  # from -1, as the first row is no step
-        lost, truncated = lost_rows(batch), as_numpy(batch.truncated)
+        lost, truncated = batch.lost(), as_numpy(batch.truncated)
         if self._max_steps is not None:
             cut = ((self._lengths[ids] >= self._max_steps) & ~terminated & ~truncated).nonzero()[0]
             batch.truncated[cut] = truncated[cut] = True
@@ -141,10 +141,10 @@ class Pass:
             self.hand_out(ended)
         return ended
 
-    def blame(self, error: Any) -> None:
+    def blame(self, error: Exception) -> None:
         """Take note of an env's error. The rows that report its lost episodes must follow."""
         self._blames += 1
-        env_ids = [env_id for env_id in error.env_ids if self.running[env_id]]
+        env_ids = [env_id for env_id in vars(error)["env_ids"] if self.running[env_id]]
         if len(env_ids) > 1 and isinstance(error, WorkerDiedError | StepTimeoutError):
             self._suspected.update(env_ids)
             self._suspects_at_once = min(self._suspects_at_once, len(env_ids) // 2)
@@ -196,8 +196,7 @@ class Pass:
     def _give_up(self, env_id: int) -> None:
         text = (
             f"the episode of sample {self.index[env_id]} was lost to a fault {MAX_RERUNS + 1} "
-            "times. The `shmvec` logger has each cause, unless the env itself sets "
-            "info['restarted']."
+            "times. The `shmvec` logger has each cause."
         )
         if self._records_failures:
             self._end(env_id, False, False, {}, f"ShmvecError: {text}")
@@ -207,7 +206,7 @@ class Pass:
             )
 
     def _end(
-        self, env_id: int, terminated: bool, truncated: bool, info: Any, error: str | None = None
+        self, env_id: int, terminated: bool, truncated: bool, info: Infos, error: str | None = None
     ) -> None:
         index, repeat = key = self._vacate(env_id).key
         self._losses.pop(key, None)

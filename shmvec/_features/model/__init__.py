@@ -1,1 +1,1 @@
-"""What `ModelRollout` needs of a model and of the real envs."""
+"""`ModelRollout`: step a learned model in place of the real envs."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +12,9 @@ from gymnasium import spaces
 from shmvec._base import leaves as batch_rows
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import FIXED_SPACES, Array, Tree, checked, name_path, walk
+
+Model: TypeAlias = Callable[[Any, Any], object]
+Clip: TypeAlias = bool | float | tuple[Any, Any] | None
 
 
 class Prediction(NamedTuple):
@@ -23,7 +26,9 @@ class Prediction(NamedTuple):
 
 
 class Dynamics:
-    def __init__(self, observation_space: Any, action_space: Any, one_hot: bool, clip: Any) -> None:
+    def __init__(
+        self, observation_space: object, action_space: object, one_hot: bool, clip: Clip
+    ) -> None:
         for what, space in (("observation", observation_space), ("action", action_space)):
             if not all(isinstance(leaf, FIXED_SPACES) for _, leaf in walk(space)):
                 raise ValueError(f"a model needs an {what} space of fixed shape, not {space}")
@@ -31,15 +36,19 @@ class Dynamics:
             raise ValueError(f"one_hot needs a Discrete action space, not {action_space}")
         self.tree = Tree(observation_space)
         self.action_tree = Tree(action_space)
-        self._one_hot = action_space if one_hot else None
+        self._one_hot = cast(spaces.Discrete, action_space) if one_hot else None
         self._bounds = [_bounds(leaf, clip) for _, leaf in walk(observation_space)]
         self._tuple_depth = _tuple_depth(self.tree.unflatten([None] * len(self.tree.leaves)))
 
     def predict(
-        self, model: Any, rng: np.random.Generator, leaves: list[Array], actions: Any
+        self,
+        model: Model | Sequence[Model],
+        rng: np.random.Generator,
+        leaves: list[Array],
+        actions: object,
     ) -> Prediction:
         size = len(leaves[0])
-        inputs = actions if self._one_hot is None else self._encode(actions)
+        inputs = actions if self._one_hot is None else self._encode(cast(Array, actions))
         members = None
         if isinstance(model, list):
             members = rng.integers(len(model), size=size)
@@ -48,7 +57,9 @@ class Dynamics:
             # Copies, as a model may well add its prediction to its input in place.
             own = [leaf.copy() for leaf in self.action_tree.flatten(inputs, "actions")]
             outputs = self._ask(
-                model, [each.copy() for each in leaves], self.action_tree.unflatten(own)
+                cast(Model, model),
+                [each.copy() for each in leaves],
+                self.action_tree.unflatten(own),
             )
         predicted, extras = outputs[: len(leaves)], [*outputs[len(leaves) :], None, None]
         broken = None
@@ -68,10 +79,14 @@ class Dynamics:
             predicted[index] = values
         return Prediction(predicted, extras[0], extras[1], broken, members)
 
-    def _ask(self, model: Callable[..., Any], leaves: list[Array], actions: Any) -> list[Array]:
+    def _ask(self, model: Model, leaves: list[Array], actions: object) -> list[Array]:
         """Return the predicted leaves, then the rewards and terminations if the model gave them."""
         size, output = len(leaves[0]), model(self.tree.unflatten(leaves), actions)
-        obs, *extras = output if _tuple_depth(output) > self._tuple_depth else (output,)
+        obs, *extras = (
+            cast(tuple[object, ...], output)
+            if _tuple_depth(output) > self._tuple_depth
+            else (output,)
+        )
         if len(extras) > 2:
             raise BadValueError(
                 "the model must return next_obs, then at most rewards and terminated"
@@ -90,7 +105,7 @@ class Dynamics:
         ]
 
     def _ask_ensemble(
-        self, models: list[Any], members: Array, leaves: list[Array], actions: Any
+        self, models: Sequence[Model], members: Array, leaves: list[Array], actions: object
     ) -> list[Array]:
         places = [np.flatnonzero(members == member) for member in range(len(models))]
         answers = [
@@ -119,7 +134,7 @@ class Dynamics:
         return encoded.astype(np.float32)
 
 
-def column(values: Any, size: int, what: str) -> Array:
+def column(values: object, size: int, what: str) -> Array:
     """Return one float64 for each row."""
     array = np.asarray(values)
     if array.shape not in ((size,), (size, 1)) or array.dtype.kind not in "biuf":
@@ -135,7 +150,7 @@ def add_non_finite(broken: Array | None, values: Array) -> Array | None:
     return rows if broken is None else broken | rows
 
 
-def _bounds(space: Any, clip: Any) -> tuple[Any, Any] | None:
+def _bounds(space: object, clip: Clip) -> tuple[Any, Any] | None:
     if clip is None or clip is False or not isinstance(space, spaces.Box):
         return None
     if clip is True:
@@ -147,6 +162,6 @@ def _bounds(space: Any, clip: Any) -> tuple[Any, Any] | None:
     raise ValueError(f"clip must be True, a positive number or (low, high), not {clip!r}")
 
 
-def _tuple_depth(value: Any) -> int:
+def _tuple_depth(value: object) -> int:
     """Tell `(next_obs, rewards)` from an observation that is itself a tuple."""
     return 1 + _tuple_depth(value[0]) if isinstance(value, tuple) and value else 0

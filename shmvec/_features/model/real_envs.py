@@ -3,89 +3,98 @@
 from __future__ import annotations
 
 import copy
-import functools
-from typing import Any
+import gc
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from shmvec._base import leaves as batch_rows
+from shmvec._base import leaves
 from shmvec._base.envs.layers import wrapped_by
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Array, Tree
-from shmvec._vector.env import AsyncVectorEnv, run_in_envs
+from shmvec._engine import Call
+from shmvec._vector.face import Envs
+from shmvec._vector.members import members_of
 
 _LIMIT = "_max_episode_steps"
+_ERRAND = "shmvec_errand"
+_holders: dict[int, object] = {}  # in one of Gymnasium's workers, its env by its process
 
 
 class RealEnvs:
-    """Row i belongs to real env i modulo their number. shmvec's envs answer in their workers."""
+    """Row i belongs to real env i modulo their number. Each env answers where it lives."""
 
-    def __init__(self, envs: Any) -> None:
-        self._core = core = envs.unwrapped
-        self._run = (
-            functools.partial(run_in_envs, core) if isinstance(core, AsyncVectorEnv) else None
-        )
-        self._local: list[Any] = list(getattr(core, "envs", ()))
-        self._copies: list[Any] = []
+    def __init__(self, envs: Envs) -> None:
+        self._core: Any = envs.unwrapped
+        self._members = members_of(envs)
         self._trees = (Tree(envs.single_observation_space), Tree(envs.single_action_space))
-        self.count: int = core.num_envs
-        self.were_reset = False
+        self.count: int = self._core.num_envs
 
     def time_limits(self) -> Array:
-        if self._run is not None:
-            limits = self._run(_time_limit, range(self.count), [()] * self.count, "time limit")
-        else:
-            limits = self._core.call(_LIMIT) if self._all_have(_LIMIT) else [None] * self.count
+        limits = self._run(_time_limit, dict.fromkeys(range(self.count), ()), "time limit")
         whole = getattr(self._core, "max_episode_steps", None)  # a natively vectorised env's
-        return np.array([limit or whole or np.inf for limit in limits], np.float64)
+        return np.array([x or whole or np.inf for x in limits or [None] * self.count], np.float64)
 
     def offer(self, name: str) -> bool:
         """Return whether every env has a method of this name."""
-        if self._run is not None:
-            return all(self._run(_has, range(self.count), [(name,)] * self.count, name))
-        if not self._all_have(name):
-            return False
-        if not self._local:
-            # Gymnasium's workers can run no function of ours, and die of a call that fails.
-            self._local = self._copies = [make() for make in getattr(self._core, "env_fns", ())]
-        return bool(self._local) and all(_has(env, name) for env in self._local)
+        return all(self._run(_has, dict.fromkeys(range(self.count), (name,)), name) or [False])
 
-    def close(self) -> None:
-        while self._copies:
-            self._copies.pop().close()
-
-    def apply(self, name: str, rows: Array, *batches: Any) -> Array:
+    def apply(self, name: str, rows: Array, *batches: object) -> Array:
         """Return each row's `env.name(...)`, for (next_obs) or (obs, actions, next_obs)."""
         obs_tree, action_tree = self._trees
         trees = [obs_tree] if len(batches) == 1 else [obs_tree, action_tree, obs_tree]
-        owners = rows % self.count
-        ids = np.unique(owners).tolist()
-        places = [np.flatnonzero(owners == env_id) for env_id in ids]
-        arguments = [
-            (
-                name,
-                len(at),
-                trees,
-                [batch_rows.take_obs(*pair, at) for pair in zip(trees, batches, strict=True)],
-            )
-            for at in places
-        ]
-        if self._run is not None:
-            answers = self._run(_apply, ids, arguments, f"{name}()")
-        else:
-            envs = [self._local[env_id] for env_id in ids]
-            answers = [_apply(env, *own) for env, own in zip(envs, arguments, strict=True)]
+        owners, pairs = rows % self.count, list(zip(trees, batches, strict=True))
+        places = {x: np.flatnonzero(owners == x) for x in np.unique(owners).tolist()}
+        asked = {
+            env_id: (name, len(at), trees, [leaves.take_obs(*pair, at) for pair in pairs])
+            for env_id, at in places.items()
+        }
         values = np.empty(len(rows))
-        for at, answer in zip(places, answers, strict=True):
+        for at, answer in zip(places.values(), self._run(_apply, asked, f"{name}()"), strict=True):
             values[at] = answer
         return values
 
-    def _all_have(self, name: str) -> bool:
-        return hasattr(self._core, "call") and all(self._core.call("has_wrapper_attr", name))
+    def _run(
+        self, function: Callable[..., object], asked: Mapping[int, tuple[object, ...]], label: str
+    ) -> list[Any]:
+        """Return `function(env, *arguments)` of some envs, or nothing if there are none."""
+        core = self._core
+        if self._members is not None:
+            return self._members.run(Call(function, list(asked), list(asked.values()), label))
+        if not isinstance(core, gymnasium.vector.AsyncVectorEnv):
+            return [
+                function(core.envs[x], *own) for x, own in asked.items() if hasattr(core, "envs")
+            ]
+        core.call("__setattr__", _ERRAND, None)  # so that it goes to the outermost wrapper
+        core.set_attr(
+            _ERRAND, [x in asked and _Errand(function, asked[x]) for x in range(self.count)]
+        )
+        answers = core.call(_ERRAND)
+        for error in filter(None, (answers[x][1] for x in asked)):
+            raise error
+        return [answers[x][0] for x in asked]
 
 
-def _time_limit(env: Any) -> Any:
+class _Errand(NamedTuple):
+    """Gymnasium's workers call only an env's attributes, and die if one fails. This becomes one."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+    def __call__(self) -> tuple[object, Exception | None]:
+        if os.getpid() not in _holders:
+            envs = (x for x in gc.get_objects() if issubclass(type(x), gymnasium.Env))
+            _holders[os.getpid()] = next(x for x in envs if vars(x).get(_ERRAND) is self)
+        try:
+            return self.function(_holders[os.getpid()], *self.arguments), None
+        except Exception as error:
+            return None, error
+
+
+def _time_limit(env: object) -> int | None:
     limits = []
     while env is not None:
         limits.append(vars(env).get(_LIMIT))
@@ -93,36 +102,33 @@ def _time_limit(env: Any) -> Any:
     return min(filter(None, limits), default=None)
 
 
-def _find(env: Any, name: str) -> Any:
+def _find(env: object, name: str) -> Callable[..., object] | None:
     while env is not None:
         # A RewardWrapper's `reward` is another thing: it transforms one.
         if not (name == "reward" and isinstance(env, gymnasium.RewardWrapper)):
-            method = getattr(env, name, None)
+            method: Callable[..., object] | None = getattr(env, name, None)
             if callable(method):
                 return method
         env = wrapped_by(env)
     return None
 
 
-def _has(env: Any, name: str) -> bool:
+def _has(env: object, name: str) -> bool:
     return _find(env, name) is not None
 
 
-def _apply(env: Any, name: str, count: int, trees: list[Tree], batches: list[Any]) -> Array:
+def _apply(env: object, name: str, count: int, trees: list[Tree], batches: list[object]) -> Array:
     """Call a method row by row, or with the whole batch if it takes only batches.
 
     In that order: a method for batches fails on a single row, but a method for single rows may
     return nonsense of the right length for a batch.
     """
-    method, everyone = _find(env, name), np.arange(count)
-    columns = [
-        batch_rows.single_observations(tree, batch, everyone, count)
-        for tree, batch in zip(trees, batches, strict=True)
-    ]
+    method = _find(env, name)
+    assert method is not None
     try:
-        return np.array(
-            [np.asarray(method(*row), float).item() for row in zip(*columns, strict=True)]
-        )
+        columns = [leaves.one_by_one(*pair, count) for pair in zip(trees, batches, strict=True)]
+        rows = zip(*columns, strict=True)
+        return np.array([np.asarray(method(*row), float).item() for row in rows])
     except (IndexError, ValueError, TypeError, AssertionError) as error:
         values = np.asarray(method(*copy.deepcopy(batches)), float)
         if values.shape not in ((count,), (count, 1)):

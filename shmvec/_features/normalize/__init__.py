@@ -1,1 +1,1 @@
-"""The running statistics behind the normalisers."""
+"""Normalise observations and rewards by their running statistics."""

@@ -27,9 +27,10 @@ class Moments:
         self.squares: Any = np.zeros(shape)
 
     @property
-    def var(self) -> Any:
+    def var(self) -> Array:
         """The population variance, or 1 before any data."""
-        return self.squares / float(self.count) if self.count else np.ones_like(self.squares)
+        var: Array = self.squares / float(self.count) if self.count else np.ones_like(self.squares)
+        return var
 
     def update(self, rows: Array) -> None:
         if not len(rows):
@@ -78,12 +79,12 @@ def _ones(length: int) -> Array:
     return np.ones(length)
 
 
-def _column_sums(rows: Array) -> Any:
+def _column_sums(rows: Array) -> Array:
     # A product is several times faster on a small array. On a large one it would wake BLAS's
     # threads, which then take cores from the workers.
-    if rows.ndim <= 2 and rows.size <= _SMALL:
-        return _ones(len(rows)).dot(rows)
-    return np.add.reduce(rows)
+    is_small = rows.ndim <= 2 and rows.size <= _SMALL
+    sums: Array = _ones(len(rows)).dot(rows) if is_small else np.add.reduce(rows)
+    return sums
 
 
 def require_finite(rows: Array, env_ids: Sequence[int] | Array, what: str, path: Path = ()) -> None:

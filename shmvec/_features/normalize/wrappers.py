@@ -3,43 +3,41 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._base.batch import Batch
 from shmvec._base.errors import is_number
-from shmvec._base.leaves import alike, as_numpy, final_rows, lost_rows
-from shmvec._base.trees import FIXED_SPACES, Array, Path, name_path, walk
-from shmvec._features.normalize import statistics as _statistics
-from shmvec._features.normalize.moments import require_finite
-from shmvec._features.normalize.pending import Pending
+from shmvec._base.trees import FIXED_SPACES, Path, name_path, walk
+from shmvec._features.normalize.stages import ScaleObservations, ScaleRewards
 from shmvec._features.normalize.statistics import FilePath, Statistics
-from shmvec._vector.wrapper import BatchWrapper
+from shmvec._vector.face import Envs
+from shmvec._vector.wrapper import BatchWrapper, use_stage
 
 
 class Normalizer(BatchWrapper):
     statistics: Statistics
     frozen = False
-    _pending: Pending | None = None  # while a collector holds the statistics still
 
     def save(self, path: FilePath) -> None:
         """Write the statistics to an `.npz` file."""
         self.statistics.save(path)
 
     def load(self, path: FilePath) -> None:
-        """Replace the statistics with saved ones. The wrapper's own settings stay."""
-        _statistics.adopt(self.statistics, Statistics.load(path), str(path))
-
-    def _after_load(self, before: dict[str, Any], *others: Any) -> tuple[Any, dict[str, Any]]:
-        """Others may hold the statistics, so the object stays."""
-        before["statistics"].__dict__ = vars(self.statistics)
-        self.statistics = before["statistics"]
-        return super()._after_load(before, *others)
+        """Replace the statistics with saved ones, and take over their `clip` and `epsilon`."""
+        own, saved = self.statistics.__shmvec__, Statistics.load(path).__shmvec__
+        if own.kind == saved.kind == "reward":  # it may not have seen its objectives yet
+            own.moments_of((), saved.moments[()].mean.shape)
+        own.require_alike(saved, str(path))
+        self.statistics.__shmvec__ = saved
+        if saved.kind == "observation" and saved.clip != own.clip:
+            self.single_observation_space = _bounded(
+                self.env.single_observation_space, self.statistics
+            )
+            self.observation_space = batch_space(self.single_observation_space, self.num_envs)
 
 
 class NormalizeObservation(Normalizer):
@@ -59,68 +57,24 @@ class NormalizeObservation(Normalizer):
 
     def __init__(
         self,
-        envs: VectorEnv[Any, Any, Any],
+        envs: Envs,
         *,
-        keys: Iterable[Any] | None = None,
+        keys: Iterable[Hashable] | None = None,
         clip: float | None = 10.0,
         epsilon: float = 1e-8,
     ) -> None:
         super().__init__(envs)
-        shapes = chosen_shapes(envs.single_observation_space, keys)
-        self.statistics = Statistics("observation", shapes, clip, epsilon)
-        bound = np.float32(np.inf if clip is None else clip)
-        boxes = {path: spaces.Box(-bound, bound, shape) for path, shape in shapes.items()}
-        self.single_observation_space = _with_leaves(envs.single_observation_space, boxes, ())
-        self._resize(envs.num_envs)
+        beneath = envs.single_observation_space
+        self.statistics = Statistics("observation", _chosen_shapes(beneath, keys), clip, epsilon)
+        self.single_observation_space = _bounded(beneath, self.statistics)
+        use_stage(self, ScaleObservations(self, beneath))
 
-    def normalize(self, obs: Any) -> Any:
+    def normalize(self, obs: object) -> Any:  # noqa: ANN401 - as the space is
         """Normalise one observation or a batch, without changing the statistics."""
         return self.statistics.normalize(obs)
 
-    def _resize(self, size: int) -> None:
-        self.observation_space = batch_space(self.single_observation_space, size)
 
-    def process_batch(self, batch: Batch) -> Batch:
-        statistics, infos, ids = self.statistics, batch.infos, batch.env_ids
-        real = self._real_rows(batch)
-        counted: Array | bool = True if real is None else real
-        lost, final = lost_rows(batch), final_rows(batch)
-        if lost is not None:  # such a row repeats an observation, unless a reset came with it
-            counted = counted & ~(lost if final is None else lost & ~final)
-        ended = () if final is None else final.nonzero()[0]
-        for row in ended:
-            _statistics.check_final(statistics, infos["final_obs"][row], ids.item(row))
-        is_still = self.frozen or self._pending is not None
-        obs = _statistics.observe(statistics, batch.obs, ids, False if is_still else counted)
-        if statistics._only_starts and not is_still:
-            statistics._only_starts = not self._stepped_rows(batch).any()
-        if self._pending is not None:
-            self._put_off(self._pending, batch, counted, final)
-        if len(ended):
-            finals = np.empty(len(ids), object)
-            for row in ended:
-                finals[row] = statistics.normalize(infos["final_obs"][row])
-            infos["final_obs"], infos["_final_obs"] = finals, final
-        flags = batch.terminated, batch.truncated, batch.first
-        return Batch(ids, obs, batch.rewards, *flags, infos)
-
-    def _put_off(
-        self, pending: Pending, batch: Batch, counted: Array | bool, final: Array | None
-    ) -> None:
-        pending.note_raw(self._inner_tree, batch.env_ids, batch.obs)
-        if not self.frozen:
-            goes_on = ~as_numpy(batch.terminated | batch.truncated) | pending.counts_endings
-            rows = counted & (goes_on if final is None else goes_on | final)
-            pending.add(
-                batch.env_ids[rows], _statistics.chosen_leaves(self.statistics, batch.obs, rows)
-            )
-
-    def _after_load(self, before: dict[str, Any], *others: Any) -> tuple[Any, dict[str, Any]]:
-        self._restored_obs = others[1][0]  # for a collector to normalise anew
-        return super()._after_load(before, *others)
-
-
-class NormalizeReward(Normalizer, changes=()):
+class NormalizeReward(Normalizer):
     """Scales rewards so that each episode's running discounted return has unit variance.
 
     Until that return has varied, rewards pass as they are.
@@ -138,7 +92,7 @@ class NormalizeReward(Normalizer, changes=()):
 
     def __init__(
         self,
-        envs: VectorEnv[Any, Any, Any],
+        envs: Envs,
         *,
         gamma: float = 0.99,
         clip: float | None = 10.0,
@@ -147,35 +101,11 @@ class NormalizeReward(Normalizer, changes=()):
         if not (is_number(gamma) and 0 <= gamma <= 1):
             raise ValueError(f"gamma must be between 0 and 1, not {gamma!r}")
         super().__init__(envs)
-        self._gamma = gamma
         self.statistics = Statistics("reward", {(): ()}, clip, epsilon)
-
-    def _resize(self, size: int) -> None:
-        self._returns = np.zeros(size)
-
-    def _lose(self, env_ids: Array) -> None:
-        self._returns[env_ids] = 0.0  # the episode may have ended unseen
-
-    def process_batch(self, batch: Batch) -> Batch:
-        ids, rewards, real = batch.env_ids, as_numpy(batch.rewards), self._real_rows(batch)
-        require_finite(rewards, ids, "reward")
-        self._returns, wide = alike(self._returns, 1, rewards)
-        returns, stepped = self._returns[ids] * self._gamma + wide, self._stepped_rows(batch)
-        counted = None if self.frozen else returns[stepped]
-        if counted is not None and self._pending is not None:
-            if len(counted):
-                self._pending.add(ids[stepped], {(): counted})
-            counted = None
-        scaled = _statistics.scale_rewards(self.statistics, wide, counted)
-        if real is not None:
-            returns[~real] = self._returns[ids[~real]]
-        returns[as_numpy(batch.terminated | batch.truncated) | batch.first] = 0.0
-        self._returns[ids] = returns
-        flags = batch.terminated, batch.truncated, batch.first
-        return Batch(ids, batch.obs, scaled, *flags, batch.infos)
+        use_stage(self, ScaleRewards(self, gamma))
 
 
-def chosen_shapes(space: Any, keys: Iterable[Any] | None) -> dict[Path, tuple[int, ...]]:
+def _chosen_shapes(space: object, keys: Iterable[Hashable] | None) -> dict[Path, tuple[int, ...]]:
     """Return the path and shape of each leaf to normalise."""
     leaves = dict(walk(space))
     if keys is None:
@@ -201,11 +131,16 @@ def chosen_shapes(space: Any, keys: Iterable[Any] | None) -> dict[Path, tuple[in
     return {path: tuple(leaf.shape) for path, leaf in leaves.items() if path in chosen}
 
 
-def _with_leaves(space: Any, leaves: dict[Path, Any], path: Path) -> Any:
+def _bounded(
+    space: spaces.Space[Any], statistics: Statistics, path: Path = ()
+) -> spaces.Space[Any]:
+    """Return the space of the normalised observations."""
     if isinstance(space, spaces.Dict):
-        items = space.spaces.items()
-        return spaces.Dict([(key, _with_leaves(each, leaves, (*path, key))) for key, each in items])
+        return spaces.Dict(
+            [(key, _bounded(x, statistics, (*path, key))) for key, x in space.items()]
+        )
     if isinstance(space, spaces.Tuple):
-        children = enumerate(space.spaces)
-        return spaces.Tuple([_with_leaves(each, leaves, (*path, at)) for at, each in children])
-    return leaves[path] if path in leaves else copy.deepcopy(space)
+        return spaces.Tuple([_bounded(x, statistics, (*path, at)) for at, x in enumerate(space)])
+    bound = np.float32(statistics.__shmvec__.clip)
+    is_chosen = path in statistics.__shmvec__.moments
+    return spaces.Box(-bound, bound, space.shape) if is_chosen else copy.deepcopy(space)

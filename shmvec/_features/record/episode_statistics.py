@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import time
+import types
+import weakref
 from collections import deque
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 
-from shmvec._base.batch import Batch
-from shmvec._base.leaves import alike, as_numpy
+from shmvec._base.leaves import alike, with_rewards
+from shmvec._base.rows import Rows
+from shmvec._base.stage import Plain, Stage
 from shmvec._base.trees import Array
-from shmvec._vector.wrapper import BatchWrapper, layers, own_rewards_of
+from shmvec._vector.face import Envs, layers
+from shmvec._vector.wrapper import BatchWrapper, use_stage
 
 _KEPT_EPISODES = 100
+_QUEUES = {"r": "return_queue", "l": "length_queue", "t": "time_queue"}
 
 
-class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
+class RecordEpisodeStatistics(BatchWrapper):
     """Adds `infos["episode"]`, with "r", "l" and "t", to each row that ends an episode.
 
     Returns are of the envs' own rewards, whatever vector wrappers lie between. An episode is left
@@ -28,43 +33,43 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
         episode_count: How many such episodes there have been.
     """
 
-    def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, envs: Envs) -> None:
         if any(type(layer).__name__ == "RecordEpisodeStatistics" for layer in layers(envs)):
             raise ValueError("these envs already have a RecordEpisodeStatistics wrapper")
         super().__init__(envs)
-        self._tracker.rewards_beneath = own_rewards_of(envs)
+        if (name := self.__shmvec__.own.spec.reward_obstacle) is not None:
+            raise TypeError(
+                f"returns are of the envs' own rewards, which {name} may change. Put "
+                "RecordEpisodeStatistics beneath it."
+            )
         self.episode_count = 0
         self.return_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
         self.length_queue: deque[int] = deque(maxlen=_KEPT_EPISODES)
         self.time_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
+        use_stage(self, _Totals(self))
 
-    def _resize(self, size: int) -> None:
+
+class _Totals(Stage):
+    changes, ending_keys = ("infos",), ("episode",)
+
+    def __init__(self, wrapper: RecordEpisodeStatistics) -> None:
+        self.public: Any = weakref.proxy(wrapper)  # for the count and the queues
+
+    def resize(self, size: int) -> None:
         self._complete = np.ones(size, np.bool_)  # whether every step so far has passed here
-        self._returns = np.zeros(size)
-        self._lengths = np.zeros(size, np.int64)
+        self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._started = np.full(size, time.perf_counter())
 
-    def _lose(self, env_ids: Array) -> None:
+    def on_gap(self, env_ids: Array) -> None:
         self._complete[env_ids] = False
 
-    def _after_load(
-        self, before: dict[str, Any], seconds: float, *others: Any
-    ) -> tuple[Any, dict[str, Any]]:
-        self._started += seconds
-        return super()._after_load(before, seconds, *others)
-
-    def process_batch(self, batch: Batch) -> Batch:
-        own = self._tracker.rewards_beneath
-        return self._record(batch, as_numpy(batch.rewards) if own is None else own.of(batch))
-
-    def _record(self, batch: Batch, own_rewards: Array) -> Batch:
-        ids, now = batch.env_ids, time.perf_counter()
-        stepped, over = self._stepped_rows(batch), as_numpy(batch.terminated | batch.truncated)
-        self._returns, rewards = alike(self._returns, 1, own_rewards)
+    def on_rows(self, rows: Rows) -> Rows:
+        ids, now, stepped, over = rows.env_ids, time.perf_counter(), rows.stepped(), rows.ended()
+        self._returns, rewards = alike(self._returns, 1, rows.paid())
         self._returns[ids] += rewards
         self._lengths[ids] += stepped
         if over.any() and (ended := over & self._complete[ids]).any():
-            if "episode" in batch.infos:
+            if "episode" in rows.infos:
                 raise ValueError(
                     "infos['episode'] is taken: the envs record their own episode statistics"
                 )
@@ -73,16 +78,44 @@ class RecordEpisodeStatistics(BatchWrapper, changes=("infos",)):
                 "l": self._lengths[ids],
                 "t": now - self._started[ids],
             }
-            batch.infos["episode"] = {
-                key: np.where(ended, each.T, 0).T for key, each in totals.items()
-            }
-            batch.infos["_episode"] = ended
-            whole = ended & stepped
-            self.episode_count += int(whole.sum())
-            self.return_queue.extend(totals["r"][whole].tolist())
-            self.length_queue.extend(totals["l"][whole].tolist())
-            self.time_queue.extend(totals["t"][whole].tolist())
-        anew = ids[over | batch.first]
+            rows.infos["episode"] = {key: np.where(ended, x.T, 0).T for key, x in totals.items()}
+            rows.infos["_episode"], whole = ended, ended & stepped
+            self.public.episode_count += int(whole.sum())
+            for key, name in _QUEUES.items():
+                getattr(self.public, name).extend(totals[key][whole].tolist())
+        anew = ids[over | rows.first]
         self._complete[anew] = True
         self._returns[anew], self._lengths[anew], self._started[anew] = 0.0, 0, now
-        return batch
+        return rows
+
+    def save_state(self) -> Plain:
+        """Another process may have another clock, so times are kept as ages."""
+        totals = {"complete": self._complete, "returns": self._returns, "lengths": self._lengths}
+        return totals | {"ages": time.perf_counter() - self._started}
+
+    def load_state(self, state: Plain) -> None:
+        self._complete, self._returns = state["complete"], state["returns"]
+        self._lengths, self._started = state["lengths"], time.perf_counter() - state["ages"]
+
+    def __getstate__(self) -> Plain:
+        return self.save_state() | {"public": self.public}
+
+    def __setstate__(self, state: Plain) -> None:
+        self.public = state["public"]
+        self.load_state(state)
+
+    def share(self, group: range) -> Stage:
+        own = copy.copy(self)
+        own.public = types.SimpleNamespace(episode_count=0, **{x: [] for x in _QUEUES.values()})
+        return own
+
+    def report(self, group: range) -> Plain:
+        state = {name: x[group.start : group.stop] for name, x in self.save_state().items()}
+        return {"state": state, "public": vars(self.public)}
+
+    def take_back(self, report: Plain, group: range) -> None:
+        rows, own = slice(group.start, group.stop), report["state"]
+        self.load_state({x: with_rewards(y, 1, rows, own[x]) for x, y in self.save_state().items()})
+        self.public.episode_count += report["public"]["episode_count"]
+        for name in _QUEUES.values():
+            getattr(self.public, name).extend(report["public"][name])

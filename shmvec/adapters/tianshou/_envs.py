@@ -8,19 +8,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
 from shmvec._base.arguments import as_env_ids, seeds_for
 from shmvec._base.checks import check_env_ids
 from shmvec._base.errors import NotInFlightError, ShmvecError
+from shmvec._base.rows import Rows
+from shmvec._base.source import Resets
 from shmvec._base.trees import Array
-from shmvec._engine.pool.options import PoolOptions, Threaded
-from shmvec._engine.pool.pool import Pool, as_they_are
-from shmvec._engine.pool.reader import Rows
-from shmvec._engine.pool.stats import Stats
-from shmvec._engine.transport.ray_options import RayBackend
-from shmvec._engine.wire import messages
+from shmvec._engine import (
+    Call,
+    Description,
+    Form,
+    Pool,
+    PoolOptions,
+    RayBackend,
+    Stats,
+    Threaded,
+    closed_on_error,
+)
 from shmvec.adapters import _in_worker
 
 Step = tuple[Array, Array, Array, Array, Array]
@@ -104,10 +112,9 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             PoolOptions(
                 num_workers, backend, on_error, step_timeout, method, None, threaded, self_contained
             ),
+            _form,
         )
-        with pool.closed_on_error():
-            first = pool.descriptions[0]
-            pool.attach(first.observation_space, first.action_space, "Disabled", checked=False)
+        with closed_on_error(pool):
             workers = (
                 _Worker(self, at, env.action_space) for at, env in enumerate(pool.descriptions)
             )
@@ -123,13 +130,13 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
     def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Array, Array]:
         pool, ids = self._pool, self._idle_ids(env_id)
         if ids == self._everyone:
-            rows = pool.reset_all([kwargs] * len(ids))
+            rows = pool.reset(Resets(each=[kwargs] * len(ids)))
         else:
-            pool.send_resets(ids, [kwargs] * len(ids))
-            rows = pool.recv_envs(ids)
+            pool.send_reset(Resets(each=[kwargs] * len(ids)), ids)
+            rows = pool.take(ids, None)
         if isinstance(rows.obs, list) and any(isinstance(each, tuple) for each in rows.obs):
             raise TypeError("Tianshou takes no tuple observations: use an array or a dict")
-        return stacked(rows.obs), objects(rows.env_infos())
+        return stacked(rows.obs), objects(rows.as_unbatched().infos)
 
     def step(self, action: Any, id: Any = None) -> Step:
         pool = self._pool
@@ -144,20 +151,22 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         if type(action) is not np.ndarray:
             action = [action[row] for row in range(len(ids))]
         if self.is_async:
-            pool.send_steps(action, ids)
+            pool.send(action, ids)
             self.waiting_id: list[int] = self.waiting_id + ids
             return _step_result(self._collect(None))
         if ids == self._everyone:
-            return _step_result(pool.step_all(action))
-        pool.send_steps(action, ids)
-        return _step_result(pool.recv_envs(ids))
+            return _step_result(pool.step(action))
+        pool.send(action, ids)
+        return _step_result(pool.take(ids, None))
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
         self._assert_is_not_closed()
         ids = self._everyone
         seeds = seeds_for(seed, ids)
-        results = self._pool.call(_in_worker.seed_now, ids, [(each,) for each in seeds], "seed")
-        self._pool.note_seeds(seeds)
+        results = self._pool.run(
+            Call(_in_worker.seed_now, ids, [(x,) for x in seeds], "seed")
+        ).get()
+        self._pool.adopt(ids, [{"seed": each} for each in seeds])  # a rebuilt env's derives from it
         return results
 
     def render(self, **kwargs: Any) -> list[Any]:
@@ -191,7 +200,7 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self, function: Any, env_ids: Any, label: str, *args: Any, setting: str | None = None
     ) -> list[Any]:
         ids = self._idle_ids(env_ids, repeats=True)
-        return self._pool.call(function, ids, [args] * len(ids), label, setting)
+        return self._pool.run(Call(function, ids, [args] * len(ids), label, setting)).get()
 
     def _collect(self, named: Any) -> Rows:
         """Return all that are ready once `wait_num` are, or at the timeout, but never none."""
@@ -202,8 +211,8 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         if named is not None and as_env_ids(named, self.env_num) == waiting:
             count, timeout = len(waiting), None  # how AsyncCollector drains them before a reset
         try:
-            rows = pool.recv(count, timeout, as_they_are, True)
-            return rows if len(rows.env_ids) else pool.recv(1, None, as_they_are, True)
+            rows = pool.take(count, timeout, True)
+            return rows if len(rows.env_ids) else pool.take(1, None, True)
         finally:
             stepping = set(waiting)
             with contextlib.suppress(ShmvecError):  # the error above says why it cannot tell
@@ -214,13 +223,18 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             self.ready_id: list[int] = idle + [each for each in waiting if each not in stepping]
 
 
+def _form(envs: list[Description]) -> Form:
+    pair = envs[0].observation_space, envs[0].action_space
+    return Form(*pair, AutoresetMode.DISABLED, batched=False, checked=False)
+
+
 def _step_result(rows: Rows) -> Step:
-    infos = rows.env_infos()
-    for env_id, info in zip(rows.env_ids, infos, strict=True):
+    infos, _, own_rewards, own = rows.as_unbatched()
+    for env_id, info in zip(rows.env_ids.tolist(), infos, strict=True):
         info["env_id"] = env_id
-    rewards = stacked(rows.env_rewards())
+    rewards = stacked(own_rewards)
     terminated, truncated = rows.terminated, rows.truncated
-    if own := rows.extras.get(messages.FLAGS):
+    if own:
         pairs = [
             own.get(row, pair) for row, pair in enumerate(zip(terminated, truncated, strict=True))
         ]

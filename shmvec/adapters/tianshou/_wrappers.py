@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -16,7 +16,7 @@ from shmvec._base.arguments import as_env_ids
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Array, Path
 from shmvec._features.normalize.moments import Moments, require_finite
-from shmvec._features.normalize.statistics import replaced
+from shmvec._features.normalize.scaler import replaced
 from shmvec.adapters.tianshou._envs import Step, objects
 from shmvec.adapters.tianshou._finite import FiniteVectorEnv
 
@@ -110,7 +110,7 @@ class VectorEnvNormObs(VectorEnvWrapper):
             return leaves[()]
         for path, rows in leaves.items():
             if isinstance(obs, dict):
-                obs = replaced(obs, path, rows)
+                obs = cast(Any, replaced(obs, path, rows))
                 continue
             obs = objects([replaced(each, path, row) for each, row in zip(obs, rows, strict=True)])
         return obs

@@ -10,9 +10,12 @@ from time import monotonic
 
 import numpy as np
 
-from shmvec._base.batch import Batch
+from shmvec._base.arguments import check_policys_actions
+from shmvec._base.rows import Rows
+from shmvec._base.source import Resets
 from shmvec._features.episodes.evaluation.plain_loop import act, is_async
 from shmvec._features.episodes.evaluation.run import Run
+from shmvec._vector.face import until_ready
 
 _CANCEL_SECONDS = 5.0  # for the policy's calls to end
 
@@ -24,66 +27,80 @@ class AsyncLoop:
         self._run, self._is_async = run, is_async(run.policy)
         self._thinking: dict[asyncio.Task[object], int] = {}  # with the env's id
         self._answered: deque[asyncio.Task[object]] = deque()
+        self._woken = asyncio.Event()  # by an answer, or by the source
+        self._watch: asyncio.Task[None] | None = None
 
     async def from_the_start(self) -> None:
         run = self._run
-        while len(run.finite.env.in_flight):  # such as after a cancel
-            await run.finite.env.ready(1)
-            run.finite._discard_ready()
+        while len(run.schedule.beneath.in_flight()):  # such as after a cancel
+            await until_ready(run.schedule.beneath, 1)
+            run.schedule.discard_ready(0.0)
         run.begin()
         await self.to_the_end(None)
 
-    async def to_the_end(self, unanswered: Batch | None) -> None:
-        run, envs = self._run, self._run.envs
+    async def to_the_end(self, unanswered: Rows | None) -> None:
+        run, source = self._run, self._run.source
         try:
             if unanswered is not None:
                 self._is_async = True
                 self._ask(unanswered)
-            while self._thinking or len(envs.in_flight) or run.book.to_await:
+            while self._thinking or len(source.in_flight()) or run.book.to_await:
                 self._send_answers()
-                batch, over = run.take(envs.recv(None, 0.0))
+                rows, over = run.take(source.take(None, 0.0))
                 if len(over):
-                    envs.send_reset(over)
-                if len(batch.env_ids):
-                    self._ask(batch)
+                    source.send_reset(Resets(), over)
+                if len(rows.env_ids):
+                    self._ask(rows)
                 while run.book.to_await:
                     await run.book.to_await.popleft()
-                is_idle = not (len(over) or len(batch.env_ids) or self._answered)
-                await (run.pool.news() if is_idle else asyncio.sleep(0))
+                is_idle = not (len(over) or len(rows.env_ids) or self._answered)
+                await (self._news() if is_idle else asyncio.sleep(0))
         except asyncio.CancelledError:
             with contextlib.suppress(Exception):  # for the episodes that have just finished
-                run.take(envs.recv(None, 0.0))
+                run.take(source.take(None, 0.0))
             while run.book.to_await:
                 await run.book.to_await.popleft()
             raise
         finally:
-            for task in self._thinking:
+            tasks = [*self._thinking, *filter(None, [self._watch])]
+            for task in tasks:
                 task.cancel()
-            if self._thinking:
-                await asyncio.wait(self._thinking, timeout=_CANCEL_SECONDS)
+            if tasks:
+                await asyncio.wait(tasks, timeout=_CANCEL_SECONDS)
 
-    def _ask(self, batch: Batch) -> None:
+    async def _news(self) -> None:
+        """Wait for an answer or for rows. An error of the source comes again from its `take`."""
+        self._woken.clear()
+        if self._watch is None or self._watch.done():
+            self._watch = asyncio.create_task(self._run.source.changed())
+            self._watch.add_done_callback(self._wake)
+        await self._woken.wait()
+
+    def _wake(self, task: asyncio.Task[object]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio would log those that an earlier error leaves unread
+        self._woken.set()
+
+    def _ask(self, rows: Rows) -> None:
         if not self._is_async:
-            self._is_async = act(self._run, batch) is None
+            self._is_async = act(self._run, rows) is None
         if self._is_async:
-            for row, env_id in enumerate(batch.env_ids.tolist()):
-                task = asyncio.create_task(self._answer(self._run.rows_of(batch, np.array([row]))))
+            for row, env_id in enumerate(rows.env_ids.tolist()):
+                task = asyncio.create_task(self._answer(self._run.rows_of(rows, np.array([row]))))
                 task.add_done_callback(self._on_answer)
                 self._thinking[task] = env_id
 
-    async def _answer(self, row: Batch) -> object:
+    async def _answer(self, row: Rows) -> object:
         run, began = self._run, monotonic()
         actions = run.policy(run.for_policy(row))
         actions = await actions if inspect.isawaitable(actions) else actions
-        run.pool.note_policy_time((monotonic() - began) / run.envs.num_envs)
-        run.check_actions(actions, 1)
+        run.pool.policy_seconds += (monotonic() - began) / len(run.source.row_counts)
+        check_policys_actions(run.schedule.split, actions, 1)
         return actions
 
     def _on_answer(self, task: asyncio.Task[object]) -> None:
-        if not task.cancelled():
-            task.exception()  # or asyncio would log those that an earlier error leaves unread
         self._answered.append(task)
-        self._run.pool.sleepers.rouse()
+        self._wake(task)
 
     def _send_answers(self) -> None:
         while self._answered:
@@ -93,8 +110,8 @@ class AsyncLoop:
                 RuntimeError("the policy was cancelled") if task.cancelled() else task.exception()
             )
             if error is None:
-                self._run.envs.send(task.result(), np.array([env_id]))
+                self._run.source.send(task.result(), np.array([env_id]))
             elif self._run.records and isinstance(error, Exception):
-                self._run.finite._fail_episode(env_id, error)
+                self._run.schedule.fail_episode(env_id, error)
             else:
                 raise error

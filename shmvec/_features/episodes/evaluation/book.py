@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 import numpy as np
 
 from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps, Kept
-from shmvec._features.episodes.evaluation.labels import restore_own
 from shmvec._features.episodes.evaluation.log import Log
 from shmvec._features.episodes.passes import EpisodeResult, Key
 
@@ -23,16 +22,14 @@ _logger = logging.getLogger("shmvec")
 class Book:
     """A result is `fresh` until it is entered. It is entered before anything that can fail."""
 
-    def __init__(
-        self, on_result: Callable[[EpisodeResult], object] | None, moved: set[str]
-    ) -> None:
+    def __init__(self, on_result: Callable[[EpisodeResult], object] | None) -> None:
         self.fresh: deque[EpisodeResult] = deque()
         self.results: dict[Key, EpisodeResult] = {}
         self.log: Log | None = None
         self.digests: Mapping[int, str | None] = {}
         self.to_await: deque[Awaitable[object]] = deque()  # from an `async def on_result`
         self.show: Callable[[], None] = lambda: None
-        self._on_result, self._moved = on_result, moved
+        self._on_result = on_result
         self._unlogged: deque[EpisodeResult] = deque()
         self._failures, self._total_return = 0, 0.0  # or an array
 
@@ -46,7 +43,6 @@ class Book:
     def enter_fresh(self, kept: Mapping[Key, Kept]) -> None:
         while self.fresh:
             result = self.fresh[0]
-            restore_own(result.info, self._moved)
             if (own := kept.get((result.index, result.repeat))) is not None:
                 failed_step = own.failed_step if result.error is not None else None
                 result = dataclasses.replace(result, steps=own.steps, failed_step=failed_step)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from shmvec._base import leaves as batch_rows
-from shmvec._base.batch import Batch, Transitions
+from shmvec._base import leaves
+from shmvec._base.batch import Transitions
 from shmvec._base.errors import BadValueError
+from shmvec._base.rows import Rows
+from shmvec._base.step_log import StepLog
+from shmvec._base.store import Columns
 from shmvec._base.trees import Array, Tree
-from shmvec._features.episodes.finite import LABELS, FiniteEpisodes
 from shmvec._features.episodes.passes import Key
-from shmvec._features.record.transitions import RecordTransitions
-from shmvec._vector.wrapper import own_rewards_of
 
 _SCALARS = {
     "env_ids": np.int64,
@@ -30,64 +30,63 @@ class Kept(NamedTuple):
     failed_step: tuple[object, object] | None
 
 
-class EpisodeSteps(RecordTransitions, changes=()):
-    def __init__(self, envs: FiniteEpisodes) -> None:
-        super().__init__(envs)
-        self._own_rewards = own_rewards_of(envs)
-        observations = self._inner_tree
-        self._trees = {"obs": observations, "actions": self._action_tree, "next_obs": observations}
+class EpisodeSteps(StepLog):
+    def __init__(self, observation_space: object, action_space: object) -> None:
+        super().__init__(observation_space, action_space)
+        self._trees = dict.fromkeys(_SCALARS, Tree(None))
+        self._trees |= {
+            "obs": self.observations,
+            "actions": self.actions,
+            "next_obs": self.observations,
+        }
         self._parts: defaultdict[int, list[Transitions]] = defaultdict(list)
         self._failed: dict[int, tuple[object, object]] = {}  # by env
-        self._empty = self.take()
 
-    def process_batch(self, batch: Batch) -> Batch:
-        lost = batch_rows.lost_rows(batch)
-        for env_id in () if lost is None else batch.env_ids[lost].tolist():
-            if (shown := self._shown_at[env_id]) >= 0:
-                obs, sent = (
-                    self._inner_tree.unflatten(self._observations.row(shown)),
-                    self._sent_at[env_id],
-                )
-                action = self._action_tree.unflatten(self._sends.row(sent)) if sent >= 0 else None
-                self._failed[env_id] = obs, action
-        assert self._own_rewards is not None
+    def on_rows(self, rows: Rows) -> Rows:
+        lost = rows.lost()
+        for env_id in (
+            () if lost is None else rows.env_ids[lost & self.has_obs[rows.env_ids]].tolist()
+        ):
+            action = _one(self.actions, self.sent, env_id) if self.has_action[env_id] else None
+            self._failed[env_id] = _one(self.observations, self.shown, env_id), action
         # What is kept adds up to the return. The policy gets the rewards that it was trained on.
-        super().process_batch(dataclasses.replace(batch, rewards=self._own_rewards.of(batch)))
-        return batch
+        self.note(rows, rows.paid())
+        return rows
 
-    def end(self, batch: Batch, ended: Array) -> dict[Key, Kept]:
-        """Return what there is of the episodes that these rows have just ended."""
-        steps, env_ids = self.take(), batch.env_ids[ended]
-        self._lose(env_ids)  # so that a reset that fails has no observation
+    def end(self, env_ids: Array, keys: Iterable[Key]) -> dict[Key, Kept]:
+        """Return what there is of the episodes that these envs have just ended."""
+        steps = self.take()
+        self.on_gap(env_ids)  # so that a reset that fails has no observation
         for env_id in np.unique(steps.env_ids).tolist():
-            rows = np.flatnonzero(steps.env_ids == env_id)
-            self._parts[env_id].append(self._rows_of(steps, rows))
-        index, repeat = (batch.infos[label][ended].tolist() for label in LABELS[:2])
+            at = np.flatnonzero(steps.env_ids == env_id)
+            own: Any = {
+                x: leaves.take_obs(y, getattr(steps, x), at) for x, y in self._trees.items()
+            }
+            self._parts[env_id].append(Transitions(**own, extras={}))
         return {
-            key: Kept(self._joined(self._parts.pop(x, [self._empty])), self._failed.pop(x, None))
-            for key, x in zip(zip(index, repeat, strict=True), env_ids.tolist(), strict=True)
+            key: Kept(self._joined(self._parts.pop(x, [])), self._failed.pop(x, None))
+            for key, x in zip(keys, env_ids.tolist(), strict=True)
         }
 
-    def from_json(self, fields: Any) -> Transitions:
+    def from_json(self, fields: object) -> Transitions:
         return steps_from_json(fields, self._trees)
 
-    def _rows_of(self, steps: Transitions, rows: Any) -> Transitions:
-        fields = {name: getattr(steps, name)[rows] for name in _SCALARS}
-        for name, tree in self._trees.items():
-            fields[name] = batch_rows.take_obs(tree, getattr(steps, name), rows)
-        return Transitions(**fields, extras={})
-
     def _joined(self, parts: list[Transitions]) -> Transitions:
-        fields = {
-            name: batch_rows.join_leaves([getattr(x, name) for x in parts]) for name in _SCALARS
+        parts = parts or [self.take()]
+        fields: Any = {
+            name: leaves.join_obs(tree, [getattr(part, name) for part in parts])
+            for name, tree in self._trees.items()
         }
-        for name, tree in self._trees.items():
-            fields[name] = batch_rows.join_obs(tree, [getattr(part, name) for part in parts])
         return Transitions(**fields, extras={})
 
 
-def steps_from_json(fields: Any, trees: dict[str, Tree] | None) -> Transitions:
+def _one(tree: Tree, store: Columns, env_id: int) -> object:
+    return tree.unflatten([leaf[0] for leaf in store.get([env_id])])
+
+
+def steps_from_json(given: object, trees: dict[str, Tree] | None) -> Transitions:
     """Undo what the log makes of steps. A leaf of no fixed shape stays as JSON has it."""
+    fields: Any = given
     try:
         arrays: dict[str, Any] = {name: np.array(fields[name], x) for name, x in _SCALARS.items()}
         for name in ("obs", "actions", "next_obs"):
@@ -104,9 +103,13 @@ def _typed(value: object, tree: Tree, name: str) -> object:
     return tree.unflatten([tuple(x) if y.dtype is None else np.array(x, y.dtype) for x, y in pairs])
 
 
-def _arrays(value: Any) -> object:
+def _arrays(value: object) -> object:
     """Without the spaces, numbers of one shape make an array."""
     if isinstance(value, dict):
         return {key: _arrays(each) for key, each in value.items()}
     cells = np.array(value, object)
-    return np.array(value) if all(isinstance(x, int | float) for x in cells.flat) else tuple(value)
+    return (
+        np.array(value)
+        if all(isinstance(x, int | float) for x in cells.flat)
+        else tuple(cast(list[object], value))
+    )

@@ -17,7 +17,7 @@ from shmvec._features.episodes.passes import EpisodeResult
 def evaluate(
     envs: VectorEnv[Any, Any, Any],
     policy: Callable[[Any], Any],
-    dataset: Any,
+    dataset: object,
     *,
     seed: int | None = None,
     to_reset: Callable[[Any], Mapping[str, Any]] | None = None,
@@ -76,7 +76,7 @@ def evaluate(
 async def evaluate_async(
     envs: VectorEnv[Any, Any, Any],
     policy: Callable[[Any], Any],
-    dataset: Any,
+    dataset: object,
     *,
     seed: int | None = None,
     to_reset: Callable[[Any], Mapping[str, Any]] | None = None,
@@ -104,8 +104,11 @@ async def evaluate_async(
 
 
 def _require_no_running_loop() -> None:
-    if "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop() is not None:
-        raise RuntimeError(
-            "evaluate cannot await an async policy inside a running event loop, as a notebook has. "
-            "Use `await shmvec.evaluate_async(...)`."
-        )
+    try:
+        sys.modules["asyncio"].get_running_loop()
+    except (KeyError, RuntimeError):
+        return
+    raise RuntimeError(
+        "evaluate cannot await an async policy inside a running event loop, as a notebook has. "
+        "Use `await shmvec.evaluate_async(...)`."
+    )

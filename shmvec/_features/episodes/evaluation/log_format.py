@@ -7,13 +7,13 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 
 from shmvec._base.batch import Transitions
 from shmvec._base.errors import BadValueError
-from shmvec._base.trees import is_tensor
+from shmvec._base.trees import Array, is_tensor
 from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.evaluation.episode_steps import steps_from_json
 from shmvec._features.episodes.passes import EpisodeResult, Key
@@ -98,7 +98,7 @@ class Contents:
             raise self._refusal(number, f"is damaged: it is not a result ({error})") from None
         return True
 
-    def _checked_header(self, number: int, fields: Any) -> saved_state.Identity:
+    def _checked_header(self, number: int, fields: object) -> saved_state.Identity:
         if not isinstance(fields, dict) or fields.get("format") != _FORMAT_NAME:
             raise self._refusal(number, "is not the header of an evaluation log")
         if fields.get("version") not in (1, LOG_VERSION):
@@ -114,7 +114,9 @@ class Contents:
                 )
         return saved_state.Identity._make(map(fields.get, saved_state.Identity._fields))
 
-    def _take_result(self, number: int, fields: Any, identity: saved_state.Identity) -> None:
+    def _take_result(
+        self, number: int, fields: dict[str, Any], identity: saved_state.Identity
+    ) -> None:
         own = {name: value for name, value in fields.items() if name in _FIELDS}
         if isinstance(total := own["episode_return"], list):
             own["episode_return"] = np.array(total, np.float64)
@@ -132,9 +134,9 @@ class Contents:
         return BadValueError(f"line {number} of {self._path} {problem}")
 
 
-def _as_json(value: Any, depth: int) -> Any:
+def _as_json(value: object, depth: int) -> object:
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
-        value = value.tolist()
+        value = cast(Array, value).tolist()
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, int | float):

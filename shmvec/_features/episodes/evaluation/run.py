@@ -1,4 +1,4 @@
-"""One evaluation: its stack of wrappers, and the steps that both of its loops take."""
+"""One evaluation: its source, and the steps that both of its loops take."""
 
 from __future__ import annotations
 
@@ -8,33 +8,32 @@ import numbers
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._base import leaves as batch_rows
-from shmvec._base.arguments import ActionSplitter
-from shmvec._base.batch import Batch
 from shmvec._base.checks import check_count
 from shmvec._base.errors import ShmvecError, add_note
-from shmvec._base.trees import Array, Tree
-from shmvec._engine.pool.pool import Pool
+from shmvec._base.leaves import take_obs
+from shmvec._base.rows import Rows
+from shmvec._base.source import Resets, Source
+from shmvec._base.trees import Array
 from shmvec._features.episodes.evaluation.book import Book
 from shmvec._features.episodes.evaluation.digests import CheckedPass
 from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps
-from shmvec._features.episodes.evaluation.labels import Beneath, restore_own
 from shmvec._features.episodes.evaluation.log import Log
-from shmvec._features.episodes.finite import FiniteEpisodes
+from shmvec._features.episodes.finite import LABELS, label
 from shmvec._features.episodes.passes import EpisodeResult
-from shmvec._features.normalize.wrappers import Normalizer
-from shmvec._vector.wrapper import layers
+from shmvec._features.episodes.schedule import Rules, Schedule
+from shmvec._vector.face import Envs
+from shmvec._vector.members import Members, members_of
+from shmvec._vector.staged import Staged
 
 
 class Arguments(NamedTuple):
     """Those of `evaluate`."""
 
-    envs: VectorEnv[Any, Any, Any]
+    envs: Envs
     policy: Callable[[Any], Any]
     dataset: Any
     seed: int | None
@@ -55,24 +54,18 @@ class Run:
     def __init__(self, given: Arguments) -> None:
         self._given = given = _checked(given)
         self.policy, self.records = given.policy, given.on_failure == "record"
-        self._beneath = Beneath(given.envs)
-        self.book = Book(given.on_result, self._beneath.moved)
-        self.finite = FiniteEpisodes(
-            self._beneath,
-            given.dataset,
-            to_reset=given.to_reset,
-            rank=given.rank,
-            world_size=given.world_size,
-            repeats=given.repeats,
-            max_steps=given.max_steps,
-            on_failure=given.on_failure,
-            on_result=self.book.fresh.append,
+        self.book, envs = Book(given.on_result), given.envs
+        rules = Rules(
+            *(given.to_reset, given.rank, given.world_size, given.repeats, given.max_steps),
+            *(given.on_failure, self.book.fresh.append),
         )
-        self._steps = EpisodeSteps(self.finite) if given.keep_steps else None
-        self.envs: Any = self.finite if self._steps is None else self._steps
-        self.pool: Pool = self.envs.unwrapped._pool
-        self.tree = Tree(self.envs.single_observation_space)
-        self._split = ActionSplitter(self.envs.single_action_space)
+        self.schedule = Schedule(envs, given.dataset, rules)
+        self.source: Source = self.schedule
+        self._steps = None
+        if given.keep_steps:
+            self._steps = EpisodeSteps(envs.single_observation_space, envs.single_action_space)
+            self.source = Staged(self.schedule, self._steps, self.schedule.tree, "evaluate")
+        self.pool = cast(Members, members_of(envs)).pool
         self._has_begun = False
 
     @contextlib.contextmanager
@@ -80,12 +73,13 @@ class Run:
         given, book = self._given, self.book
         with contextlib.ExitStack() as stack:
             if given.log is not None:
-                log = Log(given.log, given.seed, self.finite._identity())
+                log = Log(given.log, given.seed, self.schedule.identity())
                 self._resume(stack.enter_context(contextlib.closing(log)))
-            size = self.finite._identity().size
+            size = self.schedule.identity().size
             total = size and len(range(given.rank, size, given.world_size)) * given.repeats
             try:
-                stack.enter_context(_frozen(given.envs))
+                for stage in self.source.spec.stages:
+                    stack.enter_context(stage.inner.frozen())
                 stack.enter_context(book.progress_bar(given.progress, total))
                 yield
                 if book.log is not None:
@@ -98,52 +92,62 @@ class Run:
         book.warn()
 
     def begin(self) -> None:
-        self.envs.send_reset(seed=self._given.seed)
+        self.source.send_reset(Resets(self._given.seed), None)
         self._has_begun = True
 
-    def take(self, batch: Batch) -> tuple[Batch, Array]:
+    def take(self, rows: Rows) -> tuple[Rows, Array]:
         """Enter the episodes that these rows end. Return the other rows, and the ended envs."""
-        ended = batch_rows.as_numpy(batch.terminated | batch.truncated)
-        over = batch.env_ids[ended]
+        ended = rows.ended()
+        over = rows.env_ids[ended]
         if not len(over):
-            return batch, over
-        self.book.enter_fresh({} if self._steps is None else self._steps.end(batch, ended))
+            return rows, over
+        keys = self._steps and map(tuple, self.schedule.keys[:, over].T.tolist())
+        self.book.enter_fresh(self._steps.end(over, keys) if self._steps and keys else {})
         self.book.publish()
-        if (lost := self.finite._take_lost_tries()) and self.book.log is not None:
-            self.book.log.note_tries(lost)
-        return self.rows_of(batch, (~ended).nonzero()[0]), over
+        self._log_lost_tries(with_running=False)
+        return self.rows_of(rows, (~ended).nonzero()[0]), over
 
-    def rows_of(self, batch: Batch, rows: Array) -> Batch:
+    def rows_of(self, rows: Rows, at: Array) -> Rows:
         if self._given.policy_input == "batch":
-            return batch_rows.take(self.tree, batch, rows)
-        obs, unread = batch_rows.take_obs(self.tree, batch.obs, rows), rows
-        return Batch(batch.env_ids[rows], obs, unread, unread, unread, unread, {})
+            return rows.take(self.schedule.tree, at)
+        obs, unread = take_obs(self.schedule.tree, rows.obs, at), at
+        return Rows(rows.env_ids[at], obs, unread, unread, unread, unread, {})
 
-    def for_policy(self, batch: Batch) -> object:
+    def for_policy(self, rows: Rows) -> object:
         if self._given.policy_input == "obs":
-            return batch.obs
-        restore_own(batch.infos, self._beneath.moved & {"active"})  # ours says nothing here
-        return dataclasses.replace(batch, env_ids=batch.env_ids.copy())
+            return rows.obs
+        batch, labels = rows.as_batch(), dict[str, Any]()
+        label(labels, *self.schedule.keys[:, rows.env_ids])
+        own = {
+            f"{mask}env_{key}" if key != "active" else mask + key: batch.infos[mask + key]
+            for key in batch.infos.keys() & LABELS
+            for mask in ("", "_")
+            if mask + key in batch.infos
+        }  # our "active" says nothing here
+        return dataclasses.replace(
+            batch, env_ids=rows.env_ids.copy(), infos=batch.infos | labels | own
+        )
 
-    def check_actions(self, actions: object, count: int) -> None:
-        try:
-            if type(actions) is not np.ndarray or actions.shape[:1] != (count,):
-                self._split(actions, count)
-        except (TypeError, ValueError) as error:
-            message = f"the policy must return one action for each of its {count} rows"
-            raise type(error)(f"{message}: {error}") from None
+    def _log_lost_tries(self, with_running: bool) -> None:
+        ongoing = self.schedule.ongoing
+        if (
+            ongoing
+            and (lost := ongoing.take_lost_tries(with_running))
+            and self.book.log is not None
+        ):
+            self.book.log.note_tries(lost)
 
     def _resume(self, log: Log) -> None:
-        finite, book = self.finite, self.book
+        schedule, book = self.schedule, self.book
         book.resume(log, self._steps)
         counts = Counter(index for index, _ in book.results)
         finished = {index for index in counts if counts[index] == self._given.repeats}
-        checked = CheckedPass(finite._shard, finished, log.found.digests, log.path)
-        finite._shard, book.digests = checked, checked.digests  # type: ignore[assignment]
+        checked = CheckedPass(schedule.shard, finished, log.found.digests, log.path)
+        schedule.shard, book.digests = checked, checked.digests  # type: ignore[assignment]
         done: list[object] = [vars(x) | {"info": {}, "steps": None} for x in book.results.values()]
         tries = [[*key, n] for key, n in log.tries().items() if key not in book.results]
         state = {"seed": self._given.seed, "results": done, "tries": tries}
-        finite.load_state_dict(finite.state_dict() | state)
+        schedule.load_state_dict(schedule.state_dict() | state)
 
     def _salvage(self, error: BaseException) -> None:
         book = self.book
@@ -152,19 +156,23 @@ class Run:
         add_note(error, f"The {len(results)} finished episodes are in this exception's `results`.")
         try:
             book.publish(tells=False)
-            if book.log is not None and self._has_begun:
-                book.log.note_tries(self.finite._take_lost_tries(with_running=True))
+            if self._has_begun:
+                self._log_lost_tries(with_running=True)
         except (OSError, ShmvecError) as second:
             add_note(error, f"The log lacks some of them: {second}")
 
     def _hand_back(self, are_over: bool) -> None:
         """A later step may only go to an env whose episode is over and whose autoreset is due."""
-        resets_itself = self._beneath._mode is AutoresetMode.NEXT_STEP and not self._given.max_steps
-        with contextlib.suppress(ShmvecError):  # the pool may be closed or dead
-            self.pool.end_episodes(self._has_begun and not (are_over and resets_itself))
+        is_due = self.source.spec.autoreset is AutoresetMode.NEXT_STEP and not self._given.max_steps
+        if self._has_begun and not (are_over and is_due):
+            with contextlib.suppress(ShmvecError):  # the pool may be closed or dead
+                ids = range(self.pool.num_envs)
+                self.pool.adopt(ids, [{"needs_reset": "was evaluated"}] * len(ids))
 
 
 def _checked(given: Arguments) -> Arguments:
+    if not isinstance(given.envs, VectorEnv):
+        raise TypeError(f"evaluate takes a shmvec vector env, not {given.envs!r}")
     if not callable(given.policy):
         raise TypeError(
             f"policy must be a function from observations to actions, not {given.policy!r}"
@@ -181,15 +189,3 @@ def _checked(given: Arguments) -> Arguments:
         dataset = range(int(given.dataset))
         given = given._replace(dataset=dataset, seed=given.seed or 0, to_reset=to_reset)
     return given._replace(seed=None if given.seed is None else int(given.seed))
-
-
-@contextlib.contextmanager
-def _frozen(envs: VectorEnv[Any, Any, Any]) -> Iterator[None]:
-    thawed = [each for each in layers(envs) if isinstance(each, Normalizer) and not each.frozen]
-    try:
-        for each in thawed:
-            each.frozen = True
-        yield
-    finally:
-        for each in thawed:
-            each.frozen = False

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmvec._base import infos as batching
+from shmvec._base.infos import Infos
 from shmvec._base.trees import Array
 from shmvec._engine.core import Core
 from shmvec._engine.wire.info_schema import MAX_SCHEMAS, InfoSchema
@@ -70,9 +72,33 @@ class InfoColumns:
         return blocks
 
 
-def per_env(size: int, blocks: Sequence[Block]) -> list[Any]:
+def batched(size: int, blocks: Sequence[Block], pickled: dict[int, Any]) -> Infos:
+    """Return the infos in Gymnasium's layout. `pickled` has the rows that are in no block."""
+    infos = batching.merge(size, sorted(pickled.items())) if pickled else {}
+    for _, kinds, columns in blocks:
+        for key in [key for key, kind in kinds.items() if kind is np.bool_]:
+            mask, objects = columns["_" + key], np.empty(size, object)  # as Gymnasium holds them
+            objects[mask] = np.fromiter(columns[key][mask], object)
+            columns = columns | {key: objects}
+        if infos.keys().isdisjoint(columns):
+            infos |= columns
+        elif all(_joins(infos, columns, key) for key in kinds):
+            infos = batching.overlay(infos, columns)
+        else:  # then the rows' order decides the types
+            return batching.merge(size, enumerate(per_env(size, blocks, pickled)))
+    return infos
+
+
+def _joins(infos: Infos, columns: Infos, key: str) -> bool:
+    if key not in infos or "_" + key not in infos:
+        return key not in infos and "_" + key not in infos
+    old, new = infos[key], columns[key]
+    return type(old) is np.ndarray and (old.dtype, old.shape) == (new.dtype, new.shape)
+
+
+def per_env(size: int, blocks: Sequence[Block], pickled: dict[int, Any]) -> list[Any]:
     """Return each row's info, with every value in its original type."""
-    infos: list[Any] = [{} for _ in range(size)]
+    infos: list[Any] = [pickled.get(row, {}) for row in range(size)]
     for mask, kinds, columns in blocks:
         rows = np.arange(size) if mask is None else mask.nonzero()[0]
         values = [

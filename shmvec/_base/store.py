@@ -1,0 +1,139 @@
+"""Where rows are kept: in columns by step and env, or as each env's latest."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec._base import infos as batching
+from shmvec._base.errors import BadValueError
+from shmvec._base.infos import Infos
+from shmvec._base.leaves import as_numpy, copied, join_obs, take_obs
+from shmvec._base.trees import Array, Tree, is_tensor
+
+
+class Columns:
+    """A store for each leaf of a tree, with `shape` before the shape of a row.
+
+    It is made like the first batch. Its dtype widens if a later one would not fit.
+    """
+
+    def __init__(self, name: str, shape: tuple[int, ...], stores: Sequence[Any] = ()) -> None:
+        self._name, self._shape = name, shape
+        self.stores = list(stores)
+
+    def put(self, at: object, leaves: Sequence[Any]) -> None:
+        stores = self.stores
+        if not stores:
+            stores += [None] * len(leaves)
+        for index, leaf in enumerate(leaves):
+            store = stores[index]
+            is_like = type(leaf) is np.ndarray and type(store) is np.ndarray
+            if not (is_like and leaf.dtype == store.dtype and not leaf.dtype.hasobject):
+                leaf = self._fit(index, leaves)
+            if leaf.shape[1:] != stores[index].shape[len(self._shape) :]:
+                expected = tuple(stores[index].shape[len(self._shape) :])
+                raise BadValueError(
+                    f"a row of {self._name} has the shape {tuple(leaf.shape[1:])}, "
+                    f"but earlier ones had {expected}"
+                )
+            stores[index][at] = leaf
+
+    def get(self, at: object) -> list[Any]:
+        """Return a copy of these rows as a batch, which for objects is a tuple."""
+        batches = []
+        for store in self.stores:
+            rows = store[at]
+            if type(rows) is not np.ndarray:
+                batches.append(rows.clone())
+            elif rows.dtype.hasobject:
+                batches.append(copy.deepcopy(tuple(rows)))
+            else:
+                batches.append(rows if rows.base is None else rows.copy())
+        return batches
+
+    def _fit(self, index: int, leaves: Sequence[Any]) -> Array:
+        """Make a store and a leaf one kind and dtype, and return the leaf."""
+        store, leaf = self.stores[index], leaves[index]
+        if is_tensor(leaf) or is_tensor(store):
+            torch = sys.modules["torch"]
+            leaf = torch.as_tensor(leaf).detach()
+            if store is None:
+                store = leaf.new_zeros((*self._shape, *leaf.shape[1:]))
+            elif not is_tensor(store):
+                store = torch.as_tensor(store, device=leaf.device)
+            self.stores[index] = store = store.to(torch.promote_types(store.dtype, leaf.dtype))
+            return leaf.to(store)  # type: ignore[no-any-return]
+        if isinstance(leaf, tuple | list) or (leaf := as_numpy(leaf)).dtype.kind in "US":
+            leaf = np.fromiter(leaf, object, len(leaf))
+        array: Array = copy.deepcopy(leaf) if leaf.dtype.hasobject else leaf
+        if store is None:
+            blank = np.empty if array.dtype.hasobject else np.zeros  # empty objects are None
+            store = blank((*self._shape, *array.shape[1:]), array.dtype)
+        self.stores[index] = store.astype(np.result_type(store, array), copy=False)
+        return array
+
+
+class _Given(NamedTuple):
+    env_ids: Array | None
+    obs: object
+    infos: Infos
+
+
+class Latest:
+    """Each env's latest observation and info. It holds copies of whole batches, until asked."""
+
+    def __init__(self) -> None:
+        self._of_all: _Given | None = None
+        self._of_each: dict[int, _Given] = {}  # newer than `_of_all`
+
+    def note(self, env_ids: Array | None, obs: object, infos: Infos) -> None:
+        """No ids means all envs, in order."""
+        obs, infos = obs if obs is None else copied(obs), infos and _arrays_copied(infos)
+        if env_ids is None:
+            self._of_all, self._of_each = _Given(None, obs, infos or {}), {}
+        else:
+            given = _Given(env_ids.copy(), obs, infos or {})
+            self._of_each.update(dict.fromkeys(env_ids.tolist(), given))
+
+    def update(self, newer: Latest) -> None:
+        self._of_each |= newer.by_env()
+
+    def by_env(self) -> dict[int, _Given]:
+        return self._of_each
+
+    def has_all(self, size: int) -> bool:
+        return self._of_all is not None or len(self._of_each) == size
+
+    def obs(self, tree: Tree, size: int) -> object:
+        if self._of_all is not None and not self._of_each:
+            return self._of_all.obs
+        found = map(self._find, range(size))
+        return join_obs(tree, [take_obs(tree, given.obs, np.array([at])) for given, at in found])
+
+    def each_info(self, env_ids: Sequence[int]) -> list[Infos]:
+        return [batching.row_of(given.infos, at) for given, at in map(self._find, env_ids)]
+
+    def infos(self, env_ids: Array | None, size: int) -> Infos:
+        if env_ids is None and self._of_all is not None and not self._of_each:
+            return self._of_all.infos
+        each = self.each_info(range(size) if env_ids is None else env_ids.tolist())
+        return batching.merge(len(each), enumerate(each))
+
+    def _find(self, env_id: int) -> tuple[_Given, int]:
+        given = self._of_each.get(env_id, self._of_all)
+        assert given is not None
+        return given, env_id if given.env_ids is None else given.env_ids.tolist().index(env_id)
+
+
+def _arrays_copied(infos: Infos) -> Infos:
+    """An env's own objects stay as they are, as they may be large or refuse a copy."""
+    if not isinstance(infos, dict):  # such as a list, from DictInfoToList
+        return infos
+    return {
+        key: x.copy() if type(x) is np.ndarray else _arrays_copied(x) for key, x in infos.items()
+    } | {key: copied(infos[key]) for key in infos.keys() & {"final_obs"}}

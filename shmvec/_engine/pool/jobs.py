@@ -1,0 +1,211 @@
+"""Run jobs beside the envs: calls, reset options, snapshots and rollouts all go this way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from shmvec._base.errors import NotPicklableError, blame, from_signal_handler
+from shmvec._base.objects import pickling
+from shmvec._engine.pool import reports
+from shmvec._engine.pool.history import Record
+from shmvec._engine.pool.ledger import Fault, as_ids
+from shmvec._engine.pool.line import Line
+from shmvec._engine.pool.requests import Splitter
+from shmvec._engine.wire.failures import Failure
+from shmvec._engine.wire.messages import Result, Run
+from shmvec._engine.worker import crew, seat
+
+
+class Job(NamedTuple):
+    """`function(seats, arguments, shared)` in each worker, with its share of these envs."""
+
+    function: Callable[..., list[Result]]  # one of ours
+    env_ids: Sequence[int]
+    arguments: Sequence[object]  # one for each env; they must pickle
+    label: str
+    shared: Callable[[list[int]], object] = lambda _env_ids: None
+
+
+class Call(NamedTuple):
+    """`function(env, *arguments)` for each of these envs."""
+
+    function: Callable[..., object]
+    env_ids: Sequence[int]
+    arguments: Sequence[tuple[object, ...]]
+    label: str
+    setting: str | None = None  # under this name it is made again on an env that is rebuilt
+
+
+class ResetOptions(NamedTuple):
+    """Give every later reset of these envs some options."""
+
+    env_ids: Sequence[int]
+    options: Sequence[Mapping[str, Any] | None]
+
+
+class Drive(NamedTuple):
+    """`function(crew, task)` in every worker, which steps its envs. The first fault ends all."""
+
+    function: Callable[..., object]
+    tasks: Sequence[object]  # one for each worker
+    label: str
+
+
+Work: TypeAlias = Job | Call | ResetOptions | Drive
+
+
+class Outcome(NamedTuple):
+    """A value for each env, or for each worker of a `Drive`. One that failed has None."""
+
+    values: list[Any]
+    error: Exception | None = None
+
+    def get(self) -> list[Any]:
+        if self.error is not None:
+            raise self.error
+        return self.values
+
+
+class Posted(NamedTuple):
+    job: Job
+    positions: dict[int, list[int]]  # by worker, where its envs are in the job's
+    setting: str | None
+    replaced: list[tuple[bytes, bytes] | None]  # each env's earlier setting of that name
+
+
+class Jobs:
+    def __init__(self, line: Line, splitter: Splitter) -> None:
+        self._line, self._splitter = line, splitter
+
+    def post(self, work: Job | Call | ResetOptions) -> Posted:
+        """What a rebuilt env needs is noted first, as a worker may answer and then die."""
+        line, history, setting = self._line, self._line.history, None
+        if isinstance(work, Call):
+            function, setting = self._splitter.dumps(work.function, work.label), work.setting
+            pickled = self._splitter.each_once(work.arguments, f"an argument of {work.label}")
+            shared = function, work.label, setting is not None
+            job = Job(seat.call_envs, work.env_ids, pickled, work.label, lambda _: shared)
+        elif isinstance(work, ResetOptions):
+            options = self._pickled_options(work.options)
+            job = Job(seat.set_options, work.env_ids, options, "set_reset_options")
+        else:
+            job = work
+        positions = self._splitter.positions(job.env_ids)
+        line.wait(lambda: line.behind_with_jobs(positions))
+        request_id, requests, replaced = line.ledger.new_id(), {}, []
+        for worker, own in positions.items():
+            ids, each = [job.env_ids[at] for at in own], [job.arguments[at] for at in own]
+            requests[worker] = Run(request_id, ids, job.function, each, job.shared(ids))
+        line.working = True
+        for at, env_id in enumerate(job.env_ids):
+            if setting is not None:
+                replaced.append(history.swap_setting(env_id, setting, (function, pickled[at])))
+            elif isinstance(work, ResetOptions):
+                history.adopt(env_id, {"options": options[at]})
+        line.ask(requests)
+        return Posted(job, positions, setting, replaced)
+
+    def finish(self, posted: Posted, deadline: float | None) -> Outcome | None:
+        """Return None at the deadline."""
+        line, (job, positions, setting, replaced) = self._line, posted
+        if not line.wait(lambda: len(positions) - len(line.ledger.answers), deadline, eager=True):
+            return None
+        answers, results = line.ledger.take_answers(), dict[int, Any]()
+        for worker, own in positions.items():
+            answer = answers[worker]  # or the one error that takes its place
+            results.update(zip(own, answer if type(answer) is list else itertools.repeat(answer)))  # noqa: B905
+        values, faults = [None] * len(results), list[Fault]()
+        for at, result in results.items():
+            if setting is not None and isinstance(result, Failure):
+                line.history.swap_setting(job.env_ids[at], setting, replaced[at])
+        line.working = False
+        for at, result in sorted(results.items()):
+            if type(result) is bytes:
+                values[at] = _load(result, job.env_ids[at], job.label)
+            else:
+                faults.append(result)
+        return Outcome(values, reports.faults(faults, lost=()) if faults else None)
+
+    def drive(self, drive: Drive) -> Outcome:
+        line, groups = self._line, self._line.ledger.groups
+        line.require_all_idle()
+        values: list[object] = [None] * len(groups)
+        orders = {at: crew.Order(task, drive.label, []) for at, task in enumerate(drive.tasks)}
+        while orders:
+            found = self._drive_once(drive.function, orders)
+            for worker, report in found.items():
+                values[worker] = report.value
+                self._absorb(worker, report)
+            again = [at for at, report in found.items() if report.crashes]
+            orders = {at: orders[at]._replace(carried=found[at].carried) for at in again}
+        return Outcome(values)
+
+    def pickled(self, record: Record) -> Record:
+        if "given" not in record:
+            return record
+        (settings, options), dumps = record["given"], self._splitter.dumps
+        calls = {name: (dumps(x, name), dumps(y, name)) for name, x, y in settings}
+        return record | {"settings": calls, "options": self._pickled_options([options])[0]}
+
+    def _pickled_options(self, options: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
+        plain = {id(each): dict(each or {}) for each in options}
+        pickled = self._splitter.each_once([plain[id(x)] for x in options], "the reset options")
+        return [data if each else None for data, each in zip(pickled, options, strict=True)]
+
+    def _drive_once(
+        self, function: Callable[..., object], orders: dict[int, crew.Order]
+    ) -> dict[int, crew.Report]:
+        line, ledger = self._line, self._line.ledger
+        line.wait(lambda: line.behind_with_jobs(orders))
+        line.working, request_id = True, ledger.new_id()
+        ledger.note_unseen_rows()
+
+        def faults() -> list[Any]:
+            answers = [x if type(x) is list else [x] for x in ledger.answers.values()]
+            return [each for answer in answers for each in answer if not isinstance(each, bytes)]
+
+        try:
+            line.ask(
+                {
+                    at: Run(request_id, [*ledger.groups[at]], function, (), order, True)
+                    for at, order in orders.items()
+                }
+            )
+            line.wait(lambda: int(len(ledger.answers) < len(orders) and not faults()))
+        finally:
+            if len(ledger.answers) < len(orders) and not line.closed_because:
+                line.transport.cancel(request_id)
+        found, answers = faults(), ledger.take_answers()
+        if found:
+            ledger.unsettle()
+            self._give_up(found)
+        return {at: pickling.loads(own[0]) for at, own in answers.items()}  # type: ignore[index,arg-type]
+
+    def _absorb(self, worker: int, report: crew.Report) -> None:
+        """Take note of what a worker's envs have done, and rebuild those that crashed."""
+        line = self._line
+        history, group = line.history, line.ledger.groups[worker]
+        if report.meters is not None:
+            history.ring.add_meters(as_ids(group), report.meters)
+        history.note_progress(worker, report.made_progress)
+        history.note_latest(group, report.latest)
+        for failure in report.crashes:
+            if not line.inbox.recovery.rebuild(worker, failure):
+                self._give_up([failure])
+
+    def _give_up(self, faults: Sequence[Fault]) -> None:
+        ledger = self._line.ledger
+        ledger.need_reset(ledger.everyone)
+        self._line.fail(reports.faults(faults, lost=ledger.everyone))
+
+
+def _load(result: bytes, env_id: int, label: str) -> Any:  # noqa: ANN401 - as `pickle.loads`
+    try:
+        return pickling.loads(result)
+    except Exception as error:
+        if from_signal_handler(error):
+            raise
+        message = f"env {env_id}: the result of {label} cannot be unpickled: {error!r}"
+        raise blame(NotPicklableError(message), [env_id], lost=()) from error

@@ -1,0 +1,201 @@
+"""`Crew`: a worker's envs, for a job that steps them itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from shmvec._base.arguments import ActionSplitter
+from shmvec._base.errors import from_signal_handler
+from shmvec._base.leaves import take_obs
+from shmvec._base.objects import pickling
+from shmvec._base.rows import Rows
+from shmvec._base.trees import Array
+from shmvec._engine.core import Core
+from shmvec._engine.core.streams import Streams
+from shmvec._engine.core.words import ENCODING_SHIFT, HOLD_RESET, WHOLE_GROUP
+from shmvec._engine.wire.actions import NOT_IN_RING, ActionRing, unpack
+from shmvec._engine.wire.failures import Failure
+from shmvec._engine.wire.messages import Result
+from shmvec._engine.wire.reader import Reader
+from shmvec._engine.worker import activity
+from shmvec._engine.worker.member import LostEpisode, Member
+from shmvec._engine.worker.streams import new_streams
+
+if TYPE_CHECKING:
+    from shmvec._engine.worker.group import Group
+
+_Result = TypeVar("_Result")
+
+
+class Order(NamedTuple):
+    task: object
+    label: str
+    carried: list[bytes]
+
+
+class Report(NamedTuple):
+    """With `crashes`, the job is run again once those envs have been rebuilt."""
+
+    value: object
+    crashes: list[Failure]
+    carried: list[bytes]
+    made_progress: list[int]
+    latest: list[object]  # each env's observation, in restart mode
+    meters: Array | None  # if the caller cannot see them
+
+
+class _StoppedError(Exception):
+    """Ends the job, at its first request after a crash, a failure or a cancel."""
+
+
+def drive(
+    group: Group, members: list[Member], function: Callable[..., object], order: Order
+) -> list[Result]:
+    formats, value = group.loop.writer.formats, None
+    formats.clear()  # each side must hear of every schema
+    try:
+        crew = Crew(group, members, list(order.carried))
+        with contextlib.suppress(_StoppedError):
+            value = function(crew, order.task)
+        return [*crew.failures] or [_dumps(crew.report(value), "the rollout")]
+    except Exception as error:
+        if from_signal_handler(error):
+            raise
+        return [Failure(members[0].env_id, order.label, error)]
+    finally:
+        formats.clear()
+
+
+class Crew:
+    """It steps all its envs together, and makes no autoreset. Ids are the pool's.
+
+    What the job puts into `carried` is there again if it is run again after a crash.
+    """
+
+    def __init__(self, group: Group, members: list[Member], carried: list[bytes]) -> None:
+        self.carried = carried
+        self.env_ids = range(members[0].env_id, members[-1].env_id + 1)
+        self.failures: list[Failure] = []  # that end the job for good
+        self._group, self._members, self._loop = group, members, group.loop
+        ring, env = group.loop.ring, members[0].env
+        self.restarts = ring.layout.restarts
+        self._tree, self._split = ring.layout.observations, ActionSplitter(env.action_space)
+        self._ring_rows = np.array([member.row for member in members], np.int64)
+        self._actions = ActionRing(group.core, ring, is_at_hand=True)
+        self._reader = Reader(group.core, ring, env.observation_space, batches=True)
+        self._crashes: list[Failure] = []
+        self._progress = np.zeros(len(members), np.bool_)
+        # In restart mode, each env's latest observation, with its place in a batch if it is in one.
+        self._latest: list[tuple[object, int | None]] = [
+            (x.obs if isinstance(x.driver, LostEpisode) else self._loop.writer.latest(x).obs, None)
+            for x in (members if self.restarts else ())
+        ]
+        self._has_stepped = False
+        group.enter(members[0], activity.CALL)
+
+    def aside(self, stream: int, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Run the job's code with global generators of its own: those of stream 1 or 2."""
+        streams = _more_streams(cast(Hashable, self._group.core))
+        try:
+            streams.hand_to(stream)
+            return function(*arguments)
+        finally:
+            streams.hand_to(0)
+
+    def step(self, actions: object) -> Rows:
+        """An env that crashes ends its episode, as a lost one."""
+        self._go_on()
+        if not self._has_stepped:
+            self._has_stepped = True
+            for member in self._members:
+                if isinstance(member.driver, LostEpisode):
+                    self._show_latest(member)
+        size, word = len(self._members), HOLD_RESET | WHOLE_GROUP
+        actions = self._split(actions, size)
+        if (encoding := self._actions.write(actions, self._ring_rows)) == NOT_IN_RING:
+            given = tuple(unpack(self._actions.pack(actions, range(size), _dumps)))
+            self._loop.stepper.step(word, given)
+        else:
+            self._loop.stepper.step(word | encoding << ENCODING_SHIFT)
+        rows = self._read(None)
+        if self.restarts:
+            self._progress |= rows.stepped()
+        return rows
+
+    def reset(self, env_ids: Array) -> Rows:
+        """An env that crashes gives no row."""
+        self._go_on()
+        for member in [self._members[at] for at in env_ids - self.env_ids.start]:
+            try:
+                self._loop.stepper.reset(member.env_id, {}, True)
+            except Exception as error:
+                self._loop.writer.fail(member, error, "reset")
+        return self._read(env_ids)
+
+    def note(self, rows: Rows) -> None:
+        """Learn of rows that were given before the job was run again."""
+        obs = take_obs(self._tree, rows.obs, np.arange(len(rows.env_ids)))  # a copy
+        for at, env_id in enumerate(rows.env_ids.tolist()):
+            self._latest[env_id - self.env_ids.start] = obs, at
+
+    def report(self, value: object) -> Report:
+        ring, meters = self._loop.ring, None
+        if not ring.layout.shared:
+            meters, ring.meters[:] = ring.meters.copy(), 0
+        progress = (np.flatnonzero(self._progress) + self.env_ids.start).tolist()
+        latest = [self._latest_obs(at) for at in range(len(self._latest))]
+        carried = self.carried if self._crashes else []
+        return Report(value, self._crashes, carried, progress, latest, meters)
+
+    def _go_on(self) -> None:
+        if self._crashes or self._group.is_cancelled():
+            raise _StoppedError
+
+    def _read(self, env_ids: Array | None) -> Rows:
+        """Read the rows of a step, or those of these envs' resets."""
+        loop, first_id = self._loop, self.env_ids.start
+        extras, failures, schemas = loop.writer.take_news()
+        if failures and not (self.restarts and all(x.crashed for x in failures)):
+            self.failures += failures
+            raise _StoppedError
+        self._crashes += failures
+        for failure in failures if env_ids is None else ():
+            member = self._members[failure.env_id - first_id]
+            member.driver = LostEpisode(member, None, None)
+            self._show_latest(member)
+            loop.stepper.step(HOLD_RESET | member.env_id, (None,))
+            more, _, new = loop.writer.take_news()
+            extras, schemas = extras | more, schemas + new
+        self._group.enter(self._members[0], activity.CALL, for_env=False)
+        if schemas:
+            self._reader.columns.learn(0, schemas)
+        offset, index = first_id - self._members[0].row, self._ring_rows
+        if env_ids is not None:
+            index = env_ids[~np.isin(env_ids, [each.env_id for each in failures])] - offset
+        rows = self._reader.read(index, None, {x - offset: y for x, y in extras.items()})
+        rows.env_ids = index + offset
+        if self.restarts:
+            self.note(rows)
+        return rows
+
+    def _show_latest(self, member: Member) -> None:
+        member.obs, member.reset_due = self._latest_obs(member.env_id - self.env_ids.start), False
+
+    def _latest_obs(self, row: int) -> object:
+        obs, at = self._latest[row]
+        return obs if at is None else self._tree.map(lambda leaf: leaf[at], obs)
+
+
+@functools.cache
+def _more_streams(core: Core) -> Streams:
+    """Stream 0 is that of whichever env held the generators last."""
+    return new_streams(core, 3)
+
+
+def _dumps(value: object, what: str) -> bytes:
+    return pickling.dumps(value, what, to_caller=True)

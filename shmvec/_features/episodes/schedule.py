@@ -1,0 +1,335 @@
+"""`Schedule`: a source that starts each env on the next sample, and accounts for its episode."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec._base.arguments import ActionSplitter, Options, Seed, known_ids
+from shmvec._base.checks import check_count
+from shmvec._base.errors import (
+    ReentryError,
+    ResetNeededError,
+    WorkerDiedError,
+    is_interrupt,
+    lost_envs,
+    still_in_flight,
+    was_restarted,
+)
+from shmvec._base.leaves import blank_obs
+from shmvec._base.rows import RowQueue, Rows, join
+from shmvec._base.source import USUAL, IdList, Keywords, Relay, Resets, Terms
+from shmvec._base.trees import Array, Tree
+from shmvec._features.episodes import state as saved_state
+from shmvec._features.episodes.dataset import Shard
+from shmvec._features.episodes.passes import Episode, EpisodeResult, Key, Pass
+from shmvec._vector.bridge import source_of
+from shmvec._vector.face import Envs
+from shmvec._vector.wrapper import require_single_rows
+
+_log = logging.getLogger("shmvec")
+
+
+class Rules(NamedTuple):
+    """The arguments of `FiniteEpisodes`."""
+
+    to_reset: Callable[[Any], Keywords] | None
+    rank: int
+    world_size: int
+    repeats: int
+    max_steps: int | None
+    on_failure: str
+    on_result: Callable[[EpisodeResult], None] | None
+
+
+class Schedule(Relay):
+    """It serves first-k alone. The end of an episode and the next one's start are two rows.
+
+    `keys` has the sample and the repeat with which each env was last started.
+    """
+
+    def __init__(self, envs: Envs, dataset: object, rules: Rules) -> None:
+        super().__init__(source_of(envs))
+        if (obstacle := self.spec.first_k_obstacle) is not None:
+            raise TypeError(
+                "FiniteEpisodes and evaluate must reset and step single envs, which "
+                f"{obstacle} cannot. Give them a shmvec.AsyncVectorEnv, beneath only "
+                "shmvec's wrappers."
+            )
+        require_single_rows(envs, "FiniteEpisodes")
+        if self.spec.gives_fewer:
+            raise ValueError("these envs already follow a dataset, through another FiniteEpisodes")
+        _check(rules)
+        self.spec = self.spec._replace(gives_fewer=True, worker_obstacle="FiniteEpisodes")
+        self.shard, self._rules = Shard(dataset, rules.rank, rules.world_size), rules
+        self._terms = Terms(autoreset=False, restart=rules.on_failure == "raise")
+        self._space = envs.single_observation_space
+        self.tree, self.split = Tree(self._space), ActionSplitter(envs.single_action_space)
+        self.ongoing: Pass | None = None
+        self._seed: int | None = None
+        self._results: dict[Key, EpisodeResult] = {}
+        self._tries: dict[Key, int] = {}  # of unfinished episodes, without the one under way
+        self._resuming = False
+        self._early = RowQueue(self.tree)  # what `is_ready` has received
+        self._in_flight = np.zeros(0, np.bool_)  # by env, once a pass has begun
+        self._counts = np.zeros(envs.num_envs, np.int64)
+        # With failures recorded: envs that cannot step on, and those whose row is to say so.
+        self._broken: set[int] = set()
+        self._unreported: list[int] = []
+
+    @property
+    def row_counts(self) -> Array:
+        return self._counts
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.ongoing is not None and self.ongoing.exhausted
+
+    def results(self) -> list[EpisodeResult]:
+        return [self._results[key] for key in sorted(self._results)]
+
+    def identity(self) -> saved_state.Identity:
+        shard, limit = self.shard, self._rules.max_steps
+        sizes = shard.dataset_size(), int(self._rules.repeats), limit and int(limit)
+        return saved_state.Identity(shard.rank, shard.world_size, *sizes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return saved_state.dump(self._seed, self.identity(), self.results(), self._tries)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._seed, self._results, self._tries = saved_state.load(state, self.identity())
+        self._resuming, self.ongoing, self._in_flight[:], self._early.parts = True, None, False, []
+
+    def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:
+        """Start a pass. With ids, once a pass is on, start their next samples instead."""
+        ids = self._idle(env_ids)
+        if env_ids is None or self.ongoing is None:
+            self._begin_pass(resets.seed, resets.options)
+        self._start(list(range(len(self._counts))) if env_ids is None else ids)
+
+    def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
+        """An env that has finished starts its next sample, or else stays idle."""
+        current = self._current()
+        if type(env_ids) is np.ndarray and not self._broken:
+            # The usual case. The envs beneath refuse whatever else is wrong with these ids.
+            can_step = (current.running > self._in_flight).take(env_ids, mode="clip")
+            if np.count_nonzero(can_step) == len(env_ids):
+                self._step(actions, env_ids)
+                return
+        index = np.array(self._idle(env_ids), np.intp)
+        running = current.running[index]
+        broken = running & np.isin(index, list(self._broken))
+        rows = (running & ~broken).nonzero()[0]
+        self._step(self.split.take(actions, len(index), rows), index[rows])
+        self._report_lost(index[broken].tolist())
+        self._start(index[~running].tolist())
+
+    def take(self, count: int | None, timeout: float | None) -> Rows:
+        wanted = int(np.count_nonzero(self._in_flight))
+        wanted = wanted if count is None else min(count, wanted)
+        if not self._early.parts:
+            rows = self._rows(wanted, timeout)
+        else:
+            if (missing := wanted - len(self._early)) > 0:
+                self._early.parts.append(self._rows(missing, timeout))
+            rows = self._early.take(wanted)
+        self._in_flight[rows.env_ids] = False
+        self._counts[rows.env_ids] += 1
+        return rows
+
+    def in_flight(self) -> Array:
+        return self._in_flight.nonzero()[0]
+
+    def is_ready(self, count: int) -> bool:
+        """A row beneath may not be one here, so they are received now."""
+        in_flight = int(np.count_nonzero(self._in_flight))
+        missing = min(count, in_flight) - len(self._early)
+        if missing > 0 and len((rows := self._rows(missing, 0.0)).env_ids):
+            self._early.parts.append(rows)
+            missing -= len(rows.env_ids)
+        return missing <= 0 and (in_flight > 0 or count == 0 or self.is_exhausted)
+
+    def fail_episode(self, env_id: int, error: Exception) -> None:
+        """End an idle env's episode with its policy's error."""
+        self._current().condemn(env_id, error)
+        self._report_lost([env_id])
+
+    def discard_ready(self, timeout: float | None) -> None:
+        """Drop rows beneath that are of no pass."""
+        try:
+            self.beneath.take(None, timeout)
+        except ResetNeededError:
+            return  # then nothing is in flight
+        except Exception as error:
+            if not lost_envs(error) or is_interrupt(error):
+                raise
+            _log.warning("A discarded result: %s", repr(error))
+
+    def _begin_pass(self, seed: Seed, options: Options) -> None:
+        if seed is not None and not isinstance(seed, numbers.Integral):
+            raise TypeError(
+                f"a pass takes one integer seed, to which each index is added: {seed!r}"
+            )
+        if self._resuming and seed not in (None, self._seed):
+            raise ValueError(f"the pass being resumed has seed={self._seed}, not {seed}")
+        results = self._results if self._resuming else {}
+        counts = Counter(index for index, _ in results)
+        rules, (*_, repeats, max_steps) = self._rules, self.identity()
+        samples = self.shard.begin({each for each in counts if counts[each] == repeats})
+        while len(self.beneath.in_flight()):
+            self.discard_ready(None)
+        self.beneath.send_reset(Resets(each=[]), [], self._terms)  # a model then has its real rows
+        size = len(self.beneath.row_counts)
+        self._counts = np.resize(self._counts, size) + 1  # rows may have been dropped
+        if not self._resuming:
+            self._seed, self._tries = None if seed is None else int(seed), {}
+        episodes = _episodes(
+            samples, set(results), repeats, self._seed, rules.to_reset, dict(options or {})
+        )
+        finish = functools.partial(_finish, results, rules.on_result)
+        self.ongoing = Pass(episodes, finish, self._tries, size, max_steps, not self._terms.restart)
+        self._results, self._resuming, self._early.parts = results, False, []
+        self._in_flight, self.keys = np.zeros(size, np.bool_), np.zeros((2, size), np.int64)
+        self._broken, self._unreported = set(), []
+
+    def _current(self) -> Pass:
+        if self.ongoing is None:
+            raise ResetNeededError("call reset() or send_reset() first, to start a pass")
+        if self.ongoing.failure is not None:
+            raise ResetNeededError(
+                "this pass has stopped at an error. Start again with reset(), or resume with "
+                "load_state_dict(state_dict()) and then reset()."
+            ) from self.ongoing.failure
+        return self.ongoing
+
+    def _idle(self, env_ids: Iterable[int] | None) -> list[int]:
+        ids = known_ids(env_ids, len(self.beneath.row_counts))
+        if self.ongoing is not None and (busy := np.intersect1d(ids, self.in_flight()).tolist()):
+            raise still_in_flight(busy)
+        return ids
+
+    def _step(self, actions: object, env_ids: Array) -> None:
+        if len(env_ids):
+            self.beneath.send(actions, env_ids, self._terms)
+            self._in_flight[env_ids] = True
+
+    def _start(self, env_ids: list[int]) -> list[int]:
+        """Reset those of these envs that have an episode or can get one, and return them."""
+        current = self._current()
+        current.hand_out(env_ids)
+        ids = [env_id for env_id in env_ids if env_id in current.episodes]
+        if ids:
+            each = [current.episodes[env_id].kwargs for env_id in ids]
+            self.beneath.send_reset(Resets(each=each), ids, self._terms)
+            current.start(ids)
+            for env_id in ids:
+                self._in_flight[env_id], self.keys[:, env_id] = True, current.episodes[env_id].key
+            self._broken.difference_update(ids)
+        return ids
+
+    def _rows(self, count: int, timeout: float | None) -> Rows:
+        return self._receive(count, timeout)[0]
+
+    def _receive(self, count: int, timeout: float | None) -> tuple[Rows, list[int]]:
+        """Return some rows from beneath, and the envs whose episodes they end."""
+        current, rows = self._current(), None
+        try:
+            rows = self._rows_beneath(count, timeout)
+            ended = current.account(rows)
+            if current.failure is not None:
+                raise current.failure
+            self._label(rows)
+        except BaseException as error:
+            if rows is not None or not isinstance(error, ReentryError):
+                current.failure = error
+                self._in_flight[:] = False
+            raise
+        return rows, ended
+
+    def _label(self, rows: Rows) -> None:
+        """Here the infos stay the envs' own."""
+
+    def _rows_beneath(self, count: int, timeout: float | None) -> Rows:
+        """An episode that fails, where that is recorded, ends in a row like any lost episode's."""
+        parts: list[Rows] = []
+        while count > len(self._unreported) and not parts:
+            try:
+                parts.append(self.beneath.take(count - len(self._unreported), timeout))
+            except Exception as error:
+                if self._terms.restart or not _is_an_envs_fault(error):
+                    raise
+                self._current().blame(error)
+                self._broken.update(lost_envs(error))
+                coming = {*self.beneath.in_flight().tolist(), *self._unreported}
+                self._report_lost(
+                    sorted(self._broken.intersection(self.in_flight().tolist()) - coming)
+                )
+        if self._unreported or not parts:
+            ids, self._unreported = self._unreported[:count], self._unreported[count:]
+            lost = Rows.of_reset(np.array(ids, np.int64), blank_obs(self._space, len(ids)), {})
+            lost.first, lost.truncated, lost.restarted = (
+                lost.truncated,
+                lost.first,
+                lost.first.copy(),
+            )
+            parts.append(lost)
+        return parts[0] if len(parts) == 1 else join(self.tree, parts)
+
+    def _report_lost(self, env_ids: list[int]) -> None:
+        self._unreported += env_ids
+        self._in_flight[env_ids] = True
+
+
+def _check(rules: Rules) -> None:
+    for name, function in (("to_reset", rules.to_reset), ("on_result", rules.on_result)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {function!r}")
+    check_count("repeats", "None" if rules.repeats is None else rules.repeats, minimum=1)
+    check_count("max_steps", rules.max_steps, minimum=1)
+    if rules.on_failure not in ("raise", "record"):
+        raise ValueError(f"on_failure must be 'raise' or 'record', not {rules.on_failure!r}")
+
+
+def _episodes(
+    samples: Iterator[tuple[int, Any]],
+    finished: set[Key],
+    repeats: int,
+    seed: int | None,
+    to_reset: Callable[[Any], Mapping[str, Any]] | None,
+    options: dict[str, Any],
+) -> Iterator[Episode]:
+    for index, item in samples:
+        own = {"options": {**options, "sample": item}} if to_reset is None else to_reset(item)
+        if not isinstance(own, Mapping):
+            raise TypeError(f"to_reset must return keyword arguments for reset, not {own!r}")
+        kwargs = dict(own) if seed is None else {"seed": seed + index, **own}
+        for repeat in range(repeats):
+            if (index, repeat) in finished:
+                continue
+            if repeat and isinstance(first := kwargs.get("seed"), numbers.Integral):
+                state = np.random.SeedSequence([abs(int(first)), repeat]).generate_state(1)
+                yield Episode((index, repeat), kwargs | {"seed": int(state[0] >> 1)})
+            else:
+                yield Episode((index, repeat), kwargs)
+
+
+def _finish(
+    results: dict[Key, EpisodeResult],
+    on_result: Callable[[EpisodeResult], None] | None,
+    result: EpisodeResult,
+) -> None:
+    results[result.index, result.repeat] = result
+    if on_result is not None:
+        on_result(result)
+
+
+def _is_an_envs_fault(error: Exception) -> bool:
+    """Return whether an error blames some envs, and leaves the pool able to go on."""
+    fatal = isinstance(error, WorkerDiedError) and not was_restarted(error)
+    return "env_ids" in vars(error) and not (fatal or is_interrupt(error))

@@ -1,0 +1,74 @@
+"""`World`: one imagined step, with its rewards and its terminations."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec._base.trees import Array
+from shmvec._features.model.dynamics import Dynamics, Model, Prediction, add_non_finite, column
+from shmvec._features.model.real_envs import RealEnvs
+
+
+class World:
+    def __init__(
+        self,
+        model: Model | Sequence[Model],
+        dynamics: Dynamics,
+        real: RealEnvs,
+        reward_fn: Callable[[Any, Any, Any], object] | None,
+        termination_fn: Callable[[Any], object] | None,
+    ) -> None:
+        self.set_model(model)
+        self.dynamics, self.real, self.rng = dynamics, real, np.random.default_rng()
+        self.reward_fn, self.termination_fn = reward_fn, termination_fn
+        self._env_rewards = reward_fn is None and real.offer("reward")
+        self._env_terminates = termination_fn is None and real.offer("done")
+        self.asks_envs = self._env_rewards or self._env_terminates
+
+    def set_model(self, model: Model | Sequence[Model]) -> None:
+        members = model if isinstance(model, list | tuple) and model else [model]
+        if not all(map(callable, members)):
+            raise TypeError(f"model must be a function, or a list of at least one: {model!r}")
+        self.model = list(model) if isinstance(model, tuple) else model
+
+    def seed(self, seed: object) -> None:
+        entropy = [int(each) for each in np.array(seed, object).ravel() if each is not None]
+        if entropy:
+            # The extra word keeps this stream apart from that of the env with the same seed.
+            self.rng = np.random.default_rng([*entropy, 1])
+
+    def step(self, rows: Array, before: list[Array], actions: object) -> Prediction:
+        """It has rewards and terminations for all. A broken row keeps its last observation."""
+        size, nest = len(rows), self.dynamics.tree.unflatten
+        after, rewards, ends, broken, members = self.dynamics.predict(
+            self.model, self.rng, before, actions
+        )
+
+        def own(leaves: list[Array]) -> object:
+            return nest([leaf.copy() for leaf in leaves])
+
+        if self.reward_fn is not None:
+            given = self.reward_fn(own(before), copy.copy(actions), own(after))
+            rewards = column(given, size, "the result of reward_fn")
+        elif rewards is None and self._env_rewards:
+            rewards = self.real.apply("reward", rows, nest(before), actions, nest(after))
+        elif rewards is None:
+            raise ValueError(
+                "ModelRollout has no source of reward. Pass reward_fn, have the model return "
+                "(next_obs, rewards), or give the env a method reward(obs, action, next_obs)."
+            )
+        if self.termination_fn is not None:
+            ends = column(self.termination_fn(own(after)), size, "the result of termination_fn")
+        elif ends is None and self._env_terminates:
+            ends = self.real.apply("done", rows, nest(after))
+        terminated = np.zeros(size, np.bool_) if ends is None else ends > 0.5
+        broken = add_non_finite(broken if ends is None else add_non_finite(broken, ends), rewards)
+        if broken is not None:
+            rewards[broken], terminated[broken] = 0.0, False
+            for old, new in zip(before, after, strict=True):
+                new[broken] = old[broken]
+        return Prediction(after, rewards, terminated, broken, members)

@@ -1,0 +1,221 @@
+"""The logic of the two normalisers."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, cast
+
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from shmvec._base.leaves import alike, as_numpy, with_rewards
+from shmvec._base.rows import Rows
+from shmvec._base.stage import Plain, Stage
+from shmvec._base.store import Columns
+from shmvec._base.trees import Array, Tree
+from shmvec._features.normalize.moments import require_finite
+from shmvec._features.normalize.pending import Pending
+from shmvec._features.normalize.statistics import Statistics
+
+
+class _Public(Protocol):
+    """The attributes that users read and set."""
+
+    statistics: Statistics
+    frozen: bool
+
+
+class _Scaling(Stage):
+    """In a worker it has the entries of only that worker's envs, from `first_id`."""
+
+    def __init__(self, wrapper: _Public) -> None:
+        self.public: _Public = weakref.proxy(wrapper)
+        self.is_held, self.counts_endings, self.first_id = False, False, 0
+
+    def resize(self, size: int) -> None:
+        self.pending = Pending(np.zeros(size, np.int64))
+
+    def on_restore(self, before: Mapping[str, object], obs: object) -> None:
+        """Others may hold the statistics, so the object stays."""
+        statistics = cast(Statistics, before["statistics"])
+        statistics.__shmvec__, self.public.statistics = (
+            self.public.statistics.__shmvec__,
+            statistics,
+        )
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        was_frozen = self.public.frozen
+        try:
+            self.public.frozen = True
+            yield
+        finally:
+            self.public.frozen = was_frozen and self.public.frozen
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        try:
+            self.is_held = True
+            yield
+        finally:
+            self.is_held = False
+
+    def start_holding(self, counts_endings: bool) -> None:
+        self.pending = Pending(np.zeros_like(self.pending.counts))
+        self.counts_endings = counts_endings
+
+    def learn_held(self, are_starts: bool) -> None:
+        """A reset's rows wait for the rollout's, unless there is no mean yet to centre that by."""
+        if not (are_starts and self.public.statistics.count):
+            self.pending.move_into(self.public.statistics.__shmvec__, are_starts)
+
+    def save_held(self) -> Plain:
+        return dict(vars(self.pending))
+
+    def load_held(self, state: Plain) -> None:
+        self.pending = Pending(state["counts"], state["sums"])
+
+    def share(self, group: range) -> Stage:
+        own = copy.copy(self)
+        public = types.SimpleNamespace(statistics=self.public.statistics, frozen=self.public.frozen)
+        own.public, own.is_held, own.first_id = public, True, group.start
+        own.pending = self.pending.part(slice(group.start, group.stop))
+        return own
+
+    def report(self, group: range) -> Plain:
+        return self.save_held()
+
+    def take_back(self, report: Plain, group: range) -> None:
+        part = Pending(report["counts"], report["sums"])
+        self.pending.set_part(slice(group.start, group.stop), part)
+
+
+class ScaleObservations(_Scaling):
+    changes = ("obs", "infos")
+
+    def __init__(self, wrapper: _Public, space_beneath: object) -> None:
+        super().__init__(wrapper)
+        self._tree = Tree(space_beneath)
+
+    def resize(self, size: int) -> None:
+        super().resize(size)
+        self.raw = Columns("the observations", (size,))  # each env's latest, during rollouts
+        wrapper: Any = self.public
+        wrapper.observation_space = batch_space(wrapper.single_observation_space, size)
+
+    def on_rows(self, rows: Rows) -> Rows:
+        scaler, ids = self.public.statistics.__shmvec__, rows.env_ids
+        counted: Array | bool = True if rows.idle is None else ~rows.idle
+        lost, final = rows.lost(), rows.with_final()
+        if lost is not None:  # such a row repeats an observation, unless a reset came with it
+            counted = counted & ~(lost if final is None else lost & ~final)
+        finals = (
+            {}
+            if final is None
+            else {at: cast(Plain, rows.finals)["final_obs"][at] for at in np.flatnonzero(final)}
+        )
+        for at, obs in finals.items():
+            for path in scaler.moments:
+                require_finite(scaler.leaf(obs, path)[None], [ids[at]], "final observation", path)
+        is_still = self.public.frozen or self.is_held
+        obs = scaler.observe(rows.obs, ids, False if is_still else counted)
+        if scaler.only_starts and not is_still:
+            scaler.only_starts = not rows.stepped().any()
+        if self.is_held:
+            self._put_off(rows, counted, final)
+        if rows.finals and finals:
+            scaled = np.empty(len(ids), object)
+            for at, last in finals.items():
+                scaled[at] = scaler.normalize(last)
+            rows.finals = rows.finals | {"final_obs": scaled, "_final_obs": final}
+        rows.obs = obs
+        return rows
+
+    def on_finals(self, obs: object) -> object:
+        return self.public.statistics.__shmvec__.normalize(obs)
+
+    def on_restore(self, before: Mapping[str, object], obs: object) -> None:
+        super().on_restore(before, obs)
+        self.raw.put(slice(None), self._tree.flatten(obs, "observation"))
+
+    def save_held(self) -> Plain:
+        return super().save_held() | {"leaves": self.raw.stores}
+
+    def load_held(self, state: Plain) -> None:
+        super().load_held(state)
+        self.raw.stores = state["leaves"]
+
+    def show_again(self, obs: object | None) -> object | None:
+        return self.on_finals(
+            self._tree.unflatten(self.raw.get(slice(None))) if obs is None else obs
+        )
+
+    def share(self, group: range) -> Stage:
+        own = cast(ScaleObservations, super().share(group))
+        stores = [each[group.start : group.stop] for each in self.raw.stores]
+        own.raw = Columns("the observations", (len(group),), stores)
+        return own
+
+    def take_back(self, report: Plain, group: range) -> None:
+        super().take_back(report, group)
+        self.raw.put(slice(group.start, group.stop), report["leaves"])
+
+    def _put_off(self, rows: Rows, counted: Array | bool, final: Array | None) -> None:
+        """An observation that ends an episode is no row of a rollout, unless it counts endings."""
+        scaler, at = self.public.statistics.__shmvec__, rows.env_ids - self.first_id
+        self.raw.put(at, self._tree.flatten(rows.obs, "observation"))
+        if not self.public.frozen:
+            goes_on = ~rows.ended() | self.counts_endings
+            chosen = counted & (goes_on if final is None else goes_on | final)
+            self.pending.add(
+                at[chosen], {x: scaler.leaf(rows.obs, x)[chosen] for x in scaler.moments}
+            )
+
+
+class ScaleRewards(_Scaling):
+    def __init__(self, wrapper: _Public, gamma: float) -> None:
+        super().__init__(wrapper)
+        self._gamma = gamma
+
+    def resize(self, size: int) -> None:
+        super().resize(size)
+        self._returns = np.zeros(size)
+
+    def on_gap(self, env_ids: Array) -> None:
+        self._returns[env_ids] = 0.0  # the episode may have ended unseen
+
+    def on_rows(self, rows: Rows) -> Rows:
+        ids, rewards = rows.env_ids, as_numpy(rows.rewards)
+        require_finite(rewards, ids, "reward")
+        self._returns, wide = alike(self._returns, 1, rewards)
+        returns, stepped = self._returns[ids] * self._gamma + wide, rows.stepped()
+        counted = None if self.public.frozen else returns[stepped]
+        if counted is not None and self.is_held:
+            if len(counted):
+                self.pending.add(ids[stepped] - self.first_id, {(): counted})
+            counted = None
+        scaled = self.public.statistics.__shmvec__.scale_rewards(wide, counted)
+        if rows.idle is not None:
+            returns[rows.idle] = self._returns[ids[rows.idle]]
+        returns[rows.ended() | rows.first] = 0.0
+        self._returns[ids] = returns
+        rows.own_rewards, rows.rewards = rows.paid(), scaled
+        return rows
+
+    def save_state(self) -> Plain:
+        return {"gamma": self._gamma, "returns": self._returns}
+
+    def load_state(self, state: Plain) -> None:
+        self._gamma, self._returns = state["gamma"], state["returns"]
+
+    def report(self, group: range) -> Plain:
+        return super().report(group) | {"returns": self._returns[group.start : group.stop]}
+
+    def take_back(self, report: Plain, group: range) -> None:
+        super().take_back(report, group)
+        rows = slice(group.start, group.stop)
+        self._returns = with_rewards(self._returns, 1, rows, report["returns"])
