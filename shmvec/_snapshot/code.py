@@ -289,8 +289,8 @@ def _named(code: types.CodeType, name: str) -> Iterator[tuple[str, types.CodeTyp
 def _scripts_code() -> types.CodeType | None:
     """Return the code that is running, which its file may no longer hold."""
     space, found = script.own_globals(), None
-    frames = sys._current_frames()  # noqa: SLF001 (nothing else shows another thread's stack)
-    frame = frames.get(threading.main_thread().ident or 0)
+    # Nothing else shows another thread's stack. A name for the dict would tie this frame to itself.
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
     while frame is not None:
         is_script = frame.f_code.co_filename in (space.get("__file__"), "<string>")
         found = frame.f_code if is_script and frame.f_globals is space else found

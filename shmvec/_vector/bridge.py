@@ -78,6 +78,8 @@ def detour(
     each: Mapping[int, Keywords] | None = None,
 ) -> tuple[_Result, list[Rows]]:
     """Return the result of a call of the public API, and the rows that it got from these layers."""
+    if not insides:
+        return call(), []
     before, heard = [inside.source for inside in insides], list[Rows]()
     try:
         try:
@@ -161,12 +163,16 @@ class Bridge:
 
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
         self._counts += 2  # so that an error leaves a gap
-        (obs, *values, infos), heard = detour(
-            self._insides, lambda: self._envs.step(actions), terms
-        )
-        known = heard[-1] if heard else Rows.of_reset(np.arange(self._envs.num_envs), None, {})
-        first = known.first if heard else self.resets_due
-        rows = known.with_values(Batch(known.env_ids, obs, *values, first, infos), False)  # type: ignore[call-arg]
+        result, heard = detour(self._insides, lambda: self._envs.step(actions), terms)
+        obs, rewards, terminated, truncated, infos = result
+        if heard:
+            ids, first = heard[-1].env_ids, heard[-1].first
+            batch = Batch(ids, obs, rewards, terminated, truncated, first, infos)
+            rows = heard[-1].with_values(batch, has_finals=False)
+        else:
+            rows = Rows(
+                np.arange(len(rewards)), obs, rewards, terminated, truncated, self.resets_due, infos
+            )
         if self.spec.autoreset is AutoresetMode.SAME_STEP and terms.autoreset:
             rows.split_finals()
         elif self.spec.autoreset is AutoresetMode.NEXT_STEP:

@@ -277,3 +277,29 @@ def test_stacks_that_cannot_work_are_refused():
         ):
             with pytest.raises(ValueError, match="on top"):
                 ModelRollout(wrapped, add_one)
+
+
+class Goals(RowRules):
+    scale = 1
+
+    def reset(self, *, seed=None, options=None):
+        self.goal = seed
+        return super().reset(seed=seed)
+
+    def reward(self, obs, action, next_obs):
+        return self.scale * self.goal / int(action)
+
+
+@pytest.mark.parametrize(
+    "inner", [SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, shmvec.AsyncVectorEnv]
+)
+def test_the_real_envs_answer_with_their_present_state(inner):
+    options = {} if inner is SyncVectorEnv else {"context": "fork", "shared_memory": False}
+    with ModelRollout(real := inner(counters(2, Goals), **options), lambda obs, _: obs) as envs:
+        envs.reset(seed=3)
+        envs.set_attr("scale", [10, 100])
+        assert envs.step(np.array([1, 1]))[1].tolist() == [30, 400]
+        with pytest.raises(ZeroDivisionError):
+            envs.step(np.array([1, 0]))
+        real.set_attr("scale", 2)
+        assert envs.step(np.array([1, 1]))[1].tolist() == [6, 8]

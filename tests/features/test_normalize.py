@@ -294,3 +294,19 @@ def test_first_k_through_a_foreign_layer_is_refused():
         NormalizeReward(SyncVectorEnv([Noise])).send_reset()
     with pytest.raises(ValueError, match="already"):
         RecordEpisodeStatistics(RecordEpisodeStatistics(SyncVectorEnv([Noise])))
+
+
+def test_loaded_statistics_normalise_as_they_did():
+    def wrapped(**settings):
+        return NormalizeObservation(shmvec.make_vec("CartPole-v1", 4, num_workers=0), **settings)
+
+    far = np.full(4, 1e6)
+    with wrapped(clip=50.0, epsilon=0.5) as saved, wrapped() as loaded:
+        saved.reset(seed=0)
+        saved.step([0, 1, 0, 1])
+        saved.save("file.npz")
+        loaded.load("file.npz")
+        for obs in (far, far / 1e6):
+            assert loaded.normalize(obs).tolist() == saved.normalize(obs).tolist()
+        assert loaded.normalize(far).tolist() == [50] * 4
+        assert loaded.observation_space == saved.observation_space

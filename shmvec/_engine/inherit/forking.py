@@ -40,7 +40,7 @@ def hazard() -> str | None:
     if sys.platform != "linux":
         return UNSAFE_HERE
     harmless = [x for x in threading.enumerate() if type(x).__module__ in _HARMLESS_CLASSES]
-    running = sys._current_frames().keys()  # noqa: SLF001 - `threading` knows only its own
+    running = {*sys._current_frames()}  # noqa: SLF001 - `threading` knows only its own
     if running - {threading.get_ident(), *(x.ident for x in harmless)}:
         return "another Python thread is running"
     return runtime_in_use(_HARMLESS_NAMES)

@@ -176,7 +176,8 @@ class Crew:
             self._reader.columns.learn(0, schemas)
         offset, index = first_id - self._members[0].row, self._ring_rows
         if env_ids is not None:
-            index = env_ids[~np.isin(env_ids, [each.env_id for each in failures])] - offset
+            failed = [each.env_id for each in failures]
+            index = (np.setdiff1d(env_ids, failed) if failed else env_ids) - offset
         rows = self._reader.read(index, None, {x - offset: y for x, y in extras.items()})
         rows.env_ids = index + offset
         if self.restarts:

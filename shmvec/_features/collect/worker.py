@@ -121,13 +121,15 @@ class _Run:
     def take(self, count: None, timeout: None) -> Rows:
         """An env that crashes in its reset gives its row only when this is run again."""
         parts = []
-        while len(self._resetting):
+        while True:
             self._write()
             is_new = self._next is None
             parts.append(rows := self._crew.reset(self._resetting) if is_new else self._replayed())
             if is_new and self._crew.restarts:
                 self._journal.append(_dumps((None, rows)))
-            self._resetting = np.setdiff1d(self._resetting, rows.env_ids, assume_unique=True)
+            if len(rows.env_ids) == len(self._resetting):
+                break
+            self._resetting = np.setdiff1d(self._resetting, rows.env_ids)
         return self._through_stages(join(self._task.form.observations, parts))
 
     def _replayed(self) -> Rows:
