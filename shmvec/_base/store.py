@@ -134,9 +134,9 @@ def _arrays_copied(infos: Infos) -> Infos:
     """An env's own objects stay as they are, as they may be large or refuse a copy."""
     if not isinstance(infos, dict):  # such as a list, from DictInfoToList
         return infos
-    own = {
+    own: Infos = {
         key: x.copy() if type(x) is np.ndarray else _arrays_copied(x) for key, x in infos.items()
     }
-    for at in own["_final_obs"].nonzero()[0] if "_final_obs" in own else ():
+    for at in own["_final_obs"].nonzero()[0] if own.keys() >= {"final_obs", "_final_obs"} else ():
         own["final_obs"][at] = copied(own["final_obs"][at])
     return own
