@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -22,7 +23,15 @@ from shmvec._base.arguments import (
     seeds_for,
 )
 from shmvec._base.checks import check_env_ids
-from shmvec._base.errors import NotInFlightError, add_note, blame, lost_envs, name_envs
+from shmvec._base.errors import (
+    NotInFlightError,
+    ShmvecError,
+    add_note,
+    blame,
+    is_interrupt,
+    lost_envs,
+    name_envs,
+)
 from shmvec._base.infos import Infos
 from shmvec._base.leaves import take_leaf
 from shmvec._base.rows import Rows, Unbatched
@@ -31,18 +40,19 @@ from shmvec._base.trees import Array, Tree
 from shmvec._engine import Call, Outcome, Pool
 from shmvec._vector import in_shard
 
+_Masks: TypeAlias = "tuple[Array, Array] | None"  # the rows to reset, and those that are to stay
 _Method = TypeVar("_Method", bound=Callable[..., object])
 
 
 def naming_rows(method: _Method) -> _Method:
-    """The pool's errors name shards, and users know rows. The object must have `name_rows`."""
+    """The pool's errors name shards, and users know rows. The object must have `on_error`."""
 
     @functools.wraps(method)
     def named(self: ShardRows, *args: object) -> object:
         try:
             return method(self, *args)
-        except Exception as error:
-            self.name_rows(error)
+        except BaseException as error:
+            self.on_error(error)
             raise
 
     return cast(_Method, named)
@@ -61,7 +71,7 @@ class ShardRows:
         self.width, self.tree = int(self.sizes.max()), Tree(observation_space)
         self._split, self._all_sizes = ActionSplitter(action_space), self.sizes.tolist()
         self._everyone = np.arange(len(self.shard_of))
-        self._masks: tuple[Array, Array] | None = None  # of the last reset; see `_as_reset`
+        self._begun: _Masks = None  # of a reset that awaits its `finish`
 
     @property
     def row_counts(self) -> Array:
@@ -73,20 +83,23 @@ class ShardRows:
 
     @naming_rows
     def reset(self, resets: Resets) -> Rows:
-        return self._as_reset(self.pool.reset(self._for_shards(resets)))
+        masks = self._masks_of(resets)
+        return self._as_reset(self.pool.reset(self._for_shards(resets)), masks)
 
     @naming_rows
     def begin(self, request: Steps | Resets | Call) -> None:
         if isinstance(request, Steps):
             request = Steps(self._blocks(request.actions, self._all_sizes, None))
+        masks = self._masks_of(request) if isinstance(request, Resets) else None
         self.pool.begin(self._for_shards(request) if isinstance(request, Resets) else request)
+        self._begun = masks
 
     @naming_rows
     def finish(self, name: str, timeout: float | None) -> Rows | Outcome:
         result = self.pool.finish(name, timeout)
         if isinstance(result, Outcome):
             return Outcome(result.get())
-        return self._as_reset(result) if name == "reset" else self.joined(result)
+        return self._as_reset(result, self._begun) if name == "reset" else self.joined(result)
 
     @naming_rows
     def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
@@ -157,11 +170,14 @@ class ShardRows:
             return seeds_for(seed, self.starts[list(shards)].tolist())
         return self.by_shard(seeds_for(seed, self.rows_of(shards).tolist()), shards, order)
 
+    def _masks_of(self, resets: Resets) -> _Masks:
+        """A shard that was never reset has no episodes to lose."""
+        mask = resets.mask
+        return None if mask is None else (mask.copy(), ~mask & (self.row_counts > 0))
+
     def _for_shards(self, resets: Resets) -> Resets:
         seeds, mask = self.seeds(resets.seed, range(len(self.sizes)), None), resets.mask
         each: list[Keywords] = [{"seed": seed, "options": resets.options} for seed in seeds]
-        # A shard that was never reset has no episodes to lose.
-        self._masks = None if mask is None else (mask.copy(), ~mask & (self.row_counts > 0))
         if mask is None:
             return Resets(each=each)
         masks = np.split(mask, self.starts[1:-1])
@@ -196,8 +212,13 @@ class ShardRows:
         ranges = [np.arange(self.starts[each], self.starts[each + 1]) for each in shards]
         return np.concatenate([np.arange(0), *ranges])
 
-    def name_rows(self, error: Exception) -> None:
-        if "env_ids" in vars(error) and "_names_rows" not in vars(error):
+    def on_error(self, error: BaseException) -> None:
+        if is_interrupt(error):  # it may have taken rows that the pool had given
+            with contextlib.suppress(ShmvecError):
+                self.pool.adopt(
+                    range(len(self.sizes)), [{"needs_reset": "was interrupted"}] * len(self.sizes)
+                )
+        elif "env_ids" in vars(error) and "_names_rows" not in vars(error):
             shards, lost = vars(error)["env_ids"], self.rows_of(lost_envs(error)).tolist()
             blame(error, self.rows_of(shards).tolist(), lost)
             add_note(error, f'Above, "env" means {self.NOUN}. `env_ids` holds its rows.')
@@ -222,12 +243,12 @@ class ShardRows:
         if self.spec.autoreset is AutoresetMode.DISABLED:
             rows.stopped = rows.truncated | ~columns[4]
 
-    def _as_reset(self, blocks: Rows) -> Rows:
+    def _as_reset(self, blocks: Rows, masks: _Masks) -> Rows:
         rows = self.joined(blocks)
         rows.finals = None
         rows.clear_step()
-        if self._masks is not None:
-            mask, meant_to_stay = self._masks
+        if masks is not None:
+            mask, meant_to_stay = masks
             repeats = ~(rows.first | mask)
             rows.idle = repeats if rows.idle is None else rows.idle | repeats
             # A rebuilt shard can only be reset whole, which costs its other rows' episodes.

@@ -124,7 +124,7 @@ class ShardMembers(Members):
 
     def __init__(self, rows: ShardRows, kind: type[in_shard.Shard]) -> None:
         super().__init__(rows.pool)
-        self.rows, self._kind, self.name_rows = rows, kind, rows.name_rows
+        self.rows, self._kind, self.on_error = rows, kind, rows.on_error
         self._facts |= {"kind of pool": rows.NOUN, "largest number of rows": rows.width}
 
     @naming_rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -56,15 +57,16 @@ class Drive(NamedTuple):
 Work: TypeAlias = Job | Call | ResetOptions | Drive
 
 
-class Outcome(NamedTuple):
+@dataclasses.dataclass
+class Outcome:
     """A value for each env, or for each worker of a `Drive`. One that failed has None."""
 
     values: list[Any]
-    error: Exception | None = None
+    errors: list[Exception] = dataclasses.field(default_factory=list)  # one at most
 
     def get(self) -> list[Any]:
-        if self.error is not None:
-            raise self.error
+        if self.errors:
+            raise self.errors.pop()  # to keep it would tie the caller's frames in a cycle
         return self.values
 
 
@@ -126,7 +128,7 @@ class Jobs:
                 values[at] = _load(result, job.env_ids[at], job.label)
             else:
                 faults.append(result)
-        return Outcome(values, reports.faults(faults, lost=()) if faults else None)
+        return Outcome(values, [reports.faults(faults, lost=())] if faults else [])
 
     def drive(self, drive: Drive) -> Outcome:
         line, groups = self._line, self._line.ledger.groups

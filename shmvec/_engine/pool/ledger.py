@@ -185,9 +185,6 @@ class Ledger:
 
     # Deaths and interrupts.
 
-    def note_death(self, error: WorkerDiedError) -> None:
-        self.deaths.append(error)
-
     def unsettle(self) -> None:
         self.unsettled.update(range(len(self.groups)))
 

@@ -82,7 +82,7 @@ class Recovery:
             awaited = "step" if ledger.resets.keys().isdisjoint(owed) else "reset"
         error = reports.death(worker, self._groups[worker], exited.cause, marks, awaited)
         if exited.hopeless or not self._restarted(worker, marks, error):
-            ledger.note_death(error)
+            ledger.deaths.append(error)
 
     def abandon_threads(self, hang: Hang, step_timeout: float) -> bool:
         """Give up hung threads alone, if that can save a neighbour's episode.

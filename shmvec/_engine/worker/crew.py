@@ -11,7 +11,7 @@ import numpy as np
 
 from shmvec._base.arguments import ActionSplitter
 from shmvec._base.errors import from_signal_handler
-from shmvec._base.leaves import take_obs
+from shmvec._base.leaves import copied, take_obs
 from shmvec._base.objects import pickling
 from shmvec._base.rows import Rows
 from shmvec._base.trees import Array
@@ -92,7 +92,12 @@ class Crew:
         self._progress = np.zeros(len(members), np.bool_)
         # In restart mode, each env's latest observation, with its place in a batch if it is in one.
         self._latest: list[tuple[object, int | None]] = [
-            (x.obs if isinstance(x.driver, LostEpisode) else self._loop.writer.latest(x).obs, None)
+            (
+                x.obs
+                if isinstance(x.driver, LostEpisode)
+                else copied(group.loop.writer.latest(x).obs),
+                None,
+            )
             for x in (members if self.restarts else ())
         ]
         self._has_stepped = False
@@ -112,9 +117,7 @@ class Crew:
         self._go_on()
         if not self._has_stepped:
             self._has_stepped = True
-            for member in self._members:
-                if isinstance(member.driver, LostEpisode):
-                    self._show_latest(member)
+            self._show_lost_envs_their_obs()
         size, word = len(self._members), HOLD_RESET | WHOLE_GROUP
         actions = self._split(actions, size)
         if (encoding := self._actions.write(actions, self._ring_rows)) == NOT_IN_RING:
@@ -147,6 +150,7 @@ class Crew:
         ring, meters = self._loop.ring, None
         if not ring.layout.shared:
             meters, ring.meters[:] = ring.meters.copy(), 0
+        self._show_lost_envs_their_obs()  # if it took no step, their stand-ins live on
         progress = (np.flatnonzero(self._progress) + self.env_ids.start).tolist()
         latest = [self._latest_obs(at) for at in range(len(self._latest))]
         carried = self.carried if self._crashes else []
@@ -167,7 +171,7 @@ class Crew:
         for failure in failures if env_ids is None else ():
             member = self._members[failure.env_id - first_id]
             member.driver = LostEpisode(member, None, None)
-            self._show_latest(member)
+            self._show_lost_envs_their_obs()
             loop.stepper.step(HOLD_RESET | member.env_id, (None,))
             more, _, new = loop.writer.take_news()
             extras, schemas = extras | more, schemas + new
@@ -184,8 +188,10 @@ class Crew:
             self.note(rows)
         return rows
 
-    def _show_latest(self, member: Member) -> None:
-        member.obs, member.reset_due = self._latest_obs(member.env_id - self.env_ids.start), False
+    def _show_lost_envs_their_obs(self) -> None:
+        for row, member in enumerate(self._members if self.restarts else ()):
+            if isinstance(member.driver, LostEpisode):
+                member.obs, member.reset_due = self._latest_obs(row), False
 
     def _latest_obs(self, row: int) -> object:
         obs, at = self._latest[row]

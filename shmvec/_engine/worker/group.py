@@ -208,9 +208,9 @@ class Group:
         member = self._members[revival.env_id]
         self._close(member)
         try:
-            member.obs, last_info, last_step = (
+            member.obs, last_step = (
                 None if pickled is None else pickling.loads(pickled)
-                for pickled in (revival.last_obs, revival.last_info, revival.last_step)
+                for pickled in (revival.last_obs, revival.last_step)
             )
             member.slot, member.options, member.restored = None, revival.reset_options, None
             make = self._load_factory(member.env_id, revival.factory)
@@ -218,7 +218,7 @@ class Group:
             for function, arguments in revival.settings:
                 Seat(self, member).apply(function, arguments)
             member.driver = LostEpisode(member, revival.seed, last_step)
-            member.driver.last_info, member.reset_due = last_info, revival.episode_over
+            member.driver.last_info, member.reset_due = revival.last_info, revival.episode_over
         except Exception as error:
             self._close(member)
             member.env = member.base_driver = member.driver = Unbuilt(error)

@@ -90,7 +90,7 @@ class LostEpisode:
         self.last_step = last_step
         self._member, self.seed = member, seed
         self.early_start: object = None
-        self.last_info: object = None  # of the latest row, if the env that was lost gave that
+        self.last_info: bytes | None = None  # of the latest row, if the env that was lost gave that
 
     def step(self, action: object) -> object:
         self._member.meter[0] -= 1  # this is none of the env's steps

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import reprlib
 from collections import Counter
@@ -145,7 +146,8 @@ class RowWriter:
             obs = self._tree.unflatten(leaves)
         info = self._info_in(row, last.get((member.env_id, messages.INFO)))
         if isinstance(member.driver, LostEpisode) and member.driver.last_info is not None:
-            info = member.driver.last_info
+            with contextlib.suppress(Exception):  # its class may have gone with the old process
+                info = pickling.loads(member.driver.last_info)
         is_restarted = type(final[1] if final else info) is Restarted
         if is_restarted:
             info, final = (info, (final[0], {})) if final else ({}, None)

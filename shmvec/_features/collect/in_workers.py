@@ -44,7 +44,9 @@ def run(
     pool: Pool, source: Source, tasks: list[worker.Task], noise: tuple[int, ...]
 ) -> tuple[list[Recorder], list[Any], Position]:
     """Return each worker's recorder, the block of observations, and where the envs now stand."""
-    form, shape = tasks[0].form, (tasks[0].steps + 1, pool.num_envs)
+    # A user's wrapper may give tensors, which stay what they are. The file then has only journals.
+    has_users = any(stage.runs_users_code for stage in source.spec.stages)
+    form, shape = tasks[0].form, (0 if has_users else tasks[0].steps + 1, pool.num_envs)
     size = sum(shared_block.block_bytes(form.observations, shape)) + 1
     with nameless_file(pool.options, size) as descriptor:
         block = None if descriptor is None else BlockFile.of(descriptor, shape)
@@ -52,7 +54,7 @@ def run(
         drive = Drive(worker.collect, tasks, "collect, with the policy in its worker")
         outcomes: list[worker.Outcome] = pool.run(drive).get()
         stores: list[Any] = [None] * len(form.observations.leaves)
-        if descriptor is not None:
+        if descriptor is not None and not has_users:
             os.ftruncate(descriptor, size)  # the journals go
             # Private, so that it is the user's alone, even after a fork.
             stores = shared_block.stores_in(descriptor, form.observations, shape, private=True)

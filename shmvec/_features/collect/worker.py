@@ -20,7 +20,6 @@ from shmvec._engine import Crew
 from shmvec._features.collect import loops, shared_block
 from shmvec._features.collect.policies import Noise
 from shmvec._features.collect.recorder import Form, Places, Policy, Position, Recorder, Steps
-from shmvec._features.collect.rollout import Decision
 from shmvec._features.collect.shared_block import BlockFile, Journal
 
 
@@ -66,8 +65,7 @@ class _Run:
         self._aside: Any = noise.run if has_users else lambda call, *given: call(*given)
         self._latest = [Latest() for _ in self._stages]
         self._blocks: list[Any] = [None] * len(tree.leaves)
-        # A user's wrapper may give tensors, which stay what they are.
-        if descriptor is not None and task.block is not None and not has_users:
+        if descriptor is not None and task.block is not None and task.block.shape[0]:
             whole = shared_block.stores_in(descriptor, tree, task.block.shape, False)
             self._blocks = [None if x is None else x[:, group.start : group.stop] for x in whole]
         self._recorder = Recorder(task.form, task.start, task.steps, group.start, self._blocks)
@@ -75,7 +73,7 @@ class _Run:
         self._earlier = map(
             pickling.loads, self._journal[:] if isinstance(self._journal, list) else self._journal
         )
-        self._next: tuple[Decision, Rows] | None = next(self._earlier, None)
+        self._next: tuple[bytes, Rows] | None = next(self._earlier, None)
         self._unwritten: list[bytes] = []
 
     def to_the_end(self) -> Outcome:
@@ -97,8 +95,11 @@ class _Run:
     def _act(self, t: Steps, places: Places) -> object:
         self._write()
         recorder = self._recorder
-        self._decision = self._next[0] if self._next else recorder.decide(self._policy, t, places)
-        return recorder.note_decision(t, places, self._decision)
+        if self._next is not None:
+            return recorder.note_decision(t, places, pickling.loads(self._next[0]))
+        decision = recorder.decide(self._policy, t, places)
+        self._decision = self._crew.restarts and _dumps(decision)  # before a stage can change it
+        return recorder.note_decision(t, places, decision)
 
     def step(self, actions: object, terms: Terms) -> Rows:
         for stage in reversed(self._stages):
