@@ -45,9 +45,10 @@ class Members:
         env_ids: Sequence[int],
         label: str,
         *arguments: object,
+        setting: str | None = None,
     ) -> list[Any]:
         """Return `function(env, *arguments)` for some of the pool's envs."""
-        return self.run(Call(function, env_ids, [arguments] * len(env_ids), label))
+        return self.run(Call(function, env_ids, [arguments] * len(env_ids), label, setting))
 
     def method_call(
         self,

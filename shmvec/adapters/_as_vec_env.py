@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
-from typing import Any, TypeAlias, cast
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -27,7 +27,6 @@ from shmvec._vector.members import has_everywhere, members_of, peek
 from shmvec._vector.sharded import ShardMembers
 from shmvec.adapters._vec_env import SourceVecEnv
 
-Indices: TypeAlias = int | Iterable[int] | None
 _MASKS = "action_masks"  # the method that MaskablePPO calls
 _SHOWN_MASK = "action_mask"
 
@@ -82,25 +81,25 @@ class _FromGymnasium(SourceVecEnv):
         return self._shown(rows) if env_ids is None else rows.obs
 
     def get_images(self) -> Sequence[object]:
-        return list(self.gymnasium_envs.render() or ())
+        return list(cast(Sequence[object], self.gymnasium_envs.render()))
 
     def has_attr(self, attr_name: str) -> bool:
         is_shown = attr_name == _MASKS and _SHOWN_MASK in self._masks
         return is_shown or has_everywhere(self.gymnasium_envs, attr_name)
 
-    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: EnvIds = None) -> list[Any]:
         rows = [range(self.num_envs)[row] for row in self._get_indices(indices)]
         if attr_name == "render_mode":
             return [self._core.render_mode] * len(rows)
         return list(peek(self.gymnasium_envs, attr_name, rows))
 
-    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: EnvIds = None) -> None:
         rows = list(self._get_indices(indices))
         some = () if self._means_all(rows, "set_attr") else (rows,)
         self._core.set_attr(attr_name, [value] * len(rows), *some)
 
     def env_method(
-        self, method_name: str, *args: object, indices: Indices = None, **kwargs: object
+        self, method_name: str, *args: object, indices: EnvIds = None, **kwargs: object
     ) -> list[Any]:
         rows = list(self._get_indices(indices))
         if method_name == _MASKS:
@@ -110,7 +109,7 @@ class _FromGymnasium(SourceVecEnv):
             return list(self._core.call(method_name, *args, **kwargs))
         return list(self._core.call_on(rows, method_name, *args, **kwargs))
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: EnvIds = None) -> list[bool]:
         """Told of a `Monitor`, SB3 reports the infos' returns, and not sums of scaled rewards."""
         records = any("episode" in each.inner.ending_keys for each in self._source.spec.stages)
         return [records and wrapper_class is Monitor for _ in self._get_indices(indices)]
@@ -150,9 +149,8 @@ class _FromGymnasium(SourceVecEnv):
         elif not hasattr(self._core, "call"):
             found = list(getattr(self._core, _MASKS)(*args, **kwargs))
         else:
-            found = list(
-                map(self._own_mask, self._core.call(_MASKS, *args, **kwargs), range(self.num_envs))
-            )
+            answers = self._core.call(_MASKS, *args, **kwargs)
+            found = [self._own_mask(masks, row) for row, masks in enumerate(answers)]
         like = next((x for x in found if x is not None), self._masks.get(_SHOWN_MASK, [()])[0])
         return [np.ones_like(like, np.bool_) if x is None else np.asarray(x) for x in found]
 

@@ -10,8 +10,11 @@ from typing import Any, Final
 import gymnasium
 import numpy as np
 
+from shmvec._base.arguments import Options
 from shmvec._base.checks import check_count
 from shmvec._base.errors import needing_extra
+from shmvec._base.infos import Infos
+from shmvec._base.trees import Array
 
 NEW_GAME: Final = {"new_game": True}  # reset options; without them a lost life's game goes on
 _FIRE = 1
@@ -112,22 +115,22 @@ class AtariTask(gymnasium.Wrapper[Any, Any, Any, Any]):
         shape = (channels, options.img_height, options.img_width)
         self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Array, Infos]:
         goes_on = self._only_lost_a_life and seed is None and options != NEW_GAME
         self._only_lost_a_life = False
         if goes_on and self._play_on():
-            self._frames.append(self._screen())
+            self._frames.append(self._screen().transpose(2, 0, 1))
             return np.concatenate(self._frames), self._info(0.0, False)
         frame, self._elapsed, self._unreported = self.env.reset(seed=seed)[0], 0, 0.0
         if not self._has_noop and self._play_on():
-            frame = self._screen().transpose(1, 2, 0)
+            frame = self._screen()
         if self._fires:
             frame, reward, *_ = self.env.step(_FIRE)
             self._unreported += float(reward)
         self._frames.extend([frame.transpose(2, 0, 1)] * self._options.stack_num)
         return np.concatenate(self._frames), self._info(0.0, False)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[Array, float, bool, bool, Infos]:
         options, lives = self._options, self._ale.lives()
         frame, points, game_over, *_ = self.env.step(action)
         reward, self._unreported = float(points) + self._unreported, 0.0
@@ -149,17 +152,15 @@ class AtariTask(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._unreported += self._ale.act(action)
         return not self._ale.game_over()
 
-    def _screen(self) -> Any:
+    def _screen(self) -> Array:
         import cv2
 
         options = self._options
         screen = self._ale.getScreenGrayscale() if options.gray_scale else self._ale.getScreenRGB()
         size = (options.img_width, options.img_height)
-        return np.atleast_3d(cv2.resize(screen, size, interpolation=cv2.INTER_AREA)).transpose(
-            2, 0, 1
-        )
+        return np.atleast_3d(cv2.resize(screen, size, interpolation=cv2.INTER_AREA))
 
-    def _info(self, reward: float, game_over: bool) -> dict[str, Any]:
+    def _info(self, reward: float, game_over: bool) -> Infos:
         return {
             "lives": np.int32(self._ale.lives()),
             "reward": np.float32(reward),

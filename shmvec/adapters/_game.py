@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,11 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 
 from shmvec._base import infos as batching
+from shmvec._base.arguments import Options
+from shmvec._base.envs.layers import core_of
 from shmvec._base.errors import BadValueError
-from shmvec._base.trees import Tree, as_number, checked, walk
+from shmvec._base.source import Keywords
+from shmvec._base.trees import Column, Tree, as_number, checked, walk
 from shmvec._vector import in_shard
 from shmvec._vector.in_shard import then
 
@@ -49,13 +52,15 @@ class Game:
         self._columns: list[Any] = [np.zeros(len(agents), kind) for kind in self.COLUMNS]
         self._playing: list[Any] | None = None  # the agents whose actions count
 
-    def reset(self, seed: Any = None, options: Any = None, mask: Any = None) -> Any:
+    def reset(
+        self, seed: int | None = None, options: Options = None, mask: object = None
+    ) -> object:
         """A `mask` can only be of the whole game."""
         self._clear()
         started = self.game.reset(seed=seed, options=options)
         return then(started, lambda result: self._packed(self._start(*result)))
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Sequence[Column]) -> object:
         if self._playing is None:
             raise BadValueError("call reset() before the first step of a game")
         self._clear()
@@ -78,11 +83,11 @@ class Game:
     def set_place(self, width: int, first_row: int) -> None:
         """All games have the same agents, so none is padded."""
 
-    def ask(self, name: str) -> Any:
+    def ask(self, name: str) -> object:
         answer = getattr(self.game, name)()
         return then(answer, lambda frame: (frame,)) if name == "render" else answer
 
-    def call_for_rows(self, name: str, args: Any, kwargs: Any) -> Any:
+    def call_for_rows(self, name: str, args: Sequence[object], kwargs: Keywords) -> object:
         answer = in_shard.one_answer(self.game, name, args, kwargs)
         return then(answer, lambda each: [each] * len(self._agents))
 
@@ -90,11 +95,10 @@ class Game:
         return [in_shard.attribute(self.game, name)] * len(self._agents)
 
     def has(self, name: str) -> bool:
-        return hasattr(self.game, name) or hasattr(getattr(self.game, "unwrapped", None), name)
+        return hasattr(self.game, name) or hasattr(core_of(self.game), name)
 
     def set_for_rows(self, name: str, values: list[Any]) -> None:
-        core = getattr(self.game, "unwrapped", self.game)
-        setattr(core, name, in_shard.one_value(name, values))
+        setattr(core_of(self.game), name, in_shard.one_value(name, values))
 
     def _clear(self) -> None:
         for column in self._columns:
@@ -110,7 +114,7 @@ class Game:
         self._show(obs, self._playing)
         return self._by_row(infos, self._playing)
 
-    def _play(self, actions: dict[Any, Any], result: tuple[Any, ...]) -> Any:
+    def _play(self, actions: dict[Any, Any], result: tuple[Any, ...]) -> object:
         """Enter the result of the game's step, and return the infos by row."""
         (obs, paid, ends, cuts, infos), rows, before = result, self._rows, list(actions)
         rewards, terminated, truncated, first, _, active = self._columns
@@ -134,7 +138,7 @@ class Game:
             return own
         return then(self._state(), functools.partial(self._end, own, set(ended)))
 
-    def _end(self, own: dict[int, Any], ended: set[int], state: object) -> Any:
+    def _end(self, own: dict[int, Any], ended: set[int], state: object) -> object:
         def with_start(result: tuple[Any, ...]) -> dict[int, Any]:
             for row, info in self._start(*result).items():
                 own[row] = (own[row] if row in ended else {}) | info
@@ -183,7 +187,7 @@ class Game:
         return (*self._shown, *self._columns), in_shard.boxed(batched)
 
 
-def _check_kind(game: Any) -> None:
+def _check_kind(game: object) -> None:
     if hasattr(game, "agent_iter"):
         raise TypeError(
             f"{game} is an AEC env, whose agents take turns. Use its parallel_env(), or convert "
@@ -194,7 +198,7 @@ def _check_kind(game: Any) -> None:
         raise TypeError(f"a factory must return a PettingZoo ParallelEnv with agents, not {game!r}")
 
 
-def _common_space(game: Any, agents: list[Any], kind: str) -> Any:
+def _common_space(game: object, agents: list[Any], kind: str) -> object:
     first, *others = (getattr(game, f"{kind}_space")(agent) for agent in agents)
     for agent, space in zip(agents[1:], others, strict=True):
         if space != first:

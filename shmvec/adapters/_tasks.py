@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -44,11 +44,11 @@ def resolve(task: str | Callable[[], Any], options: dict[str, Any]) -> Task:
     return Task(functools.partial(make_env, spec, (), options), config | options, False)
 
 
-def _refuse_unknown(options: dict[str, Any], known: Any, what: str) -> None:
+def _refuse_unknown(options: dict[str, Any], known: Set[str], what: str) -> None:
     unknown = sorted(options.keys() - known)
     if unknown:
         raise TypeError(f"unknown option {', '.join(unknown)} for {what}; it takes {sorted(known)}")
 
 
-def _limited(factory: Callable[[], Any], limit: int | None) -> Any:
+def _limited(factory: Callable[[], Any], limit: int | None) -> object:
     return factory() if limit is None else gymnasium.wrappers.TimeLimit(factory(), limit)

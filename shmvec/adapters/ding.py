@@ -9,37 +9,38 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, Space
 from gymnasium.vector import AutoresetMode
 
-from shmvec._base.arguments import as_env_ids, seeds_for
+from shmvec._base.arguments import Options, Seed, as_env_ids, seeds_for
 from shmvec._base.checks import check_count, check_num_envs
 from shmvec._base.errors import NotInFlightError, needing_extra
 from shmvec._base.rows import Rows
-from shmvec._base.source import Resets, Steps
-from shmvec._engine import Call, Description, Form, Pool, PoolOptions, Stats, closed_on_error
+from shmvec._base.source import Keywords, Resets, Steps
+from shmvec._engine import Description, Form, Pool, PoolOptions, Stats
+from shmvec._vector.members import Members
 from shmvec.adapters import _atari, _in_worker, _tasks
 
 with needing_extra("ding", "ding"):
-    from ding.envs import BaseEnvManager, BaseEnvTimestep
+    from ding.envs import BaseEnv, BaseEnvManager, BaseEnvTimestep
     from ding.utils import ENV_MANAGER_REGISTRY
 
 __all__ = ["PoolEnvManager"]
 
-_POOL_KEYWORDS = (
-    "num_workers",
-    "backend",
-    "on_error",
-    "step_timeout",
-    "threaded",
-    "self_contained",
-)
+_Factories = Sequence[Callable[[], Any]]
+_POOL_KEYWORDS = {
+    "num_workers": None,
+    "backend": "shm",
+    "on_error": "raise",
+    "step_timeout": None,
+    "threaded": False,
+    "self_contained": None,
+}
 
 
 def _form(envs: list[Description]) -> Form:
-    return Form(
-        envs[0].observation_space, None, AutoresetMode.DISABLED, batched=False, checked=False
-    )
+    space = envs[0].observation_space
+    return Form(space, None, AutoresetMode.DISABLED, batched=False, checked=False)
 
 
 class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
@@ -56,26 +57,21 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         "episode_num": math.inf,
         "auto_reset": True,
         "context": None,
-        "num_workers": None,
-        "backend": "shm",
-        "on_error": "raise",
-        "step_timeout": None,
-        "threaded": False,
-        "self_contained": None,
+        **_POOL_KEYWORDS,
     }
 
     def __init__(
-        self, env_fn: Any = None, cfg: Mapping[str, Any] | None = None, **keywords: Any
+        self, env_fn: _Factories | Keywords | None = None, cfg: Options = None, **keywords: object
     ) -> None:
         self._closed = True
         if isinstance(env_fn, Mapping):  # DI-engine's own class takes the config alone
             env_fn, cfg = None, env_fn
-        if unknown := sorted(keywords.keys() - set(_POOL_KEYWORDS)):
+        if unknown := sorted(keywords.keys() - _POOL_KEYWORDS):
             raise TypeError(f"unknown argument {', '.join(unknown)}")
-        self._cfg = config = {**self.config, **(cfg or {}), **keywords}
+        config: dict[str, Any] = {**self.config, **(cfg or {}), **keywords}
         self._task: _tasks.Task | None = None
         if env_fn:
-            self._env_fn: Sequence[Callable[[], Any]] = list(env_fn)
+            self._env_fn = list(env_fn)
         elif "env_id" in config:
             check_num_envs(config["env_num"], "env_num")
             options = {name: config[name] for name in _atari.OPTION_NAMES & config.keys()}
@@ -90,7 +86,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         if timeout := chosen["step_timeout"]:
             chosen["step_timeout"] = max(timeout, config.get("reset_timeout") or 0)
         self._options = PoolOptions(**chosen)
-        self._episode_num = config["episode_num"]
+        self._cfg, self._episode_num = config, config["episode_num"]
         self._seeds: dict[int, int | None] = {}
         self._action_seed: int | None = None  # for `action_space`, once it is first read
         self._dynamic_seed: bool | None = None
@@ -100,7 +96,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         self._finished: set[int] = set()
 
     @property
-    def env_ref(self) -> Any:
+    def env_ref(self) -> BaseEnv:
         """An env in this process, as DI-engine expects. It is built on first use."""
         if self._reference is None:
             self._reference = env = self._env_fn[0]()
@@ -110,18 +106,18 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         return self._reference
 
     @property
-    def observation_space(self) -> Any:
+    def observation_space(self) -> object:
         return self.env_ref.observation_space
 
     @property
-    def action_space(self) -> Any:
+    def action_space(self) -> object:
         space, seed, self._action_seed = self.env_ref.action_space, self._action_seed, None
         if seed is not None and hasattr(space, "seed"):
             space.seed(int(seed))
         return space
 
     @property
-    def reward_space(self) -> Any:
+    def reward_space(self) -> object:
         return self.env_ref.reward_space if self._task is None else Box(-np.inf, np.inf, (1,))
 
     @property
@@ -136,9 +132,8 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     @property
     def ready_imgs(self) -> dict[int, Any]:
         ids = self.ready_obs_id
-        return dict(
-            zip(ids, self._call(ids, "render", _in_worker.ding_image, "rgb_array"), strict=True)
-        )
+        images = self._call(ids, "render", _in_worker.ding_image, "rgb_array")
+        return dict(zip(ids, images, strict=True))
 
     @property
     def done(self) -> bool:
@@ -147,13 +142,13 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     def env_state_done(self, env_id: int) -> bool:
         return env_id in self._finished
 
-    def __getattr__(self, key: str) -> Any:
+    def __getattr__(self, key: str) -> Any:  # noqa: ANN401
         """Return each env's attribute of this name."""
         if key.startswith("__") or "_finished" not in vars(self) or not hasattr(self.env_ref, key):
             raise AttributeError(f"neither the env manager nor its envs have {key!r}")
         return self._call(range(self._env_num), key, getattr, key, None)
 
-    def seed(self, seed: Any, dynamic_seed: bool | None = None) -> None:
+    def seed(self, seed: Seed | Mapping[int, int], dynamic_seed: bool | None = None) -> None:
         """Seed each env's next reset, by an integer, a list or a dict by id."""
         if not isinstance(seed, numbers.Integral | Mapping | list | tuple):
             raise TypeError(f"seed must be an integer, a list or a dict, not {seed!r}")
@@ -172,16 +167,15 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         self._params: dict[int, Any] = {}
         self._returns: dict[int, Any] = {}
         self._episodes = [0] * self._env_num
-        with closed_on_error(pool):
-            self._discrete = isinstance(pool.descriptions[0].action_space, Discrete)
+        self._discrete = isinstance(pool.descriptions[0].action_space, Discrete)
+        try:
             self._closed = False
-            try:
-                for env_id, path in enumerate(self._env_replay_path or ()):
-                    self._call_method(env_id, "enable_save_replay", path)
-                self.reset(reset_param)
-            except BaseException:
-                self.close()
-                raise
+            for env_id, path in enumerate(self._env_replay_path or ()):
+                self._call_method(env_id, "enable_save_replay", path)
+            self.reset(reset_param)
+        except BaseException:
+            self.close()
+            raise
 
     def reset(self, reset_param: Mapping[int, Any] | None = None) -> None:
         """Reset the envs that `reset_param` names, or all. Their steps in flight are dropped."""
@@ -227,7 +221,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     def enable_save_figure(self, env_id: int, figure_path: str) -> None:
         self._call_method(env_id, "enable_save_figure", figure_path)
 
-    def reward_shaping(self, env_id: int, transitions: list[Any]) -> Any:
+    def reward_shaping(self, env_id: int, transitions: list[Any]) -> object:
         return self._call_method(env_id, "reward_shaping", transitions)
 
     def stats(self, reset: bool = False) -> Stats:
@@ -236,7 +230,9 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         return self._pool.stats(reset)
 
     def random_action(self) -> dict[int, Any]:
-        return {env_id: self.action_space.sample() for env_id in self.ready_obs_id}
+        return {
+            env_id: cast(Space[Any], self.action_space).sample() for env_id in self.ready_obs_id
+        }
 
     def close(self, timeout: float | None = None) -> None:
         if not self._closed:
@@ -245,13 +241,11 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             self._ready_obs.clear()
             self._finished.clear()
 
-    def _call(self, env_ids: Sequence[int], label: str, *call: Any) -> list[Any]:
+    def _call(self, env_ids: Sequence[int], label: str, *call: object) -> list[Any]:
         self._check_closed()
-        return self._pool.run(
-            Call(_in_worker.on_ding_env, env_ids, [call] * len(env_ids), label)
-        ).get()
+        return Members(self._pool).each(_in_worker.on_ding_env, env_ids, label, *call)
 
-    def _call_method(self, env_id: int, name: str, *args: Any) -> Any:
+    def _call_method(self, env_id: int, name: str, *args: object) -> object:
         return self._call([env_id], name, _in_worker.call_method, name, args, {})[0]
 
     def _reset(self, env_ids: list[int], whole_games: list[int]) -> None:
@@ -259,43 +253,35 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         for env_id in env_ids:
             seed, params = self._seeds.get(env_id), self._params.get(env_id)
             if self._task is None:
-                arguments.append(
-                    {"seed": seed, "dynamic_seed": self._dynamic_seed, "params": params}
-                )
+                own = {"seed": seed, "dynamic_seed": self._dynamic_seed, "params": params}
             else:
                 own = self._task.reset_arguments(seed) if env_id in whole_games else {}
-                arguments.append(own | (params or {}))
+                own |= params or {}
+            arguments.append(own)
         for env_id in whole_games:
             self._returns[env_id] = 0.0
         self._pool.send_reset(Resets(each=arguments), env_ids)
         rows = self._pool.take(env_ids, None)
-        for env_id in env_ids:  # only a reset that succeeds uses a seed up
-            self._seeds.pop(env_id, None)
-        self._ready_obs |= zip(
-            env_ids, map(self._as_observation, cast(Sequence[object], rows.obs)), strict=True
-        )
+        for env_id, obs in zip(env_ids, cast(Sequence[object], rows.obs), strict=True):
+            self._seeds.pop(env_id, None)  # only a reset that succeeds uses a seed up
+            self._ready_obs[env_id] = self._as_observation(obs)
 
     def _timesteps(self, rows: Rows) -> dict[int, Any]:
         timesteps, again, whole_games = {}, [], []
         is_atari = self._task is not None and self._task.is_atari
-        own, losses = rows.as_unbatched(), rows.lost()
-        flags = (
-            rows.terminated,
-            rows.truncated,
-            np.zeros_like(rows.first) if losses is None else losses,
-        )
-        columns: list[Any] = [rows.obs, own.rewards, *(each.tolist() for each in flags)]
-        for env_id, info, *row in zip(rows.env_ids.tolist(), own.infos, *columns, strict=True):
-            obs, reward, terminated, truncated, lost = row
+        own, losses, observations = rows.as_unbatched(), rows.lost(), cast(Sequence[Any], rows.obs)
+        for row, env_id in enumerate(rows.env_ids.tolist()):
+            obs, reward, info = observations[row], own.rewards[row], own.infos[row]
+            terminated, truncated = rows.terminated.item(row), rows.truncated.item(row)
+            lost = losses is not None and losses.item(row)
             players = info.pop(_in_worker.PLAYERS, None)
             if any(each.get("abnormal") for each in players or [info]):
                 # The env's own word. It awaits no action until the caller resets it.
                 timesteps[env_id] = BaseEnvTimestep(obs, reward, terminated, players or info)
                 continue
             obs, done = self._as_observation(obs), terminated or truncated
-            self._returns[env_id] += np.sum(
-                info["reward"] if is_atari and not lost else reward, dtype=float
-            )
+            unclipped = info["reward"] if is_atari and not lost else reward
+            self._returns[env_id] += np.sum(unclipped, dtype=float)
             if self._task is not None or lost:
                 reward = np.array([reward], np.float32)
             info["env_id"] = env_id
@@ -317,7 +303,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             self._reset(again, whole_games)
         return timesteps
 
-    def _as_observation(self, obs: Any) -> Any:
+    def _as_observation(self, obs: object) -> object:
         """The evaluator cannot turn a bare scalar into a tensor."""
         return np.array([obs]) if self._task is not None and np.isscalar(obs) else obs
 

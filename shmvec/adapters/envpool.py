@@ -12,14 +12,15 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._base import arguments
+from shmvec._base.arguments import EnvIds, Options, Seed
 from shmvec._base.checks import check_count, check_env_ids, check_num_envs
-from shmvec._base.envs import accessors
 from shmvec._base.errors import NotInFlightError
-from shmvec._base.rows import Rows, StepResult
+from shmvec._base.rows import ResetResult, Rows, StepResult
 from shmvec._base.source import Resets
-from shmvec._base.trees import FIXED_SPACES
-from shmvec._engine import Call, Description, Form, Pool, PoolOptions, RayBackend, Stats, Threaded
+from shmvec._base.trees import FIXED_SPACES, Array
+from shmvec._engine import Description, Form, Pool, PoolOptions, RayBackend, Stats, Threaded
 from shmvec._vector import spaces
+from shmvec._vector.members import Members
 from shmvec.adapters import _atari, _tasks
 
 __all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
@@ -34,7 +35,7 @@ _FIXED_OPTIONS = {
 }
 
 
-def make(task_id: str | Callable[[], Any], env_type: str, **config: Any) -> _EnvPool:
+def make(task_id: str | Callable[[], Any], env_type: str, **config: Any) -> _EnvPool:  # noqa: ANN401
     """As `make_gymnasium`, with an `env_type` of "gymnasium" or "gym", which mean the same."""
     if env_type not in ("gymnasium", "gym"):
         raise ValueError(f"env_type must be 'gymnasium' or 'gym', not {env_type!r}")
@@ -54,7 +55,7 @@ def make_gymnasium(
     step_timeout: float | None = None,
     threaded: Threaded = False,
     self_contained: bool | None = None,
-    **options: Any,
+    **options: object,
 ) -> _EnvPool:
     """Make a pool with EnvPool's API.
 
@@ -124,6 +125,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         }
         self._submitted: list[int] = []
         self._elapsed = np.zeros(self.num_envs, np.int32)
+        self.is_filler = np.zeros(self.num_envs, np.bool_)  # as in the Tianshou adapter
         self._info_forms: dict[str, tuple[tuple[int, ...], Any]] = {}
         self._pool = Pool([task.factory] * self.num_envs, options, self._form)
         envs = self._pool.descriptions
@@ -140,7 +142,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         )
 
     @property
-    def all_env_ids(self) -> Any:
+    def all_env_ids(self) -> Array:
         return np.arange(self.num_envs, dtype=np.int32)
 
     def __len__(self) -> int:
@@ -149,7 +151,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
     def __repr__(self) -> str:
         return f"EnvPool({', '.join(f'{name}={value!r}' for name, value in self.config.items())})"
 
-    def seed(self, seed: Any = None) -> None:
+    def seed(self, seed: Seed = None) -> None:
         """Does nothing, as in EnvPool."""
         warnings.warn("this seed is ignored: pass `seed` to make() instead", stacklevel=2)
 
@@ -160,8 +162,8 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         self._send_resets(self._everyone)
 
     def reset(
-        self, env_id: Any = None, *, seed: Any = None, options: Any = None
-    ) -> tuple[Any, dict[str, Any]]:
+        self, env_id: EnvIds = None, *, seed: Seed = None, options: Options = None
+    ) -> ResetResult:
         """Reset some envs, by default all, and return their rows; in async mode, one batch."""
         if seed is not None:
             self.seed(seed)
@@ -181,7 +183,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         obs, *_, info = self.recv()
         return obs, info
 
-    def send(self, action: Any, env_id: Any = None) -> None:
+    def send(self, action: object, env_id: EnvIds = None) -> None:
         """Start a step in some envs, by default all."""
         self._send(*self._checked(action, env_id))
 
@@ -194,7 +196,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
             raise NotInFlightError("recv() needs a send() or async_reset() first")
         return self._result(self._pool.take(ids, None))
 
-    def step(self, action: Any, env_id: Any = None) -> StepResult:  # type: ignore[override]
+    def step(self, action: object, env_id: EnvIds = None) -> StepResult:  # type: ignore[override]
         """`send`, then `recv`."""
         actions, ids = self._checked(action, env_id)
         if ids == self._everyone and not (self.is_async or self._unstarted or self._submitted):
@@ -203,27 +205,18 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         self._send(actions, ids)
         return self.recv()
 
-    def render(self, env_ids: Any = None) -> Any:
+    def render(self, env_ids: EnvIds = None) -> Array | None:  # type: ignore[override]
         """Return the frames of some envs, by default of env 0."""
-        ids = arguments.as_env_ids(0 if env_ids is None else env_ids, self.num_envs)
-        check_env_ids(list(set(ids)), self.num_envs)
-        each_env: list[Any] = [("render", (), {})] * len(ids)
-        frames = self._pool.run(Call(accessors.call_or_get, ids, each_env, "render")).get()
+        frames = Members(self._pool).call("render", (), {}, 0 if env_ids is None else env_ids)
         return np.stack(frames) if self.render_mode == "rgb_array" else None
 
     def stats(self, reset: bool = False) -> Stats:
         """See `shmvec.AsyncVectorEnv.stats`."""
         return self._pool.stats(reset)
 
-    def close_extras(self, timeout: float | None = None, **kwargs: Any) -> None:
+    def close_extras(self, timeout: float | None = None, **kwargs: object) -> None:
         if hasattr(self, "_pool"):
             self._pool.close(timeout)
-
-    def __enter__(self) -> _EnvPool:
-        return self
-
-    def __exit__(self, *_: object) -> None:  # type: ignore[override]
-        self.close()
 
     def _form(self, envs: list[Description]) -> Form:
         self.observation_space = spaces.observation_space_of(envs, "same")
@@ -231,7 +224,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         self._split = arguments.ActionSplitter(self.action_space)
         return Form(self.observation_space, self.action_space, AutoresetMode.NEXT_STEP, self._split)
 
-    def _checked(self, action: Any, env_id: Any) -> tuple[Any, list[int]]:
+    def _checked(self, action: object, env_id: EnvIds) -> tuple[object, list[int]]:
         space = self.action_space
         if isinstance(action, Mapping) and (isinstance(space, FIXED_SPACES) or "env_id" in action):
             action, env_id = action["action"], action.get("env_id", env_id)
@@ -240,7 +233,6 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
             action = np.asarray(action, space.dtype)
             if action.ndim == 2 and action.shape[1] == 1 and not space.shape:
                 action = action[:, 0]
-        self._split(action, len(ids))
         return action, ids
 
     def _require_a_batch(self, env_ids: list[int]) -> None:
@@ -253,7 +245,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
                 f"{coming} envs in flight cannot fill batch_size={self._batch_size}"
             )
 
-    def _send(self, actions: Any, env_ids: list[int]) -> None:
+    def _send(self, actions: object, env_ids: list[int]) -> None:
         stepped, earlier = env_ids, list(self._submitted)
         new = [env_id for env_id in env_ids if env_id in self._unstarted]
         if new:  # like a finished env, these drop their action and reset
@@ -279,6 +271,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         ids = np.array(rows.env_ids, np.int32)
         info = _without_masks(rows.public_infos())
         self._elapsed[ids] = elapsed = (self._elapsed[ids] + 1) * ~rows.first
+        self.is_filler[ids] = False if rows.restarted is None else rows.restarted
         # EnvPool's keys never come and go, so neither do ours once they have been seen.
         for key, column in info.items():
             if key not in self._info_forms and isinstance(column, np.ndarray):

@@ -76,7 +76,7 @@ class ParallelVectorEnv(ShardedVectorEnv):
         self,
         env_fns: Iterable[Callable[[], Any]],
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
-        **options: Any,
+        **options: Any,  # noqa: ANN401
     ) -> None:
         self._mode = AutoresetMode(autoreset_mode)
         super().__init__(env_fns, **options)

@@ -10,13 +10,12 @@ from typing import Any, cast
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from shmvec._base.arguments import ActionSplitter, Options, as_env_ids, known_ids
+from shmvec._base.arguments import ActionSplitter, EnvIds, Options, as_env_ids, known_ids
 from shmvec._base.envs import accessors
 from shmvec._base.errors import BusyError, needing_extra, still_in_flight
 from shmvec._base.rows import Rows
 from shmvec._base.source import Resets, Steps
 from shmvec._engine import (
-    Call,
     Description,
     Form,
     Pool,
@@ -32,7 +31,7 @@ from shmvec._vector.members import Members
 from shmvec.adapters import _in_worker
 
 with needing_extra("sb3", "stable_baselines3"):
-    from shmvec.adapters._as_vec_env import Indices, as_vec_env
+    from shmvec.adapters._as_vec_env import as_vec_env
     from shmvec.adapters._vec_env import SourceVecEnv
 
 __all__ = ["SubprocVecEnv", "as_vec_env"]
@@ -88,17 +87,17 @@ class SubprocVecEnv(SourceVecEnv):
         """See `shmvec.AsyncVectorEnv.stats`."""
         return self._pool.stats(reset)
 
-    def snapshot(self, env_ids: Indices = None, check: bool = True) -> bytes:
+    def snapshot(self, env_ids: EnvIds = None, check: bool = True) -> bytes:
         """See `shmvec.AsyncVectorEnv.snapshot`."""
         return self._idle().snapshot(env_ids, check).to_bytes()
 
-    def restore(self, state: State, env_ids: Indices = None, seed: int | None = None) -> object:
+    def restore(self, state: State, env_ids: EnvIds = None, seed: int | None = None) -> object:
         """See `shmvec.AsyncVectorEnv.restore`. It returns the observations alone."""
         require_wrappers(snapshot := Snapshot.from_bytes(state), [])
         return self._idle().restore(snapshot, env_ids, seed).obs
 
     def set_reset_options(
-        self, options: Options | Sequence[Options], env_ids: Indices = None
+        self, options: Options | Sequence[Options], env_ids: EnvIds = None
     ) -> None:
         """See `shmvec.AsyncVectorEnv.set_reset_options`."""
         self._idle().set_reset_options(options, env_ids)
@@ -113,23 +112,23 @@ class SubprocVecEnv(SourceVecEnv):
     def has_attr(self, attr_name: str) -> bool:
         return all(self._call(accessors.has_attribute, None, "has_attr", attr_name))
 
-    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: EnvIds = None) -> list[Any]:
         return self._call(accessors.get_through_wrappers, indices, "get_attr", attr_name)
 
-    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: EnvIds = None) -> None:
         self._call(setattr, indices, "set_attr", attr_name, value, setting=attr_name)
 
     def env_method(
         self,
         method_name: str,
         *method_args: object,
-        indices: Indices = None,
+        indices: EnvIds = None,
         **method_kwargs: object,
     ) -> list[Any]:
         arguments = (method_name, method_args, method_kwargs)
         return self._call(_in_worker.call_method, indices, "env_method", *arguments)
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: EnvIds = None) -> list[bool]:
         names = (wrapper_class.__module__, wrapper_class.__name__)
         return self._call(_in_worker.is_wrapped, indices, "env_is_wrapped", *names)
 
@@ -154,7 +153,7 @@ class SubprocVecEnv(SourceVecEnv):
     def _call(
         self,
         function: Callable[..., object],
-        indices: Indices,
+        indices: EnvIds,
         method: str,
         *args: object,
         setting: str | None = None,
@@ -167,7 +166,7 @@ class SubprocVecEnv(SourceVecEnv):
         size = self.num_envs
         ids = [each + size if -size <= each < 0 else each for each in as_env_ids(indices, size)]
         ids, label = known_ids(ids, size, may_repeat=True), f"{method}({args[0]!r})"
-        return self._members.run(Call(function, ids, [args] * len(ids), label, setting))
+        return self._members.each(function, ids, label, *args, setting=setting)
 
 
 def _form(envs: list[Description]) -> Form:

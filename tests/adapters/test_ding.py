@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from tests.adapters import require
+from tests.adapters import Impostor, require
 from tests.support import snippets
 from tests.support.compare import assert_same
 from tests.support.envs import RAISE, misbehave
@@ -222,3 +222,12 @@ def test_an_envs_own_abnormal_step_waits_for_a_reset():
         assert envs.step({0: 0, 1: 1})[1].info["abnormal"] and list(envs.ready_obs) == [0]
         envs.reset({1: {}})
         assert sorted(envs.ready_obs) == [0, 1]
+
+
+def test_an_envs_own_info_is_not_taken_for_the_engines():
+    config = {"env_id": lambda: Impostor(length=2), "env_num": 1, "episode_num": 1}
+    with contextlib.closing(PoolEnvManager(config)) as envs:
+        envs.launch()
+        info = [envs.step({0: 3}) for _ in range(2)][1][0].info
+        assert envs.done and "abnormal" not in info
+        assert info["eval_episode_return"].tolist() == [6]

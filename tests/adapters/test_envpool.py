@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from shmvec.adapters import envpool as adapter
-from tests.adapters import require
-from tests.support.envs import Counter
+from tests.adapters import Impostor, require
+from tests.support.envs import Counter, Sampler
 
 envpool = require("envpool")
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
@@ -152,3 +152,23 @@ def test_a_lost_life_keeps_the_frame_stack(module):
 def test_atari_games_with_odd_names_or_actions_start(task):
     with adapter.make_gymnasium(task) as envs:
         assert envs.reset()[0].shape == envs.step(np.zeros(1, int))[0].shape == (1, 4, 84, 84)
+
+
+def test_an_envs_own_info_is_not_taken_for_the_engines():
+    with adapter.make_gymnasium(lambda: Impostor(length=2)) as envs:
+        envs.reset()
+        infos = [envs.step([1])[4] for _ in range(4)]
+    assert [info["elapsed_step"].item() for info in infos] == [1, 2, 0, 1]
+    for info in infos:
+        assert {key: info[key].item() for key in Impostor.CLAIMS} == Impostor.CLAIMS
+
+
+def test_actions_of_no_fixed_shape_may_come_from_an_iterator():
+    def factory():
+        return Sampler(gymnasium.spaces.Discrete(2), gymnasium.spaces.Text(3))
+
+    with adapter.make_gymnasium(factory, num_envs=2) as envs:
+        envs.reset()
+        assert envs.step(iter(["a", "bc"]))[4]["action"].tolist() == ["'a'", "'bc'"]
+        with pytest.raises(ValueError, match="1 actions for 2 envs"):
+            envs.step(["a"])

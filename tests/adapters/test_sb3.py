@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tests.adapters import require
+import shmvec
+from tests.adapters import Impostor, require
 from tests.support.compare import assert_same
 from tests.support.envs import RAISE, Counter, Faulty, Sampler, Scripted, counters
 from tools import reference
@@ -20,7 +21,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from shmvec.adapters.sb3 import SubprocVecEnv
+from shmvec.adapters.sb3 import SubprocVecEnv, as_vec_env
 
 FACTORIES = {
     "cartpole": functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=14),
@@ -191,3 +192,27 @@ def test_nested_actions_come_one_for_each_env(space, actions):
             envs.reset()
             seen.append([info["action"] for info in envs.step(actions)[3]])
     assert seen[0] == seen[1]
+
+
+def through_gymnasium(factories):
+    return as_vec_env(shmvec.AsyncVectorEnv(factories, autoreset_mode="SameStep"))
+
+
+@pytest.mark.parametrize("build", [SubprocVecEnv, through_gymnasium])
+def test_an_envs_own_info_is_not_taken_for_the_engines(build):
+    factories, seen = [functools.partial(Impostor, length=x) for x in (2, 3)], []
+    for cls in (build, vec_env.DummyVecEnv):
+        with contextlib.closing(cls(factories)) as envs:
+            envs.reset()
+            seen.append([envs.step(np.array([1, 2])) for _ in range(7)])
+    for (*ours, infos), (*theirs, expected) in zip(*seen, strict=True):
+        np.testing.assert_equal([ours, infos], [theirs, expected])
+
+
+def test_frames_may_come_as_one_array():
+    class Drawn(gymnasium.vector.SyncVectorEnv):
+        def render(self):
+            return np.zeros((2, 4, 4, 3), np.uint8)
+
+    with contextlib.closing(as_vec_env(Drawn(counters(2), autoreset_mode="SameStep"))) as envs:
+        assert [each.shape for each in envs.get_images()] == [(4, 4, 3)] * 2

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+import weakref
 
 import gymnasium
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from tests.adapters import require
+from tests.adapters import Impostor, require
 from tests.support.compare import assert_same
 from tests.support.envs import GATE, RAISE, Faulty, Gate, Sampler, Scripted, counters
 from tools import reference
@@ -19,6 +20,7 @@ tianshou = require("tianshou")
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.data import AsyncCollector, Batch, Collector, VectorReplayBuffer
 
+from shmvec.adapters import envpool
 from shmvec.adapters import tianshou as adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using async setting", "ignore:n_step=")
@@ -340,3 +342,38 @@ def test_normalising_envpools_api(module):
             (envs := cls(pool)).reset()
             results.append([envs.step(np.zeros((3, 1)))[0] for _ in range(5)])
     assert_allclose(*results, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["SubprocVectorEnv", "FiniteVectorEnv", "EnvPool"])
+def test_only_a_fault_keeps_a_row_out_of_the_statistics(kind):
+    if kind == "EnvPool":
+        inner = envpool.make_gymnasium(Impostor, num_envs=2, on_error="restart")
+    else:
+        inner = getattr(adapter, kind)([Impostor] * 2, on_error="restart")
+    with contextlib.closing(adapter.VectorEnvNormObs(adapter.VectorEnvWrapper(inner))) as envs:
+        envs.reset()
+        envs.step(np.array([1, 1]))
+        assert envs.obs_rms.count == 4
+        assert envs.step(np.array([RAISE, 1]))[3].tolist() == [True, False]
+        assert envs.obs_rms.count == 5
+        envs.reset([0])
+        assert envs.obs_rms.count == 6
+
+
+def test_padding_stays_out_of_the_statistics():
+    factories = [lambda: Sharded([], None), lambda: Sharded([2], None)]
+    inner = adapter.FiniteVectorEnv(factories, num_workers=0)
+    with contextlib.closing(adapter.VectorEnvNormObs(inner)) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        assert envs.obs_rms.count == 2
+
+
+def test_a_stand_in_renders_and_does_not_keep_its_pool():
+    envs = adapter.SubprocVectorEnv([lambda: cartpole(render_mode="rgb_array")] * 2)
+    envs.reset()
+    worker, owner = envs.workers[1], weakref.ref(envs)
+    assert_same(worker.render(), envs.render()[1])
+    envs.close()
+    del envs
+    assert owner() is None

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
-from shmvec._base.arguments import as_env_ids, seeds_for
-from shmvec._base.checks import check_env_ids
+from shmvec._base.arguments import EnvIds, as_env_ids, known_ids, seeds_for
 from shmvec._base.errors import NotInFlightError, ShmvecError
 from shmvec._base.rows import Rows
 from shmvec._base.source import Resets
-from shmvec._base.trees import Array
+from shmvec._base.trees import Array, Column
 from shmvec._engine import (
     Call,
     Description,
@@ -29,17 +29,19 @@ from shmvec._engine import (
     Threaded,
     closed_on_error,
 )
+from shmvec._vector.members import Members
 from shmvec.adapters import _in_worker
 
 Step = tuple[Array, Array, Array, Array, Array]
 Factories = Sequence[Callable[[], Any]]
+_Function = Callable[..., Any]
 
 
 def objects(items: Sequence[Any]) -> Array:
     return np.fromiter(items, object, len(items))
 
 
-def stacked(items: Any) -> Array:
+def stacked(items: Array | Sequence[Any]) -> Array:
     """Batch as Tianshou does: a plain array if the items allow it, and otherwise one of objects."""
     if isinstance(items, np.ndarray):
         return items
@@ -52,25 +54,25 @@ def stacked(items: Any) -> Array:
 class _Worker(EnvWorker):  # type: ignore[misc]
     """Stands for one env in `workers`. Stepping goes through the vector env."""
 
-    def __init__(self, owner: SubprocVectorEnv, env_id: int, action_space: Any) -> None:
-        self._owner, self._id = weakref.proxy(owner), env_id
-        self.action_space = action_space
+    def __init__(self, owner: BaseVectorEnv, call: _Function, env_id: int, space: object) -> None:
+        self._owner, self._call, self._id = owner, call, env_id
+        self.action_space = space
         self.is_closed = self.is_reset = False
 
-    def get_env_attr(self, key: str) -> Any:
+    def get_env_attr(self, key: str) -> object:
         return self._owner.get_env_attr(key, self._id)[0]
 
-    def set_env_attr(self, key: str, value: Any) -> None:
+    def set_env_attr(self, key: str, value: object) -> None:
         self._owner.set_env_attr(key, value, self._id)
 
-    def reset(self, **kwargs: Any) -> tuple[Any, Any]:
+    def reset(self, **kwargs: object) -> tuple[Any, Any]:
         obs, infos = self._owner.reset(self._id, **kwargs)
         return obs[0], infos[0]
 
-    def render(self, **kwargs: Any) -> Any:
-        return self._owner._call(_in_worker.render_if_able, self._id, "render", kwargs)[0]
+    def render(self, **kwargs: object) -> object:
+        return self._call(_in_worker.render_if_able, self._id, "render", kwargs)[0]
 
-    def send(self, action: Any) -> None:
+    def send(self, action: object) -> None:
         raise NotImplementedError("step one env with the vector env's step(action, id)")
 
     def close_env(self) -> None:
@@ -90,7 +92,7 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         wait_num: int | None = None,
         timeout: float | None = None,
         share_memory: bool = False,
-        context: Any = None,
+        context: Any = None,  # noqa: ANN401
         *,
         num_workers: int | None = None,
         backend: str | RayBackend = "shm",
@@ -100,51 +102,48 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self_contained: bool | None = None,
     ) -> None:
         size = len(env_fns)
-        if (
-            num_workers is None
-            and not threaded
-            and (timeout is not None or (wait_num or size) != size)
-        ):
+        is_async = timeout is not None or (wait_num or size) != size
+        if is_async and num_workers is None and not threaded:
             num_workers = size
         method = context.get_start_method() if hasattr(context, "get_start_method") else context
-        self._pool = pool = Pool(
-            env_fns,
-            PoolOptions(
-                num_workers, backend, on_error, step_timeout, method, None, threaded, self_contained
-            ),
-            _form,
+        options = PoolOptions(
+            num_workers, backend, on_error, step_timeout, method, None, threaded, self_contained
         )
+        self._pool = pool = Pool(env_fns, options, _form)
         with closed_on_error(pool):
-            workers = (
-                _Worker(self, at, env.action_space) for at, env in enumerate(pool.descriptions)
-            )
+            owner: Any = weakref.proxy(self)  # a cycle would keep a dropped pool running
+            call, envs = functools.partial(SubprocVectorEnv._call, owner), pool.descriptions
+            workers = (_Worker(owner, call, at, env.action_space) for at, env in enumerate(envs))
             BaseVectorEnv.__init__(self, env_fns, lambda _: next(workers), wait_num, timeout)
-        self._everyone = list(range(size))
+        self._members, self._everyone = Members(pool), list(range(size))
+        # By env, whether its latest row was padding or a fault's. An info is no proof of that.
+        self.is_filler = np.zeros(size, np.bool_)
 
-    def get_env_attr(self, key: str, id: Any = None) -> list[Any]:
+    def get_env_attr(self, key: str, id: EnvIds = None) -> list[Any]:
         return self._call(getattr, id, f"get_env_attr({key!r})", key, None)
 
-    def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
+    def set_env_attr(self, key: str, value: object, id: EnvIds = None) -> None:
         self._call(_in_worker.set_unwrapped, id, f"set_env_attr({key!r})", key, value, setting=key)
 
-    def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Array, Array]:
+    def reset(self, env_id: EnvIds = None, **kwargs: object) -> tuple[Array, Array]:
         pool, ids = self._pool, self._idle_ids(env_id)
+        resets = Resets(each=[kwargs] * len(ids))
         if ids == self._everyone:
-            rows = pool.reset(Resets(each=[kwargs] * len(ids)))
+            rows = pool.reset(resets)
         else:
-            pool.send_reset(Resets(each=[kwargs] * len(ids)), ids)
+            pool.send_reset(resets, ids)
             rows = pool.take(ids, None)
         if isinstance(rows.obs, list) and any(isinstance(each, tuple) for each in rows.obs):
             raise TypeError("Tianshou takes no tuple observations: use an array or a dict")
-        return stacked(rows.obs), objects(rows.as_unbatched().infos)
+        return self._observations(rows), objects(rows.as_unbatched().infos)
 
-    def step(self, action: Any, id: Any = None) -> Step:
+    def step(self, action: Column | None, id: EnvIds = None) -> Step:
         pool = self._pool
         if action is None:
             self._assert_is_not_closed()
             if not self.is_async:
                 raise ValueError("step(None) only collects, which needs wait_num or timeout")
-            return _step_result(self._collect(id))
+            return self._step_result(self._collect(id))
         ids = self._idle_ids(id)
         if len(action) != len(ids):
             raise AssertionError(f"got {len(action)} actions for {len(ids)} envs")
@@ -153,23 +152,21 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         if self.is_async:
             pool.send(action, ids)
             self.waiting_id: list[int] = self.waiting_id + ids
-            return _step_result(self._collect(None))
+            return self._step_result(self._collect(None))
         if ids == self._everyone:
-            return _step_result(pool.step(action))
+            return self._step_result(pool.step(action))
         pool.send(action, ids)
-        return _step_result(pool.take(ids, None))
+        return self._step_result(pool.take(ids, None))
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
         self._assert_is_not_closed()
         ids = self._everyone
         seeds = seeds_for(seed, ids)
-        results = self._pool.run(
-            Call(_in_worker.seed_now, ids, [(x,) for x in seeds], "seed")
-        ).get()
+        results = self._members.run(Call(_in_worker.seed_now, ids, [(x,) for x in seeds], "seed"))
         self._pool.adopt(ids, [{"seed": each} for each in seeds])  # a rebuilt env's derives from it
         return results
 
-    def render(self, **kwargs: Any) -> list[Any]:
+    def render(self, **kwargs: object) -> list[Any]:
         self._assert_is_not_closed()
         if self.waiting_id:
             raise RuntimeError(f"cannot render while envs {self.waiting_id} are stepping")
@@ -186,23 +183,20 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         """See `shmvec.AsyncVectorEnv.stats`."""
         return self._pool.stats(reset)
 
-    def _idle_ids(self, env_ids: Any, *, repeats: bool = False) -> list[int]:
+    def _idle_ids(self, env_ids: EnvIds) -> list[int]:
         self._assert_is_not_closed()
-        size = self.env_num
-        ids = as_env_ids(env_ids, size)
+        ids = as_env_ids(env_ids, self.env_num)
         if self.is_async:
             self._assert_id(ids)
-        if repeats:
-            check_env_ids(list(set(ids)), size)
         return ids
 
     def _call(
-        self, function: Any, env_ids: Any, label: str, *args: Any, setting: str | None = None
+        self, function: _Function, id: EnvIds, label: str, *args: object, setting: str | None = None
     ) -> list[Any]:
-        ids = self._idle_ids(env_ids, repeats=True)
-        return self._pool.run(Call(function, ids, [args] * len(ids), label, setting)).get()
+        ids = known_ids(self._idle_ids(id), self.env_num, may_repeat=True)
+        return self._members.each(function, ids, label, *args, setting=setting)
 
-    def _collect(self, named: Any) -> Rows:
+    def _collect(self, named: EnvIds) -> Rows:
         """Return all that are ready once `wait_num` are, or at the timeout, but never none."""
         pool, waiting = self._pool, self.waiting_id
         if not waiting:
@@ -222,24 +216,25 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             idle = [each for each in self.ready_id if each not in earlier]
             self.ready_id: list[int] = idle + [each for each in waiting if each not in stepping]
 
+    def _observations(self, rows: Rows) -> Array:
+        self.is_filler[rows.env_ids] = False if rows.restarted is None else rows.restarted
+        return stacked(cast(Sequence[object], rows.obs))
+
+    def _step_result(self, rows: Rows) -> Step:
+        infos, _, rewards, own = rows.as_unbatched()
+        for env_id, info in zip(rows.env_ids.tolist(), infos, strict=True):
+            info["env_id"] = env_id
+        terminated, truncated = rows.terminated, rows.truncated
+        if own:
+            usual = enumerate(zip(terminated, truncated, strict=True))
+            pairs = [own.get(row, pair) for row, pair in usual]
+            terminated, truncated = map(stacked, zip(*pairs, strict=True))
+        return self._observations(rows), stacked(rewards), terminated, truncated, objects(infos)
+
 
 def _form(envs: list[Description]) -> Form:
     pair = envs[0].observation_space, envs[0].action_space
     return Form(*pair, AutoresetMode.DISABLED, batched=False, checked=False)
-
-
-def _step_result(rows: Rows) -> Step:
-    infos, _, own_rewards, own = rows.as_unbatched()
-    for env_id, info in zip(rows.env_ids.tolist(), infos, strict=True):
-        info["env_id"] = env_id
-    rewards = stacked(own_rewards)
-    terminated, truncated = rows.terminated, rows.truncated
-    if own:
-        pairs = [
-            own.get(row, pair) for row, pair in enumerate(zip(terminated, truncated, strict=True))
-        ]
-        terminated, truncated = map(stacked, zip(*pairs, strict=True))
-    return stacked(rows.obs), rewards, terminated, truncated, objects(infos)
 
 
 class ShmemVectorEnv(SubprocVectorEnv):
@@ -256,6 +251,6 @@ class RayVectorEnv(SubprocVectorEnv):
         timeout: float | None = None,
         *,
         backend: str | RayBackend = "ray",
-        **options: Any,
+        **options: Any,  # noqa: ANN401
     ) -> None:
         super().__init__(env_fns, wait_num, timeout, backend=backend, **options)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._base.arguments import as_env_ids
+from shmvec._base.arguments import EnvIds, as_env_ids
 from shmvec._base.errors import ShmvecError
-from shmvec._base.trees import Array
+from shmvec._base.trees import Array, Column
 from shmvec.adapters.tianshou._envs import Factories, Step, SubprocVectorEnv, objects, stacked
 
 _MAX_EMPTY_STEPS = 1000
@@ -27,7 +27,7 @@ class FiniteVectorEnv(SubprocVectorEnv):
         tracker: If set, its `log(obs, reward, terminated, truncated, info)` sees each real step.
     """
 
-    def __init__(self, env_fns: Factories, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, env_fns: Factories, *args: Any, **kwargs: Any) -> None:  # noqa: ANN401
         super().__init__(env_fns, *args, **kwargs)
         self.exhausted = False
         self.tracker: Any = None
@@ -37,7 +37,7 @@ class FiniteVectorEnv(SubprocVectorEnv):
         self._zero: Any = 0.0
         self._empty_steps = 0
 
-    def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Array, Array]:
+    def reset(self, env_id: EnvIds = None, **kwargs: object) -> tuple[Array, Array]:
         ids, spent, unplayed = self._idle_ids(env_id), self._spent, self._unplayed
         if self.exhausted:
             self.exhausted = False
@@ -48,6 +48,7 @@ class FiniteVectorEnv(SubprocVectorEnv):
             for each, obs, info in zip(asked, *super().reset(asked, **kwargs), strict=True):
                 if _says_spent(obs):
                     spent.add(each)
+                    self.is_filler[each] = True
                 else:
                     unplayed[each] = copy.deepcopy((obs, {**info, "active": True}))
                     self._filler = unplayed[each][0]
@@ -59,7 +60,7 @@ class FiniteVectorEnv(SubprocVectorEnv):
         ]
         return stacked([obs for obs, _ in rows]), objects([info for _, info in rows])
 
-    def step(self, action: Any, id: Any = None) -> Step:
+    def step(self, action: Column | None, id: EnvIds = None) -> Step:
         ids = [] if action is None else as_env_ids(id, self.env_num)
         if action is not None and len(action) != len(ids):
             raise AssertionError(f"got {len(action)} actions for {len(ids)} envs")
@@ -67,7 +68,7 @@ class FiniteVectorEnv(SubprocVectorEnv):
         if action is not None and not live and not self.waiting_id:
             return self._only_padding(ids)
         self._empty_steps = 0
-        if len(live) == len(ids):
+        if action is None or len(live) == len(ids):
             result = super().step(action, id)
         else:
             result = super().step([action[row] for row in live], [ids[row] for row in live])
@@ -105,7 +106,7 @@ def _batched(rows: list[tuple[Any, ...]]) -> Step:
     return stacked(obs), stacked(rewards), np.array(terminated), np.array(truncated), objects(infos)
 
 
-def _says_spent(obs: Any) -> bool:
+def _says_spent(obs: object) -> bool:
     """Also take Qlib's sign, an array of NaN or of its dtype's maximum, but not a white image."""
     if obs is None:
         return True
@@ -113,8 +114,8 @@ def _says_spent(obs: Any) -> bool:
         return bool(obs) and all(map(_says_spent, obs.values()))
     if not isinstance(obs, np.ndarray | np.generic) or not obs.size:
         return False
-    obs = np.asarray(obs)
-    if obs.dtype.kind == "f":
-        return bool(np.isnan(obs).all())
-    wide_integer = obs.dtype.kind in "iu" and obs.dtype.itemsize >= 4
-    return wide_integer and bool((obs == np.iinfo(obs.dtype).max).all())
+    array: Array = np.asarray(obs)
+    if array.dtype.kind == "f":
+        return bool(np.isnan(array).all())
+    wide_integer = array.dtype.kind in "iu" and array.dtype.itemsize >= 4
+    return wide_integer and bool((array == np.iinfo(array.dtype).max).all())

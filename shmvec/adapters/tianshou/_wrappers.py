@@ -5,26 +5,28 @@ from __future__ import annotations
 import copy
 import math
 import weakref
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import DTypeLike
 from tianshou import env as tianshou_env
+from tianshou.env import BaseVectorEnv
 from tianshou.utils import RunningMeanStd
 
-from shmvec._base.arguments import as_env_ids
+from shmvec._base.arguments import EnvIds, as_env_ids
 from shmvec._base.errors import BadValueError
-from shmvec._base.trees import Array, Path
+from shmvec._base.source import IdList
+from shmvec._base.trees import Array, Column, Path
 from shmvec._features.normalize.moments import Moments, require_finite
 from shmvec._features.normalize.scaler import replaced
 from shmvec.adapters.tianshou._envs import Step, objects
-from shmvec.adapters.tianshou._finite import FiniteVectorEnv
 
 # Which wrapper keeps which statistics up to date, by their id.
 _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _passed_on(name: str) -> Any:
+def _passed_on(name: str) -> Any:  # noqa: ANN401
     return property(lambda self: getattr(self.venv, name))
 
 
@@ -52,16 +54,16 @@ class VectorEnvNormObs(VectorEnvWrapper):
     """
 
     def __init__(
-        self, venv: Any, update_obs_rms: bool = True, clip_max: float | None = 10.0
+        self, venv: BaseVectorEnv, update_obs_rms: bool = True, clip_max: float | None = 10.0
     ) -> None:
         super().__init__(venv)
         self.update_obs_rms = update_obs_rms
         self.set_obs_rms(RunningMeanStd(clip_max=clip_max))
         while hasattr(venv, "venv"):
             venv = venv.venv
-        self._padded = isinstance(venv, FiniteVectorEnv)
+        self._core = venv
 
-    def __getattribute__(self, key: str) -> Any:
+    def __getattribute__(self, key: str) -> Any:  # noqa: ANN401
         found = super().__getattribute__(key)
         if key != "observation_space":
             return found
@@ -69,10 +71,10 @@ class VectorEnvNormObs(VectorEnvWrapper):
             return _normalized_space(found, _clip(self.obs_rms), True)
         return [_normalized_space(space, _clip(self.obs_rms), True) for space in found]
 
-    def get_obs_rms(self) -> Any:
+    def get_obs_rms(self) -> RunningMeanStd:
         return self.obs_rms
 
-    def set_obs_rms(self, obs_rms: Any) -> None:
+    def set_obs_rms(self, obs_rms: RunningMeanStd) -> None:
         """Use these statistics. If another wrapper is updating them, this one stops updating."""
         keeper = _keepers.get(id(obs_rms))
         if keeper not in (None, self) and keeper.obs_rms is obs_rms and keeper.update_obs_rms:
@@ -81,18 +83,17 @@ class VectorEnvNormObs(VectorEnvWrapper):
             _keepers[id(obs_rms)] = self
         self.obs_rms = obs_rms
 
-    def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Array, Array]:
+    def reset(self, env_id: EnvIds = None, **kwargs: object) -> tuple[Array, Array]:
         obs, infos = self.venv.reset(env_id, **kwargs)
         ids = infos["env_id"] if isinstance(infos, dict) else as_env_ids(env_id, len(self))
-        return self._normalized(obs, infos, ids), infos
+        return self._normalized(obs, ids), infos
 
-    def step(self, action: Any, id: Any = None) -> Step:
+    def step(self, action: Column | None, id: EnvIds = None) -> Step:
         obs, rewards, terminated, truncated, infos = self.venv.step(action, id)
         ids = infos["env_id"] if isinstance(infos, dict) else [info["env_id"] for info in infos]
-        obs = self._normalized(obs, infos, ids)
-        return obs, rewards, terminated, truncated, infos
+        return self._normalized(obs, ids), rewards, terminated, truncated, infos
 
-    def _normalized(self, obs: Array, infos: Any, env_ids: Any) -> Any:
+    def _normalized(self, obs: Any, env_ids: IdList) -> Any:  # noqa: ANN401
         rms = self.obs_rms
         if not rms:
             return obs
@@ -100,43 +101,33 @@ class VectorEnvNormObs(VectorEnvWrapper):
         for path, rows in leaves.items():
             require_finite(rows, env_ids, "observation", path)
         if self.update_obs_rms:
-            real = self._real_rows(infos, len(env_ids))
+            is_filler = getattr(self._core, "is_filler", None)  # only our own envs have such rows
+            real = slice(None) if is_filler is None else ~is_filler[env_ids]
             _update(rms, {path: rows[real] for path, rows in leaves.items()})
         bound = _clip(rms)
         for path, rows in leaves.items():
             scaled = (rows - _at(rms.mean, path)) / np.sqrt(_at(rms.var, path) + rms.eps)
-            leaves[path] = np.clip(scaled, -bound, bound).astype(_output_dtype(rows.dtype))
-        if () in leaves:
-            return leaves[()]
-        for path, rows in leaves.items():
-            if isinstance(obs, dict):
-                obs = cast(Any, replaced(obs, path, rows))
-                continue
-            obs = objects([replaced(each, path, row) for each, row in zip(obs, rows, strict=True)])
+            scaled = np.clip(scaled, -bound, bound).astype(_output_dtype(rows.dtype))
+            if isinstance(obs, dict) or not path:
+                obs = replaced(obs, path, scaled)
+            else:  # a dict for each row
+                obs = objects([replaced(x, path, row) for x, row in zip(obs, scaled, strict=True)])
         return obs
 
-    def _real_rows(self, infos: Any, size: int) -> Any:
-        """Infos are one dict for each row, or in EnvPool's layout one dict of arrays."""
-        if isinstance(infos, dict):
-            return ~np.asarray(infos.get("restarted", np.zeros(size)), np.bool_)
-        return [
-            not info.get("restarted") and (not self._padded or info["active"]) for info in infos
-        ]
 
-
-def _clip(rms: Any) -> float:
+def _clip(rms: RunningMeanStd) -> float:
     return math.inf if getattr(rms, "clip_max", None) is None else float(rms.clip_max)
 
 
-def _output_dtype(dtype: Any) -> Any:
+def _output_dtype(dtype: DTypeLike) -> type[np.floating[Any]]:
     return np.float64 if dtype == np.float64 else np.float32
 
 
-def _at(values: Any, path: Path) -> Any:
+def _at(values: Array | dict[Path, Array], path: Path) -> Array:
     return values[path] if isinstance(values, dict) else values
 
 
-def _leaves(obs: Any) -> dict[Path, Array]:
+def _leaves(obs: Array | dict[str, object]) -> dict[Path, Array]:
     if isinstance(obs, dict):  # a dict of batches, which one row can stand for
         return {path: leaf[0] for path, leaf in _float_leaves([obs], ()).items()}
     if obs.dtype.kind in "biuf":
@@ -157,7 +148,7 @@ def _float_leaves(rows: list[Any], path: Path) -> dict[Path, Array]:
     return {path: np.stack(rows)} if is_float else {}
 
 
-def _update(rms: Any, leaves: dict[Path, Array]) -> None:
+def _update(rms: RunningMeanStd, leaves: dict[Path, Array]) -> None:
     means, variances, count = {}, {}, rms.count
     for path, rows in leaves.items():
         moments = Moments(rows.shape[1:])
@@ -169,7 +160,7 @@ def _update(rms: Any, leaves: dict[Path, Array]) -> None:
     rms.mean, rms.var, rms.count = means.get((), means), variances.get((), variances), count
 
 
-def _normalized_space(space: Any, bound: float, whole: bool) -> Any:
+def _normalized_space(space: spaces.Space[Any], bound: float, whole: bool) -> spaces.Space[Any]:
     if isinstance(space, spaces.Dict):
         return spaces.Dict(
             [(key, _normalized_space(each, bound, False)) for key, each in space.items()]
