@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import numbers
 import signal
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from gymnasium import error as gym_error
@@ -170,3 +171,9 @@ def add_note(error: BaseException, note: str) -> None:
 
 def is_interrupt(error: BaseException) -> bool:
     return not isinstance(error, Exception) or from_signal_handler(error)
+
+
+def acquire(owned: list[int], function: Callable[..., int], *args: object) -> int:
+    """Call a C function and append its result, with no bytecode between them for an interrupt."""
+    owned.extend(itertools.starmap(function, [args]))
+    return owned[-1]

@@ -79,8 +79,6 @@ class Stamped(gymnasium.Env):
 
 
 SIGUSR1 = signal.SIGUSR1
-# An interrupt in one of these leaks a descriptor or a mapping. test_driver.py has that case.
-OPENING = ("_memfd", "new_segment", "nameless_file", "opened", "map_file")
 
 
 def start_of(env_id, token=-1):
@@ -228,7 +226,7 @@ class Driver:
                 self.armed = True
                 if after >= reach:
                     move()
-                elif interrupted(move, after, as_a_signal=True, spared=OPENING):
+                elif interrupted(move, after, as_a_signal=True):
                     raise KeyboardInterrupt
             finally:
                 self.armed = False

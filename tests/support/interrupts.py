@@ -18,18 +18,15 @@ def python_checks_for_signals(frame, before):
     return name.startswith("CALL") or "BACKWARD" in name
 
 
-def interrupted(operation, after, as_a_signal=False, spared=()):
+def interrupted(operation, after, as_a_signal=False):
     """Run `operation`, raising KeyboardInterrupt before bytecode number `after` of shmvec's.
 
-    With `as_a_signal`, only the bytecodes count before which a real handler can run. Those of
-    the functions named in `spared` never count.
+    With `as_a_signal`, only the bytecodes count before which a real handler can run.
     """
     count, pid, latest = itertools.count(), os.getpid(), {}
 
     def trace(frame, event, _):
         if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
-            return None
-        if frame.f_code.co_name in spared:
             return None
         frame.f_trace_opcodes = True
         spinning = (

@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from shmvec._base.errors import acquire
 from shmvec._base.trees import Array
 
 LARGE_BYTES: Final = 1 << 16
@@ -53,16 +54,23 @@ class ArrayFile:
         return read
 
 
+class _Mapping:
+    def __init__(self) -> None:
+        self.addresses: list[int] = []
+
+
 def map_file(descriptor: int, size: int, sharing: int | None = None, offset: int = 0) -> Array:
     """Map privately by default. Python's own `mmap` would hold a descriptor for each mapping."""
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_ssize_t
-    rights = mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.mmap(None, size, rights, sharing or mmap.MAP_PRIVATE, descriptor, offset)
-    if address == -1:
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    rights, owner = mmap.PROT_READ | mmap.PROT_WRITE, _Mapping()
+    # The owner comes first, and `map` looks for the address only in the end.
+    weakref.finalize(owner, list, map(libc.munmap, owner.addresses, [size])).atexit = False
+    how = sharing or mmap.MAP_PRIVATE
+    if acquire(owner.addresses, libc.mmap, None, size, rights, how, descriptor, offset) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    memory = (ctypes.c_char * size).from_address(address)
-    unmap = weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size))
-    unmap.atexit = False
+    memory = (ctypes.c_char * size).from_address(owner.addresses[0])
+    vars(memory)["owner"] = owner
     return np.frombuffer(memoryview(memory), np.uint8)

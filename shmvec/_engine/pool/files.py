@@ -18,9 +18,10 @@ def nameless_file(options: PoolOptions, size: int) -> Iterator[int | None]:
     if not (features.memfd and options.backend == "shm"):
         yield None
         return
-    descriptor = system.new_segment(features)
+    owned: list[int] = []
     try:
-        system.reserve(descriptor, size, features).close()
-        yield descriptor
+        system.reserve(system.open_memfd(owned), size, features).close()
+        yield owned[0]
     finally:
-        os.close(descriptor)
+        if owned and owned[0] >= 0:
+            os.close(owned[0])

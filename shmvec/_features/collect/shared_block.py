@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmvec._base.errors import acquire
 from shmvec._base.objects.array_file import map_file
 from shmvec._base.trees import Array, Tree
 
@@ -35,16 +36,15 @@ class BlockFile(NamedTuple):
     @contextlib.contextmanager
     def opened(self) -> Iterator[int | None]:
         """Yield None if it cannot be had. After an interrupt the path may name another file."""
-        descriptor = None
-        with contextlib.suppress(OSError):
-            if os.stat(self.path).st_ino == self.inode:
-                descriptor = os.open(self.path, os.O_RDWR)
+        owned: list[int] = []
         try:
-            is_ours = descriptor is not None and os.fstat(descriptor).st_ino == self.inode
-            yield descriptor if is_ours else None
+            with contextlib.suppress(OSError):
+                if os.stat(self.path).st_ino == self.inode:
+                    acquire(owned, os.open, self.path, os.O_RDWR)
+            yield owned[0] if owned and os.fstat(owned[0]).st_ino == self.inode else None
         finally:
-            if descriptor is not None:
-                os.close(descriptor)
+            if owned:
+                os.close(owned[0])
 
 
 def block_bytes(tree: Tree, shape: tuple[int, int]) -> list[int]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import posix_ipc
 
-from shmvec._base.errors import ResourceError
+from shmvec._base.errors import ResourceError, acquire
 from shmvec._base.machine import memory_ceiling
 
 _ONE = (1).to_bytes(8, sys.byteorder)
@@ -51,18 +51,17 @@ def unique_name() -> str:
     return f"/shmvec{secrets.token_hex(5)}"
 
 
-def _memfd() -> int:
+def open_memfd(owned: list[int]) -> int:
     """Through libc, as conda's and uv's builds of Python lack `os.memfd_create`."""
-    descriptor = int(_LIBC.memfd_create(b"shmvec", _MFD_CLOEXEC))
-    if descriptor < 0:
+    if acquire(owned, _LIBC.memfd_create, b"shmvec", _MFD_CLOEXEC) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
+    return owned[-1]
 
 
 def new_segment(features: Features) -> int:
     """Return the descriptor of an empty shared-memory segment with no name."""
     if features.memfd:
-        return _memfd()
+        return open_memfd([])
     segment = posix_ipc.SharedMemory(unique_name(), posix_ipc.O_CREX)
     segment.unlink()
     return int(segment.fd)
@@ -71,7 +70,7 @@ def new_segment(features: Features) -> int:
 def new_file(features: Features) -> int:
     """Return the descriptor of an empty file with no name, which can grow."""
     if features.memfd:
-        return _memfd()
+        return open_memfd([])
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
