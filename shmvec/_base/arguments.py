@@ -14,8 +14,8 @@ from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._base.checks import MAX_ENVS, check_env_ids
-from shmvec._base.leaves import take_leaf
-from shmvec._base.trees import Array, Column, Tree, name_path, walk
+from shmvec._base.leaves import as_numpy, take_leaf
+from shmvec._base.trees import Array, Column, Tree, is_tensor, name_path, walk
 
 EnvIds: TypeAlias = int | Iterable[int] | None
 Seed: TypeAlias = int | Sequence[int | None] | Array | None
@@ -96,7 +96,7 @@ def split_reset_mask(options: Options, num_envs: int) -> tuple[Array | None, Opt
     if not isinstance(options, Mapping) or "reset_mask" not in options:
         return None, options
     mask, name = options["reset_mask"], "options['reset_mask']"
-    if not isinstance(mask, np.ndarray):
+    if not isinstance(mask := as_numpy(mask) if is_tensor(mask) else mask, np.ndarray):
         raise TypeError(f"{name} must be a numpy array, not {type(mask).__name__}")
     if mask.shape != (num_envs,):
         raise ValueError(f"{name} must have shape ({num_envs},), not {mask.shape}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -119,6 +119,8 @@ class Rows:
 
     def public_infos(self, with_finals: bool = True) -> Infos:
         infos, finals = self.infos, self.finals if with_finals else None
+        if not isinstance(cast(object, infos), dict):  # such as a list, from DictInfoToList
+            return infos
         if self.restarted is not None and self.restarted.any():
             infos = _marked(infos, self.restarted)
             if finals and "final_info" in finals:
@@ -167,10 +169,10 @@ class Rows:
 
     def split_finals(self) -> None:
         """For infos that follow Gymnasium's same-step convention."""
-        if "final_obs" in self.infos and (ended := self.ended()).any():
+        if "final_obs" in self.infos and ("_final_obs" in self.infos or self.ended().any()):
             self.infos = dict(self.infos)
             finals = {key: self.infos.pop(key) for key in _FINAL_KEYS if key in self.infos}
-            self.finals = {"_final_obs": ended} | finals  # ale-py gives no mask
+            self.finals = {"_final_obs": self.ended()} | finals  # ale-py gives no mask
 
     def _tell(self, rows: Rows, at: Array | None) -> Rows:
         """Give other rows what is known of these, or of those at some places."""

@@ -4,13 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from shmvec._base.rows import Rows
 from shmvec._base.trees import Array
 
 Plain: TypeAlias = dict[str, Any]  # numbers, arrays and containers of them
+_Target = TypeVar("_Target")
+
+
+class Handle(Generic[_Target]):
+    """How a stage reaches its wrapper's attributes: weakly, so that a dropped pool ends at once.
+
+    In a worker there is only a stand-in, which the handle `keeps`.
+    """
+
+    def __init__(self, target: _Target, keeps: bool = False) -> None:
+        self._kept, self._weak = target if keeps else None, None if keeps else weakref.ref(target)
+
+    def get(self) -> _Target:
+        return cast(_Target, self._kept if self._weak is None else self._weak())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Handle, (self.get(), self._weak is None)
 
 
 class Stage:
@@ -37,10 +55,6 @@ class Stage:
     def on_rows(self, rows: Rows) -> Rows:
         """An error whose `env_ids` names some rows must come before any change."""
         return rows
-
-    def on_finals(self, obs: object) -> object:
-        """Change final observations as `on_rows` would, and learn nothing from them."""
-        return obs
 
     def on_gap(self, env_ids: Array) -> None:
         """Learn that these envs have had a row that never came here."""

@@ -27,14 +27,12 @@ class Columns:
         self.stores = list(stores)
 
     def put(self, at: object, leaves: Sequence[Any]) -> None:
-        stores = self.stores
-        if not stores:
-            stores += [None] * len(leaves)
+        stores = self.stores or [None] * len(leaves)
         for index, leaf in enumerate(leaves):
             store = stores[index]
             is_like = type(leaf) is np.ndarray and type(store) is np.ndarray
             if not (is_like and leaf.dtype == store.dtype and not leaf.dtype.hasobject):
-                leaf = self._fit(index, leaves)
+                stores[index], leaf = self._fit(store, leaf)
             if leaf.shape[1:] != stores[index].shape[len(self._shape) :]:
                 expected = tuple(stores[index].shape[len(self._shape) :])
                 raise BadValueError(
@@ -42,6 +40,7 @@ class Columns:
                     f"but earlier ones had {expected}"
                 )
             stores[index][at] = leaf
+        self.stores = stores  # last, so that an interrupt leaves none half made
 
     def get(self, at: object) -> list[Any]:
         """Return a copy of these rows as a batch, which for objects is a tuple."""
@@ -56,9 +55,10 @@ class Columns:
                 batches.append(rows if rows.base is None else rows.copy())
         return batches
 
-    def _fit(self, index: int, leaves: Sequence[Any]) -> Array:
-        """Make a store and a leaf one kind and dtype, and return the leaf."""
-        store, leaf = self.stores[index], leaves[index]
+    def _fit(self, old: object, new: object) -> tuple[Any, Any]:
+        """Return a store and a leaf that are of one kind and dtype."""
+        store: Any = old
+        leaf: Any = new
         if is_tensor(leaf) or is_tensor(store):
             torch = sys.modules["torch"]
             leaf = torch.as_tensor(leaf).detach()
@@ -66,16 +66,16 @@ class Columns:
                 store = leaf.new_zeros((*self._shape, *leaf.shape[1:]))
             elif not is_tensor(store):
                 store = torch.as_tensor(store, device=leaf.device)
-            self.stores[index] = store = store.to(torch.promote_types(store.dtype, leaf.dtype))
-            return leaf.to(store)  # type: ignore[no-any-return]
-        if isinstance(leaf, tuple | list) or (leaf := as_numpy(leaf)).dtype.kind in "US":
+            store = store.to(torch.promote_types(store.dtype, leaf.dtype))
+            return store, leaf.to(store)
+        if isinstance(leaf, tuple | list):
             leaf = np.fromiter(leaf, object, len(leaf))
+        elif (leaf := as_numpy(leaf)).dtype.kind in "US":
+            leaf = leaf.astype(object)
         array: Array = copy.deepcopy(leaf) if leaf.dtype.hasobject else leaf
         if store is None:
-            blank = np.empty if array.dtype.hasobject else np.zeros  # empty objects are None
-            store = blank((*self._shape, *array.shape[1:]), array.dtype)
-        self.stores[index] = store.astype(np.result_type(store, array), copy=False)
-        return array
+            store = np.zeros((*self._shape, *array.shape[1:]), array.dtype)
+        return store.astype(np.result_type(store, array), copy=False), array
 
 
 class _Given(NamedTuple):
@@ -109,10 +109,10 @@ class Latest:
     def has_all(self, size: int) -> bool:
         return self._of_all is not None or len(self._of_each) == size
 
-    def obs(self, tree: Tree, size: int) -> object:
+    def obs(self, tree: Tree, env_ids: Sequence[int]) -> object:
         if self._of_all is not None and not self._of_each:
-            return self._of_all.obs
-        found = map(self._find, range(size))
+            return self._of_all.obs  # then all are asked for
+        found = map(self._find, env_ids)
         return join_obs(tree, [take_obs(tree, given.obs, np.array([at])) for given, at in found])
 
     def each_info(self, env_ids: Sequence[int]) -> list[Infos]:

@@ -15,16 +15,16 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from shmvec._base.batch import Batch
-from shmvec._base.rows import Rows, join
+from shmvec._base.rows import Rows
 from shmvec._base.source import USUAL, IdList, Keywords, Relay, Resets, Source, Spec, Steps, Terms
 from shmvec._base.stage import Stage
 from shmvec._base.trees import Array, Tree
 from shmvec._engine import Call, Outcome, Pool
-from shmvec._vector.face import Envs, Face, Inside, inside_of, layers
+from shmvec._vector.face import METHODS, Envs, Face, Inside, inside_of, is_replaced, layers
+from shmvec._vector.merger import Merger
 from shmvec._vector.staged import Staged
 
 _Result = TypeVar("_Result")
-_METHODS = ("reset", "step", "send_reset", "send", "recv", "in_flight")
 # Gymnasium's classes whose `step` passes rewards on as they are. Some need a framework to import.
 _PLAIN_WRAPPERS = (
     "ArrayConversion",
@@ -42,7 +42,7 @@ _PLAIN_WRAPPERS = (
 
 def source_of(envs: Envs) -> Source:
     inside = inside_of(envs)
-    if inside is not None and not (inside.halves or any(is_replaced(envs, x) for x in _METHODS)):
+    if inside is not None and not (inside.halves or any(is_replaced(envs, x) for x in METHODS)):
         return inside.own
     kinds = [_gymnasiums(envs, name) for name in ("reset", "step")]
     is_plain = kinds[0] == "VectorWrapper" and kinds[1] in _OfGymnasium.KINDS
@@ -53,12 +53,6 @@ def source_of(envs: Envs) -> Source:
     source = Staged(source_of(beneath), _OfGymnasium(envs, kinds[1]), tree, _full_name(envs))
     source.spec = source.spec._replace(first_k_obstacle=_full_name(envs))
     return source
-
-
-def is_replaced(envs: object, name: str) -> bool:
-    """Return whether one of our methods has a user's in its place."""
-    owner = next((cls for cls in type(envs).__mro__ if name in vars(cls)), Face)
-    return name in vars(envs) or owner.__module__.partition(".")[0] != "shmvec"
 
 
 def mode_of(metadata: Mapping[str, Any]) -> AutoresetMode:
@@ -80,21 +74,21 @@ def detour(
     """Return the result of a call of the public API, and the rows that it got from these layers."""
     if not insides:
         return call(), []
-    before, heard = [inside.source for inside in insides], list[Rows]()
+    heard: list[Rows] = []
     try:
         try:
             for inside in insides:
                 inside.source = _Detour(inside.own, terms, each, heard)
             return call(), heard
         finally:
-            _put_back(insides, before)
-    finally:  # twice, so that no interrupt can leave a detour in place
-        _put_back(insides, before)
+            _end_detours(insides)
+    finally:  # twice, so that no interrupt can leave one in place
+        _end_detours(insides)
 
 
-def _put_back(insides: Sequence[Inside], sources: list[Source]) -> None:
-    for inside, source in zip(insides, sources, strict=True):
-        inside.source = source
+def _end_detours(insides: Sequence[Inside]) -> None:
+    for inside in insides:
+        inside.source = inside.own
 
 
 class _Detour(Relay):
@@ -146,6 +140,8 @@ class Bridge:
         self._envs, self._face, self._insides = envs, cast(Face, envs), insides_of(envs)
         self._counts = np.zeros(envs.num_envs, np.int64)
         self.resets_due = np.zeros(envs.num_envs, np.bool_)  # for a next-step autoreset
+        self._terms = USUAL  # the latest, for a `recv` that sends again
+        self._merger = Merger()
         if self._insides:
             self.spec = self._insides[0].own.spec
         else:
@@ -159,16 +155,19 @@ class Bridge:
 
     @property
     def row_counts(self) -> Array:
-        return self._insides[0].own.row_counts if self._insides else self._counts
+        if not self._insides:
+            return self._counts
+        return self._merger.counts_above(self._insides[0].own.row_counts)
 
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
         self._counts += 2  # so that an error leaves a gap
         result, heard = detour(self._insides, lambda: self._envs.step(actions), terms)
         obs, rewards, terminated, truncated, infos = result
         if heard:
-            ids, first = heard[-1].env_ids, heard[-1].first
-            batch = Batch(ids, obs, rewards, terminated, truncated, first, infos)
-            rows = heard[-1].with_values(batch, has_finals=False)
+            ids = heard[0].env_ids
+            known = self._merger.merge(heard, ids, terminated, truncated)
+            batch = Batch(ids, obs, rewards, terminated, truncated, known.first, infos)
+            rows = known.with_values(batch, has_finals=False)
         else:
             rows = Rows(
                 np.arange(len(rewards)), obs, rewards, terminated, truncated, self.resets_due, infos
@@ -182,6 +181,7 @@ class Bridge:
 
     def reset(self, resets: Resets) -> Rows:
         self._counts += 2
+        self._merger.forget()
         seed: Any = resets.seed
         mask, options = resets.mask, cast(dict[str, Any], resets.options)
         if mask is not None:
@@ -190,7 +190,7 @@ class Bridge:
             self._insides, lambda: self._envs.reset(seed=seed, options=options)
         )
         if heard:
-            rows = heard[-1]
+            rows = heard[0]
             rows.obs, rows.infos = obs, infos
         else:
             everyone = np.arange(self._envs.num_envs)
@@ -200,10 +200,11 @@ class Bridge:
         return rows
 
     def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
+        self._terms = terms
         detour(self._insides, lambda: self._face.send(actions, env_ids), terms)
 
     def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:
-        each, options = None, resets.options
+        each, options, self._terms = None, resets.options, terms
         if resets.each is not None:
             each, options = dict(zip(np.asarray(env_ids).tolist(), resets.each, strict=True)), {}
         detour(
@@ -211,12 +212,8 @@ class Bridge:
         )
 
     def take(self, count: int | None, timeout: float | None) -> Rows:
-        batch, heard = detour(self._insides, lambda: self._face.recv(count, timeout))
-        if not heard:  # then it has kept these rows for a while, and we know no more of them
-            heard = [Rows.of_reset(batch.env_ids, None, {})]
-        for each in heard:
-            each.obs, each.infos = (), {}  # only what the engine knows counts
-        known = join(Tree(None), heard)
+        batch, heard = detour(self._insides, lambda: self._face.recv(count, timeout), self._terms)
+        known = self._merger.merge(heard, batch.env_ids, batch.terminated, batch.truncated)
         return known.with_values(batch, bool(known.finals))
 
     def in_flight(self) -> Array:

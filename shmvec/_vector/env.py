@@ -30,8 +30,7 @@ from shmvec._engine import (
 )
 from shmvec._snapshot.stored import Snapshot, State
 from shmvec._vector import spaces, stack
-from shmvec._vector.bridge import is_replaced
-from shmvec._vector.face import Face, Inside, resets_of
+from shmvec._vector.face import Face, Inside, replaced_halves, resets_of
 from shmvec._vector.members import Members
 
 # Only so that `isinstance` holds. Every method of it is replaced.
@@ -106,11 +105,7 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
             self.__shmvec__ = self._open()
             self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._members = cast(Members, self.__shmvec__.members)
-        self.__shmvec__.halves = {
-            name
-            for name in ("reset", "step", "call")
-            if is_replaced(self, f"{name}_async") or is_replaced(self, f"{name}_wait")
-        }
+        self.__shmvec__.halves = replaced_halves(self)
 
     def _form(self, copy: bool, shared: bool, mode: object, envs: list[Description]) -> Form:
         spaces.require_single_envs(envs)

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 Envs: TypeAlias = VectorEnv[Any, Any, Any]
 _Self = TypeVar("_Self")
+METHODS = ("reset", "step", "send_reset", "send", "recv", "in_flight")
+HOOKS = ("process_batch", "process_actions")
+_HALVES = {f"{x}_{y}": x for x in ("reset", "step", "call") for y in ("async", "wait")}
 
 
 class _Saved(Protocol):
@@ -40,6 +43,7 @@ class Inside:
         self.source = self.own = own
         self.members = members  # only of a pool
         self.halves: set[str] = set()  # methods whose `*_async` or `*_wait` a subclass replaces
+        self.is_wrapped = False
 
     @property
     def state(self) -> Plain:
@@ -55,6 +59,16 @@ def inside_of(envs: object) -> Inside | None:
     return envs.__shmvec__ if isinstance(envs, Face) else None
 
 
+def is_replaced(envs: object, name: str) -> bool:
+    """Return whether one of our methods has a user's in its place."""
+    owner = next((cls for cls in type(envs).__mro__ if name in vars(cls)), Face)
+    return name in vars(envs) or owner.__module__.partition(".")[0] != "shmvec"
+
+
+def replaced_halves(envs: object) -> set[str]:
+    return {whole for half, whole in _HALVES.items() if is_replaced(envs, half)}
+
+
 def layers(envs: Envs) -> Iterator[Envs]:
     """Yield a vector env and everything that it wraps, outermost first."""
     yield envs
@@ -65,6 +79,22 @@ def layers(envs: Envs) -> Iterator[Envs]:
 class Face:
     __shmvec__: Inside
     num_envs: int
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Stack rule: a wrapper chooses its way to the layers beneath once, when it is made. A
+        later change that it would pass by is refused.
+        """
+        if (inside := vars(self).get("__shmvec__")) is not None:
+            is_method = name in METHODS or name in HOOKS or name in _HALVES
+            is_late = is_method and inside.is_wrapped and not is_replaced(self, name)
+            if is_late or (name == "env" and value is not vars(self).get(name, value)):
+                raise TypeError(
+                    f"cannot replace `{name}` of a {type(self).__name__} once its stack is made. "
+                    "Make the change first, and then wrap it."
+                )
+            if name in _HALVES:
+                inside.halves.add(_HALVES[name])
+        super().__setattr__(name, value)
 
     @property
     def in_flight(self) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
@@ -16,8 +16,9 @@ from shmvec._base.trees import Array, Tree
 from shmvec._engine import Stats
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
-from shmvec._vector.bridge import is_replaced, mode_of, source_of
-from shmvec._vector.face import Envs, Face, Inside, inside_of
+from shmvec._vector.bridge import insides_of, mode_of, source_of
+from shmvec._vector.face import HOOKS, Envs, Face, Inside, inside_of, is_replaced
+from shmvec._vector.finals import FinalsWatch
 from shmvec._vector.hooks import Hooks, rows_of
 from shmvec._vector.staged import Staged
 
@@ -32,6 +33,8 @@ class Wrapper(Face, _Base):  # type: ignore[misc]
             raise TypeError(f"{type(self).__name__} wraps a Gymnasium vector env, not {envs!r}")
         super().__init__(envs)
         self.__shmvec__ = Inside(source_of(envs))
+        for inside in insides_of(envs):
+            inside.is_wrapped = True
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -79,6 +82,12 @@ class Wrapper(Face, _Base):  # type: ignore[misc]
         """See `AsyncVectorEnv.stats`."""
         return cast(Stats, self.unwrapped.stats(reset))
 
+    def __copy__(self) -> NoReturn:
+        raise TypeError(
+            f"a shallow copy of a {type(self).__name__} would go on using the original's "
+            "attributes. Wrap the envs again instead."
+        )
+
     def __del__(self) -> None:
         """Before Gymnasium 1.3, dropping a wrapper would close envs that others still use."""
 
@@ -94,6 +103,11 @@ class BatchWrapper(Wrapper):
     def __init__(self, envs: Envs) -> None:
         super().__init__(envs)
         _stage_on(self, self.__shmvec__.own, Stage())
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in HOOKS and "__shmvec__" in vars(self) and not self.__shmvec__.is_wrapped:
+            use_stage(self, stage_of(self))
 
     def process_batch(self, batch: Batch) -> Batch:
         """Return what the caller should get for these rows, from a reset, a step or a `recv`.
@@ -125,11 +139,11 @@ def stage_of(wrapper: BatchWrapper) -> Stage:
 
 
 def _stage_on(wrapper: BatchWrapper, beneath: Source, stage: Stage) -> None:
-    if is_replaced(wrapper, "process_batch") or is_replaced(wrapper, "process_actions"):
+    name, tree = type(wrapper).__name__, Tree(wrapper.env.single_observation_space)
+    if any(is_replaced(wrapper, hook) for hook in HOOKS):
         has_finals = beneath.spec.autoreset is AutoresetMode.SAME_STEP
-        stage = Hooks(wrapper, wrapper.env, stage, has_finals)
-    tree = Tree(wrapper.env.single_observation_space)
-    wrapper.__shmvec__ = Inside(Staged(beneath, stage, tree, type(wrapper).__name__))
+        stage = Hooks(wrapper, stage, FinalsWatch(name, tree) if has_finals else None)
+    wrapper.__shmvec__ = Inside(Staged(beneath, stage, tree, name))
 
 
 def require_single_rows(envs: Envs, name: str) -> None:

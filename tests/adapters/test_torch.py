@@ -84,6 +84,33 @@ def test_tensors_beneath_finite_episodes_and_evaluate(mode):
         assert finite.results == expected_results(range(7))
 
 
+def test_a_wrapper_that_scales_tensors_must_scale_the_final_ones():
+    class Halved(AsTensors):
+        def process_batch(self, batch):
+            batch = super().process_batch(batch)
+            return dataclasses.replace(batch, obs=batch.obs / 2)
+
+    class Narrowed(BatchWrapper):
+        def process_batch(self, batch):
+            return dataclasses.replace(batch, obs=torch.as_tensor(batch.obs).bfloat16())
+
+    def run(wrap):
+        with wrap(shmvec.make_vec("CartPole-v1", 2, 0, autoreset_mode="SameStep")) as envs:
+            envs.reset(seed=0)
+            return ["final_obs" in envs.step(np.ones(2, int))[4] for _ in range(20)]
+
+    assert any(run(Narrowed))
+    with pytest.raises(shmvec.ShmvecError, match=r"Halved.*final_obs"):
+        run(Halved)
+
+
+def test_a_reset_mask_may_be_a_tensor():
+    with shmvec.make_vec("CartPole-v1", 2, 0) as envs:
+        before = envs.reset(seed=0)[0]
+        after = envs.reset(options={"reset_mask": torch.tensor([True, False])})[0]
+    assert (before == after).all(1).tolist() == [False, True]
+
+
 def test_tensors_beneath_the_wrappers_that_count():
     def run(inner):
         with RecordEpisodeStatistics(NormalizeReward(inner)) as envs:

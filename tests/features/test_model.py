@@ -1,5 +1,7 @@
 """Model-based stepping."""
 
+import asyncio
+
 import gymnasium
 import numpy as np
 import pytest
@@ -303,3 +305,20 @@ def test_the_real_envs_answer_with_their_present_state(inner):
             envs.step(np.array([1, 0]))
         real.set_attr("scale", 2)
         assert envs.step(np.array([1, 1]))[1].tolist() == [6, 8]
+
+
+def test_a_model_over_gymnasiums_envs_serves_first_k_and_ready():
+    async def main(envs):
+        waiting = asyncio.create_task(envs.ready(1))
+        await asyncio.sleep(0.01)
+        envs.send([1], [1])
+        await waiting
+        return envs.recv()
+
+    real = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    with ModelRollout(real, true_dynamics("CartPole-v1")) as envs:
+        envs.reset(seed=0)
+        batch = asyncio.run(main(envs))
+        real.reset(seed=0)
+        assert batch.env_ids.tolist() == [1]
+        assert_allclose(batch.obs[0], real.step([1, 1])[0][1], atol=1e-6)

@@ -125,6 +125,8 @@ class Stacks(wrappers.BatchWrapper):
         self.total = np.zeros((envs.num_envs, 4), np.float32)
 
     def process_batch(self, batch):
+        for row in np.flatnonzero(batch.infos.get("_final_obs", ())):
+            batch.infos["final_obs"][row] += self.total[batch.env_ids[row]]
         self.total[batch.env_ids] += batch.obs
         return dataclasses.replace(batch, obs=self.total[batch.env_ids])
 

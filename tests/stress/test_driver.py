@@ -1,9 +1,14 @@
+import functools
+import itertools
+
 import pytest
 
 import shmvec
+from shmvec.wrappers import RecordTransitions
 from tests.stress.driver import MODES, SHAPES, Driver
 from tests.support import scripts
 from tests.support.envs import KILL, Faulty, counters
+from tests.support.interrupts import interrupted
 
 QUICK = [("workers", "NextStep"), ("restarts", "SameStep"), ("threads", "NextStep")]
 
@@ -21,6 +26,19 @@ def test_any_mix_of_calls_faults_and_interrupts(shape, mode, turns):
     counts = Driver([turns, MODES.index(mode)], autoreset_mode=mode, **SHAPES[shape]).run(turns)
     assert counts["rows"] > 500 and counts["transitions"] > 100
     assert counts["errors"] and counts["interrupts"] and (counts["episodes"] or mode == "Disabled")
+
+
+def test_a_recorder_can_be_emptied_wherever_its_first_step_is_interrupted():
+    with shmvec.AsyncVectorEnv(counters(2), num_workers=1) as inner:
+        for after in itertools.count():
+            envs = RecordTransitions(inner)
+            envs.reset()
+            step = functools.partial(envs.step, [1, 2], extras={"logp": [3, 4]})
+            if not interrupted(step, after, as_a_signal=True):
+                break
+            steps = envs.take()
+            assert steps.actions.tolist() in ([], [1, 2]) and len(steps.obs) == len(steps)
+    assert after > 100
 
 
 def test_first_after_a_collector_restores_the_envs_alone():
@@ -46,16 +64,16 @@ def test_a_snapshot_has_the_latest_info_of_an_env_whose_worker_died():
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, reason="the block is opened and mapped before anything owns it")
-def test_an_interrupted_rollout_in_the_workers_leaks_nothing():
-    code = """
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_interrupted_rollout_in_the_workers_leaks_nothing(workers):
+    code = f"""
     import gc, itertools
     import shmvec
     from tests.support import leaks
     from tests.support.envs import counters
     from tests.support.interrupts import interrupted
 
-    with shmvec.AsyncVectorEnv(counters(2), num_workers=1) as envs:
+    with shmvec.AsyncVectorEnv(counters(2), num_workers={workers}) as envs:
         collector = shmvec.Collector(envs, lambda obs: [0] * len(obs), in_workers=True)
         collector.collect(1)
         before = len(leaks.descriptors()), len(leaks.segments())

@@ -1,5 +1,7 @@
 """What the engine knows travels with the rows, and each request says what it wants."""
 
+import asyncio
+
 import gymnasium
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from gymnasium.wrappers import vector as theirs
 import shmvec
 from shmvec import wrappers
 from tests.support.compare import assert_same
-from tests.support.envs import RAISE, Counter, Faulty, counters
+from tests.support.envs import HANG, RAISE, Counter, Faulty, counters
 from tests.support.rollouts import WAYS, zeros
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -130,3 +132,42 @@ def test_gymnasiums_wrappers_of_actions_and_rewards_beneath_a_collector(mode):
     assert_same(found.rewards, expected.rewards.clip(-1, 1))
     for name in ("obs", "actions", "final_obs", "episode_returns", "terminated"):
         assert_same(getattr(found, name), getattr(expected, name))
+
+
+class Listed(wrappers.BatchWrapper):
+    def process_batch(self, batch):
+        return batch
+
+
+def test_a_restart_beneath_infos_that_are_a_list():
+    inner = shmvec.AsyncVectorEnv(counters(2, Faulty), num_workers=0, on_error="restart")
+    with Listed(theirs.DictInfoToList(inner)) as envs:
+        envs.reset()
+        assert envs.step([1, RAISE])[4] == [{"steps": 1}, {"restarted": True}]
+
+
+def test_a_same_step_pass_shows_an_episodes_end_though_the_next_reset_fails():
+    def to_reset(item):
+        return {"options": {"do": RAISE if item == "bad" else None}}
+
+    inner = shmvec.AsyncVectorEnv(counters(1, Faulty, length=1), autoreset_mode="SameStep")
+    samples = ["good", "bad", "good"]
+    with wrappers.FiniteEpisodes(inner, samples, to_reset=to_reset, on_failure="record") as envs:
+        envs.reset()
+        _, rewards, terminated, _, infos = envs.step([5])
+    assert (rewards.tolist(), terminated.tolist()) == ([5], [True])
+    assert infos["final_obs"][0].tolist() == [0, 1, 1, 5]
+
+
+@pytest.mark.filterwarnings("ignore:When the pool closed")
+def test_an_async_evaluation_raises_when_its_pool_is_closed():
+    async def main(envs):
+        async def policy(obs):
+            asyncio.get_running_loop().call_later(0.05, envs.close, True)
+            return [HANG] * len(obs)
+
+        await shmvec.evaluate_async(envs, policy, 2)
+
+    envs = shmvec.AsyncVectorEnv(counters(2, Faulty), num_workers=2)
+    with envs, pytest.raises(gymnasium.error.ClosedEnvironmentError):
+        asyncio.run(main(envs))

@@ -1,8 +1,8 @@
 """A user's own `BatchWrapper`: its names, its final observations, and its copies in the workers."""
 
+import copy
 import dataclasses
 import gc
-import threading
 from collections import deque
 
 import gymnasium
@@ -46,18 +46,39 @@ class ScaledWithFinals(Scaled):
         return super().process_batch(batch)
 
 
-class Summed(BatchWrapper):
-    """Shows the sum of an episode's observations. It leaves the final ones alone."""
+class ScaledInPlaceWithFinals(ScaledInPlace):
+    def process_batch(self, batch):
+        for row in np.flatnonzero(batch.infos.get("_final_obs", ())):
+            batch.infos["final_obs"][row] *= 10
+        return super().process_batch(batch)
 
-    def __init__(self, envs):
-        super().__init__(envs)
-        self.total, self.lock = np.zeros((envs.num_envs, 4)), threading.Lock()
+
+class Reversed(BatchWrapper):
+    """It changes no observation, but gives the rows in another order."""
 
     def process_batch(self, batch):
-        is_final = "final_obs" not in batch.infos
-        self.total[batch.env_ids[batch.first | (batch.terminated & (not is_final))]] = 0
-        self.total[batch.env_ids] += batch.obs
-        return dataclasses.replace(batch, obs=self.total[batch.env_ids])
+        def reverse(value):
+            if isinstance(value, dict):
+                return {key: reverse(each) for key, each in value.items()}
+            return value[::-1]
+
+        return shmvec.Batch(*(reverse(getattr(batch, x.name)) for x in dataclasses.fields(batch)))
+
+
+class ReversedAndScaled(Reversed):
+    def process_batch(self, batch):
+        return super().process_batch(dataclasses.replace(batch, obs=batch.obs * 10))
+
+
+class Tenfold(wrappers.NormalizeObservation):
+    def process_batch(self, batch):
+        batch = super().process_batch(batch)
+        return dataclasses.replace(batch, obs=batch.obs * 10)
+
+
+class Late(BatchWrapper):
+    def process_batch(self, batch):
+        return dataclasses.replace(batch, obs=np.minimum(batch.obs, 12))
 
 
 def test_our_wrappers_leave_every_private_name_to_their_subclasses():
@@ -118,47 +139,92 @@ def transitions(wrap, mode):
     return [steps.next_obs[steps.env_ids == env_id][:10] for env_id in range(4)]
 
 
-@pytest.mark.parametrize("wrap", [Scaled, ScaledInPlace, ScaledWithFinals])
+@pytest.mark.parametrize("wrap", [ScaledWithFinals, ScaledInPlaceWithFinals])
 def test_final_observations_are_changed_once(wrap):
     plain = transitions(lambda envs: envs, "NextStep")
     assert_same(transitions(wrap, "SameStep"), [each * 10 for each in plain])
 
 
-def test_a_wrapper_with_state_changes_final_observations_as_it_was_before_them():
-    assert_same(transitions(Summed, "SameStep"), transitions(Summed, "NextStep"))
-
-
-def test_a_subclass_of_a_normaliser_changes_the_normalised_final_observations():
-    class Tenfold(wrappers.NormalizeObservation):
-        def process_batch(self, batch):
-            batch = super().process_batch(batch)
-            return dataclasses.replace(batch, obs=batch.obs * 10)
-
-    plain = transitions(wrappers.NormalizeObservation, "SameStep")
-    assert_same(transitions(Tenfold, "SameStep"), [each * 10 for each in plain])
-
-
-def test_a_wrapper_that_begins_to_change_observations_late():
-    class Late(BatchWrapper):
-        calls = 0
-
-        def process_batch(self, batch):
-            return dataclasses.replace(batch, obs=batch.obs * np.where(batch.obs[:, 1:2] > 8, 2, 1))
-
-    class Counting(Late):
-        def process_batch(self, batch):
-            self.calls += 1
-            return super().process_batch(batch)
-
-    with Late(pool("SameStep", 1, num_workers=0)) as envs:
+@pytest.mark.parametrize("wrap", [Scaled, ScaledInPlace, Tenfold, Late, ReversedAndScaled])
+def test_a_wrapper_that_leaves_final_observations_raw_is_refused(wrap):
+    with wrap(pool("SameStep", num_workers=0)) as envs:
         envs.reset()
-        finals = [envs.step([0])[4].get("final_obs") for _ in range(20)][1::2]
-    assert [each[0][1] for each in finals] == [1, 2, 3, 4, 5, 6, 7, 8, 18, 20]
-    with Counting(pool("SameStep", 1, num_workers=0)) as envs:
+        with pytest.raises(shmvec.ShmvecError, match=rf"{wrap.__name__}.*final_obs"):
+            for _ in range(40):
+                envs.send([1] * 4)
+                envs.recv()
+
+
+def test_a_wrapper_that_need_not_change_final_observations_is_not_refused():
+    class Narrows(BatchWrapper):
+        def process_batch(self, batch):
+            return dataclasses.replace(batch, obs=batch.obs.astype(np.float16))
+
+    class Pays(wrappers.NormalizeObservation):
+        def process_batch(self, batch):
+            return dataclasses.replace(super().process_batch(batch), rewards=-batch.rewards)
+
+    class Clips(BatchWrapper):
+        """Only first observations are out of its range."""
+
+        def process_batch(self, batch):
+            for row in np.flatnonzero(batch.infos.get("_final_obs", ())):
+                batch.infos["final_obs"][row] = batch.infos["final_obs"][row].clip(-1)
+            return dataclasses.replace(
+                batch, obs=batch.obs.clip(np.where(batch.first, 0.5, -1)[:, None])
+            )
+
+    assert_same(transitions(Narrows, "SameStep"), transitions(Narrows, "NextStep"))
+    assert_same(
+        transitions(Pays, "SameStep"), transitions(wrappers.NormalizeObservation, "SameStep")
+    )
+    assert_same(transitions(Clips, "SameStep"), transitions(Clips, "NextStep"))
+    with Reversed(pool("SameStep", num_workers=0)) as envs:
         envs.reset()
-        with pytest.raises(shmvec.ShmvecError, match=r"Counting.*final_obs.*`calls`"):
-            for _ in range(20):
-                envs.step([0])
+        for _ in range(2):
+            envs.send([1] * 4)
+            batch = envs.recv()
+    assert batch.infos["_final_obs"].tolist() == (batch.env_ids == 0).tolist()
+
+
+def test_a_collector_passes_final_observations_through_a_wrapper_as_rows():
+    with pool("SameStep") as envs, Scaled(pool("SameStep")) as scaled:
+        plain, found = (shmvec.Collector(each, zeros).collect(9) for each in (envs, scaled))
+    assert len(plain.final_obs)
+    assert_same(found.final_obs, plain.final_obs * 10)
+
+
+def test_a_hook_may_be_assigned_until_the_wrapper_is_wrapped():
+    with wrappers.NormalizeObservation(pool(num_workers=0)) as envs:
+        envs.process_actions = lambda actions, env_ids: np.add(actions, 1)
+        outer = wrappers.RecordEpisodeStatistics(envs)
+        outer.reset()
+        assert outer.step([1] * 4)[1].tolist() == [2] * 4
+        envs.process_actions = lambda actions, env_ids: np.add(actions, 2)
+        assert outer.step([1] * 4)[1].tolist() == [3] * 4
+        assert envs.statistics.count == 12
+
+
+def test_a_change_that_a_stack_would_pass_by_is_refused():
+    with pool(num_workers=0) as envs, pool(num_workers=0) as others:
+        outer = wrappers.NormalizeReward(inner := wrappers.NormalizeObservation(envs))
+        for layer, name in (envs, "step"), (envs, "step_wait"), (inner, "process_batch"):
+            with pytest.raises(TypeError, match=f"cannot replace `{name}`"):
+                setattr(layer, name, print)
+        with pytest.raises(TypeError, match="cannot replace `env`"):
+            outer.env = others
+        with pytest.raises(TypeError, match="Wrap the envs again"):
+            copy.copy(outer)
+
+
+def test_a_deep_copy_of_a_stack_over_gymnasiums_envs_is_apart():
+    envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    envs = wrappers.RecordEpisodeStatistics(ScaledWithFinals(wrappers.NormalizeObservation(envs)))
+    envs.reset(seed=0)
+    twin = copy.deepcopy(envs)
+    ahead = [twin.step(np.ones(2, int))[0] for _ in range(20)]
+    assert (envs.episode_count, envs.env.env.statistics.count) == (0, 2) and twin.episode_count
+    assert_same([envs.step(np.ones(2, int))[0] for _ in range(20)], ahead)
 
 
 class Frames(Counter):

@@ -16,7 +16,7 @@ from shmvec._base.errors import BadValueError
 from shmvec._base.infos import Infos
 from shmvec._base.rows import Rows, join
 from shmvec._base.source import USUAL, Resets, Terms
-from shmvec._base.store import Columns
+from shmvec._base.store import Latest
 from shmvec._base.trees import Array
 from shmvec._features.episodes.passes import NO_SAMPLE, EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
@@ -24,6 +24,16 @@ from shmvec._vector.face import Envs, Inside
 from shmvec._vector.wrapper import Wrapper
 
 LABELS: Final = ("sample_index", "sample_repeat", "active")
+_COLUMNS = (
+    "rewards",
+    "terminated",
+    "truncated",
+    "first",
+    "infos",
+    "finals",
+    "own_rewards",
+    "restarted",
+)
 
 
 class FiniteEpisodes(Wrapper):
@@ -107,13 +117,15 @@ class _Labelled(Schedule):
 
     def take(self, count: int | None, timeout: float | None) -> Rows:
         rows = super().take(count, timeout)
-        self._shown.put(rows.env_ids, self.tree.flatten(rows.obs, "observation"))
+        if len(rows.env_ids):
+            self._newer.note(rows.env_ids, rows.obs, {})
         return rows
 
     def _begin_pass(self, seed: Seed, options: Options) -> None:
         super()._begin_pass(seed, options)
         self._held: dict[int, Rows] = {}  # same-step mode: last rows that wait for their reset
-        self._shown = Columns("the observations", (len(self._counts),))  # each env's latest
+        self._shown: object = None  # in lock-step, each env's latest observation
+        self._newer = Latest()  # those that first-k has given since
 
     def _label(self, rows: Rows) -> None:
         label(rows.infos, *self.keys[:, rows.env_ids])
@@ -132,9 +144,9 @@ class _Labelled(Schedule):
             for at in special.nonzero()[0]:
                 single = rows.take(self.tree, np.array([at]))
                 if ids[at] in restarted:
-                    self._held[ids[at]] = single
+                    self._held.setdefault(ids[at], single)  # one whose reset failed was never shown
                 elif ids[at] in ended:
-                    done.append(self._with_reset(single, None))
+                    done.append(self._with_reset(self._held.pop(ids[at], single), None))
                 else:
                     done.append(self._with_reset(self._held.pop(ids[at]), single))
             parts += done
@@ -154,22 +166,17 @@ class _Labelled(Schedule):
 
     def _padded(self) -> Rows:
         """Return all that is in flight, in a batch with a row for each env."""
-        rows, size = self.take(None, None), len(self._counts)
-        ids = rows.env_ids
+        rows, size, tree = super().take(None, None), len(self._counts), self.tree
+        ids, everyone = rows.env_ids, np.arange(size)
         self._counts += 1  # padding is a row too
         self._counts[ids] -= 1
-        rows.env_ids, rows.obs = np.arange(size), self.tree.unflatten(self._shown.get(slice(None)))
+        shown = leaves.blank_obs(self._space, size) if self._shown is None else self._shown
+        if newer := list(self._newer.by_env()):
+            shown = leaves.overwritten(tree, shown, np.array(newer), self._newer.obs(tree, newer))
+        self._shown, self._newer = leaves.overwritten(tree, shown, ids, rows.obs), Latest()
+        rows.env_ids, rows.obs = everyone, leaves.take_obs(tree, self._shown, everyone)
         rows.idle = ~leaves.spread(np.ones(len(ids), np.bool_), ids, size)
-        for name in (
-            "rewards",
-            "terminated",
-            "truncated",
-            "first",
-            "infos",
-            "finals",
-            "own_rewards",
-            "restarted",
-        ):
+        for name in _COLUMNS:
             if (values := getattr(rows, name)) is not None:
                 setattr(rows, name, leaves.spread(values, ids, size))
         index, repeat = (rows.infos.pop(key, np.zeros(size, np.int64)) for key in LABELS[:2])

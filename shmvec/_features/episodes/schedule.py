@@ -56,7 +56,7 @@ class Schedule(Relay):
 
     def __init__(self, envs: Envs, dataset: object, rules: Rules) -> None:
         super().__init__(source_of(envs))
-        if (obstacle := self.spec.first_k_obstacle) is not None:
+        if (obstacle := self.spec.first_k_obstacle or self.spec.reset_obstacle) is not None:
             raise TypeError(
                 "FiniteEpisodes and evaluate must reset and step single envs, which "
                 f"{obstacle} cannot. Give them a shmvec.AsyncVectorEnv, beneath only "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -23,7 +22,7 @@ from shmvec._base.infos import Infos
 from shmvec._base.leaves import spread
 from shmvec._base.rows import RowQueue, Rows
 from shmvec._base.source import USUAL, IdList, Relay, Resets, Source, Terms
-from shmvec._base.stage import Plain
+from shmvec._base.stage import Handle, Plain
 from shmvec._base.trees import Array, checked
 from shmvec._features.model.world import World
 from shmvec._vector.face import Envs
@@ -38,9 +37,11 @@ class Imagined(Relay):
     def __init__(self, real: Source, world: World, horizon: int | None, wrapper: Envs) -> None:
         super().__init__(real)
         name = type(wrapper).__name__
-        self.spec = real.spec._replace(reward_obstacle=None, worker_obstacle=name)
+        self.spec = real.spec._replace(
+            first_k_obstacle=None, reward_obstacle=None, worker_obstacle=name
+        )
         self.world, self._tree = world, world.dynamics.tree
-        self._wrapper: Envs = weakref.proxy(wrapper)
+        self._wrapper = Handle(wrapper)
         self._split = ActionSplitter(wrapper.single_action_space)
         self._limits = world.real.time_limits() if horizon is None else np.array([horizon])
         self._starts: list[Array] | None = None  # given start states; None means real resets
@@ -120,6 +121,12 @@ class Imagined(Relay):
     def is_ready(self, count: int) -> bool:
         return bool(self._errors) or len(self._queue) >= count
 
+    async def changed(self) -> None:
+        """Only another task's request can bring a row."""
+        import asyncio
+
+        await asyncio.sleep(0.001)
+
     def save_state(self) -> Plain:
         world = self.world
         return {
@@ -165,7 +172,7 @@ class Imagined(Relay):
 
     def _allocate(self, size: int) -> None:
         if size != len(self._everyone):
-            wrapper, self._everyone = self._wrapper, np.arange(size)
+            wrapper, self._everyone = self._wrapper.get(), np.arange(size)
             wrapper.observation_space = batch_space(wrapper.single_observation_space, size)
             wrapper.action_space = batch_space(wrapper.single_action_space, size)
             self._counts, self._horizons = np.zeros(size, np.int64), np.resize(self._limits, size)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import types
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, cast
 
@@ -14,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from shmvec._base.leaves import alike, as_numpy, with_rewards
 from shmvec._base.rows import Rows
-from shmvec._base.stage import Plain, Stage
+from shmvec._base.stage import Handle, Plain, Stage
 from shmvec._base.store import Columns
 from shmvec._base.trees import Array, Tree
 from shmvec._features.normalize.moments import require_finite
@@ -33,8 +32,12 @@ class _Scaling(Stage):
     """In a worker it has the entries of only that worker's envs, from `first_id`."""
 
     def __init__(self, wrapper: _Public) -> None:
-        self.public: _Public = weakref.proxy(wrapper)
+        self.wrapper = Handle(wrapper)
         self.is_held, self.counts_endings, self.first_id = False, False, 0
+
+    @property
+    def public(self) -> _Public:
+        return self.wrapper.get()
 
     def resize(self, size: int) -> None:
         self.pending = Pending(np.zeros(size, np.int64))
@@ -82,7 +85,7 @@ class _Scaling(Stage):
     def share(self, group: range) -> Stage:
         own = copy.copy(self)
         public = types.SimpleNamespace(statistics=self.public.statistics, frozen=self.public.frozen)
-        own.public, own.is_held, own.first_id = public, True, group.start
+        own.wrapper, own.is_held, own.first_id = Handle(public, keeps=True), True, group.start
         own.pending = self.pending.part(slice(group.start, group.stop))
         return own
 
@@ -135,9 +138,6 @@ class ScaleObservations(_Scaling):
         rows.obs = obs
         return rows
 
-    def on_finals(self, obs: object) -> object:
-        return self.public.statistics.__shmvec__.normalize(obs)
-
     def on_restore(self, before: Mapping[str, object], obs: object) -> None:
         super().on_restore(before, obs)
         self.raw.put(slice(None), self._tree.flatten(obs, "observation"))
@@ -150,9 +150,8 @@ class ScaleObservations(_Scaling):
         self.raw.stores = state["leaves"]
 
     def show_again(self, obs: object | None) -> object | None:
-        return self.on_finals(
-            self._tree.unflatten(self.raw.get(slice(None))) if obs is None else obs
-        )
+        raw = self._tree.unflatten(self.raw.get(slice(None))) if obs is None else obs
+        return self.public.statistics.__shmvec__.normalize(raw)
 
     def share(self, group: range) -> Stage:
         own = cast(ScaleObservations, super().share(group))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import time
 import types
-import weakref
 from collections import deque
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from shmvec._base.leaves import alike, with_rewards
 from shmvec._base.rows import Rows
-from shmvec._base.stage import Plain, Stage
+from shmvec._base.stage import Handle, Plain, Stage
 from shmvec._base.trees import Array
 from shmvec._vector.face import Envs, layers
 from shmvec._vector.wrapper import BatchWrapper, use_stage
@@ -53,7 +52,7 @@ class _Totals(Stage):
     changes, ending_keys = ("infos",), ("episode",)
 
     def __init__(self, wrapper: RecordEpisodeStatistics) -> None:
-        self.public: Any = weakref.proxy(wrapper)  # for the count and the queues
+        self.wrapper = Handle[Any](wrapper)  # for the count and the queues
 
     def resize(self, size: int) -> None:
         self._complete = np.ones(size, np.bool_)  # whether every step so far has passed here
@@ -80,9 +79,9 @@ class _Totals(Stage):
             }
             rows.infos["episode"] = {key: np.where(ended, x.T, 0).T for key, x in totals.items()}
             rows.infos["_episode"], whole = ended, ended & stepped
-            self.public.episode_count += int(whole.sum())
+            self.wrapper.get().episode_count += int(whole.sum())
             for key, name in _QUEUES.items():
-                getattr(self.public, name).extend(totals[key][whole].tolist())
+                getattr(self.wrapper.get(), name).extend(totals[key][whole].tolist())
         anew = ids[over | rows.first]
         self._complete[anew] = True
         self._returns[anew], self._lengths[anew], self._started[anew] = 0.0, 0, now
@@ -98,24 +97,25 @@ class _Totals(Stage):
         self._lengths, self._started = state["lengths"], time.perf_counter() - state["ages"]
 
     def __getstate__(self) -> Plain:
-        return self.save_state() | {"public": self.public}
+        return self.save_state() | {"wrapper": self.wrapper}
 
     def __setstate__(self, state: Plain) -> None:
-        self.public = state["public"]
+        self.wrapper = state["wrapper"]
         self.load_state(state)
 
     def share(self, group: range) -> Stage:
         own = copy.copy(self)
-        own.public = types.SimpleNamespace(episode_count=0, **{x: [] for x in _QUEUES.values()})
+        queues = {name: deque[object]() for name in _QUEUES.values()}
+        own.wrapper = Handle(types.SimpleNamespace(episode_count=0, **queues), keeps=True)
         return own
 
     def report(self, group: range) -> Plain:
         state = {name: x[group.start : group.stop] for name, x in self.save_state().items()}
-        return {"state": state, "public": vars(self.public)}
+        return {"state": state, "public": vars(self.wrapper.get())}
 
     def take_back(self, report: Plain, group: range) -> None:
         rows, own = slice(group.start, group.stop), report["state"]
         self.load_state({x: with_rewards(y, 1, rows, own[x]) for x, y in self.save_state().items()})
-        self.public.episode_count += report["public"]["episode_count"]
+        self.wrapper.get().episode_count += report["public"]["episode_count"]
         for name in _QUEUES.values():
-            getattr(self.public, name).extend(report["public"][name])
+            getattr(self.wrapper.get(), name).extend(report["public"][name])

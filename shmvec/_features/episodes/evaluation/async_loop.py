@@ -69,12 +69,14 @@ class AsyncLoop:
                 await asyncio.wait(tasks, timeout=_CANCEL_SECONDS)
 
     async def _news(self) -> None:
-        """Wait for an answer or for rows. An error of the source comes again from its `take`."""
+        """Wait for an answer or for rows, or raise what has become of the pool."""
         self._woken.clear()
         if self._watch is None or self._watch.done():
             self._watch = asyncio.create_task(self._run.source.changed())
             self._watch.add_done_callback(self._wake)
         await self._woken.wait()
+        if self._watch.done():
+            self._watch.result()
 
     def _wake(self, task: asyncio.Task[object]) -> None:
         if not task.cancelled():

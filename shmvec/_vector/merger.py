@@ -1,0 +1,58 @@
+"""`Merger`: what is known of a row that a user's code has made of several."""
+
+from __future__ import annotations
+
+import collections
+
+import numpy as np
+
+from shmvec._base.leaves import as_numpy
+from shmvec._base.rows import Rows, join
+from shmvec._base.trees import Array, Tree
+
+_BARE = Tree(None)
+
+
+class Merger:
+    """Merge rule: such rows count as one, with all that the env paid in them. If they hide an
+    episode's start or end, they count as they are, and so the stages above see a gap.
+    """
+
+    def __init__(self) -> None:
+        self._kept: list[Rows] = []  # taken by that code, and not yet passed on
+        self._uncounted = collections.Counter[int]()  # by env
+
+    def counts_above(self, counts: Array) -> Array:
+        if not self._uncounted:
+            return counts
+        above: Array = counts - [self._uncounted[x] for x in range(len(counts))]
+        return above
+
+    def forget(self) -> None:
+        self._kept = []
+
+    def merge(self, heard: list[Rows], env_ids: Array, terminated: Array, truncated: Array) -> Rows:
+        """Return what is known of the rows that the code gave, after it took those in `heard`."""
+        parts, self._kept = self._kept + heard, []
+        if len(parts) == 1 and parts[0].env_ids is env_ids:
+            return parts[0]
+        for each in parts:
+            each.obs, each.infos = each.env_ids, {}  # only what the engine knows counts
+        known = join(_BARE, parts or [Rows.of_reset(env_ids, env_ids, {})])
+        places = collections.defaultdict[int, list[int]](list)
+        for at, env_id in enumerate(known.env_ids.tolist()):
+            places[env_id].append(at)
+        is_idle = np.zeros_like(known.first) if known.idle is None else known.idle
+        is_step, is_edge = ~(known.first | is_idle), known.first | (known.ended() & ~is_idle)
+        chosen, paid = [], known.paid().copy()
+        for env_id, ends in zip(env_ids.tolist(), as_numpy(terminated | truncated), strict=True):
+            if own := places.pop(env_id, None):
+                steps = [at for at in own if is_step[at]]
+                chosen.append(last := (steps or own)[-1])
+                paid[last] = paid[steps].sum(0)
+                if not any(is_edge[at] and (at < last or not ends) for at in own):
+                    self._uncounted[env_id] += len(own) - 1
+        if places:
+            self._kept = [known.take(_BARE, np.concatenate(list(places.values())))]
+        known.own_rewards = paid
+        return known.take(_BARE, np.array(chosen, np.intp))
