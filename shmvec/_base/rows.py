@@ -94,7 +94,9 @@ class Rows:
             return self.obs
         singles = self.finals["final_obs"]
         finals = tree.map(
-            lambda like, *items: leaves.stack_like(like, items), self.obs, *singles[rows]
+            lambda like, *items: leaves.stack_like(like, items),
+            self.obs,
+            *(singles[x] for x in rows),
         )
         return leaves.overwritten(tree, self.obs, rows, finals)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,14 +109,14 @@ class Latest:
     def has_all(self, size: int) -> bool:
         return self._of_all is not None or len(self._of_each) == size
 
-    def obs(self, tree: Tree, env_ids: Sequence[int]) -> object:
+    def obs(self, tree: Tree, size: int) -> object:
         if self._of_all is not None and not self._of_each:
-            return self._of_all.obs  # then all are asked for
-        found = map(self._find, env_ids)
+            return self._of_all.obs
+        found = self._find(range(size))
         return join_obs(tree, [take_obs(tree, given.obs, np.array([at])) for given, at in found])
 
     def each_info(self, env_ids: Sequence[int]) -> list[Infos]:
-        return [batching.row_of(given.infos, at) for given, at in map(self._find, env_ids)]
+        return [batching.row_of(given.infos, at) for given, at in self._find(env_ids)]
 
     def infos(self, env_ids: Array | None, size: int) -> Infos:
         if env_ids is None and self._of_all is not None and not self._of_each:
@@ -124,10 +124,14 @@ class Latest:
         each = self.each_info(range(size) if env_ids is None else env_ids.tolist())
         return batching.merge(len(each), enumerate(each))
 
-    def _find(self, env_id: int) -> tuple[_Given, int]:
-        given = self._of_each.get(env_id, self._of_all)
-        assert given is not None
-        return given, env_id if given.env_ids is None else given.env_ids.tolist().index(env_id)
+    def _find(self, env_ids: Sequence[int]) -> Iterator[tuple[_Given, int]]:
+        places: dict[int, dict[int, int]] = {}  # for each batch, each env's row
+        for env_id in env_ids:
+            given = self._of_each.get(env_id, self._of_all)
+            assert given is not None
+            if given.env_ids is not None and id(given) not in places:
+                places[id(given)] = {x: at for at, x in enumerate(given.env_ids.tolist())}
+            yield given, env_id if given.env_ids is None else places[id(given)][env_id]
 
 
 def _arrays_copied(infos: Infos) -> Infos:
@@ -137,6 +141,7 @@ def _arrays_copied(infos: Infos) -> Infos:
     own: Infos = {
         key: x.copy() if type(x) is np.ndarray else _arrays_copied(x) for key, x in infos.items()
     }
-    for at in own["_final_obs"].nonzero()[0] if own.keys() >= {"final_obs", "_final_obs"} else ():
-        own["final_obs"][at] = copied(own["final_obs"][at])
+    if type(finals := own.get("final_obs")) is np.ndarray and finals.dtype.hasobject:
+        for at in np.flatnonzero(own.get("_final_obs", ())):
+            finals[at] = copied(finals[at])
     return own

@@ -55,6 +55,13 @@ def source_of(envs: Envs) -> Source:
     return source
 
 
+def kept_source(envs: Envs) -> Source:
+    """For whatever goes on using it. See the stack rule in face.py."""
+    for inside in insides_of(envs):
+        inside.is_wrapped = True
+    return source_of(envs)
+
+
 def mode_of(metadata: Mapping[str, Any]) -> AutoresetMode:
     return AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
@@ -163,15 +170,13 @@ class Bridge:
         self._counts += 2  # so that an error leaves a gap
         result, heard = detour(self._insides, lambda: self._envs.step(actions), terms)
         obs, rewards, terminated, truncated, infos = result
+        ids = np.arange(self._envs.num_envs)
         if heard:
-            ids = heard[0].env_ids
             known = self._merger.merge(heard, ids, terminated, truncated)
             batch = Batch(ids, obs, rewards, terminated, truncated, known.first, infos)
             rows = known.with_values(batch, has_finals=False)
         else:
-            rows = Rows(
-                np.arange(len(rewards)), obs, rewards, terminated, truncated, self.resets_due, infos
-            )
+            rows = Rows(ids, obs, rewards, terminated, truncated, self.resets_due, infos)
         if self.spec.autoreset is AutoresetMode.SAME_STEP and terms.autoreset:
             rows.split_finals()
         elif self.spec.autoreset is AutoresetMode.NEXT_STEP:
@@ -181,9 +186,9 @@ class Bridge:
 
     def reset(self, resets: Resets) -> Rows:
         self._counts += 2
-        self._merger.forget()
         seed: Any = resets.seed
         mask, options = resets.mask, cast(dict[str, Any], resets.options)
+        self._merger.forget(np.arange(self._envs.num_envs) if mask is None else mask.nonzero()[0])
         if mask is not None:
             options = {**(options or {}), "reset_mask": mask}
         (obs, infos), heard = detour(
@@ -205,6 +210,9 @@ class Bridge:
 
     def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:
         each, options, self._terms = None, resets.options, terms
+        self._merger.forget(
+            np.arange(self._envs.num_envs) if env_ids is None else np.array(env_ids)
+        )
         if resets.each is not None:
             each, options = dict(zip(np.asarray(env_ids).tolist(), resets.each, strict=True)), {}
         detour(

@@ -81,16 +81,16 @@ class Face:
     num_envs: int
 
     def __setattr__(self, name: str, value: object) -> None:
-        """Stack rule: a wrapper chooses its way to the layers beneath once, when it is made. A
-        later change that it would pass by is refused.
+        """Stack rule: a wrapper or a collector chooses its way through the layers once, when it is
+        made. A later change that it would pass by is refused.
         """
-        if (inside := vars(self).get("__shmvec__")) is not None:
-            is_method = name in METHODS or name in HOOKS or name in _HALVES
-            is_late = is_method and inside.is_wrapped and not is_replaced(self, name)
-            if is_late or (name == "env" and value is not vars(self).get(name, value)):
+        if isinstance(inside := vars(self).get("__shmvec__"), Inside):
+            is_fixed = name in HOOKS or (inside.is_wrapped and (name in METHODS or name in _HALVES))
+            is_moved = name == "env" and value is not vars(self).get(name, value)
+            if is_moved or (is_fixed and not is_replaced(self, name)):
                 raise TypeError(
                     f"cannot replace `{name}` of a {type(self).__name__} once its stack is made. "
-                    "Make the change first, and then wrap it."
+                    "Do it in a subclass, or wrap the envs anew."
                 )
             if name in _HALVES:
                 inside.halves.add(_HALVES[name])

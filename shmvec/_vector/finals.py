@@ -29,36 +29,46 @@ class FinalsWatch:
     def before(self, rows: Rows) -> None:
         """The user's code is about to get these rows, and may change them in place."""
         self._ids, self._obs = rows.env_ids, None if self._changes_obs else copied(rows.obs)
-        self._finals = {x: (holder, copied(value)) for x, holder, value in _finals_of(rows)}
+        self._column = rows.finals and rows.finals["final_obs"]
+        self._has_objects = getattr(self._column, "dtype", None) == np.dtype(object)  # not ale-py's
+        self._finals = {x: (_parts(y), copied(y)) for x, y in _finals_of(rows).items()}
 
     def after(self, rows: Rows) -> None:
         """It has made these of them."""
+        is_in_order = np.array_equal(rows.env_ids, self._ids)
         if not self._changes_obs:
-            if rows.env_ids is not self._ids:
+            if not is_in_order:
                 order = np.argsort(self._ids)
                 places = order[np.searchsorted(self._ids, rows.env_ids, sorter=order)]
                 self._obs = take_obs(self._tree, self._obs, places)
             self._changes_obs = not _is_cast(self._obs, rows.obs)
-        for env_id, holder, value in _finals_of(rows):
-            given, kept = self._finals.get(env_id, (None, None))
-            self.is_content |= holder is not given or not _is_cast(kept, value)
+        if rows.finals and is_in_order and rows.finals["final_obs"] is not self._column:
+            self.is_content = True
+        for env_id, value in _finals_of(rows).items():
+            parts, kept = self._finals.get(env_id, ([], None))
+            is_new = self._has_objects and list(map(id, _parts(value))) != list(map(id, parts))
+            self.is_content |= is_new or not _is_cast(kept, value)
 
     def judge(self, rows: Rows) -> None:
         if self._changes_obs and not self.is_content and _finals_of(rows):
             raise BadValueError(
-                f"{self._name}.process_batch changes observations, but not the final ones. For "
-                "each row that batch.infos['_final_obs'] marks, assign the changed one to "
-                "batch.infos['final_obs'][row]. Or use another autoreset mode."
+                f"{self._name}.process_batch changes observations, but not the final ones. Give "
+                "the batch a new infos['final_obs'], with the changed one at each row that "
+                "infos['_final_obs'] marks. Or use another autoreset mode."
             )
 
 
-def _finals_of(rows: Rows) -> list[tuple[int, object, object]]:
-    """Return each one's env, what a wrapper would replace, and its value."""
-    if not rows.finals:
-        return []
-    column, marked = rows.finals["final_obs"], np.flatnonzero(as_numpy(rows.finals["_final_obs"]))
-    is_stacked = getattr(column, "dtype", object) != np.dtype(object)  # as ale-py's are
-    return [(rows.env_ids[x], column if is_stacked else column[x], column[x]) for x in marked]
+def _finals_of(rows: Rows) -> dict[int, object]:
+    """By env. A column that is no array is already of a wrapper's own making."""
+    if not rows.finals or not isinstance(column := rows.finals["final_obs"], np.ndarray):
+        return {}
+    return {rows.env_ids[x]: column[x] for x in np.flatnonzero(as_numpy(rows.finals["_final_obs"]))}
+
+
+def _parts(value: object) -> list[object]:
+    """Return all that a wrapper could replace."""
+    inner = value.values() if isinstance(value, Mapping) else ()
+    return [value, *(part for each in inner for part in _parts(each))]
 
 
 def _is_cast(before: object, after: object) -> bool:

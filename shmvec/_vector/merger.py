@@ -21,6 +21,7 @@ class Merger:
     def __init__(self) -> None:
         self._kept: list[Rows] = []  # taken by that code, and not yet passed on
         self._uncounted = collections.Counter[int]()  # by env
+        self._begun: set[int] = set()  # envs whose latest row hid the next episode's first steps
 
     def counts_above(self, counts: Array) -> Array:
         if not self._uncounted:
@@ -28,13 +29,19 @@ class Merger:
         above: Array = counts - [self._uncounted[x] for x in range(len(counts))]
         return above
 
-    def forget(self) -> None:
-        self._kept = []
+    def forget(self, env_ids: Array) -> None:
+        """These envs are about to be reset."""
+        self._begun.difference_update(env_ids.tolist())
+        others = [(x, np.flatnonzero(~np.isin(x.env_ids, env_ids))) for x in self._kept]
+        self._kept = [rows.take(_BARE, at) for rows, at in others if len(at)]
 
     def merge(self, heard: list[Rows], env_ids: Array, terminated: Array, truncated: Array) -> Rows:
         """Return what is known of the rows that the code gave, after it took those in `heard`."""
         parts, self._kept = self._kept + heard, []
-        if len(parts) == 1 and parts[0].env_ids is env_ids:
+        if self._begun:
+            self._uncounted.subtract(now := self._begun.intersection(env_ids.tolist()))
+            self._begun -= now
+        if len(parts) == 1 and parts[0].env_ids.tobytes() == env_ids.tobytes():
             return parts[0]
         for each in parts:
             each.obs, each.infos = each.env_ids, {}  # only what the engine knows counts
@@ -50,7 +57,9 @@ class Merger:
                 steps = [at for at in own if is_step[at]]
                 chosen.append(last := (steps or own)[-1])
                 paid[last] = paid[steps].sum(0)
-                if not any(is_edge[at] and (at < last or not ends) for at in own):
+                if any(is_edge[at] and (at < last or not ends) for at in own):
+                    self._begun.update([env_id] if ends and not is_edge[last] else [])
+                elif len(own) > 1:
                     self._uncounted[env_id] += len(own) - 1
         if places:
             self._kept = [known.take(_BARE, np.concatenate(list(places.values())))]

@@ -88,7 +88,7 @@ class Staged(Relay):
         changes, size = self.stage.changes, len(self._everyone)
         if changes and not self._latest.has_all(size):
             raise ResetNeededError(f"call reset() first: {self._name} has seen no rows")
-        obs = self._latest.obs(tree, range(size)) if "obs" in changes else None
+        obs = self._latest.obs(tree, size) if "obs" in changes else None
         return (obs, self._latest.infos(None, size)) if changes else None
 
     def jump_to(self, obs: object, infos: Infos) -> None:

@@ -16,7 +16,7 @@ from shmvec._base.trees import Array, Tree
 from shmvec._engine import Stats
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
-from shmvec._vector.bridge import insides_of, mode_of, source_of
+from shmvec._vector.bridge import kept_source, mode_of
 from shmvec._vector.face import HOOKS, Envs, Face, Inside, inside_of, is_replaced
 from shmvec._vector.finals import FinalsWatch
 from shmvec._vector.hooks import Hooks, rows_of
@@ -32,9 +32,7 @@ class Wrapper(Face, _Base):  # type: ignore[misc]
         if not isinstance(envs, VectorEnv):
             raise TypeError(f"{type(self).__name__} wraps a Gymnasium vector env, not {envs!r}")
         super().__init__(envs)
-        self.__shmvec__ = Inside(source_of(envs))
-        for inside in insides_of(envs):
-            inside.is_wrapped = True
+        self.__shmvec__ = Inside(kept_source(envs))
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -103,11 +101,6 @@ class BatchWrapper(Wrapper):
     def __init__(self, envs: Envs) -> None:
         super().__init__(envs)
         _stage_on(self, self.__shmvec__.own, Stage())
-
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name in HOOKS and "__shmvec__" in vars(self) and not self.__shmvec__.is_wrapped:
-            use_stage(self, stage_of(self))
 
     def process_batch(self, batch: Batch) -> Batch:
         """Return what the caller should get for these rows, from a reset, a step or a `recv`.

@@ -21,7 +21,7 @@ from shmvec._base.trees import Array, Tree
 from shmvec._engine import Stats
 from shmvec._snapshot.stored import Snapshot, State
 from shmvec._vector import stack
-from shmvec._vector.bridge import mode_of, source_of
+from shmvec._vector.bridge import kept_source, mode_of
 from shmvec._vector.face import Envs
 from shmvec._vector.members import has_everywhere, members_of, peek
 from shmvec._vector.sharded import ShardMembers
@@ -48,7 +48,7 @@ class _FromGymnasium(SourceVecEnv):
     _ending_keys = ("episode", "final_state")
 
     def __init__(self, envs: Envs) -> None:
-        self.gymnasium_envs, self._source = envs, source_of(envs)
+        self.gymnasium_envs, self._source = envs, kept_source(envs)
         self._core: Any = envs.unwrapped
         self._actions: object = None
         self._masks: Infos = {}  # the latest action masks

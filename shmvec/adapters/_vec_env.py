@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from shmvec._base.errors import SnapshotError
+from shmvec._base.errors import BadValueError, SnapshotError
 from shmvec._base.infos import Infos
 from shmvec._base.rows import Rows
 from shmvec._base.source import Resets, Source
@@ -34,6 +34,11 @@ class SourceVecEnv(VecEnv):  # type: ignore[misc]
     def step_wait(self) -> tuple[Any, Array, Array, list[Infos]]:
         rows = self._finish_step()
         infos, finals, own_rewards, _ = rows.as_unbatched()
+        if np.count_nonzero(dones := rows.ended()) > len(finals):
+            raise BadValueError(
+                "an episode has ended without a reset and infos['final_obs'], which SB3 needs. "
+                "If a vector wrapper ends episodes, wrap each env instead."
+            )
         for info in infos:
             info["TimeLimit.truncated"] = False
         for row, (obs, info) in finals.items():
@@ -46,7 +51,7 @@ class SourceVecEnv(VecEnv):  # type: ignore[misc]
         rewards = np.asarray(own_rewards)
         if rewards.dtype.kind != "f":  # PPO adds to them in place
             rewards = rows.rewards
-        return self._shown(rows), rewards, rows.ended(), infos
+        return self._shown(rows), rewards, dones, infos
 
     def getattr_depth_check(self, name: str, already_found: bool) -> object:
         """SB3's wrappers call this before they pass a method on, which would leave them out."""

@@ -94,3 +94,37 @@ def test_a_collector_above_it_in_first_k(mode):
     assert (rollout.rewards == 2).all()
     assert rollout.final_obs[:, 2].tolist() == rollout.episode_returns.tolist() == [4, 6, 4, 4, 6]
     assert sorted(envs.return_queue) == [4, 4, 4, 6, 6]
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("times", [2, 3, 4])
+def test_no_return_lacks_steps_that_the_row_before_its_start_hid(mode, times):
+    class Skips(VectorWrapper):
+        def step(self, actions):
+            obs, rewards, ended, cut, infos = zip(
+                *(self.env.step(actions) for _ in range(times)), strict=True
+            )
+            return obs[-1], sum(rewards), np.any(ended, 0), np.any(cut, 0), infos[-1]
+
+    with wrappers.RecordEpisodeStatistics(Skips(pool(mode, (11, 12)))) as envs:
+        envs.reset()
+        for _ in range(150):
+            envs.step(np.array([1, 100]))
+    assert envs.return_queue and set(envs.return_queue) <= {11, 1200}
+
+
+def test_a_step_that_is_made_of_rows_in_another_order():
+    class Backwards(VectorWrapper):
+        def step(self, actions):
+            batches = []
+            for env_id in 1, 0:
+                self.env.send([actions[env_id]], [env_id])
+                batches.insert(0, self.env.recv())
+            names = "obs", "rewards", "terminated", "truncated"
+            return *(np.concatenate([getattr(x, name) for x in batches]) for name in names), {}
+
+    with wrappers.RecordEpisodeStatistics(Backwards(pool("NextStep"))) as envs:
+        envs.reset()
+        for _ in range(6):
+            envs.step([1, 10])
+    assert list(envs.return_queue) == [4, 60]

@@ -1,6 +1,7 @@
 """What the engine knows travels with the rows, and each request says what it wants."""
 
 import asyncio
+import tracemalloc
 
 import gymnasium
 import numpy as np
@@ -171,3 +172,30 @@ def test_an_async_evaluation_raises_when_its_pool_is_closed():
     envs = shmvec.AsyncVectorEnv(counters(2, Faulty), num_workers=2)
     with envs, pytest.raises(gymnasium.error.ClosedEnvironmentError):
         asyncio.run(main(envs))
+
+
+def test_a_pass_in_first_k_keeps_one_frame_or_so_for_each_env():
+    class Frames(Counter):
+        self_contained = True
+        observation_space = spaces.Box(0, 255, (128, 128), np.uint8)
+
+        def observe(self, action):
+            return np.full((128, 128), self.steps, np.uint8)
+
+    size, frame = 64, 128 * 128
+    factories = [lambda name=name: Frames(name, 1 + name) for name in range(size)]
+    with wrappers.FiniteEpisodes(
+        shmvec.AsyncVectorEnv(factories, num_workers=0), range(size)
+    ) as envs:
+        tracemalloc.start()
+        try:
+            envs.send_reset()
+            while not envs.exhausted:
+                batch = envs.recv()
+                envs.send([0] * len(batch.env_ids), batch.env_ids)
+            held = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        assert held < 6 * size * frame
+        padding = envs.reset(options={"reset_mask": np.arange(size) == 0})[0]
+    assert padding[:, 0, 0].tolist() == list(range(1, size + 1))

@@ -194,15 +194,53 @@ def test_a_collector_passes_final_observations_through_a_wrapper_as_rows():
     assert_same(found.final_obs, plain.final_obs * 10)
 
 
-def test_a_hook_may_be_assigned_until_the_wrapper_is_wrapped():
-    with wrappers.NormalizeObservation(pool(num_workers=0)) as envs:
-        envs.process_actions = lambda actions, env_ids: np.add(actions, 1)
+class Kinds(Counter):
+    self_contained = True
+    observation_space = spaces.Dict(number=spaces.Discrete(9), row=spaces.Box(0, 9, (1,)))
+
+    def observe(self, action):
+        return {"number": self.steps, "row": np.float32([self.steps])}
+
+
+@pytest.mark.parametrize("form", ["leaf", "list", "tuple", "stacked"])
+def test_any_way_of_replacing_final_observations_counts(form):
+    class AtLeastOne(BatchWrapper):
+        def process_batch(self, batch):
+            if form == "leaf":
+                for final in batch.infos.get("final_obs", ()):
+                    final["row"] = final["row"].clip(1)
+            elif "final_obs" in batch.infos:
+                make = {
+                    "list": list,
+                    "tuple": tuple,
+                    "stacked": lambda x: {"row": x[0]["row"][None]},
+                }
+                batch.infos["final_obs"] = make[form](batch.infos["final_obs"])
+            return dataclasses.replace(batch, obs=batch.obs | {"row": batch.obs["row"].clip(1)})
+
+    inner = shmvec.AsyncVectorEnv(
+        counters(1, Kinds, length=2), num_workers=0, autoreset_mode="SameStep"
+    )
+    with AtLeastOne(inner) as envs:
+        envs.reset()
+        finals = [envs.step([0])[4] for _ in range(2)][-1]["final_obs"]
+    assert (finals["row"][0] if form == "stacked" else finals[0]["row"]).tolist() == [2]
+
+
+def test_a_method_may_be_replaced_until_something_relies_on_it():
+    def paying(actions):
+        return shmvec.AsyncVectorEnv.step(envs, np.add(actions, 1))
+
+    with pool(num_workers=0) as envs, pool(num_workers=0) as others:
+        envs.step = paying
         outer = wrappers.RecordEpisodeStatistics(envs)
         outer.reset()
         assert outer.step([1] * 4)[1].tolist() == [2] * 4
-        envs.process_actions = lambda actions, env_ids: np.add(actions, 2)
-        assert outer.step([1] * 4)[1].tolist() == [3] * 4
-        assert envs.statistics.count == 12
+        with pytest.raises(TypeError, match="cannot replace `process_actions`"):
+            outer.process_actions = print
+        shmvec.Collector(others, zeros)
+        with pytest.raises(TypeError, match="cannot replace `step`"):
+            others.step = paying
 
 
 def test_a_change_that_a_stack_would_pass_by_is_refused():

@@ -30,7 +30,7 @@ from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
-from shmvec._vector.bridge import source_of
+from shmvec._vector.bridge import kept_source
 from shmvec._vector.face import Envs, layers
 from shmvec._vector.members import Members, members_of
 from shmvec._vector.wrapper import BatchWrapper, Wrapper
@@ -79,7 +79,7 @@ class Collector:
         self.policy = policy
         self._seed = checked_seed(seed)  # until a reset has used it
         self._batch_size, self._in_workers = batch_size and int(batch_size), bool(in_workers)
-        self._envs, self._source = envs, source_of(envs)
+        self._envs, self._source = envs, kept_source(envs)
         _require_fit(envs, self._source, batch_size is not None, self._in_workers)
         self._pool, spec = cast(Members, members_of(envs)).pool, self._source.spec
         self._stages = [stage.inner for stage in spec.stages]

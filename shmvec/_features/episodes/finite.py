@@ -16,7 +16,6 @@ from shmvec._base.errors import BadValueError
 from shmvec._base.infos import Infos
 from shmvec._base.rows import Rows, join
 from shmvec._base.source import USUAL, Resets, Terms
-from shmvec._base.store import Latest
 from shmvec._base.trees import Array
 from shmvec._features.episodes.passes import NO_SAMPLE, EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
@@ -97,6 +96,9 @@ class FiniteEpisodes(Wrapper):
 
 
 class _Labelled(Schedule):
+    _newer: list[tuple[Array, object]]  # the ids and observations of first-k, since `_shown`
+    _newer_count: int  # of their rows
+
     def reset(self, resets: Resets) -> Rows:
         if resets.mask is None or self.ongoing is None:
             self._begin_pass(resets.seed, resets.options)
@@ -118,14 +120,24 @@ class _Labelled(Schedule):
     def take(self, count: int | None, timeout: float | None) -> Rows:
         rows = super().take(count, timeout)
         if len(rows.env_ids):
-            self._newer.note(rows.env_ids, rows.obs, {})
+            self._newer.append((rows.env_ids.copy(), leaves.copied(rows.obs)))
+            self._newer_count += len(rows.env_ids)
+        if self._newer_count > 3 * len(self._counts):
+            self._newer, self._newer_count = [self._newest()], len(self._counts)
         return rows
 
     def _begin_pass(self, seed: Seed, options: Options) -> None:
         super()._begin_pass(seed, options)
         self._held: dict[int, Rows] = {}  # same-step mode: last rows that wait for their reset
         self._shown: object = None  # in lock-step, each env's latest observation
-        self._newer = Latest()  # those that first-k has given since
+        self._newer, self._newer_count = [], 0
+
+    def _newest(self) -> tuple[Array, object]:
+        ids, batches = zip(*self._newer, strict=True)
+        backwards = np.concatenate(ids)[::-1]
+        env_ids, at = np.unique(backwards, return_index=True)
+        whole = leaves.join_obs(self.tree, batches)
+        return env_ids, leaves.take_obs(self.tree, whole, len(backwards) - 1 - at)
 
     def _label(self, rows: Rows) -> None:
         label(rows.infos, *self.keys[:, rows.env_ids])
@@ -171,9 +183,10 @@ class _Labelled(Schedule):
         self._counts += 1  # padding is a row too
         self._counts[ids] -= 1
         shown = leaves.blank_obs(self._space, size) if self._shown is None else self._shown
-        if newer := list(self._newer.by_env()):
-            shown = leaves.overwritten(tree, shown, np.array(newer), self._newer.obs(tree, newer))
-        self._shown, self._newer = leaves.overwritten(tree, shown, ids, rows.obs), Latest()
+        if self._newer:
+            shown = leaves.overwritten(tree, shown, *self._newest())
+        self._shown = leaves.overwritten(tree, shown, ids, rows.obs)
+        self._newer, self._newer_count = [], 0
         rows.env_ids, rows.obs = everyone, leaves.take_obs(tree, self._shown, everyone)
         rows.idle = ~leaves.spread(np.ones(len(ids), np.bool_), ids, size)
         for name in _COLUMNS:
