@@ -23,7 +23,7 @@ from shmvec._base.trees import Array, Tree
 StepResult: TypeAlias = tuple[Any, Array, Array, Array, Infos]
 ResetResult: TypeAlias = tuple[Any, Infos]
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
-_MASKS = ("restarted", "idle", "stopped")
+_MASKS = ("restarted", "idle", "stopped", "spans_reset")
 
 
 class Unbatched(NamedTuple):
@@ -54,6 +54,7 @@ class Rows:
     restarted: Array | None = None  # the env was rebuilt, and its episode is lost
     idle: Array | None = None  # padding, or a row that a masked reset repeats
     stopped: Array | None = None  # the env awaits a reset, where its flags do not tell
+    spans_reset: Array | None = None  # a wrapper has made one row of a step and a reset
     unbatched: Unbatched | None = None  # in the place of `infos` and `finals`
 
     @classmethod
@@ -87,6 +88,13 @@ class Rows:
     def with_final(self) -> Array | None:
         """Return the rows that both end an episode and show the next one's start."""
         return self.ended() & as_numpy(self.finals["_final_obs"]) if self.finals else None
+
+    def followed(self) -> Array:
+        """Return the steps that show where an action led from the env's row before."""
+        if self.spans_reset is None:
+            return self.stepped()
+        final = self.with_final()
+        return self.stepped() & (~self.spans_reset if final is None else ~self.spans_reset | final)
 
     def last_obs(self, tree: Tree) -> object:
         """Return the observations that the actions led to, before any same-step reset."""

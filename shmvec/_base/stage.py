@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from shmvec._base.rows import Rows
-from shmvec._base.trees import Array
+from shmvec._base.trees import Array, Tree
 
 Plain: TypeAlias = dict[str, Any]  # numbers, arrays and containers of them
 _Target = TypeVar("_Target")
@@ -38,6 +38,7 @@ class Stage:
     ending_keys: tuple[str, ...] = ()  # infos that it adds to the row that ends an episode
     converts_actions = False  # then it wants them as the policy gave them, tensors and all
     runs_users_code = False
+    sees_rows_once = False  # it cannot tell the rows that a masked reset repeats from steps
     stays = False  # in the caller, as all envs share its state
 
     @property
@@ -55,6 +56,10 @@ class Stage:
     def on_rows(self, rows: Rows) -> Rows:
         """An error whose `env_ids` names some rows must come before any change."""
         return rows
+
+    def tree_above(self) -> Tree:
+        """Return the tree of the observations that it gives, if it `sees_rows_once`."""
+        raise NotImplementedError
 
     def on_gap(self, env_ids: Array) -> None:
         """Learn that these envs have had a row that never came here."""

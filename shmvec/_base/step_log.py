@@ -70,7 +70,7 @@ class StepLog(Stage):
 
     def note(self, rows: Rows, rewards: Array) -> None:
         ids, tree = rows.env_ids, self.observations
-        (at,) = (rows.stepped() & self.has_obs[ids] & self.has_action[ids]).nonzero()
+        (at,) = (rows.followed() & self.has_obs[ids] & self.has_action[ids]).nonzero()
         if len(at):
             own, after = ids[at], tree.flatten(rows.last_obs(tree), "observation")
             step = [own, rewards[at], rows.terminated[at], rows.truncated[at], *self.shown.get(own)]

@@ -78,8 +78,19 @@ def entries_of(layers: Sequence[Any], run: Runner | None = _here) -> list[Entry]
         if not has_hooks(layer):
             found += [Entry(at, *each) for each in saved_attributes(layer).items()]
         elif run is not None:
+            found += [Entry(at, *each) for each in _beside_hooks(layer).items()]
             found.append(Entry(at, "", run(layer.save_state)))
     return found
+
+
+def _beside_hooks(layer: object) -> dict[str, object]:
+    """A subclass's hooks cannot reach the state of our vector wrappers, so that is saved too."""
+    bases = tuple(filter(names.is_ours, type(layer).__mro__))
+    if "wrapper" not in map(names.stored_class, bases):
+        return {}
+    ours = (_set_by_constructors(bases) | {"frozen"}) - names.own_attributes(type(layer))
+    public = {name: value for name, value in attributes_of(layer).items() if name in ours}
+    return public | {names.OWN: names.own_state(layer)}
 
 
 def saved_attributes(layer: object) -> dict[str, object]:
@@ -155,7 +166,10 @@ def load(
         saved[at][name] = value
     for at, layer in enumerate(layers):
         if "" in saved[at]:
-            run(functools.partial(layer.load_state, saved[at][""]))
+            state = saved[at].pop("")
+            if saved[at]:
+                set_attributes(layer, saved[at], are_all=False)
+            run(functools.partial(layer.load_state, state))
         elif not has_hooks(layer) or saved[at]:
             set_attributes(layer, saved[at], are_all)
         if type(layer) is PassiveEnvChecker and layer.checked_reset:

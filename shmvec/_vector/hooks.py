@@ -9,13 +9,15 @@ import numpy as np
 
 from shmvec._base import leaves
 from shmvec._base.batch import Batch
+from shmvec._base.objects.faithful import attributes_of, state_of
 from shmvec._base.objects.fingerprints import fingerprint
 from shmvec._base.rows import Rows
 from shmvec._base.stage import Handle, Plain, Stage
-from shmvec._base.trees import Array, is_tensor
+from shmvec._base.trees import Array, Tree, is_tensor
 from shmvec._vector.face import Envs, is_replaced
 from shmvec._vector.finals import FinalsWatch
 
+_NOT_USERS = ("shmvec.", "gymnasium.", "builtins", "typing")
 _SETTINGS = (
     *("num_envs", "metadata", "render_mode", "observation_space", "action_space"),
     *("single_observation_space", "single_action_space"),
@@ -35,9 +37,9 @@ class Hooks(Stage):
         """With a `group`, the wrapper is a copy for the worker of those envs."""
         self._handle = Handle[Any](wrapper, keeps=group is not None)
         self._name, self._inner, self._watch = type(wrapper).__name__, inner, watch
-        self._sees_rows = is_replaced(wrapper, "process_batch")
+        self.sees_rows_once = is_replaced(wrapper, "process_batch")
         self.converts_actions = is_replaced(wrapper, "process_actions")
-        self.changes = ("obs", "infos") if self._sees_rows else inner.changes
+        self.changes = ("obs", "infos") if self.sees_rows_once else inner.changes
         self._rows: Rows | None = None  # during `process_batch`
         self._group = group
         self._at_first: dict[str, bytes] | None = None
@@ -53,7 +55,7 @@ class Hooks(Stage):
         return self._handle.get().process_actions(actions, env_ids)
 
     def on_rows(self, rows: Rows) -> Rows:
-        if not self._sees_rows:
+        if not self.sees_rows_once:
             return self._inner.on_rows(rows)
         rows.own_rewards = rows.paid().copy()  # it may change them in place
         if self._watch is not None:
@@ -84,8 +86,11 @@ class Hooks(Stage):
             self._watch.before(rows)
         return rows.as_batch()
 
+    def tree_above(self) -> Tree:
+        return Tree(self._handle.get().single_observation_space)
+
     def show_again(self, obs: object | None) -> object | None:
-        return None if self._sees_rows else self._inner.show_again(obs)
+        return None if self.sees_rows_once else self._inner.show_again(obs)
 
     # The worker rule.
 
@@ -94,6 +99,8 @@ class Hooks(Stage):
         wrapper = object.__new__(type(original))
         settings = {name: getattr(original.env, name, None) for name in _SETTINGS}
         vars(wrapper).update(vars(original), env=_LeftBehind(**settings))
+        for name, value in state_of(original)[1].items():
+            object.__setattr__(wrapper, name, value)
         own = Hooks(wrapper, self._inner.share(group), None, group)
         wrapper.__shmvec__ = types.SimpleNamespace(own=types.SimpleNamespace(stage=own))
         return own
@@ -104,10 +111,12 @@ class Hooks(Stage):
         if changed := next((x for x in before | now if before.get(x) != now.get(x)), None):
             raise TypeError(
                 f"{self._name} cannot run in the workers, as it changes its `{changed}`, which all "
-                "envs share. Keep an array, list or dict with an entry for each env, or wrap each "
-                "env instead, or leave in_workers off."
+                "envs share. Let __init__ make an array, list or dict with an entry for each env, "
+                "or wrap each env instead, or leave in_workers off."
             )
-        own = {name: self._entries(x, group) for name, x in vars(self._handle.get()).items()}
+        own = {
+            name: self._entries(x, group) for name, x in attributes_of(self._handle.get()).items()
+        }
         return {
             "inner": self._inner.report(group),
             "own": {x: y for x, y in own.items() if y is not None},
@@ -116,7 +125,7 @@ class Hooks(Stage):
     def take_back(self, report: Plain, group: range) -> None:
         self._inner.take_back(report["inner"], group)
         for name, entries in report["own"].items():
-            value = vars(self._handle.get())[name]
+            value = getattr(self._handle.get(), name)
             if isinstance(value, dict):
                 for env_id in value.keys() & group:
                     del value[env_id]
@@ -142,8 +151,12 @@ class Hooks(Stage):
                 return {key: each for key, each in value.items() if key not in but_for}
             return getattr(value, "dtype", None), found[: but_for.start], found[but_for.stop :]
 
-        attributes = vars(self._handle.get()).items()
-        return {x: fingerprint(others(y)) for x, y in attributes if x not in ("env", "__shmvec__")}
+        wrapper = self._handle.get()
+        classes = [x for x in type(wrapper).__mro__ if not x.__module__.startswith(_NOT_USERS)]
+        shared = {x: y for cls in classes for x, y in vars(cls).items() if not x.startswith("__")}
+        shared = {x: y for x, y in shared.items() if not hasattr(type(y), "__get__")}
+        own = {x: y for x, y in attributes_of(wrapper).items() if x not in ("env", "__shmvec__")}
+        return {x: fingerprint(others(own[x]) if x in own else shared[x]) for x in shared | own}
 
 
 def rows_of(batch: Batch) -> Rows:

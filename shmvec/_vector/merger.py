@@ -14,13 +14,14 @@ _BARE = Tree(None)
 
 
 class Merger:
-    """Merge rule: such rows count as one, with all that the env paid in them. If they hide an
-    episode's start or end, they count as they are, and so the stages above see a gap.
+    """Merge rule: such rows count as one, with all that the env paid in them. If they mix the
+    steps of two episodes, or hide an end, they count as they are, so the stages above see a gap.
     """
 
     def __init__(self) -> None:
         self._kept: list[Rows] = []  # taken by that code, and not yet passed on
         self._uncounted = collections.Counter[int]()  # by env
+        self._ended: set[int] = set()  # envs whose latest row ended an episode
         self._begun: set[int] = set()  # envs whose latest row hid the next episode's first steps
 
     def counts_above(self, counts: Array) -> Array:
@@ -41,6 +42,9 @@ class Merger:
         if self._begun:
             self._uncounted.subtract(now := self._begun.intersection(env_ids.tolist()))
             self._begun -= now
+        ends = as_numpy(terminated | truncated)
+        had_ended = self._ended.intersection(env_ids.tolist()) if self._ended else set()
+        self._ended = self._ended - had_ended | set(env_ids[ends].tolist())
         if len(parts) == 1 and parts[0].env_ids.tobytes() == env_ids.tobytes():
             return parts[0]
         for each in parts:
@@ -51,14 +55,15 @@ class Merger:
             places[env_id].append(at)
         is_idle = np.zeros_like(known.first) if known.idle is None else known.idle
         is_step, is_edge = ~(known.first | is_idle), known.first | (known.ended() & ~is_idle)
-        chosen, paid = [], known.paid().copy()
-        for env_id, ends in zip(env_ids.tolist(), as_numpy(terminated | truncated), strict=True):
+        chosen, paid, known.spans_reset = [], known.paid().copy(), np.zeros_like(known.first)
+        for env_id, is_end in zip(env_ids.tolist(), ends, strict=True):
             if own := places.pop(env_id, None):
                 steps = [at for at in own if is_step[at]]
                 chosen.append(last := (steps or own)[-1])
-                paid[last] = paid[steps].sum(0)
-                if any(is_edge[at] and (at < last or not ends) for at in own):
-                    self._begun.update([env_id] if ends and not is_edge[last] else [])
+                paid[last], known.spans_reset[last] = paid[steps].sum(0), known.first[own].any()
+                is_due = env_id in had_ended and known.first[own[0]]  # that start is expected
+                if any(is_edge[x] and (x < last or not is_end) for x in own[int(is_due) :]):
+                    self._begun.update([env_id] if is_end and not is_edge[last] else [])
                 elif len(own) > 1:
                     self._uncounted[env_id] += len(own) - 1
         if places:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numpy as np
 
 from shmvec._base.errors import ResetNeededError, is_interrupt, lose, lost_envs
 from shmvec._base.infos import Infos
-from shmvec._base.rows import RowQueue, Rows
+from shmvec._base.leaves import take_obs
+from shmvec._base.rows import RowQueue, Rows, join
 from shmvec._base.source import USUAL, IdList, Relay, Resets, Source, Terms
 from shmvec._base.stage import Plain, Stage
 from shmvec._base.store import Latest
@@ -26,7 +29,7 @@ class Staged(Relay):
         spec = beneath.spec
         obstacle = name if stage.inner.stays else spec.worker_obstacle
         self.spec = spec._replace(stages=(*spec.stages, stage), worker_obstacle=obstacle)
-        self._follows_rows = type(stage.inner).on_gap is not Stage.on_gap
+        self._follows_rows = stage.sees_rows_once or type(stage.inner).on_gap is not Stage.on_gap
         self._kept = RowQueue(tree)  # received, and held back by another row's error
         self._everyone = np.arange(0)
         self._expected: Array | None
@@ -42,6 +45,8 @@ class Staged(Relay):
     def reset(self, resets: Resets) -> Rows:
         rows, self._kept.parts = self.beneath.reset(resets), []
         self._fit()
+        if resets.mask is not None and self.stage.sees_rows_once:
+            return self._with_repeats(rows)
         return self._through(rows, None)
 
     def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
@@ -125,8 +130,28 @@ class Staged(Relay):
             self._latest = Latest()
             self._inner.resize(len(counts))
 
-    def _through(self, rows: Rows, env_ids: Array | None) -> Rows:
-        """No ids means a lock-step. Otherwise the rows that an error does not blame are kept."""
+    def _with_repeats(self, rows: Rows) -> Rows:
+        """After a masked reset, pass only the new rows through, and give the others as before."""
+        size = len(self._everyone)
+        if self._expected is None or not self._latest.has_all(size) or _unbatched(rows.infos):
+            return self._through(rows, None)
+        is_new = rows.first | (self.beneath.row_counts != self._expected)
+        if is_new.all():
+            return self._through(rows, None)
+        new, old, tree = np.flatnonzero(is_new), np.flatnonzero(~is_new), self.stage.tree_above()
+        repeats = rows.take(self._tree, old)
+        repeats.obs = take_obs(tree, self._latest.obs(tree, size), old)
+        self._expected[old] += 1
+        fresh = self._through(rows.take(self._tree, new), new, is_whole=True)
+        extra = _unbatched(fresh.infos)
+        fresh.infos = {key: each for key, each in fresh.infos.items() if key not in extra}
+        whole = join(tree, [fresh, repeats])
+        whole = whole.take(tree, np.argsort(whole.env_ids))
+        whole.infos |= extra
+        return whole
+
+    def _through(self, rows: Rows, env_ids: Array | None, is_whole: bool = False) -> Rows:
+        """No ids means a lock-step. In first-k, the rows that an error does not blame are kept."""
         at = ... if env_ids is None else env_ids
         if self._follows_rows:
             if self._expected is None:
@@ -139,7 +164,7 @@ class Staged(Relay):
             result = self.stage.on_rows(rows)
         except Exception as error:
             good = ~np.isin(rows.env_ids, lost_envs(error))
-            if env_ids is None or good.all():
+            if env_ids is None or is_whole or good.all():
                 lose(error, rows.env_ids.tolist())
             elif good.any():
                 self._kept.parts.insert(0, rows.take(self._tree, good.nonzero()[0]))
@@ -150,3 +175,11 @@ class Staged(Relay):
             ids = None if env_ids is None else result.env_ids
             self._latest.note(ids, result.obs if "obs" in changes else None, result.public_infos())
         return result
+
+
+def _unbatched(infos: Infos) -> Infos:
+    """Return what a wrapper has put there for the whole batch, and not for each row."""
+    if not isinstance(cast(object, infos), dict):
+        return {"": infos}
+    nested = {key for key, x in infos.items() if isinstance(x, dict) and not _unbatched(x)}
+    return {key: x for key, x in infos.items() if key not in nested and not getattr(x, "ndim", 0)}

@@ -14,6 +14,7 @@ from shmvec._base.source import Source
 from shmvec._base.stage import Stage
 from shmvec._base.trees import Array, Tree
 from shmvec._engine import Stats
+from shmvec._snapshot.names import is_ours
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
 from shmvec._vector.bridge import kept_source, mode_of
@@ -124,6 +125,14 @@ class BatchWrapper(Wrapper):
 
 def use_stage(wrapper: BatchWrapper, stage: Stage) -> None:
     """For the constructor of one of our own wrappers."""
+    bases = type(wrapper).__mro__
+    owner = next(cls for cls in bases if "process_batch" in vars(cls))
+    ours = next(filter(is_ours, bases))
+    if not is_ours(owner) and bases.index(owner) > bases.index(ours):
+        raise TypeError(
+            f"{type(wrapper).__name__} can have only one process_batch. Name {owner.__name__} as "
+            f"a base before {ours.__name__} and let it call super(), or wrap one in the other."
+        )
     _stage_on(wrapper, cast(Staged, wrapper.__shmvec__.own).beneath, stage)
 
 

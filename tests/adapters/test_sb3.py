@@ -216,3 +216,18 @@ def test_frames_may_come_as_one_array():
 
     with contextlib.closing(as_vec_env(Drawn(counters(2), autoreset_mode="SameStep"))) as envs:
         assert [each.shape for each in envs.get_images()] == [(4, 4, 3)] * 2
+
+
+def test_as_vec_env_refuses_an_end_without_a_reset_and_a_later_step():
+    class Cuts(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            obs, rewards, terminated, truncated, infos = self.env.step(actions)
+            return obs, rewards, terminated, ~truncated, infos
+
+    with shmvec.AsyncVectorEnv(counters(2), num_workers=0, autoreset_mode="SameStep") as inner:
+        envs = as_vec_env(Cuts(inner))
+        envs.reset()
+        with pytest.raises(shmvec.ShmvecError, match="ended without a reset"):
+            envs.step(np.zeros(2, int))
+        with pytest.raises(TypeError, match="cannot replace `step`"):
+            inner.step = print

@@ -128,3 +128,26 @@ def test_a_step_that_is_made_of_rows_in_another_order():
         for _ in range(6):
             envs.step([1, 10])
     assert list(envs.return_queue) == [4, 60]
+
+
+def test_a_row_that_spans_a_reset_counts_for_its_episode_and_is_no_transition():
+    class UntilTheEnd(VectorWrapper):
+        def step(self, actions):
+            result = self.env.step(actions)
+            if result[2].any():
+                return result
+            obs, rewards, *rest = self.env.step(actions)
+            return obs, result[1] + rewards, *rest
+
+    class HidesTheEnd(ResetsItself):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    for wrap, mode in (UntilTheEnd, "NextStep"), (HidesTheEnd, "Disabled"):
+        counted = wrappers.RecordEpisodeStatistics(wrap(pool(mode, [5])))
+        with wrappers.RecordTransitions(counted) as envs:
+            envs.reset()
+            ends = sum(envs.step(np.array([2]))[2].sum() for _ in range(30))
+            steps = envs.take()
+        assert ends > 5 and list(counted.return_queue) == [10] * ends
+        assert len(steps) > 20 and (steps.obs[:, 1] == steps.next_obs[:, 1]).all()

@@ -287,6 +287,8 @@ def test_a_batch_that_was_changed_in_place_is_restored_as_it_was_given(wrap):
 class ForEachEnv(BatchWrapper):
     """Keeps an entry for each env, in each form that comes back from a worker."""
 
+    __slots__ = ("paid",)
+
     def __init__(self, envs):
         super().__init__(envs)
         self.paid, self.seen = np.zeros(envs.num_envs), {}
@@ -364,8 +366,16 @@ def test_what_cannot_run_in_the_workers_is_refused_by_name():
         def send(self, actions, env_ids=None):
             super().send(actions, env_ids)
 
+    class InItsClass(BatchWrapper):
+        rows = np.zeros(4)
+
+        def process_batch(self, batch):
+            self.rows[batch.env_ids] += 1
+            return batch
+
     with pool() as envs:
         for wrap, error, words in [
+            (InItsClass, TypeError, "changes its `rows`"),
             (Counts, TypeError, "Counts cannot run in the workers, as it changes its `rows`"),
             (Reaches, AttributeError, "cannot reach `get_attr`"),
             (Sends, TypeError, "Sends cannot run in the workers"),
@@ -390,3 +400,89 @@ def test_a_wrappers_own_methods_are_called_and_cost_no_fact(way):
         expected = fields(shmvec.Collector(others, twos).collect(9))
         found = fields(shmvec.Collector(Own(envs), twos, **WAYS[way]).collect(9))
     assert_same(found, expected | {"rewards": -expected["rewards"]})
+
+
+def test_a_masked_reset_gives_a_wrapper_no_row_twice():
+    class LastTwo(BatchWrapper):
+        def __init__(self, envs):
+            super().__init__(envs)
+            self.steps = np.zeros((4, 2))
+            self.single_observation_space = spaces.Box(0, 9, (2,))
+
+        def process_batch(self, batch):
+            ids = batch.env_ids
+            self.steps[ids] = np.c_[self.steps[ids, 1] * ~batch.first, batch.obs[:, 2]]
+            return dataclasses.replace(batch, obs=self.steps[ids], infos=batch.infos | {"size": 2})
+
+    with LastTwo(inner := pool("Disabled", num_workers=0)) as envs:
+        envs.reset()
+        for _ in range(2):
+            envs.step([0] * 4)
+        inner.send([0], [3])  # this row is new to the wrapper
+        inner.recv()
+        obs, infos = envs.reset(options={"reset_mask": np.arange(4) == 0})
+        assert obs.tolist() == [[0, 0], [1, 2], [1, 2], [2, 3]]
+        assert (infos["episode_number"].tolist(), infos["size"]) == ([2, 0, 0, 0], 2)
+        assert envs.step([0] * 4)[0].tolist() == [[0, 1], [2, 3], [2, 3], [3, 4]]
+
+
+def test_a_second_base_cannot_take_the_place_of_a_normaliser():
+    class Both(wrappers.NormalizeObservation, Scaled):
+        pass
+
+    with pool(num_workers=0) as envs, pytest.raises(TypeError, match="Name Scaled as a base"):
+        Both(envs)
+
+
+@pytest.mark.parametrize(
+    "base",
+    [wrappers.NormalizeObservation, wrappers.NormalizeReward, wrappers.RecordEpisodeStatistics],
+)
+def test_a_subclass_with_hooks_keeps_the_state_of_its_base(base):
+    class Mine(base):
+        note = None
+
+        def save_state(self):
+            return self.note
+
+        def load_state(self, state):
+            self.note = state
+
+    def future(envs):
+        steps = [envs.step([action] * 4) for action in range(9)]
+        returns = [infos.get("episode", {}).get("r") for *_, infos in steps]
+        return [x[:2] for x in steps], returns, envs.note, list(getattr(envs, "return_queue", ()))
+
+    with Mine(pool(num_workers=0)) as envs, Mine(pool(num_workers=0)) as other:
+        envs.reset()
+        future(envs)
+        envs.note, envs.frozen = "kept", True
+        other.restore(envs.snapshot())
+        assert_same(future(other), future(envs))
+
+
+@pytest.mark.parametrize("way", ["lock-step", "first-k"])
+def test_a_collector_starts_every_episode_by_a_wrappers_own_send_reset(way):
+    class Level(Counter):
+        self_contained = True
+
+        def observe(self, action):
+            return super().observe((self.options or {}).get("level", 0))
+
+    class Hard(BatchWrapper):
+        def send_reset(self, env_ids=None, seed=None, options=None):
+            super().send_reset(env_ids, seed, {**(options or {}), "level": 2})
+
+    with Hard(shmvec.AsyncVectorEnv(counters(4, Level, length=2), num_workers=2)) as envs:
+        rollout = shmvec.Collector(envs, zeros, seed=5, **WAYS[way]).collect(4)
+        assert envs.get_attr("seeds") == tuple([5 + x, None, None] for x in range(4))
+    assert (rollout.obs[..., 3] == 2).all() and (rollout.obs[..., 0] == range(4)).all()
+
+
+def test_a_collector_in_lock_step_refuses_to_bypass_a_wrappers_recv():
+    class Own(BatchWrapper):
+        def recv(self, k=None, timeout=None):
+            return super().recv(k, timeout)
+
+    with Own(pool(num_workers=0)) as envs, pytest.raises(TypeError, match=r"bypass Own\.recv"):
+        shmvec.Collector(envs, zeros)

@@ -17,8 +17,8 @@ from shmvec._base.errors import ResetNeededError, ResourceError, SnapshotError
 from shmvec._base.infos import row_of
 from shmvec._base.leaves import copied
 from shmvec._base.machine import memory_ceiling
-from shmvec._base.rows import Rows
-from shmvec._base.source import Resets, Source
+from shmvec._base.rows import Rows, join
+from shmvec._base.source import NO_AUTORESET, Resets, Source
 from shmvec._base.trees import Tree, is_tensor, outline_of
 from shmvec._features.collect import in_workers as workers_way
 from shmvec._features.collect import loops, shared_block
@@ -31,7 +31,7 @@ from shmvec._snapshot.layers import Entry
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
 from shmvec._vector.bridge import kept_source
-from shmvec._vector.face import Envs, layers
+from shmvec._vector.face import Envs, is_replaced, layers
 from shmvec._vector.members import Members, members_of
 from shmvec._vector.wrapper import BatchWrapper, Wrapper
 
@@ -129,7 +129,7 @@ class Collector:
         self._position = None
         self._start_holding()
         with self._held():
-            rows = self._source.reset(Resets(self._seed))
+            rows = self._reset_all()
         self._seed = None
         for stage in self._stages:
             stage.learn_held(are_starts=True)
@@ -187,6 +187,20 @@ class Collector:
             with self._held():
                 loops.start_anew(self._source, recorder, 0, ended, rows.stopped)
             self._stand_at(recorder.end(0))
+
+    def _reset_all(self) -> Rows:
+        """Later episodes start by `send_reset`. If a user has replaced only that, so do these."""
+        source, resets = self._source, Resets(self._seed)
+        if source.spec.resets_itself or not _passed_by(self._envs, "reset", "send_reset"):
+            return source.reset(resets)
+        if len(source.in_flight()):
+            source.reset(Resets())  # which alone discards them
+        source.send_reset(resets, np.arange(self._envs.num_envs), NO_AUTORESET)
+        parts = []
+        while len(source.in_flight()):
+            parts.append(source.take(None, None))
+        rows = join(self._form.observations, parts)
+        return rows.take(self._form.observations, np.argsort(rows.env_ids))
 
     def _collect(self, start: Position, steps: int) -> Rollout:
         source, anew = self._source, None
@@ -289,6 +303,13 @@ def _new_noise(seed: int | None) -> tuple[int, int]:
     return secrets.randbits(64) if seed is None else seed, 0
 
 
+def _passed_by(envs: Envs, used: str, *others: str) -> str | None:
+    """Return a wrapper's own method that a call of `used` would pass by."""
+    wrappers = [x for x in layers(envs) if isinstance(x, Wrapper) and not is_replaced(x, used)]
+    found = (f"{type(x).__name__}.{y}" for x in wrappers for y in others if is_replaced(x, y))
+    return next(found, None)
+
+
 def _require_fit(envs: Envs, source: Source, by_first_k: bool, in_workers: bool) -> None:
     spec, members = source.spec, members_of(envs)
     if obstacle := spec.first_k_obstacle if by_first_k or in_workers else spec.reset_obstacle:
@@ -302,6 +323,11 @@ def _require_fit(envs: Envs, source: Source, by_first_k: bool, in_workers: bool)
             raise TypeError(
                 f"a Collector starts episodes and steps itself, so {name} cannot be beneath it"
             )
+    if not (by_first_k or in_workers) and (method := _passed_by(envs, "step", "send", "recv")):
+        raise TypeError(
+            f"a Collector in lock-step would bypass {method}. Pass batch_size, or give that "
+            "wrapper a `step` that does the same."
+        )
     if in_workers and members is not None and (spec.resets_itself or members.pool.options.threaded):
         what = type(envs.unwrapped).__name__ if spec.resets_itself else "threaded envs"
         raise TypeError(
@@ -310,8 +336,8 @@ def _require_fit(envs: Envs, source: Source, by_first_k: bool, in_workers: bool)
     if in_workers and spec.worker_obstacle:
         raise TypeError(
             f"{spec.worker_obstacle} cannot run in the workers, as it keeps one record for all "
-            "envs, or has a step or a reset of its own. Wrap each env instead, or leave "
-            "in_workers off."
+            "envs, or has its own step, reset, send, send_reset or recv. Wrap each env instead, "
+            "or leave in_workers off."
         )
 
 

@@ -159,6 +159,7 @@ class Imagined(Relay):
             self._starts = None
             self._allocate(self.world.real.count)
         self.beneath.send_reset(resets, self._idle(env_ids), terms)
+        self.world.seed([each.get("seed") for each in resets.each or ()])
         while len(self.beneath.in_flight()):
             try:
                 rows = self.beneath.take(None, None)
@@ -167,6 +168,7 @@ class Imagined(Relay):
                     raise
                 self._errors.append(error)
             else:
+                rows = rows.take(self._tree, np.argsort(rows.env_ids))  # for the ensemble's draws
                 self._begin(rows.env_ids, self._tree.flatten(rows.obs, "observation"))
                 self._queue.parts.append(rows)
 
