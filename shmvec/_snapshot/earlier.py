@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from typing import Final, NoReturn
+from typing import Any, Final, NoReturn
 
 from shmvec._base import errors
 from shmvec._snapshot import names
@@ -88,6 +88,13 @@ def _find(module: str, name: str) -> object:
     if f"{module}:{name}" not in NAMES:
         raise AttributeError(f"{module} of an earlier shmvec had no {name} that can be stored")
     return names.named(NAMES[f"{module}:{name}"])
+
+
+def statistics(attributes: dict[str, Any]) -> dict[str, object]:
+    """Return the state of a `Statistics` that was pickled by its attributes."""
+    moments = {path: (x.count, x.mean, x.squares) for path, x in attributes["_moments"].items()}
+    settings = {name: attributes[f"_{name}"] for name in ("kind", "clip", "epsilon")}
+    return settings | {"moments": moments, "only starts": False}
 
 
 class Old:

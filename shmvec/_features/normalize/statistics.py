@@ -17,6 +17,7 @@ from shmvec._base.stage import Plain
 from shmvec._base.trees import Array, Path, in_dicts
 from shmvec._features.normalize.moments import Moments
 from shmvec._features.normalize.scaler import Scaler
+from shmvec._snapshot import earlier
 
 FORMAT_VERSION: Final = 1
 _FORMAT_NAME = "shmvec statistics"
@@ -154,8 +155,4 @@ class Statistics:
         return self._plain
 
     def __setstate__(self, state: Plain) -> None:
-        if "_moments" in state:  # its attributes, until 0.3
-            moments = {path: (x.count, x.mean, x.squares) for path, x in state["_moments"].items()}
-            state = {name: state[f"_{name}"] for name in ("kind", "clip", "epsilon")}
-            state |= {"moments": moments, "only starts": False}
-        self._plain = state
+        self._plain = state if "moments" in state else earlier.statistics(state)
