@@ -74,7 +74,7 @@ def pool_of(kind, mode, **options):
 
 class Spy(BatchWrapper):
     def process_batch(self, batch):
-        self.first = batch.first.copy()
+        self.first = np.isin(np.arange(self.num_envs), batch.env_ids[batch.first])
         return batch
 
 
@@ -193,7 +193,7 @@ class Session:
             if "restarted" in info or not info.get("active", True):
                 self.over[env_id] |= "restarted" in info
                 continue
-            assert self.spy.first[row] == (stepped[STEP] == 0)
+            assert self.spy.first[env_id] == (stepped[STEP] == 0)
             if stepped[STEP]:
                 follows = last is not None and last[TOKEN] == stepped[BEFORE]
                 (self.certain if follows else self.doubtful).add(int(stepped[TOKEN]))

@@ -131,7 +131,7 @@ class Witness(BatchWrapper):
     """A lock-step has no `first`, but a wrapper is told it."""
 
     def process_batch(self, batch):
-        self.first = batch.first.copy()
+        self.first = np.isin(np.arange(self.num_envs), batch.env_ids[batch.first])
         return batch
 
 
