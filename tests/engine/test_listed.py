@@ -145,6 +145,7 @@ UNBUILT = {"Shard", "Game", "FiniteEpisodes", "ModelRollout"}
 
 @pytest.mark.filterwarnings("ignore:.*out of date")
 @pytest.mark.parametrize(("entry", "proof"), listed.each_of(PROOFS))
+@pytest.mark.slow
 def test_a_proof(entry, proof):
     listed.prove(proof)
 

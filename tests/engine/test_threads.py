@@ -273,6 +273,7 @@ class TestHungThreads(HungThreads):
                 envs.step([1] * 5), envs.step([1] * 5)
         assert lost == [4, 4, 5]
 
+    @pytest.mark.slow
     def test_a_hung_task_is_cancelled_but_one_that_blocks_the_loop_costs_the_worker(self):
         options = {"threaded": "loop", "num_workers": 1, "step_timeout": 0.3}
         with shmvec.AsyncVectorEnv([Limited] * 2, on_error="restart", **options) as envs:

@@ -181,7 +181,10 @@ def history(space, mode, workers):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("space", SPACES)
-@pytest.mark.parametrize(("mode", "workers"), [("NextStep", 1), ("SameStep", 1), ("SameStep", 0)])
+@pytest.mark.parametrize(
+    ("mode", "workers"),
+    [("NextStep", 1), ("SameStep", 0), pytest.param("SameStep", 1, marks=pytest.mark.slow)],
+)
 def test_both_give_the_same_rows_and_errors(space, mode, workers, monkeypatch):
     runs = []
     for pure in "01":

@@ -98,6 +98,7 @@ def test_a_weak_proxy_is_refused():
 
 @pytest.mark.parametrize("size", [3, 40, 3000])
 @pytest.mark.parametrize("item", [int, lambda at: (at % 7, at // 7)], ids=["numbers", "cells"])
+@pytest.mark.slow
 def test_a_set_keeps_its_order_through_later_changes(size, item):
     def use(held):
         free, dice = held

@@ -72,6 +72,7 @@ def test_from_any_step_on_other_workers(space, mode):
 @pytest.mark.parametrize(
     "options", [{"threaded": True}, {"num_workers": 0}, {"context": "forkserver"}], ids=str
 )
+@pytest.mark.slow
 def test_on_every_local_back_end(options):
     stack = [
         gymnasium.wrappers.NormalizeObservation,

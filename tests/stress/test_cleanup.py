@@ -187,6 +187,7 @@ def use_a_pool(context, results):
 
 
 @pytest.mark.parametrize("context", ["forkserver", "fork"])
+@pytest.mark.slow
 def test_a_daemon_may_have_a_pool_whose_envs_have_children(context):
     ours, theirs = multiprocessing.Pipe()
     daemon = multiprocessing.get_context("fork").Process(

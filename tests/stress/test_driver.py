@@ -10,7 +10,7 @@ from tests.support import scripts
 from tests.support.envs import KILL, Faulty, counters
 from tests.support.interrupts import interrupted
 
-QUICK = [("workers", "NextStep"), ("restarts", "SameStep"), ("threads", "NextStep")]
+QUICK = [("restarts", "SameStep"), ("threads", "NextStep")]
 
 
 @pytest.mark.filterwarnings("ignore:These envs spend", "ignore:When the pool closed")
@@ -28,6 +28,7 @@ def test_any_mix_of_calls_faults_and_interrupts(shape, mode, turns):
     assert counts["errors"] and counts["interrupts"] and (counts["episodes"] or mode == "Disabled")
 
 
+@pytest.mark.slow
 def test_a_recorder_can_be_emptied_wherever_its_first_step_is_interrupted():
     with shmvec.AsyncVectorEnv(counters(2), num_workers=1) as inner:
         for after in itertools.count():

@@ -171,6 +171,7 @@ def worker_pid():
 
 
 @pytest.mark.parametrize("context", [None, "fork", "forkserver", "spawn"])
+@pytest.mark.slow
 def test_the_template_is_replaced_too(context):
     with pool(context=context) as envs:
         envs.reset()

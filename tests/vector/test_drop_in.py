@@ -350,6 +350,7 @@ def test_global_generators_do_not_depend_on_the_worker_count(first_draw):
     assert len(set(rewards(1))) == 4
 
 
+@pytest.mark.slow
 def test_envs_that_start_a_process_get_their_own(caplog):
     class HasSimulator(Counter):
         def __init__(self):

@@ -29,7 +29,9 @@ def check(factories, mode, steps, **options):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("workers", [0, 1, 3, 5])
+@pytest.mark.parametrize(
+    "workers", [0, 3, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 5))]
+)
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", TAXI])
 def test_light_envs(env_id, workers, mode):
     factory = functools.partial(gymnasium.make, env_id, max_episode_steps=17)
