@@ -75,6 +75,8 @@ def _is_cast(before: object, after: object) -> bool:
     """Return whether at most dtypes and devices differ. `Rows.last_obs` makes such a change."""
     old: Any = before
     new: Any = after
+    if type(old) is type(new) is np.ndarray and old.dtype == new.dtype and not old.dtype.hasobject:
+        return bool(old.shape == new.shape and old.tobytes() == new.tobytes())
     if isinstance(old, Mapping):
         is_alike = isinstance(new, Mapping) and old.keys() == new.keys()
         return is_alike and all(_is_cast(old[key], new[key]) for key in old)
