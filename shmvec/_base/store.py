@@ -124,6 +124,17 @@ class Latest:
         each = self.each_info(range(size) if env_ids is None else env_ids.tolist())
         return batching.merge(len(each), enumerate(each))
 
+    def parts(self, env_ids: Sequence[int], size: int) -> list[tuple[Infos, int, Array, Array]]:
+        """For each batch that has some of them: its infos and size, their places and ids."""
+        found: dict[int, tuple[_Given, list[tuple[int, int]]]] = {}
+        for env_id, (given, at) in zip(env_ids, self._find(env_ids), strict=True):
+            found.setdefault(id(given), (given, []))[1].append((at, env_id))
+        pairs = ((given, np.array(rows)) for given, rows in found.values())
+        return [
+            (x.infos, size if x.env_ids is None else len(x.env_ids), rows[:, 0], rows[:, 1])
+            for x, rows in pairs
+        ]
+
     def _find(self, env_ids: Sequence[int]) -> Iterator[tuple[_Given, int]]:
         places: dict[int, dict[int, int]] = {}  # for each batch, each env's row
         for env_id in env_ids:

@@ -86,9 +86,10 @@ def entries_of(layers: Sequence[Any], run: Runner | None = _here) -> list[Entry]
 def _beside_hooks(layer: object) -> dict[str, object]:
     """A subclass's hooks cannot reach the state of our vector wrappers, so that is saved too."""
     bases = tuple(filter(names.is_ours, type(layer).__mro__))
-    if "wrapper" not in map(names.stored_class, bases):
+    if "wrapper" not in (kinds := set(map(names.stored_class, bases))):
         return {}
-    ours = (_set_by_constructors(bases) | {"frozen"}) - names.own_attributes(type(layer))
+    ours = _set_by_constructors(bases) | ({"frozen"} if "normalizer" in kinds else set())
+    ours -= names.own_attributes(type(layer))
     public = {name: value for name, value in attributes_of(layer).items() if name in ours}
     return public | {names.OWN: names.own_state(layer)}
 

@@ -166,6 +166,14 @@ class Bridge:
             return self._counts
         return self._merger.counts_above(self._insides[0].own.row_counts)
 
+    @property
+    def merged(self) -> dict[str, set[int]]:
+        return self._merger.marks
+
+    @merged.setter
+    def merged(self, marks: dict[str, set[int]]) -> None:
+        self._merger.marks = marks
+
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
         self._counts += 2  # so that an error leaves a gap
         result, heard = detour(self._insides, lambda: self._envs.step(actions), terms)
@@ -210,13 +218,13 @@ class Bridge:
 
     def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:
         each, options, self._terms = None, resets.options, terms
-        self._merger.forget(
-            np.arange(self._envs.num_envs) if env_ids is None else np.array(env_ids)
-        )
         if resets.each is not None:
             each, options = dict(zip(np.asarray(env_ids).tolist(), resets.each, strict=True)), {}
         detour(
             self._insides, lambda: self._face.send_reset(env_ids, resets.seed, options), terms, each
+        )
+        self._merger.forget(
+            np.arange(self._envs.num_envs) if env_ids is None else np.array(env_ids)
         )
 
     def take(self, count: int | None, timeout: float | None) -> Rows:

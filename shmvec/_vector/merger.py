@@ -21,8 +21,8 @@ class Merger:
     def __init__(self) -> None:
         self._kept: list[Rows] = []  # taken by that code, and not yet passed on
         self._uncounted = collections.Counter[int]()  # by env
-        self._ended: set[int] = set()  # envs whose latest row ended an episode
-        self._begun: set[int] = set()  # envs whose latest row hid the next episode's first steps
+        # The envs whose latest row ended an episode, and those in which it hid the next's start.
+        self.marks: dict[str, set[int]] = {"ended": set(), "begun": set()}
 
     def counts_above(self, counts: Array) -> Array:
         if not self._uncounted:
@@ -31,20 +31,21 @@ class Merger:
         return above
 
     def forget(self, env_ids: Array) -> None:
-        """These envs are about to be reset."""
-        self._begun.difference_update(env_ids.tolist())
+        """These envs are being reset."""
+        self.marks["begun"].difference_update(env_ids.tolist())
         others = [(x, np.flatnonzero(~np.isin(x.env_ids, env_ids))) for x in self._kept]
         self._kept = [rows.take(_BARE, at) for rows, at in others if len(at)]
 
     def merge(self, heard: list[Rows], env_ids: Array, terminated: Array, truncated: Array) -> Rows:
         """Return what is known of the rows that the code gave, after it took those in `heard`."""
         parts, self._kept = self._kept + heard, []
-        if self._begun:
-            self._uncounted.subtract(now := self._begun.intersection(env_ids.tolist()))
-            self._begun -= now
-        ends = as_numpy(terminated | truncated)
-        had_ended = self._ended.intersection(env_ids.tolist()) if self._ended else set()
-        self._ended = self._ended - had_ended | set(env_ids[ends].tolist())
+        ended, begun, ids = self.marks["ended"], self.marks["begun"], env_ids.tolist()
+        if begun:
+            self._uncounted.subtract(begun.intersection(ids))
+            begun.difference_update(ids)
+        ends, had_ended = as_numpy(terminated | truncated).ravel(), ended.intersection(ids)
+        ended -= had_ended
+        ended.update(env_ids[ends].tolist())
         if len(parts) == 1 and parts[0].env_ids.tobytes() == env_ids.tobytes():
             return parts[0]
         for each in parts:
@@ -56,14 +57,14 @@ class Merger:
         is_idle = np.zeros_like(known.first) if known.idle is None else known.idle
         is_step, is_edge = ~(known.first | is_idle), known.first | (known.ended() & ~is_idle)
         chosen, paid, known.spans_reset = [], known.paid().copy(), np.zeros_like(known.first)
-        for env_id, is_end in zip(env_ids.tolist(), ends, strict=True):
+        for env_id, is_end in zip(ids, ends, strict=True):
             if own := places.pop(env_id, None):
                 steps = [at for at in own if is_step[at]]
                 chosen.append(last := (steps or own)[-1])
                 paid[last], known.spans_reset[last] = paid[steps].sum(0), known.first[own].any()
                 is_due = env_id in had_ended and known.first[own[0]]  # that start is expected
                 if any(is_edge[x] and (x < last or not is_end) for x in own[int(is_due) :]):
-                    self._begun.update([env_id] if is_end and not is_edge[last] else [])
+                    begun.update([env_id] if is_end and not is_edge[last] else [])
                 elif len(own) > 1:
                     self._uncounted[env_id] += len(own) - 1
         if places:

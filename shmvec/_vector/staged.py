@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 import numpy as np
 
 from shmvec._base.errors import ResetNeededError, is_interrupt, lose, lost_envs
 from shmvec._base.infos import Infos
-from shmvec._base.leaves import take_obs
-from shmvec._base.rows import RowQueue, Rows, join
+from shmvec._base.leaves import as_numpy
+from shmvec._base.rows import RowQueue, Rows
 from shmvec._base.source import USUAL, IdList, Relay, Resets, Source, Terms
 from shmvec._base.stage import Plain, Stage
 from shmvec._base.store import Latest
 from shmvec._base.trees import Array, Tree
+from shmvec._vector import repeats
+
+_OF_A_BRIDGE = {"resets due": "resets_due", "merged": "merged"}  # by stored name
 
 
 class Staged(Relay):
@@ -115,12 +116,14 @@ class Staged(Relay):
     def save_state(self) -> Plain:
         """A bridge beneath is no layer, so what it knows is saved here."""
         self.catch_up()
-        return {"resets due": getattr(self.beneath, "resets_due", None), **self._inner.save_state()}
+        bridge = {x: getattr(self.beneath, y, None) for x, y in _OF_A_BRIDGE.items()}
+        return bridge | self._inner.save_state()
 
     def load_state(self, state: Plain) -> None:
         self._expected = None  # the layers beneath may be loaded later
-        if state.get("resets due") is not None and hasattr(self.beneath, "resets_due"):
-            self.beneath.resets_due = state["resets due"]
+        for stored, name in _OF_A_BRIDGE.items():
+            if state.get(stored) is not None and hasattr(self.beneath, name):
+                setattr(self.beneath, name, state[stored])
         self._inner.load_state(state)
 
     def _fit(self) -> None:
@@ -131,23 +134,18 @@ class Staged(Relay):
             self._inner.resize(len(counts))
 
     def _with_repeats(self, rows: Rows) -> Rows:
-        """After a masked reset, pass only the new rows through, and give the others as before."""
-        size = len(self._everyone)
-        if self._expected is None or not self._latest.has_all(size) or _unbatched(rows.infos):
+        """A row that has passed the stage by is new to it, whether or not it was reset."""
+        if self._expected is None or not self._latest.has_all(len(self._everyone)):
             return self._through(rows, None)
-        is_new = rows.first | (self.beneath.row_counts != self._expected)
+        is_new = as_numpy(rows.first) | (self.beneath.row_counts != self._expected)
         if is_new.all():
             return self._through(rows, None)
-        new, old, tree = np.flatnonzero(is_new), np.flatnonzero(~is_new), self.stage.tree_above()
-        repeats = rows.take(self._tree, old)
-        repeats.obs = take_obs(tree, self._latest.obs(tree, size), old)
+        new, old, fresh = np.flatnonzero(is_new), np.flatnonzero(~is_new), None
         self._expected[old] += 1
-        fresh = self._through(rows.take(self._tree, new), new, is_whole=True)
-        extra = _unbatched(fresh.infos)
-        fresh.infos = {key: each for key, each in fresh.infos.items() if key not in extra}
-        whole = join(tree, [fresh, repeats])
-        whole = whole.take(tree, np.argsort(whole.env_ids))
-        whole.infos |= extra
+        if len(new):
+            fresh = self._through(repeats.chosen(rows, self._tree, new), new, is_whole=True)
+        whole = repeats.completed(fresh, rows, old, self._latest, self.stage.tree_above())
+        self._latest.note(None, whole.obs, whole.public_infos())
         return whole
 
     def _through(self, rows: Rows, env_ids: Array | None, is_whole: bool = False) -> Rows:
@@ -175,11 +173,3 @@ class Staged(Relay):
             ids = None if env_ids is None else result.env_ids
             self._latest.note(ids, result.obs if "obs" in changes else None, result.public_infos())
         return result
-
-
-def _unbatched(infos: Infos) -> Infos:
-    """Return what a wrapper has put there for the whole batch, and not for each row."""
-    if not isinstance(cast(object, infos), dict):
-        return {"": infos}
-    nested = {key for key, x in infos.items() if isinstance(x, dict) and not _unbatched(x)}
-    return {key: x for key, x in infos.items() if key not in nested and not getattr(x, "ndim", 0)}

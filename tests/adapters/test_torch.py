@@ -104,6 +104,21 @@ def test_a_wrapper_that_scales_tensors_must_scale_the_final_ones():
         run(Halved)
 
 
+def test_a_masked_reset_through_wrappers_of_tensors():
+    class AllTensors(AsTensors):
+        def process_batch(self, batch):
+            batch = super().process_batch(batch)
+            more = {"first": torch.as_tensor(batch.first), "infos": {"x": batch.obs[:, 0]}}
+            return dataclasses.replace(batch, **more)
+
+    with AllTensors(AllTensors(shmvec.make_vec("CartPole-v1", 3, 0))) as envs:
+        envs.reset(seed=0)
+        before = envs.step(torch.ones(3, dtype=torch.long))[0]
+        obs, infos = envs.reset(options={"reset_mask": np.arange(3) == 1})
+    assert (obs == before).all(1).tolist() == [True, False, True]
+    assert torch.equal(infos["x"], obs[:, 0])
+
+
 def test_a_reset_mask_may_be_a_tensor():
     with shmvec.make_vec("CartPole-v1", 2, 0) as envs:
         before = envs.reset(seed=0)[0]

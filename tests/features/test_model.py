@@ -325,10 +325,10 @@ def test_a_model_over_gymnasiums_envs_serves_first_k_and_ready():
 
 
 def test_an_evaluation_of_an_ensemble_repeats_for_a_seed():
-    def returns(seed):
+    def returns(seed, size=3):
         members = [lambda obs, _, pay=pay: (obs, np.full(len(obs), pay)) for pay in (0.0, 1.0)]
-        with ModelRollout(shmvec.make_vec("CartPole-v1", 3), members, horizon=40) as envs:
+        with ModelRollout(shmvec.make_vec("CartPole-v1", size), members, horizon=40) as envs:
             results = shmvec.evaluate(envs, lambda obs: np.zeros(len(obs), int), 8, seed=seed)
         return [each.episode_return for each in results]
 
-    assert returns(0) == returns(0) != returns(100)
+    assert returns(0) == returns(0, 5) != returns(100)

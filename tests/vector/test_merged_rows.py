@@ -151,3 +151,30 @@ def test_a_row_that_spans_a_reset_counts_for_its_episode_and_is_no_transition():
             steps = envs.take()
         assert ends > 5 and list(counted.return_queue) == [10] * ends
         assert len(steps) > 20 and (steps.obs[:, 1] == steps.next_obs[:, 1]).all()
+
+
+@pytest.mark.parametrize("before", range(1, 9))
+def test_a_restored_stack_records_the_same_episodes(before):
+    class Skips(wrappers.BatchWrapper):
+        def step(self, actions):
+            steps = [wrappers.BatchWrapper.step(self, actions) for _ in range(3)]
+            obs, rewards, ended, cut, infos = zip(*steps, strict=True)
+            return obs[-1], sum(rewards), np.any(ended, 0), np.any(cut, 0), infos[-1]
+
+        def recv(self, k=None, timeout=None):
+            raise NotImplementedError
+
+    def run(envs, steps):
+        for _ in range(steps):
+            envs.step(np.array([1, 100]))
+        return list(envs.return_queue)
+
+    def build():
+        return wrappers.RecordEpisodeStatistics(Skips(pool("NextStep", (10, 12))))
+
+    with build() as envs, build() as other:
+        envs.reset()
+        run(envs, before)
+        other.restore(envs.snapshot())
+        expected = run(envs, 20)
+        assert run(other, 20) == expected and set(expected) == {10, 1200}

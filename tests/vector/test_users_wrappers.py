@@ -402,30 +402,6 @@ def test_a_wrappers_own_methods_are_called_and_cost_no_fact(way):
     assert_same(found, expected | {"rewards": -expected["rewards"]})
 
 
-def test_a_masked_reset_gives_a_wrapper_no_row_twice():
-    class LastTwo(BatchWrapper):
-        def __init__(self, envs):
-            super().__init__(envs)
-            self.steps = np.zeros((4, 2))
-            self.single_observation_space = spaces.Box(0, 9, (2,))
-
-        def process_batch(self, batch):
-            ids = batch.env_ids
-            self.steps[ids] = np.c_[self.steps[ids, 1] * ~batch.first, batch.obs[:, 2]]
-            return dataclasses.replace(batch, obs=self.steps[ids], infos=batch.infos | {"size": 2})
-
-    with LastTwo(inner := pool("Disabled", num_workers=0)) as envs:
-        envs.reset()
-        for _ in range(2):
-            envs.step([0] * 4)
-        inner.send([0], [3])  # this row is new to the wrapper
-        inner.recv()
-        obs, infos = envs.reset(options={"reset_mask": np.arange(4) == 0})
-        assert obs.tolist() == [[0, 0], [1, 2], [1, 2], [2, 3]]
-        assert (infos["episode_number"].tolist(), infos["size"]) == ([2, 0, 0, 0], 2)
-        assert envs.step([0] * 4)[0].tolist() == [[0, 1], [2, 3], [2, 3], [3, 4]]
-
-
 def test_a_second_base_cannot_take_the_place_of_a_normaliser():
     class Both(wrappers.NormalizeObservation, Scaled):
         pass

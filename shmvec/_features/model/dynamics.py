@@ -43,15 +43,14 @@ class Dynamics:
     def predict(
         self,
         model: Model | Sequence[Model],
-        rng: np.random.Generator,
+        draw: Callable[[int], Array],
         leaves: list[Array],
         actions: object,
     ) -> Prediction:
-        size = len(leaves[0])
         inputs = actions if self._one_hot is None else self._encode(cast(Array, actions))
         members = None
         if isinstance(model, list):
-            members = rng.integers(len(model), size=size)
+            members = draw(len(model))
             outputs = self._ask_ensemble(model, members, leaves, inputs)
         else:
             # Copies, as a model may well add its prediction to its input in place.

@@ -134,6 +134,7 @@ class Imagined(Relay):
             "reward function": world.reward_fn,
             "termination function": world.termination_fn,
             "generator": world.rng,
+            "episodes' generators": world.own_rngs,
             "starts": self._starts,
             "row numbers": self._counts,
             "horizons": self._horizons,
@@ -146,6 +147,7 @@ class Imagined(Relay):
     def load_state(self, state: Plain) -> None:
         world = self.world
         world.model, world.rng = state["model"], state["generator"]
+        world.own_rngs = state.get("episodes' generators", {})
         world.reward_fn = state["reward function"]
         world.termination_fn = state["termination function"]
         self._starts, self._counts = state["starts"], state["row numbers"]
@@ -158,8 +160,7 @@ class Imagined(Relay):
         if self._starts is not None:
             self._starts = None
             self._allocate(self.world.real.count)
-        self.beneath.send_reset(resets, self._idle(env_ids), terms)
-        self.world.seed([each.get("seed") for each in resets.each or ()])
+        self.beneath.send_reset(resets, ids := self._idle(env_ids), terms)
         while len(self.beneath.in_flight()):
             try:
                 rows = self.beneath.take(None, None)
@@ -168,9 +169,10 @@ class Imagined(Relay):
                     raise
                 self._errors.append(error)
             else:
-                rows = rows.take(self._tree, np.argsort(rows.env_ids))  # for the ensemble's draws
                 self._begin(rows.env_ids, self._tree.flatten(rows.obs, "observation"))
                 self._queue.parts.append(rows)
+        for row, kwargs in zip(ids.tolist(), resets.each or (), strict=True):
+            self.world.seed_episode(row, kwargs and kwargs.get("seed"))
 
     def _allocate(self, size: int) -> None:
         if size != len(self._everyone):
@@ -211,6 +213,8 @@ class Imagined(Relay):
         for state, leaf in zip(self._state, leaves, strict=True):
             state[rows] = leaf
         self._steps[rows], self._due[rows] = 0, False
+        for row in rows.tolist() if self.world.own_rngs else ():
+            self.world.seed_episode(row, None)
         self._counts[rows] += 1
 
     def _restart(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ class World:
     ) -> None:
         self.set_model(model)
         self.dynamics, self.real, self.rng = dynamics, real, np.random.default_rng()
+        self.own_rngs: dict[int, np.random.Generator] = {}  # by row
         self.reward_fn, self.termination_fn = reward_fn, termination_fn
         self._env_rewards = reward_fn is None and real.offer("reward")
         self._env_terminates = termination_fn is None and real.offer("done")
@@ -41,11 +43,25 @@ class World:
             # The extra word keeps this stream apart from that of the env with the same seed.
             self.rng = np.random.default_rng([*entropy, 1])
 
+    def seed_episode(self, row: int, seed: object) -> None:
+        """With a seed, a sample's draws depend on no other row."""
+        if isinstance(seed, int | np.integer):
+            self.own_rngs[row] = np.random.default_rng([int(seed), 1])
+        else:
+            self.own_rngs.pop(row, None)
+
+    def _members(self, rows: Array, count: int) -> Array:
+        members = self.rng.integers(count, size=len(rows))
+        for at, row in enumerate(rows.tolist()) if self.own_rngs else ():
+            if row in self.own_rngs:
+                members[at] = self.own_rngs[row].integers(count)
+        return members
+
     def step(self, rows: Array, before: list[Array], actions: object) -> Prediction:
         """It has rewards and terminations for all. A broken row keeps its last observation."""
         size, nest = len(rows), self.dynamics.tree.unflatten
         after, rewards, ends, broken, members = self.dynamics.predict(
-            self.model, self.rng, before, actions
+            self.model, functools.partial(self._members, rows), before, actions
         )
 
         def own(leaves: list[Array]) -> object:
