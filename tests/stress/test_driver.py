@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import functools
 import itertools
 
@@ -6,8 +8,8 @@ import pytest
 import shmvec
 from shmvec.wrappers import RecordTransitions
 from tests.stress.driver import MODES, SHAPES, Driver
-from tests.support import scripts
-from tests.support.envs import KILL, Faulty, counters
+from tests.support import leaks, scripts
+from tests.support.envs import GATE, KILL, NAP, Faulty, Gate, counters
 from tests.support.interrupts import interrupted
 
 QUICK = [("restarts", "SameStep"), ("threads", "NextStep")]
@@ -85,3 +87,34 @@ def test_an_interrupted_rollout_in_the_workers_leaks_nothing(workers):
         gc.collect()
         print(len(leaks.descriptors()) - before[0], len(leaks.segments()) - before[1])"""
     assert scripts.output_of(code) == "0 0"
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_an_interrupted_ready_leaks_nothing_and_leaves_its_loop_usable(tmp_path):
+    async def wait(envs):
+        """Return whether an interrupt came."""
+        try:
+            await envs.ready(1)
+        except KeyboardInterrupt:
+            return True
+
+    async def wait_briefly(envs):
+        task = asyncio.create_task(wait(envs))
+        await asyncio.sleep(0.002)
+        task.cancel()
+        came.extend(x is True for x in await asyncio.gather(task, return_exceptions=True))
+
+    gate = Gate(tmp_path)
+    envs = shmvec.AsyncVectorEnv(counters(1, Faulty, gate=gate.path), num_workers=1)
+    with envs, contextlib.closing(loop := asyncio.new_event_loop()):
+        envs.reset()
+        envs.send([GATE])
+        before, came = leaks.descriptors(), []
+        for after in range(150):
+            interrupted(lambda: loop.run_until_complete(wait_briefly(envs)), after, True)
+        assert sum(came) > 30 and not came[-1] and leaks.descriptors() == before
+        gate.open()
+        envs.reset()
+        envs.send([NAP])
+        loop.run_until_complete(envs.ready(1))
+        assert envs.recv().rewards.tolist() == [NAP]

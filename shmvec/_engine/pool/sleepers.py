@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from time import monotonic
 
+from shmvec._base.errors import acquire
+
 _SHORTEST_NAP_SECONDS = 0.001
 _LONGEST_NAP_SECONDS = 0.05
 
@@ -41,20 +43,23 @@ class Sleepers:
             loop.call_soon_threadsafe(wake)
 
         seconds = min(longest or _LONGEST_NAP_SECONDS, _LONGEST_NAP_SECONDS)
-        with contextlib.ExitStack() as stack:
-            if doorbell is None:
-                seconds = min(
-                    seconds, _SHORTEST_NAP_SECONDS + (monotonic() - self._quiet_since) / 16
-                )
-            else:
-                own = os.dup(doorbell)  # the pool may be closed meanwhile, and others may sleep too
-                stack.callback(os.close, own)
-                loop.add_reader(own, wake)
-                stack.callback(loop.remove_reader, own)
-            stack.callback(loop.call_later(seconds, wake).cancel)
-            self.waiting.append(rouse)
+        if doorbell is None:
+            seconds = min(seconds, _SHORTEST_NAP_SECONDS + (monotonic() - self._quiet_since) / 16)
+        owned: list[int] = []
+        timer = loop.call_later(seconds, wake)
+        try:
             try:
+                if doorbell is not None:
+                    # A copy, as the pool may be closed meanwhile, and others may sleep too.
+                    loop.add_reader(acquire(owned, os.dup, doorbell), wake)
+                self.waiting.append(rouse)
                 await woken
             finally:
-                with contextlib.suppress(ValueError):
-                    self.waiting.remove(rouse)
+                if owned:
+                    loop.remove_reader(owned[0])
+        finally:
+            if owned:
+                os.close(owned[0])
+            timer.cancel()
+            with contextlib.suppress(ValueError):
+                self.waiting.remove(rouse)
