@@ -21,7 +21,7 @@ IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-twin test-sanitized test-all test-release lint soak bench bench-bars
-.PHONY: quick-core quick-rest twin-core frameworks slow ding
+.PHONY: quick-core quick-rest twin-core frameworks slow slow-alone ding
 
 run: .venv/ready
 	$(BIN)/shmvec bench CartPole-v1 --num-envs 64
@@ -48,6 +48,9 @@ test-sanitized: .venv/ready
 # All that `make test` leaves out.
 test-all: .venv/ready .venv-all/ready .venv-ding/ready
 	$(IN_PAIRS) frameworks slow ding
+	$(MAKE) --no-print-directory slow-alone
+
+slow-alone:
 	$(BIN)/pytest -q -m 'alone and slow' --ignore=tests/adapters
 	$(STRICT) $(ALL)/pytest -q -m alone $(FRAMEWORK_TESTS)
 
