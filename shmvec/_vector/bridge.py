@@ -20,7 +20,16 @@ from shmvec._base.source import USUAL, IdList, Keywords, Relay, Resets, Source, 
 from shmvec._base.stage import Stage
 from shmvec._base.trees import Array, Tree
 from shmvec._engine import Call, Outcome, Pool
-from shmvec._vector.face import METHODS, Envs, Face, Inside, inside_of, is_replaced, layers
+from shmvec._vector.face import (
+    METHODS,
+    Envs,
+    Face,
+    Inside,
+    inside_of,
+    is_replaced,
+    layers,
+    owner_of,
+)
 from shmvec._vector.merger import Merger
 from shmvec._vector.staged import Staged
 
@@ -279,7 +288,7 @@ def _obstacle_in(envs: Envs) -> str | None:
 
 def _gymnasiums(envs: Envs, name: str) -> str:
     """Return the name of the class that defines a method, if that is one of Gymnasium's."""
-    owner = next(cls for cls in type(envs).__mro__ if name in vars(cls))
+    owner = owner_of(envs, name)
     is_theirs = owner.__module__.startswith("gymnasium.") and name not in vars(envs)
     return owner.__name__ if is_theirs else ""
 

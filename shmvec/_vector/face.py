@@ -59,10 +59,14 @@ def inside_of(envs: object) -> Inside | None:
     return envs.__shmvec__ if isinstance(envs, Face) else None
 
 
+def owner_of(envs: object, name: str) -> type:
+    """Return the class that defines a method."""
+    return next((cls for cls in type(envs).__mro__ if name in vars(cls)), Face)
+
+
 def is_replaced(envs: object, name: str) -> bool:
     """Return whether one of our methods has a user's in its place."""
-    owner = next((cls for cls in type(envs).__mro__ if name in vars(cls)), Face)
-    return name in vars(envs) or owner.__module__.partition(".")[0] != "shmvec"
+    return name in vars(envs) or owner_of(envs, name).__module__.partition(".")[0] != "shmvec"
 
 
 def replaced_halves(envs: object) -> set[str]:

@@ -18,7 +18,7 @@ from shmvec._snapshot.names import is_ours
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
 from shmvec._vector.bridge import kept_source, mode_of
-from shmvec._vector.face import HOOKS, Envs, Face, Inside, inside_of, is_replaced
+from shmvec._vector.face import HOOKS, Envs, Face, Inside, inside_of, is_replaced, owner_of
 from shmvec._vector.finals import FinalsWatch
 from shmvec._vector.hooks import Hooks, rows_of
 from shmvec._vector.staged import Staged
@@ -126,7 +126,7 @@ class BatchWrapper(Wrapper):
 def use_stage(wrapper: BatchWrapper, stage: Stage) -> None:
     """For the constructor of one of our own wrappers."""
     bases = type(wrapper).__mro__
-    owner = next(cls for cls in bases if "process_batch" in vars(cls))
+    owner = owner_of(wrapper, "process_batch")
     ours = next(filter(is_ours, bases))
     if not is_ours(owner) and bases.index(owner) > bases.index(ours):
         raise TypeError(

@@ -23,7 +23,17 @@ from shmvec._vector.face import Envs, Inside
 from shmvec._vector.wrapper import Wrapper
 
 LABELS: Final = ("sample_index", "sample_repeat", "active")
-_COLUMNS = ("rewards", "terminated", "truncated", "first", "infos", "finals", "own_rewards")
+_COLUMNS = (
+    "rewards",
+    "terminated",
+    "truncated",
+    "first",
+    "infos",
+    "finals",
+    "own_rewards",
+    "restarted",
+    "spans_reset",
+)
 
 
 class FiniteEpisodes(Wrapper):
@@ -180,7 +190,7 @@ class _Labelled(Schedule):
         self._newer, self._newer_count = [], 0
         rows.env_ids, rows.obs = everyone, leaves.take_obs(tree, self._shown, everyone)
         rows.idle = ~leaves.spread(np.ones(len(ids), np.bool_), ids, size)
-        for name in (*_COLUMNS, "restarted", "spans_reset"):
+        for name in _COLUMNS:
             if (values := getattr(rows, name)) is not None:
                 setattr(rows, name, leaves.spread(values, ids, size))
         index, repeat = (rows.infos.pop(key, np.zeros(size, np.int64)) for key in LABELS[:2])

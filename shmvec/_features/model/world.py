@@ -40,13 +40,12 @@ class World:
     def seed(self, seed: object) -> None:
         entropy = [int(each) for each in np.array(seed, object).ravel() if each is not None]
         if entropy:
-            # The extra word keeps this stream apart from that of the env with the same seed.
-            self.rng = np.random.default_rng([*entropy, 1])
+            self.rng = _stream(*entropy)
 
     def seed_episode(self, row: int, seed: object) -> None:
         """With a seed, a sample's draws depend on no other row."""
         if isinstance(seed, int | np.integer):
-            self.own_rngs[row] = np.random.default_rng([int(seed), 1])
+            self.own_rngs[row] = _stream(int(seed))
         else:
             self.own_rngs.pop(row, None)
 
@@ -88,3 +87,8 @@ class World:
             for old, new in zip(before, after, strict=True):
                 new[broken] = old[broken]
         return Prediction(after, rewards, terminated, broken, members)
+
+
+def _stream(*entropy: int) -> np.random.Generator:
+    """The extra word keeps it apart from the stream of the env with the same seed."""
+    return np.random.default_rng([*entropy, 1])
