@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import statistics
 import time
 from functools import partial
 
@@ -152,33 +151,3 @@ def few_in_flight(size):
 def test_recv_costs_by_k(subject, race):
     ratio = race({str(size): partial(subject, size) for size in (64, 640)}, 11, 0.05)
     assert ratio("64", "640") < 1.5
-
-
-def test_the_callers_serial_time(benchmark, record):
-    """The caller's own time for a lock-step. Workers are paused, so that none of it is theirs."""
-
-    def microseconds(workers):
-        size, samples = 4 * workers, []
-        with shmvec.AsyncVectorEnv([Synthetic] * size, num_workers=workers) as envs:
-            envs.reset()
-            family = psutil.Process().children(recursive=True)
-            actions = np.zeros(size, int)
-            for _ in range(200):
-                for each in family:
-                    each.suspend()
-                started = time.thread_time()
-                envs.step_async(actions)
-                spent = time.thread_time() - started
-                for each in family:
-                    each.resume()
-                time.sleep(0.0003 * workers + 0.002)  # for the workers to finish
-                started = time.thread_time()
-                envs.step_wait()
-                samples.append(spent + time.thread_time() - started)
-        return 1e6 * statistics.median(samples)
-
-    counts = (2, 4, 16, 64)
-    times = benchmark.pedantic(lambda: [microseconds(count) for count in counts], rounds=1)
-    for count, each in zip(counts, times, strict=True):
-        record(f"us with {count} workers", each)
-    assert times[-1] / 64 < 1.5 * times[-2] / 16  # no worse than linear

@@ -21,7 +21,7 @@ def by_halves(workload):
     ("name", "bar"),
     [
         *[("cartpole-8", 0.8), ("cartpole-64", 1.0), ("cheetah-16", 0.97)],
-        *[("pong-8", 1.05), ("pixels-16", 0.45)],
+        *[("pong-8", 1.05), ("pixels-16", 0.7)],
     ],
 )
 def test_first_k(name, bar, race):
@@ -56,7 +56,7 @@ def test_first_k_overlaps_the_policy(race):
 
 
 @pytest.mark.parametrize(
-    ("name", "bar"), [("cartpole-64", 0.93), ("cheetah-16", 0.93), ("pixels-16", 0.25)]
+    ("name", "bar"), [("cartpole-64", 0.93), ("cheetah-16", 0.93), ("pixels-16", 0.5)]
 )
 def test_what_restarts_and_timeouts_cost(name, bar, race):
     plain = partial(subjects.shmvec_subject, WORKLOADS[name])

@@ -102,6 +102,11 @@ def plan(**changes):
         schemas=zeros(2 * N),
         formats=formats(zeros(2 * N, dtype=float)),
         observations=((zeros(N, 3, dtype=float),),),
+        frames=(zeros(N, 3, dtype=float),),
+        claims=zeros(N),
+        free_rows=-1,
+        kept=(zeros(2 * N, 3, dtype=float),),
+        arrivals=zeros(N),
         outline=None,
         finals=zeros(N, 3, dtype=float),
         checked=True,
@@ -154,7 +159,7 @@ def test_the_good_arguments_are_taken(port):
 @pytest.mark.parametrize("way", UNFIT_FOR_TYPED)
 def test_a_constructor_refuses_an_unfit_array(way, port):
     spoil = UNFIT_FOR_TYPED[way]
-    for name in ("mark", "meters", "rewards", "reward_types", "schemas"):
+    for name in ("mark", "meters", "rewards", "reward_types", "schemas", "claims", "arrivals"):
         if (name, way) not in [("mark", "strided"), ("mark", "reversed")]:  # it has one item
             refuses(core.Stepper, plan(**{name: spoil(getattr(plan(), name))}))
     for name in ("terminated", "truncated", "first", "has_final"):
@@ -176,6 +181,8 @@ def test_unfit_rows_are_refused(way):
     rows, everyone = UNFIT[way](zeros(N, 3, dtype=float)), np.arange(N)
     refuses(core.Stepper, plan(observations=(None, (rows,))))
     refuses(core.Stepper, plan(finals=rows))
+    refuses(core.Stepper, plan(frames=(rows,)))
+    refuses(core.Stepper, plan(kept=(rows,)))
     refuses(core.scatter, rows, np.ones((N, 3)), everyone)
     refuses(core.put_info, [InfoFormat(1, (("x", np.ndarray, rows),))], N - 1, {"x": np.ones(3)})
     if way != "read-only":
@@ -187,6 +194,7 @@ def test_unfit_rows_are_refused(way):
 def test_bad_ids_are_refused(ids):
     refuses(core.gather, (zeros(N),), ids)
     refuses(core.scatter, zeros(N), zeros(1), ids)
+    refuses(core.line_up, zeros(N), ids)
     refuses(table().enter, words.ID_STEP, ids)
     refuses(table().fail, ids)
     refuses(table().remove, ids)
@@ -217,6 +225,10 @@ def test_a_number_out_of_range_is_refused(number, port):
         lambda: core.put_info([(1, (("x", float),))], 0, {"x": 1.0}),
         lambda: core.Stepper(plan(streams=table())),
         lambda: core.Stepper(plan(first_id=-1)),
+        lambda: core.Stepper(plan(kept=(zeros(N, 3, dtype=float),))),
+        lambda: core.Stepper(plan(claims=zeros(N) + N)).step(
+            words.QUEUE << words.SLOT_SHIFT | N - 1
+        ),
         lambda: core.Stepper(plan(meters=zeros(N, 2, dtype=float))),
         lambda: core.Stepper(plan(observations=([zeros(N, 3)],))),
         lambda: core.Stepper(plan(observations=((),))).step(N - 1),

@@ -28,6 +28,7 @@ class Core(NamedTuple):
     compiled: bool
     gather: Callable[[tuple[Array, ...], Ids], list[Array]]
     scatter: Callable[[Array, object, Ids], bool]
+    line_up: Callable[[Array, Array], int]
     put_info: Callable[[list[InfoFormat], int, object], int]
     Table: type[table.Table]
     Streams: type[streams.Streams]
@@ -59,4 +60,4 @@ def load(compiled: bool) -> Core:
             )
         return Core(True, *(getattr(module, name) for name in Core._fields[1:]))
     types = table.Table, streams.Streams, stepper.Stepper, handover.Port, handover.Hub
-    return Core(False, arrays.gather, arrays.scatter, arrays.put_info, *types)
+    return Core(False, arrays.gather, arrays.scatter, arrays.line_up, arrays.put_info, *types)

@@ -130,6 +130,27 @@ static PyObject *core_scatter(PyObject *module, PyObject *const *args, Py_ssize_
     return Py_NewRef(Py_True);
 }
 
+static PyObject *core_line_up(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return refuse("arguments"), NULL;
+    Ids ids;
+    int64_t *claims = vector(args[0], NPY_INT64, 0, "claims"), first = INT64_MAX, last = 0;
+    int64_t *envs = claims ? vector(args[1], NPY_INT64, 0, "ids") : NULL;
+    if (!envs || read_ids(args[1], length(args[0]), &ids) < 0) return NULL;
+    for (npy_intp at = 0; at < ids.count; at++)
+        first = Py_MIN(first, claims[envs[at]]), last = Py_MAX(last, claims[envs[at]]);
+    if (!ids.count || first <= 0 || last - first >= ids.count) return PyLong_FromLong(0);
+    /* Each swap puts one id in its place, so this ends even if two claims are the same. */
+    for (npy_intp at = 0, swaps = 0; at < ids.count && swaps < ids.count;) {
+        int64_t env = envs[at];
+        uint64_t place = (uint64_t)claims[env] - first;
+        if (place <= (uint64_t)at || place >= (uint64_t)ids.count)
+            at++;
+        else
+            envs[at] = envs[place], envs[place] = env, swaps++;
+    }
+    return PyLong_FromLongLong(first);
+}
+
 /* This and the other `put` functions return 1 if written, 0 if unusual, and -1 on an error. */
 int put(Array *rows, npy_intp row, PyObject *value) {
     if (is_like_row(rows, value, 0)) {
@@ -212,5 +233,6 @@ static PyObject *core_put_info(PyObject *module, PyObject *args) {
 
 PyMethodDef array_functions[] = {METHOD(core, gather, METH_FASTCALL),
                                  METHOD(core, scatter, METH_FASTCALL),
+                                 METHOD(core, line_up, METH_FASTCALL),
                                  METHOD(core, put_info, METH_VARARGS),
                                  {0}};

@@ -36,6 +36,15 @@ def scatter(target: Array, batch: object, env_ids: Ids) -> bool:
     return True
 
 
+def line_up(claims: Array, env_ids: Array) -> int:
+    """If these envs' claims leave no gap, sort the ids by them and return the first. Or else 0."""
+    own = claims[env_ids]
+    if not len(own) or own.min() <= 0 or own.max() - own.min() >= len(own):
+        return 0
+    env_ids[own - own.min()] = env_ids.copy()
+    return int(own.min())
+
+
 def _put(target: Array, row: int, value: object) -> bool:
     """Write one row if the value is exactly of its kind."""
     if type(value) is np.ndarray:

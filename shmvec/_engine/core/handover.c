@@ -2,12 +2,14 @@
  * acquire before they are read. Sleeping and waking each store one word and then load the other,
  * with a sequentially consistent fence between, so at least one side sees the other's store.
  *
- * AWAITED is here a countdown of replies, and whoever takes it to zero rings. No worker holds
- * anything between two instructions, and the caller sets it anew for each wait. */
+ * AWAITED is here a countdown of replies, and whoever takes it to zero rings, unless it then
+ * finds the caller spinning. The caller takes that word back before it sets AWAITED for a sleep.
+ * No worker holds anything between two instructions, and the caller sets it anew for each wait. */
 
 #include "core.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -16,6 +18,7 @@ typedef struct {
     Word *words;
     int64_t cells, sent, read;
     sem_t *semaphore;
+    int is_named;
 } Line;
 
 #define FENCE() atomic_thread_fence(memory_order_seq_cst)
@@ -23,6 +26,17 @@ typedef struct {
 #define CELL(line, number) ((uint64_t)(number) % (line)->cells)
 #define REQUEST(line, number) (line)->words[CELLS + CELL(line, number)]
 #define REPLY(line, number) ((line)->words + CELLS + (line)->cells + CELL(line, number) * 2)
+
+#define IN_LINE(line) ((sem_t *)(void *)((line)->words + SEMAPHORE))
+_Static_assert(sizeof(sem_t) <= (REPLIED - SEMAPHORE) * sizeof(Word), "a semaphore must fit");
+
+static int own_core(void) {
+#ifdef __linux__
+    return Py_MAX(sched_getcpu(), 0) + 1;
+#else
+    return 1;
+#endif
+}
 
 static int open_line(Line *line, PyObject *lines, Py_ssize_t worker) {
     PyObject *words = PyTuple_GetItem(lines, worker);
@@ -32,15 +46,15 @@ static int open_line(Line *line, PyObject *lines, Py_ssize_t worker) {
 }
 
 static void close_semaphore(Line *line) {
-    if (line->semaphore) sem_close(line->semaphore);
+    if (line->semaphore && line->is_named) sem_close(line->semaphore);
     line->semaphore = NULL;
 }
 
 static int open_semaphore(Line *line, const char *name) {
-    sem_t *semaphore = sem_open(name, 0);
+    sem_t *semaphore = *name ? sem_open(name, 0) : IN_LINE(line);
     if (semaphore == SEM_FAILED) return PyErr_SetFromErrno(PyExc_OSError), -1;
     close_semaphore(line);
-    line->semaphore = semaphore;
+    line->semaphore = semaphore, line->is_named = *name != 0;
     line->sent = LOAD(line->words[SENT], acquire);
     line->read = LOAD(line->words[REPLIED], acquire);
     return 0;
@@ -51,6 +65,8 @@ static int open_semaphore(Line *line, const char *name) {
 typedef struct {
     Keeper keeper;
     Line line; /* its `sent` counts the requests taken */
+    Line relays_to[FAN];
+    int relays;
     Word *tally;
     int bell;
     PyObject *write_message, *tick;
@@ -69,6 +85,11 @@ static PyObject *Port_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         !(self->tally = vector(tally, NPY_INT64, TALLY_WORDS, "tallies")) ||
         open_line(&self->line, lines, worker) < 0 || open_semaphore(&self->line, name) < 0)
         return abandon(self);
+    if (!*name && sem_init(self->line.semaphore, 1, 0) < 0)
+        return PyErr_SetFromErrno(PyExc_OSError), abandon(self);
+    npy_intp stop = *name ? 0 : Py_MIN(FAN * (worker + 2), Py_SIZE(lines));
+    for (npy_intp at = FAN * (worker + 1); at < stop; at++)
+        if (open_line(&self->relays_to[self->relays++], lines, at) < 0) return abandon(self);
     STORE(self->line.words[FINISHED], self->line.sent, relaxed);
     return (PyObject *)self;
 }
@@ -98,8 +119,11 @@ static int send_reply(Port *self, PyObject *reply, int64_t word, int finishes) {
     STORE(cell[1], self->replied_at, relaxed);
     STORE(words[REPLIED], number + 1, release);
     FENCE();
-    if (urgent || (LOAD(self->tally[AWAITED], relaxed) > 0 &&
-                   atomic_fetch_sub(&self->tally[AWAITED], 1) == 1)) {
+    Word *awaited = self->tally + AWAITED;
+    int64_t left = LOAD(*awaited, relaxed) > 0 ? atomic_fetch_sub(awaited, 1) - 1 : -1;
+    int64_t spins_on = LOAD(self->tally[SPINS_ON], relaxed);
+    if (spins_on && left <= 0 && spins_on == own_core()) sched_yield();
+    if (urgent || (!left && !spins_on)) {
         uint64_t one = 1;
         if (write(self->bell, &one, sizeof one) < 0) return 0; /* a full pipe is ringing already */
     }
@@ -138,11 +162,18 @@ static int await_request(Port *self) {
     return -1;
 }
 
+static void relay(Port *self) {
+    FENCE();
+    for (Line *line = self->relays_to; line < self->relays_to + self->relays; line++)
+        if (LOAD(line->words[ASLEEP], relaxed)) sem_post(IN_LINE(line));
+}
+
 static PyObject *Port_next_request(Port *self, PyObject *given) {
     Stepper *stepper = Py_TYPE(given) == StepperType ? (Stepper *)given : NULL;
     int found;
     while ((found = await_request(self)) > 0) {
         int64_t number = self->line.sent++, word = LOAD(REQUEST(&self->line, number), relaxed);
+        if (self->relays && (word & WHOLE_GROUP) == WHOLE_GROUP) relay(self);
         if (word == MESSAGE || !stepper || !take_quota(stepper))
             return Py_BuildValue("LL", (long long)number, (long long)word);
         PyObject *reply;
@@ -177,7 +208,7 @@ typedef struct {
     Word *tally;
     Ids worker_of;
     Py_ssize_t workers, wanted;
-    int bell;
+    int bell, left_some;
     PyObject *on_idle;
     Spinner spinner;
 } Hub;
@@ -254,9 +285,14 @@ static PyObject *Hub_post_steps(Hub *self, PyObject *const *args, Py_ssize_t cou
     if (read_command(args, count, self->worker_of.count, &command, &ids) < 0) return NULL;
     for (npy_intp at = 0; ids.items && at < ids.count; at++)
         stage(&self->lines[self->worker_of.items[ids.items[at]]], command | ids.items[at]);
-    for (npy_intp at = 0; at < self->workers; at++) {
-        if (!ids.items) stage(&self->lines[at], command | WHOLE_GROUP);
-        flush(&self->lines[at]);
+    self->left_some |= !ids.items && self->workers > FAN;
+    for (npy_intp at = self->workers; at--;) {
+        Line *line = &self->lines[at];
+        if (!ids.items) stage(line, command | WHOLE_GROUP);
+        if (ids.items || at < FAN || line->is_named)
+            flush(line);
+        else if (line->semaphore)
+            STORE(line->words[SENT], line->sent, release);
     }
     return Py_NewRef(Py_None);
 }
@@ -291,6 +327,14 @@ static int arm(Hub *self) {
 }
 
 static PyObject *Hub_arm(Hub *self, PyObject *wanted) {
+    FENCE();
+    for (npy_intp at = FAN; self->left_some && at < self->workers; at++) {
+        Line *line = &self->lines[at];
+        if (line->semaphore && LOAD(line->words[ASLEEP], relaxed) &&
+            LOAD(line->words[FINISHED], relaxed) != line->sent)
+            sem_post(line->semaphore);
+    }
+    self->left_some = 0;
     self->wanted = PyLong_AsSsize_t(wanted);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(arm(self));
 }
@@ -302,7 +346,14 @@ static PyObject *Hub_wait(Hub *self, PyObject *const *args, Py_ssize_t count) {
     if (has_replies(self)) return Py_NewRef(Py_True);
     int outcome = MISSED, spins = args[1] == Py_True;
     PyThreadState *thread = PyEval_SaveThread();
-    if (spins) outcome = spin(&self->spinner, has_replies, last_reply_time, self);
+    if (spins) {
+        STORE(self->tally[SPINS_ON], own_core(), relaxed);
+        STORE(self->tally[AWAITED], self->wanted - unread(self), release);
+        outcome = spin(&self->spinner, has_replies, last_reply_time, self);
+        STORE(self->tally[AWAITED], 0, relaxed);
+        STORE(self->tally[SPINS_ON], 0, relaxed);
+        FENCE();
+    }
     if (outcome == MISSED) {
         struct pollfd bell = {self->bell, POLLIN, 0};
         char rings[4096];
@@ -336,7 +387,10 @@ static PyObject *Hub_take(Hub *self, PyObject *given) {
             *end++ = (Arrival){LOAD(cell[1], relaxed), line->read, LOAD(cell[0], relaxed), worker};
         }
     }
-    qsort(next, end - next, sizeof *next, by_time);
+    int is_lock_step = 1; /* whose tickets need no order */
+    for (Arrival *each = next; each < end; each++)
+        is_lock_step &= (each->word & WHOLE_GROUP) == WHOLE_GROUP;
+    if (!is_lock_step) qsort(next, end - next, sizeof *next, by_time);
     for (; next < end && next->word != MESSAGE; next++)
         accept_ticket(table, next->worker, next->word);
     PyObject *rest = PyList_New(end - next);

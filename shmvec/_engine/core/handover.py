@@ -7,6 +7,13 @@ sender never waits, no message is ever half sent, and a worker that dies holds n
 Wake-up rule: a sleeper says so, fences, and reads the counts once more. A sender raises its count,
 fences, and looks for a sleeper. So one of the two sees the other. A worker sleeps on a semaphore,
 and the caller on a doorbell, which stays readable until it has woken. Waking too often is harmless.
+A caller that spins needs no bell but its core, which a worker yields once enough have replied.
+
+Relay rule: for a lock-step the caller wakes `FAN` workers, and each wakes as many before it steps.
+The counts are raised from the last line to the first, so a worker that sees its own knows that
+those after it are raised. As a worker may be dead or busy, the caller wakes whoever is left before
+it sleeps for long. Only semaphores without a name, which lie in the lines, are within a worker's
+reach; macOS has none.
 """
 
 from __future__ import annotations
@@ -14,6 +21,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import secrets
 import select
@@ -30,10 +38,13 @@ from shmvec._engine.core.words import (
     AWAITED,
     CELLS,
     CLOSING,
+    FAN,
     FINISHED,
     MESSAGE,
     REPLIED,
+    SEMAPHORE,
     SENT,
+    SPINS_ON,
     TICK_NS,
     WHOLE_GROUP,
 )
@@ -47,24 +58,36 @@ def line_words(cells: int) -> int:
 
 class _Line:
     def __init__(self, words: Array) -> None:
-        self.words = words.data
+        self.words, self.address = words.data, words[SEMAPHORE:].ctypes.data
         self.cells = cells = (len(words) - CELLS) // 3
         self.requests = self.words[CELLS : CELLS + cells]
         self.replies = self.words[CELLS + cells :: 2]
         self.times = self.words[CELLS + cells + 1 :: 2]
         self.semaphore: _Semaphore | None = None
         self.read = 0  # how many replies
+        self.is_relayed_to = False
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.sem_open.restype = ctypes.c_ssize_t
+    return libc
 
 
 class _Semaphore:
     """Through libc, as posix_ipc's wait replaces a signal handler's exception with its own."""
 
-    def __init__(self, name: str) -> None:
-        self._libc = ctypes.CDLL(None, use_errno=True)
-        self._libc.sem_open.restype = ctypes.c_ssize_t
-        address = self._libc.sem_open(name.encode(), 0)
-        self._address = None if address in (0, -1) else ctypes.c_void_p(address)
-        if self._address is None:
+    def __init__(self, name: str, line: _Line) -> None:
+        """Without a name it is the one in the line."""
+        self._libc = _libc()
+        address = self._libc.sem_open(name.encode(), 0) if name else line.address
+        if address in (0, -1):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._address, self._is_named = ctypes.c_void_p(address), bool(name)
+
+    def start(self) -> None:
+        if not self._is_named and self._libc.sem_init(self._address, 1, 0):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def post(self) -> None:
@@ -75,7 +98,7 @@ class _Semaphore:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def __del__(self) -> None:
-        if getattr(self, "_address", None):
+        if getattr(self, "_is_named", False):
             self._libc.sem_close(self._address)
 
 
@@ -117,7 +140,10 @@ class Port:
     ) -> None:
         self._tally, self._line = tally.data, _Line(lines[worker])
         self._all_words = [line.data for line in lines]
-        self._semaphore = _Semaphore(semaphore)
+        self._semaphore = _Semaphore(semaphore, self._line)
+        self._semaphore.start()
+        after = [] if semaphore else map(_Line, lines[FAN * (worker + 1) : FAN * (worker + 2)])
+        self._relays_to = [(line, _Semaphore("", line)) for line in after]
         self._fence = _Fence().cross
         self._spinner = Spinner()
         self._bell, self._write_message, self._tick = bell, write_message, tick
@@ -134,6 +160,9 @@ class Port:
             self._fence()
             number, self._taken = self._taken, self._taken + 1
             word = line.requests[number % line.cells]
+            for other, semaphore in self._relays_to if word & WHOLE_GROUP == WHOLE_GROUP else ():
+                if other.words[ASLEEP]:
+                    semaphore.post()
             if word == MESSAGE or stepper is None or stepper.quota <= 0:
                 return number, word
             stepper.quota -= 1
@@ -161,8 +190,12 @@ class Port:
         self._fence()
         words[REPLIED] = number + 1
         self._fence()
-        awaited = self._tally[AWAITED]  # here, the sum of all counts that the caller sleeps until
-        if urgent or (awaited and sum([each[REPLIED] for each in self._all_words]) >= awaited):
+        awaited = self._tally[AWAITED]  # here, the sum of all counts that the caller waits for
+        is_enough = awaited and sum([each[REPLIED] for each in self._all_words]) >= awaited
+        self._fence()
+        if is_enough and self._tally[SPINS_ON] and not urgent:
+            os.sched_yield()  # whatever its core, which Python cannot tell
+        elif is_enough or urgent:
             self._tally[AWAITED] = 0  # spares the others a ring
             with contextlib.suppress(BlockingIOError):  # a full pipe is ringing already
                 os.write(self._bell, _RING)
@@ -198,6 +231,7 @@ class Hub:
         self._bell, self._poll = bell, select.poll()
         self._poll.register(bell, select.POLLIN)
         self._fence = _Fence().cross
+        self._left_some = False  # whether it has left some waking to the workers
         own = self._lines
         self._spinner = Spinner(lambda: _last_reply_time(own), on_idle)
 
@@ -205,7 +239,8 @@ class Hub:
         """Begin with a new worker, past what its predecessor sent. None disconnects."""
         line = self._lines[worker]
         line.read = line.words[REPLIED]
-        line.semaphore = None if semaphore is None else _Semaphore(semaphore)
+        line.semaphore = None if semaphore is None else _Semaphore(semaphore, line)
+        line.is_relayed_to = semaphore == "" and worker >= FAN
 
     def nudge(self) -> None:
         """Wake every worker without a request."""
@@ -219,8 +254,9 @@ class Hub:
     def post_steps(self, command: int, env_ids: Ids) -> None:
         """Ask for a step of these envs, each answered alone, or else of each whole group."""
         if env_ids is None:
-            for line in self._lines:
-                self._post(line, [command | WHOLE_GROUP])
+            self._left_some = len(self._lines) > FAN
+            for line in reversed(self._lines):
+                self._post(line, [command | WHOLE_GROUP], not line.is_relayed_to)
             return
         shares: dict[int, list[int]] = {}
         for env_id in env_ids.tolist():
@@ -229,7 +265,17 @@ class Hub:
             self._post(self._lines[worker], words)
 
     def arm(self, wanted: int) -> bool:
-        """Have the bell rung once `wanted` replies are unread. Return False if they are already."""
+        """Have the bell rung once `wanted` replies are unread. Return False if they are already.
+
+        The caller may then sleep for long, so this makes good what the workers have not relayed.
+        """
+        for line in self._lines[FAN:] if self._left_some else ():
+            if line.semaphore and line.words[ASLEEP] and line.words[SENT] != line.words[FINISHED]:
+                line.semaphore.post()
+        self._left_some, self._tally[SPINS_ON] = False, 0  # an interrupt may have cut a spin short
+        return self._arm(wanted)
+
+    def _arm(self, wanted: int) -> bool:
         counts = [x.read if x.semaphore else x.words[REPLIED] for x in self._lines]
         self._tally[AWAITED] = wanted and sum(counts) + wanted
         self._fence()
@@ -239,9 +285,10 @@ class Hub:
         """Wait for `wanted` unread replies or the bell, and return whether either came."""
         if self._unread() >= wanted:
             return True
-        if spins and self._spinner.wait(lambda: self._unread() >= wanted):
+        if spins and self._spin(wanted):
             return True
-        came = not self.arm(wanted)
+        self._tally[SPINS_ON] = 0
+        came = not self._arm(wanted)
         if not came and self._poll.poll(milliseconds):
             came = bool(os.read(self._bell, 4096))
         self._tally[AWAITED] = 0
@@ -267,14 +314,20 @@ class Hub:
             table.accept(worker, word)
         return []
 
-    def _post(self, line: _Line, words: list[int]) -> None:
+    def _spin(self, wanted: int) -> bool:
+        self._tally[SPINS_ON] = 1
+        came = not self._arm(wanted) or self._spinner.wait(lambda: self._unread() >= wanted)
+        self._tally[AWAITED] = self._tally[SPINS_ON] = 0
+        return came
+
+    def _post(self, line: _Line, words: list[int], wakes: bool = True) -> None:
         if line.semaphore is not None:
             for number, word in enumerate(words, line.words[SENT]):
                 line.requests[number % line.cells] = word
             self._fence()
             line.words[SENT] += len(words)
             self._fence()
-            if line.words[ASLEEP]:
+            if wakes and line.words[ASLEEP]:
                 line.semaphore.post()
 
     def _unread(self) -> int:

@@ -2,19 +2,21 @@
 
 #include "core.h"
 
+#include <unistd.h>
+
 struct Stepper {
     Keeper keeper;
     PyObject *members, *observations, *outline, *finals, *actions, *action_outline, *reward_kinds;
-    PyObject *formats, *streams, *writer;
+    PyObject *frames, *kept, *formats, *streams, *writer;
     PyObject *action_leaves[ENCODING_MASK + 1]; /* those of `actions` that have been checked */
     Word *mark;
     Array *meters;
     double *rewards;
     uint8_t *reward_types;
     npy_bool *terminated, *truncated, *first, *has_final;
-    int64_t *schemas;
+    int64_t *schemas, *claims, *arrivals;
     Py_ssize_t first_id, first_row, stop_row, ring_rows, quota;
-    int checked, next_step, same_step, unusual;
+    int free_rows, checked, next_step, same_step, unusual;
 };
 
 typedef struct {
@@ -44,10 +46,10 @@ static void *vector_field(Stepper *self, PyObject *plan, const char *name, int t
     return value ? vector(value, type, least, name) : NULL;
 }
 
-static int check_leaves(Stepper *self, PyObject *leaves, int use, const char *what) {
+static int check_leaves(PyObject *leaves, npy_intp least, int use, const char *what) {
     if (!PyTuple_CheckExact(leaves)) return refuse(what);
     for (Py_ssize_t at = 0; at < Py_SIZE(leaves); at++)
-        if (check_rows(PyTuple_GetItem(leaves, at), self->stop_row, use, what) < 0) return -1;
+        if (check_rows(PyTuple_GetItem(leaves, at), least, use, what) < 0) return -1;
     return 0;
 }
 
@@ -59,6 +61,10 @@ static int read_plan(Stepper *self, PyObject *plan) {
     self->next_step = field(self, plan, "next_step", &PyBool_Type) == Py_True;
     self->same_step = field(self, plan, "same_step", &PyBool_Type) == Py_True;
     self->observations = field(self, plan, "observations", &PyTuple_Type);
+    self->frames = field(self, plan, "frames", NULL);
+    self->kept = field(self, plan, "kept", NULL);
+    PyObject *free_rows = field(self, plan, "free_rows", &PyLong_Type);
+    self->free_rows = free_rows ? (int)PyLong_AsLong(free_rows) : -1;
     self->outline = field(self, plan, "outline", NULL);
     self->finals = field(self, plan, "finals", NULL);
     self->actions = field(self, plan, "actions", NULL);
@@ -80,11 +86,18 @@ static int read_plan(Stepper *self, PyObject *plan) {
         return -1;
     for (Py_ssize_t slot = 0; slot < Py_SIZE(self->observations); slot++) {
         PyObject *leaves = PyTuple_GetItem(self->observations, slot);
-        if (leaves != Py_None && check_leaves(self, leaves, TO_WRITE, "observations") < 0)
+        if (leaves != Py_None && check_leaves(leaves, rows, TO_WRITE, "observations") < 0)
             return -1;
     }
-    self->meters = (Array *)meters;
+    npy_intp slots = Py_SIZE(self->observations);
     self->ring_rows = length(rewards);
+    if ((self->frames != Py_None &&
+         check_leaves(self->frames, slots * self->ring_rows, TO_WRITE, "frames") < 0) ||
+        (self->kept != Py_None && check_leaves(self->kept, 2 * rows, TO_WRITE, "kept") < 0))
+        return -1;
+    self->meters = (Array *)meters;
+    self->claims = vector_field(self, plan, "claims", NPY_INT64, rows);
+    self->arrivals = vector_field(self, plan, "arrivals", NPY_INT64, rows);
     self->mark = vector_field(self, plan, "mark", NPY_INT64, 1);
     self->reward_types = vector_field(self, plan, "reward_types", NPY_UINT8, rows);
     self->terminated = vector_field(self, plan, "terminated", NPY_BOOL, rows);
@@ -110,7 +123,8 @@ static PyObject *action_leaves(Stepper *self, int encoding) {
     PyObject *key = PyLong_FromLong(encoding);
     PyObject *leaves = key ? PyObject_GetItem(self->actions, key) : NULL;
     Py_DecRef(key);
-    if (!leaves || check_leaves(self, leaves, TO_READ, "actions") < 0) return abandon(leaves);
+    if (!leaves || check_leaves(leaves, self->stop_row, TO_READ, "actions") < 0)
+        return abandon(leaves);
     return self->action_leaves[encoding] = keep(&self->keeper, leaves);
 }
 
@@ -177,14 +191,29 @@ static int put_info_row(Stepper *self, npy_intp row, PyObject *info) {
     return 1;
 }
 
+/* Return the env's row of the frames, or -1. */
+static npy_intp claim(Stepper *self, npy_intp row) {
+    int64_t *own = self->claims + row;
+    if (!*own && read(self->free_rows, own, sizeof *own) <= 0) return row;
+    npy_intp place = (uint64_t)*own % LAP;
+    return place < Py_SIZE(self->observations) * self->ring_rows ? place : refuse("claims");
+}
+
 /* Write what the env shows: its observation and its info. */
 static int put_view(Stepper *self, Turn turn, PyObject *obs, PyObject *info) {
-    PyObject *leaves = PyTuple_GetItem(self->observations, turn.slot);
+    int queues = turn.slot == QUEUE;
+    PyObject *leaves = queues ? self->frames : PyTuple_GetItem(self->observations, turn.slot);
     if (leaves == Py_None || !(self->checked || PyArray_CheckExact(obs))) return 0;
-    int next = 0, done = put_info_row(self, turn.row, info);
-    if (done > 0) done = put_tree(self->outline, obs, leaves, &next, turn.row);
+    int done = put_info_row(self, turn.row, info);
     if (done <= 0) return done;
-    PyObject *slot = PyLong_FromLong(turn.slot);
+    npy_intp row = queues ? claim(self, turn.row) : turn.row;
+    done = row < 0 ? -1 : put_tree(self->outline, obs, leaves, &(int){0}, row);
+    if (done > 0 && self->kept != Py_None) {
+        row = 2 * turn.row + !(self->arrivals[turn.row] & 1);
+        done = put_tree(self->outline, obs, self->kept, &(int){0}, row);
+    }
+    if (done <= 0) return done;
+    PyObject *slot = queues ? Py_NewRef(Py_None) : PyLong_FromLong(turn.slot);
     int failed = !slot || PyObject_SetAttr(turn.member, names.obs, obs) < 0 ||
                  PyObject_SetAttr(turn.member, names.slot, slot) < 0;
     Py_DecRef(slot);
@@ -302,8 +331,8 @@ static int report_failure(Stepper *self, Turn turn) {
 
 static int find_turn(Stepper *self, int64_t word, npy_intp index, Turn *turn) {
     int slot = word >> SLOT_SHIFT & SLOT_MASK;
-    if (index < 0 || index >= Py_SIZE(self->members) || slot >= Py_SIZE(self->observations))
-        return refuse("commands"), -1;
+    int is_slot = slot == QUEUE || slot < Py_SIZE(self->observations);
+    if (index < 0 || index >= Py_SIZE(self->members) || !is_slot) return refuse("commands"), -1;
     *turn = (Turn){PyTuple_GetItem(self->members, index), index, self->first_row + index, slot};
     return 0;
 }

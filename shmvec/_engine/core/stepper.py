@@ -75,6 +75,11 @@ class Plan(Generic[_Seat]):
     schemas: Array  # for each env's info, and then for each env's final info
     formats: list[InfoFormat]
     observations: tuple[tuple[Array, ...] | None, ...]  # by slot and leaf, if all are fixed
+    frames: tuple[Array, ...] | None  # the slots end to end, if rows are claimed
+    claims: Array
+    free_rows: int
+    kept: tuple[Array, ...] | None
+    arrivals: Array
     outline: Outline
     finals: Array | None  # where a final observation goes, if the ring can take it
     checked: bool  # if not, only an array may pass through the ring as an observation

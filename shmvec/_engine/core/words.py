@@ -14,6 +14,7 @@ from typing import Final
 WHOLE_GROUP: Final = (1 << 20) - 1  # in place of an env's id, and the mask for one
 SLOT_SHIFT: Final = 20  # the slot of the ring to write
 SLOT_MASK: Final = 7
+QUEUE: Final = SLOT_MASK  # in place of a slot: claim a row; see pool/frames.py
 HOLD_RESET: Final = 1 << 23  # no same-step autoreset: the caller starts every episode
 ENCODING_SHIFT: Final = 24  # how the actions lie in the ring; see wire/actions.py
 ENCODING_MASK: Final = 15
@@ -21,6 +22,8 @@ REPORT_FAULTS: Final = 1 << 28  # even in restart mode; only the pool reads it
 ID_STEP: Final = 1 << 29
 LAST_ID: Final = (1 << 63) - ID_STEP
 MESSAGE: Final = 0  # the word of a cell whose content is a pickle
+
+LAP: Final = 1 << 23  # a claim is a row of the ring's frames, plus a multiple of this
 
 # An env's state in the table of requests.
 IDLE: Final = 0
@@ -40,17 +43,20 @@ RESETS: Final = 3
 # The words of a worker's line. Those with different writers are on different cache lines.
 SENT: Final = 0  # by the caller: how many requests
 ASLEEP: Final = 8  # by the worker: whether it needs a post to notice one
+SEMAPHORE: Final = 12  # four words, for one without a name
 REPLIED: Final = 16  # by the worker: how many replies
 FINISHED: Final = 17  # by the worker: how many requests it is done with
 CELLS: Final = 24  # from here: a word for each request, then a word and a time for each reply
 
 # The words of the tally, which all workers share.
-AWAITED: Final = 0  # positive while the caller sleeps
+AWAITED: Final = 0  # positive while the caller waits
+SPINS_ON: Final = 1  # the caller's core plus one, while it spins
 CLOSING: Final = 8
 CANCELLED: Final = 9  # the id of a long request that the caller has given up
 PULSE: Final = 10  # it grows while the template sees a close go well
 TALLY_WORDS: Final = 16
 
+FAN: Final = 4  # how many workers the caller wakes for a lock-step, and each of those in turn
 TICK_NS: Final = 2_000_000  # of stepping, between two ticks of a port
 
 # How a waiter spins; see spinner.py.

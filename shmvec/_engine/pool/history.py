@@ -19,7 +19,6 @@ from shmvec._engine.wire.messages import Extras, Revival
 from shmvec._engine.wire.ring import Ring
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
-_EVERY_ROW = slice(None)
 
 
 class Record(TypedDict, total=False):
@@ -36,7 +35,7 @@ class Record(TypedDict, total=False):
 
 
 class History:
-    """Seeds and attributes are always kept. Rows are kept only if `record` is called."""
+    """Seeds and attributes are always kept. Rows are kept only in restart mode."""
 
     def __init__(self, factories: Sequence[bytes | None], entropy: Entropy | None) -> None:
         self.entropy = entropy
@@ -51,12 +50,10 @@ class History:
         self.restarts: Counter[int] = Counter()
         self._faults: Counter[Hashable] = Counter()
         self._just_rebuilt: set[int] = set()
-        self._leaves: list[Any] = []
-        self._after_job: dict[int, object] = {}  # observations that are newer than those
+        self._after_job: dict[int, object] = {}  # observations that are newer than the ring's
         self._steps_at_fault: dict[int, float] = {}
         self._extras: dict[int, Extras] = {}  # of each env's latest row
         self._episode_over = np.zeros(len(factories), np.bool_)
-        self.has_row = np.zeros(len(factories), np.bool_)
 
     def note_seed(self, env_id: int, seed: object) -> None:
         if isinstance(seed, (int, np.integer)) and seed >= 0:
@@ -104,24 +101,22 @@ class History:
         self.note_seed(env_id, record.get("seed"))
         self.entropy = record.get("entropy", self.entropy)
 
+    def has_row(self, env_id: int) -> bool:
+        return bool(self.ring.arrivals[env_id])
+
     def record(self, ledger: Ledger, index: Array) -> None:
-        """Copy rows as they arrive: a worker may die while writing the next, and the caller may
-        change a batch that it was lent."""
+        """Take note of rows as they arrive, once each; see the ring's keeping rule."""
         ring = self.ring
         if ledger.resets:  # a repeated observation is on record already
             index = index[[ledger.resets.get(each, b"") is not None for each in index.tolist()]]
-        arrays = ring.observations[ledger.slot]
-        if not self._leaves:
-            self._leaves = [None if array is None else np.empty_like(array) for array in arrays]
-        rows = _EVERY_ROW if len(index) == len(self.has_row) else index
-        for kept, array in zip(self._leaves, arrays, strict=True):
-            if array is not None:
-                kept[rows] = array[rows]
-        self.has_row[rows] = True
+        if len(index) == len(self._episode_over):
+            ring.arrivals += 1
+            np.logical_or(ring.terminated, ring.truncated, self._episode_over)
+        else:
+            ring.arrivals[index] += 1
+            self._episode_over[index] = ring.terminated[index] | ring.truncated[index]
         for env_id in index.tolist() if self._after_job else ():
             self._after_job.pop(env_id, None)
-        if ring.layout.autoreset == "NextStep":
-            self._episode_over[rows] = ring.terminated[rows] | ring.truncated[rows]
         ledger.drop_last_steps(index)
         for env_id in index.tolist() if self._extras or ledger.extras else ():
             self._extras.pop(env_id, None)
@@ -177,10 +172,10 @@ class History:
             list(self._settings.get(env_id, {}).values()),
             self._options.get(env_id),
             seed,
-            self._last_obs(env_id) if self.has_row[env_id] else None,
+            self._last_obs(env_id) if self.has_row(env_id) else None,
             self._last_info(env_id),
             last_step,
-            bool(self._episode_over[env_id]),
+            bool(self._episode_over[env_id]) and self.ring.layout.autoreset == "NextStep",
             self._builds[env_id],
         )
 
@@ -202,5 +197,6 @@ class History:
         if pickled is not None and not layout.checked:
             return pickled
         loose = iter(() if pickled is None else pickling.loads(pickled))
-        leaves = [next(loose) if kept is None else kept[env_id] for kept in self._leaves]
+        row = self.ring.kept_row(env_id)
+        leaves = [next(loose) if kept is None else kept[row] for kept in self.ring.kept]
         return pickling.dumps(layout.observations.unflatten(leaves), "the last observation")

@@ -15,6 +15,7 @@ from shmvec._engine.core.words import (
     ID_STEP,
     LAST_ID,
     OWED,
+    READY,
     REPORT_FAULTS,
     SLOT_SHIFT,
     WHOLE_GROUP,
@@ -126,6 +127,9 @@ class Ledger:
         """Return those of these envs whose workers have yet to answer for them."""
         ids = as_ids(env_ids)
         return ids[self._states[ids] == OWED].tolist()  # type: ignore[no-any-return]
+
+    def are_ready(self, env_ids: Iterable[int]) -> bool:
+        return bool((self._states[as_ids(env_ids)] == READY).all())
 
     def accept_done(self, worker: int, done: Done) -> bool:
         """Make its rows ready, but for the failed ones. Return False if it is stale."""

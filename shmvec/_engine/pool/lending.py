@@ -1,4 +1,4 @@
-"""Choose the slot for a lock-step batch, and hand the batch over: lent if large, else copied.
+"""Find a slot that may be written, and hand a batch over: lent if large, else copied.
 
 Lending rule: a slot is written again only once no array refers to it. Every view, slice,
 memoryview or tensor of a lent batch holds a reference to that batch's `base`, so its reference
@@ -14,6 +14,8 @@ import sys
 import threading
 import weakref
 from typing import Any
+
+import numpy as np
 
 from shmvec._base.trees import Array, Tree
 from shmvec._engine.wire.ring import HOME_SLOT, LEND_BYTES, Ring, batch_bytes
@@ -36,7 +38,7 @@ class Lender:
     """The caller's side of a ring's observation slots."""
 
     def __init__(self, ring: Ring, copy: bool, shared_with_forks: bool) -> None:
-        self._slots = ring.observations
+        self._slots, self._frames, self._size = ring.observations, ring.frames, ring.layout.num_envs
         self._copy = copy
         self._last = HOME_SLOT
         # A base and its reference count while nothing is lent, for each large leaf of each slot.
@@ -56,13 +58,16 @@ class Lender:
         """Return a slot that may be written."""
         if not self._copy:
             return self._last % _VIEW_SLOTS + 1
-        for slot, entries in self._bases.items():  # the lowest is the likeliest to be in cache
-            for entry in entries:
-                if sys.getrefcount(entry[0]) != entry[1]:
-                    break
-            else:
+        for slot in self._bases:  # the lowest is the likeliest to be in cache
+            if self.is_free(slot):
                 return slot
         return HOME_SLOT
+
+    def is_free(self, slot: int) -> bool:
+        for entry in self._bases[slot]:  # noqa: SIM110 - this is on the path of every step
+            if sys.getrefcount(entry[0]) != entry[1]:
+                return False
+        return True
 
     def hand_over(self, slot: int) -> list[Any]:
         """Return each leaf's batch outside the home slot, or None if it has no fixed shape."""
@@ -77,6 +82,19 @@ class Lender:
             for array in self._slots[slot]
         ]
 
+    def hand_over_rows(self, start: int, count: int) -> list[Any]:
+        """The same for some rows of the frames, which lie in one slot or in two."""
+        slot, at = divmod(start, self._size)
+        found: list[Array | None] = []
+        for leaf, rows in enumerate(self._slots[slot]):
+            if rows is not None and at + count <= self._size:
+                rows = rows[at : at + count]
+            elif rows is not None:
+                bases = rows.base, self._slots[slot + 1][leaf].base
+                rows = np.asarray(_Across(self._frames[leaf][start : start + count], bases))
+            found.append(rows if rows is None or rows.nbytes >= LEND_BYTES else rows.copy())
+        return found
+
     def free_memory(self) -> list[int]:
         """Return the `id` of each base that is not on loan."""
         return [
@@ -85,6 +103,13 @@ class Lender:
             for entry in entries
             if sys.getrefcount(entry[0]) == entry[1]
         ]
+
+
+class _Across:
+    """The base of a batch that lies in two slots, and holds both."""
+
+    def __init__(self, rows: Array, bases: object) -> None:
+        self.__array_interface__, self._bases = rows.__array_interface__, bases
 
 
 def _is_large(array: Array | None) -> bool:
@@ -109,14 +134,18 @@ def _drop_copies() -> None:
 
 
 def _make_lent_memory_private() -> None:
-    for memory, copy in _forking.copies:
+    """All are mapped before any is filled, as two slots may meet within a page."""
+    for memory, _ in _forking.copies:
         remap = ctypes.CDLL(None).mmap
         remap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
         remap.restype = ctypes.c_void_p
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        address = memory.ctypes.data
-        if remap(address, memory.nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) == address:
-            memory[:] = copy
+        start = memory.ctypes.data - (before := memory.ctypes.data % mmap.PAGESIZE)
+        size = before + memory.nbytes
+        if remap(start, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != start:
+            _forking.copies = [each for each in _forking.copies if each[0] is not memory]
+    for memory, copy in _forking.copies:
+        memory[:] = copy
     _drop_copies()
     _lenders.clear()
     _lendable.clear()

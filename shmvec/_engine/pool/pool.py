@@ -21,6 +21,7 @@ from shmvec._base.source import USUAL, IdList, Keywords, Resets, Spec, Steps, Te
 from shmvec._base.trees import Array, Ids, Tree
 from shmvec._engine.core.words import ENCODING_SHIFT, HOLD_RESET, REPORT_FAULTS, SLOT_SHIFT
 from shmvec._engine.pool import reports, startup
+from shmvec._engine.pool.frames import FrameQueue, are_large
 from shmvec._engine.pool.hangs import HangWatch
 from shmvec._engine.pool.history import Record
 from shmvec._engine.pool.jobs import Call, Drive, Jobs, Outcome, Posted, Work
@@ -32,13 +33,15 @@ from shmvec._engine.pool.requests import Splitter
 from shmvec._engine.pool.stats import Facts, Stats, summarise
 from shmvec._engine.pool.turns import Begun, Turns, operation, operation_at_any_time
 from shmvec._engine.wire.actions import NOT_IN_RING, ActionRing
-from shmvec._engine.wire.messages import Attach, Reset, Step
+from shmvec._engine.wire.messages import Attach, Reset, Run, Step
 from shmvec._engine.wire.reader import Reader
 from shmvec._engine.wire.ring import HOME_SLOT, Layout, Ring, ring_bytes
 from shmvec._engine.worker.building import Description
+from shmvec._engine.worker.seat import keep_to_themselves
 
 _LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn of a death or hang
 _NAMES = {Steps: "step", Resets: "reset", Call: "call"}
+_STEPPING = Begun("step", None, True)
 
 
 class Form(NamedTuple):
@@ -101,10 +104,12 @@ class Pool:
             shared=form.shared and transport.shares_memory,
             checked=form.checked,
             restarts=options.on_error == "restart",
+            queues=slots > 1 and form.copy and form.shared and self._may_queue(observations),
         )
         ring = Ring(layout, transport.create_ring(ring_bytes(layout)) if layout.shared else None)
         self._actions, self._lends = ActionRing(transport.core, ring), slots > 1
         self._lender = Lender(ring, form.copy, layout.shared and not transport.in_process)
+        self._queue = FrameQueue(line, ring, self._lender) if layout.queues else None
         self._reader = Reader(transport.core, ring, space, form.batched)
         line.history.ring, line.history.columns = ring, self._reader.columns
         line.ask(dict.fromkeys(range(len(self.groups)), Attach(ledger.new_id(), layout)))
@@ -115,6 +120,23 @@ class Pool:
             inbox.watch = HangWatch(transport, ledger, ring.meters, timeout, build_seconds)
             inbox.recovery.has_threads = bool(options.threaded)
             line.is_guarded, line.longest_poll = True, inbox.watch.interval
+
+    def _may_queue(self, observations: Tree) -> bool:
+        """A claimed row is soon reused, so each env must be left with its own last observation."""
+        line, ledger, options = self._line, self._ledger, self.options
+        if not (line.transport.free_rows and are_large(observations)):
+            return False
+        if self.num_workers == self.num_envs or options.self_contained is not None:
+            return self.num_workers == self.num_envs or bool(options.self_contained)
+        request = ledger.new_id()
+        line.ask(
+            {
+                worker: Run(request, [*group], keep_to_themselves, [None] * len(group), None)
+                for worker, group in enumerate(self.groups)
+            }
+        )
+        line.wait(lambda: len(ledger.asked))
+        return not any(ledger.take_answers().values())
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 
@@ -130,6 +152,10 @@ class Pool:
     @operation
     def begin(self, request: Steps | Resets | Call) -> None:
         """Send it now, or in `finish` if earlier work may be stuck: only that has a timeout."""
+        if type(request) is Steps and not (self._table.owed or self._ledger.unsettled):
+            self._post_steps(request.actions, None, request.terms)
+            self.turns.begun = _STEPPING
+            return
         name = _NAMES[type(request)]
         if self._has_caught_up(name, 0.0):
             self.turns.begun = Begun(name, None, self._post(request))
@@ -142,23 +168,24 @@ class Pool:
     @operation_at_any_time
     def finish(self, name: str, timeout: float | None) -> Rows | Outcome:
         """After a timeout it can be waited for again. Any other request then discards it."""
-        begun, deadline = self.turns.begun, deadline_of(check_timeout(timeout))
+        begun = self.turns.begun
+        deadline = None if timeout is None else deadline_of(check_timeout(timeout))
         if begun is None or begun.name != name:
             raise NotInFlightError(f"`{name}_wait` needs a call to `{name}_async` first", name)
         self.turns.begun = None
-        if begun.handle is None and self._has_caught_up(name, deadline):
-            begun.handle = self._post(cast(Steps | Resets | Call, begun.request))
-        if begun.handle is None or (result := self._finish(begun.handle, deadline)) is None:
-            begun.timed_out, self.turns.begun = True, begun
+        if (handle := begun.handle) is None and self._has_caught_up(name, deadline):
+            handle = self._post(cast(Steps | Resets | Call, begun.request))
+        if handle is None or (result := self._finish(handle, deadline)) is None:
+            self.turns.begun = Begun(name, begun.request, handle, timed_out=True)
             self._line.fail(
                 multiprocessing.TimeoutError(f"`{name}_wait` timed out after {timeout} s")
             )
         return result
 
     def _has_caught_up(self, name: str, deadline: float | None) -> bool:
-        line, workers = self._line, range(len(self.groups))
+        line = self._line
         if name == "call":
-            return line.wait(lambda: line.behind_with_jobs(workers), deadline)
+            return line.wait(lambda: line.behind_with_jobs(range(len(self.groups))), deadline)
         return line.wait(line.behind_with_rows, deadline)
 
     def _post(self, request: Steps | Resets | Call) -> object:
@@ -174,14 +201,14 @@ class Pool:
         require_reset(kept & ledger.never_reset, NEVER_RESET)
         self._line.discard()
         require_reset(kept.union(request.in_part) & ledger.needs_reset)
-        self._post_resets(None, arguments, pickled, self._lender.choose() << SLOT_SHIFT)
+        self._post_resets(None, arguments, pickled, self._lock_step_slot())
         return True if request.mask is None else request.mask.copy()
 
     def _finish(self, handle: object, deadline: float | None) -> Rows | Outcome | None:
-        if isinstance(handle, Posted):
+        if type(handle) is Posted:
             return self._jobs.finish(handle, deadline)
         rows = self._finish_lock_step(deadline)
-        if rows is not None and isinstance(handle, np.ndarray):
+        if rows is not None and type(handle) is np.ndarray:
             rows.first, rows.idle = handle, ~handle
             rows.clear_step()
         return rows
@@ -196,7 +223,7 @@ class Pool:
             self._fail(None)
         return self._deliver(None, True)
 
-    # First-k: envs are sent and received one by one, and rows are gathered from the home slot.
+    # First-k: envs are sent and received one by one, and rows are gathered, or lent if large.
 
     @operation
     def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
@@ -207,7 +234,8 @@ class Pool:
         index = self._idle(self._ledger.everyone if env_ids is None else env_ids)
         arguments = resets.for_envs(index.tolist())
         pickled = self._splitter.pickled_resets(arguments)
-        self._post_resets(index, arguments, pickled, _flags(terms))
+        slot = self._queue.offer(len(index)) if self._queue else 0
+        self._post_resets(index, arguments, pickled, _flags(terms) | slot)
 
     @operation
     def take(
@@ -225,18 +253,22 @@ class Pool:
         if count > table.in_flight or not table.in_flight:
             self._require_in_flight(count)
         if table.ready < count:
-            deadline, eager = timeout and monotonic() + timeout, count == table.in_flight
+            deadline = timeout and monotonic() + timeout
+            eager = timeout is None or count == table.in_flight
             while table.ready < count and not ledger.faults:
                 if not line.poll(count - table.ready, deadline, eager):
                     break
         elif or_more or monotonic() > self._look_due:
             self._look_due = monotonic() + _LOOK_SECONDS
             line.poll(1, 0.0, False)
+        env_ids = table.oldest(table.ready if or_more else count)
+        if self._queue and not ledger.faults:
+            env_ids = self._queue.without_gap(env_ids, timeout)
         if ledger.faults:
             env_id, first = next(iter(ledger.faults.items()))
             alone = ledger.reports_faults(env_id)
             self._fail(as_ids(x for x, own in ledger.faults.items() if own is first or not alone))
-        return self._deliver(table.oldest(table.ready if or_more else count), False)
+        return self._deliver(env_ids, False)
 
     @operation_at_any_time
     def in_flight(self) -> Array:
@@ -295,6 +327,10 @@ class Pool:
 
     # The one way of every step and reset, out and back. No ids means a lock-step.
 
+    def _lock_step_slot(self) -> int:
+        is_taken = self._queue and self._queue.is_open
+        return (HOME_SLOT if is_taken else self._lender.choose()) << SLOT_SHIFT
+
     def _post_steps(self, actions: object, env_ids: Ids, terms: Terms) -> None:
         line, ledger, flags = self._line, self._ledger, 0 if terms is USUAL else _flags(terms)
         if env_ids is None:
@@ -303,9 +339,12 @@ class Pool:
                 line.discard()
                 require_reset(ledger.needs_reset)
             if self._lends:
-                flags |= self._lender.choose() << SLOT_SHIFT
-        elif ledger.needs_reset:
-            require_reset(ledger.needs_reset.intersection(env_ids.tolist()))
+                flags |= self._lock_step_slot()
+        else:
+            if ledger.needs_reset:
+                require_reset(ledger.needs_reset.intersection(env_ids.tolist()))
+            if self._queue:
+                flags |= self._queue.offer(len(env_ids))
         if line.inbox.must_warn_of_waiting:
             self._warn_of_waiting()
         encoding = self._actions.write(actions, env_ids)
@@ -349,9 +388,12 @@ class Pool:
     def _deliver(self, env_ids: Ids, all_or_none: bool) -> Rows:
         """If some rows cannot be read, the others stay for the next call, unless `all_or_none`."""
         ledger, self._line.working = self._ledger, True
-        slot = ledger.slot if self._lends else HOME_SLOT
+        queue, lent = self._queue, None
         try:
-            lent = None if slot == HOME_SLOT else self._lender.hand_over(slot)
+            if env_ids is not None:
+                lent = queue.hand_over(env_ids, not all_or_none) if queue else None
+            elif self._lends and ledger.slot != HOME_SLOT:
+                lent = self._lender.hand_over(ledger.slot)
             rows = self._reader.read(env_ids, lent, ledger.extras)
         except Exception as error:
             if not (bad := lost_envs(error)):
@@ -359,6 +401,10 @@ class Pool:
             lost = env_ids if all_or_none else as_ids(bad)
             ledger.remove(lost)
             self._line.fail(blame(error, bad, ledger.everyone if lost is None else lost.tolist()))
+        if queue and env_ids is not None:
+            queue.end_claims(env_ids)
+        elif queue and queue.is_open:
+            queue.close()
         ledger.remove(env_ids)
         return rows
 
@@ -430,7 +476,7 @@ class Pool:
         return begun.name if begun and not begun.timed_out else None
 
     def _let_go(self) -> None:
-        for name in ("_actions", "_lender", "_reader", "_splitter", "_jobs"):
+        for name in ("_actions", "_lender", "_queue", "_reader", "_splitter", "_jobs"):
             vars(self).pop(name, None)
         self.descriptions = []
 

@@ -157,7 +157,7 @@ class Recovery:
 
     def _can_replay(self, env_ids: Iterable[int]) -> bool:
         """A step of an env that was never reset has no episode to report as lost."""
-        return all(each in self._ledger.resets or self._history.has_row[each] for each in env_ids)
+        return all(each in self._ledger.resets or self._history.has_row(each) for each in env_ids)
 
     def _replace(self, worker: int) -> None:
         ledger, transport, ring = self._ledger, self._transport, self._history.ring

@@ -26,7 +26,7 @@ _Method = TypeVar("_Method", bound=Callable[..., object])
 _open: weakref.WeakSet[Turns] = weakref.WeakSet()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Begun:
     """A request that awaits its `finish`."""
 
@@ -51,7 +51,7 @@ def operation(method: _Method, *, at_any_time: bool = False) -> _Method:
             try:
                 if turn.setdefault(0, token) is not token:
                     turns.refuse()
-                if line.working or line.closed_because or turns.begun:
+                if line.working or line.closed_because or (turns.begun and not at_any_time):
                     turns.prepare(at_any_time)
                 result = method(pool, *args)
                 line.working = False

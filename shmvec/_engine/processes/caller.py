@@ -74,8 +74,9 @@ class ShmTransport(Transport):
         self._template: TemplateProcess | None = None
         self._relay: Relay | None = None
         self._selector: selectors.DefaultSelector
-        self._all_connected = False
         self._select_due = 0.0
+        self._asks_all = False  # then a worker's silence shows its exit
+        self._untrimmed: set[int] = set()  # workers whose spill files of requests hold memory
         self._status_changed = False
         self._forking = False
 
@@ -107,14 +108,15 @@ class ShmTransport(Transport):
             return system.reserve(self._wiring.ring, size, self._wiring.features)
 
     def send(self, worker: int, request: Request) -> None:
-        link = self._links[worker]
+        link, self._asks_all = self._links[worker], False
         if link.backlog is not None:
             link.backlog.append(request)
         elif not link.gone:
             self._post(worker, request)
 
     def send_steps(self, command: int, env_ids: Ids) -> None:
-        if self._all_connected:
+        if self.is_whole:
+            self._asks_all = env_ids is None
             self._hub.post_steps(command, env_ids)
         else:
             super().send_steps(command, env_ids)
@@ -123,11 +125,11 @@ class ShmTransport(Transport):
         hub, nap = self._hub, _NAP_MILLISECONDS
         if timeout is not None:
             nap, eager = min(int(timeout * 1000), nap), eager and timeout > 0.001
-        if not (self._all_connected and hub.wait(wanted, eager, nap)):
+        if not (self.is_whole and hub.wait(wanted, eager, nap)):
             if hub.arm(wanted) and not self._status_changed:
-                self._select(timeout and timeout - nap / 1000 * self._all_connected)
+                self._select(timeout and timeout - nap / 1000 * self.is_whole)
             hub.arm(0)
-        if monotonic() > self._select_due:
+        if (self._untrimmed or not self._asks_all) and monotonic() > self._select_due:
             self._select(0)
         # Read the exits first: then every reply that was sent before one is taken with it.
         exits = self._look_at_status() if self._status_changed else []
@@ -158,7 +160,7 @@ class ShmTransport(Transport):
         return dict.fromkeys(running, pace) if pace < 1 else {}
 
     def replace(self, worker: int) -> None:
-        self._all_connected = False
+        self.is_whole = False
         block, old = self._blocks[worker], self._links[worker]
         old.gone, old.connected = True, False
         self._hub.connect(worker, None)
@@ -236,6 +238,7 @@ class ShmTransport(Transport):
             self._selector = selectors.DefaultSelector()
             control = system.reserve(wiring.control, wiring.control_bytes, wiring.features)
         self._wire_up(control)
+        self.free_rows = wiring.free_rows
         for doorbell in (wiring.reply_bell, wiring.status_bell):
             self._selector.register(doorbell.reader, selectors.EVENT_READ, doorbell)
         inheritance = Inheritance(self._factories, groups, self._way, wiring.arrays)
@@ -261,7 +264,7 @@ class ShmTransport(Transport):
             block.status[WANTED] = 1
         # No call from here on, so that an interrupt finds the parts fit for `close`.
         self._tally, self._blocks, self._hub = tally, blocks, hub
-        self._links, self._all_connected, self._status_changed = links, False, True
+        self._links, self.is_whole, self._status_changed = links, False, True
 
     def _release(self, in_fork: bool) -> None:
         if self._relay is not None:
@@ -297,9 +300,9 @@ class ShmTransport(Transport):
             self._status_changed |= key.data is self._wiring.status_bell
             key.data.silence()
         if monotonic() > self._select_due:
-            for block in self._blocks:
-                if block.requests.holds_memory:
-                    block.requests.trim()
+            for worker in self._untrimmed:
+                self._blocks[worker].requests.trim()
+            self._untrimmed = {x for x in self._untrimmed if self._blocks[x].requests.holds_memory}
             self._select_due = monotonic() + _EXIT_CHECK_SECONDS
 
     def _look_at_status(self) -> Events:
@@ -307,11 +310,11 @@ class ShmTransport(Transport):
         for worker, (block, link) in enumerate(zip(self._blocks, self._links, strict=True)):
             ended, exit_code = block.last_exit()
             if ended == link.generation and not link.gone:
-                self._all_connected, link.gone = False, True
+                self.is_whole, link.gone = False, True
                 exits.append((worker, Exited(_describe_exit(exit_code))))
             elif not (link.connected or link.gone) and block.status[STARTED] == link.generation:
                 self._connect(worker, link)
-        self._all_connected = all(link.backlog is None and not link.gone for link in self._links)
+        self.is_whole = all(link.backlog is None and not link.gone for link in self._links)
         self._status_changed = False
         return exits
 
@@ -335,6 +338,7 @@ class ShmTransport(Transport):
         block.requests.write_body(block.line.item(SENT), data)
         self._hub.post(worker, MESSAGE)
         if block.requests.holds_memory:
+            self._untrimmed.add(worker)
             block.requests.trim(len(data))
 
     def _on_template_exit(self) -> None:

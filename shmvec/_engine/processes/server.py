@@ -19,7 +19,8 @@ from shmvec._engine.worker.threads import ThreadedGroup
 class Server:
     def __init__(self, wiring: Wiring, worker: int, generation: int) -> None:
         name, wire = wiring.semaphore_name(worker, generation), wiring.wires[worker]
-        posix_ipc.Semaphore(name, posix_ipc.O_CREX).close()
+        if name:
+            posix_ipc.Semaphore(name, posix_ipc.O_CREX).close()
         control = wiring.map_control()
         self.tally, self.block = Tally(control), Block(control, wiring, worker)
         self._worker, self._cores = worker, Cores(wiring.cores_in(control))

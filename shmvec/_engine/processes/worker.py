@@ -59,6 +59,7 @@ def run_worker(birth: Birth, wiring: Wiring, factories: Factories, threads: Thre
         is_crowded=len(wiring.wires[worker].env_ids) > 1,
         streams=True,
         map_ring=lambda: mmap.mmap(wiring.ring, os.fstat(wiring.ring).st_size),
+        free_rows=wiring.free_rows[0],
         factories=factories,
         is_cancelled=lambda request_id: (
             tally.closing[0] != 0 or tally.words[CANCELLED] == request_id

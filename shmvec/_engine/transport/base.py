@@ -30,6 +30,8 @@ class Transport(abc.ABC):
     in_process = False
     inherits_factories = False
     known: Known | None = None
+    free_rows: Sequence[int] = ()  # the ends of a pipe that all workers read, if there is one
+    is_whole = False  # whether every worker has started, and so every replaced one has ended
 
     def __init__(self, core: Core, groups: list[range]) -> None:
         self.core = core
@@ -73,7 +75,7 @@ class Transport(abc.ABC):
         """Wait for `wanted` replies, a failure or a death. It may return early, even with none.
 
         It may give tickets straight to the table, instead of returning them.
-        An `eager` caller has nothing else under way, so that a quick answer is worth a spin.
+        An `eager` caller awaits rows, which are worth a spin that may outlast the timeout.
         """
 
     @abc.abstractmethod

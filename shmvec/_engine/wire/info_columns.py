@@ -9,7 +9,7 @@ import numpy as np
 
 from shmvec._base import infos as batching
 from shmvec._base.infos import Infos
-from shmvec._base.trees import Array
+from shmvec._base.trees import Array, Ids
 from shmvec._engine.core import Core
 from shmvec._engine.wire.info_schema import MAX_SCHEMAS, InfoSchema
 from shmvec._engine.wire.ring import Ring
@@ -22,9 +22,10 @@ class _Plan:
 
     def __init__(self, schema: InfoSchema, ring: Ring, all_true: Array) -> None:
         fields = schema.format_in(ring.info_rows).fields
-        self.kinds = dict(schema.keys)
+        self.id, self.kinds = np.int64(schema.id).tobytes(), dict(schema.keys)
         self.names = [name for key, _, _ in fields for name in (key, f"_{key}")]
         self.sources = tuple(source for _, _, column in fields for source in (column, all_true))
+        self.with_ids = *self.sources, ring.info_schemas
 
 
 class Block(NamedTuple):
@@ -39,6 +40,7 @@ class InfoColumns:
     def __init__(self, core: Core, ring: Ring) -> None:
         self._gather, self._ring = core.gather, ring
         self.plans: dict[int, _Plan] = {}
+        self._usual: _Plan | None = None  # the last that all rows of a batch had
         self._all_true = np.ones(len(ring.info_schemas), np.bool_)
         self._announced: dict[int, dict[int, None]] = {}  # each worker's schemas, oldest first
 
@@ -55,6 +57,14 @@ class InfoColumns:
             in_use = set(self._ring.info_schemas.tolist()).union(*self._announced.values())
             self.plans = {key: plan for key, plan in self.plans.items() if key in in_use}
 
+    def read_usual(self, env_ids: Ids) -> Infos | None:
+        """Return these rows' infos in Gymnasium's layout, if they are all like the last ones."""
+        if (plan := self._usual) is not None:
+            copies = self._gather(plan.with_ids, env_ids)
+            if copies[-1].tobytes() == plan.id * len(copies[-1]) != b"":
+                return dict(zip(plan.names, copies, strict=False))
+        return None
+
     def read(self, index: Array) -> list[Block]:
         """Return copies of these rows, in the order of each schema's first row."""
         (schemas,) = self._gather((self._ring.info_schemas,), index)
@@ -69,6 +79,8 @@ class InfoColumns:
                 for copy in copies:
                     copy[others] = 0
             blocks.append(Block(mask, plan.kinds, dict(zip(plan.names, copies, strict=True))))
+        is_usual = len(blocks) == 1 and mask is None and np.bool_ not in plan.kinds.values()
+        self._usual = plan if is_usual else None
         return blocks
 
 

@@ -64,8 +64,13 @@ class Reader:
                 lent,
             )
         rows = Rows(index, leaves and leaves[0], rewards, terminated, truncated, first, {})
-        if extras or self.columns.plans or not self._is_plain:
+        if extras or not self._is_plain:
             self._complete(rows, leaves, extras)
+        elif self.columns.plans:
+            if (infos := self.columns.read_usual(env_ids)) is None:
+                self._complete(rows, leaves, extras)
+            else:
+                rows.infos = infos
         return rows
 
     def _complete(self, rows: Rows, leaves: list[Any], extras: dict[int, Extras]) -> None:

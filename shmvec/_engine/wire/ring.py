@@ -2,6 +2,10 @@
 
 Ownership rule: from the request that names an env until the reply that names it, that env's rows
 belong to its worker. At all other times they belong to the pool. Nothing else guards them.
+
+Keeping rule: in restart mode an observation is also written to the one of its env's two `kept` rows
+that does not hold the latest to arrive. So that one outlives a worker that dies while it writes,
+and a caller that changes a batch that it was lent.
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ import dataclasses
 import math
 import mmap
 from collections.abc import Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +24,7 @@ from shmvec._base.trees import Array, Leaf, Tree
 from shmvec._engine.core.words import RESETS, STEPS
 
 Buffer: TypeAlias = mmap.mmap | memoryview
+_Rows = TypeVar("_Rows", int, Array)
 
 HOME_SLOT: Final = 0  # never lent, so always free to write
 INFO_ROW_BYTES: Final = 1024
@@ -44,6 +49,7 @@ class Layout:
     shared: bool  # if not, each end has a ring of its own and replies carry copies of the rows
     checked: bool  # if not, values that do not fit their space pass by the side channel
     restarts: bool  # whether an env that crashes is rebuilt
+    queues: bool  # whether first-k writes its observations to rows that it claims
 
 
 class Ring:
@@ -65,20 +71,28 @@ class Ring:
         # With `finals`, these two go on with a second row for each env, for its final info.
         self.info_schemas = self.view("info_schemas")
         self.info_rows = self.view("info_rows")
-        # [slot][leaf]; None stands for a leaf with no fixed shape.
-        self.observations: list[list[Any]] = [
-            [
-                None if leaf.dtype is None else self.view((slot, index))
-                for index, leaf in enumerate(layout.observations.leaves)
-            ]
+        self.claims = self.view("claims")  # 0 for none
+        self.arrivals = self.view("arrivals")  # by the pool, in restart mode: each env's rows
+        # By leaf; None stands for one with no fixed shape. `frames` has the slots end to end.
+        size = layout.num_envs
+        self.frames = self._leaves("frames")
+        self.kept = self._leaves("kept") if layout.restarts else []
+        self.observations = [
+            self._leaves("frames", range(slot * size, (slot + 1) * size))
             for slot in range(layout.slots)
         ]
 
-    def view(self, name: object) -> Array:
+    def view(self, name: object, rows: range | None = None) -> Array:
         """Return a new array over one field. Every view of it keeps its `base` alive."""
         offset, shape, dtype = self._offsets[name]
+        if rows is not None:
+            offset, shape = offset + rows.start * _bytes(shape[1:], dtype), (len(rows), *shape[1:])
         block = np.frombuffer(self._memory[offset : offset + _bytes(shape, dtype)], np.uint8)
         return np.ndarray(shape, dtype, block)
+
+    def kept_row(self, row: _Rows, ahead: int = 0) -> _Rows:
+        """Return where `kept` has an env's latest observation, or one `ahead` its next."""
+        return 2 * row + (self.arrivals[row] + ahead) % 2  # type: ignore[no-any-return]
 
     def action_view(self, index: int, dtype: np.dtype[Any]) -> Array:
         """Return one action leaf as `dtype`. A row's place does not depend on the dtype."""
@@ -108,6 +122,9 @@ class Ring:
         arrays = self._results(slot, len(copies[0]) // len(rows))
         for array, data in zip(arrays, copies[:-1], strict=True):
             array[index] = np.ndarray((len(rows), *array.shape[1:]), array.dtype, data)
+        for kept, array in zip(self.kept, self.observations[slot], strict=False):
+            if kept is not None:
+                kept[self.kept_row(index, 1)] = array[index]
         self.add_meters(index, np.frombuffer(copies[-1]).reshape(len(rows), -1))
 
     def add_meters(self, index: Array, new: Array) -> None:
@@ -115,6 +132,12 @@ class Ring:
         total = old + new
         total[:, LONGEST] = np.maximum(old, new)[:, LONGEST]
         self.meters[index] = total
+
+    def _leaves(self, name: str, rows: range | None = None) -> list[Any]:
+        return [
+            None if leaf.dtype is None else self.view((name, index), rows)
+            for index, leaf in enumerate(self.layout.observations.leaves)
+        ]
 
     def _results(self, slot: int, info_bytes: int) -> list[Array]:
         return [
@@ -152,22 +175,25 @@ def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], 
         "first": ((), np.bool_),
         "has_final": ((), np.bool_),
         "meters": ((_CACHE_LINE // 8,), np.float64),
+        "claims": ((), np.int64),
+        "arrivals": ((), np.int64),
         "info_schemas": ((), np.int64),
         "info_rows": ((INFO_ROW_BYTES,), np.uint8),
     }
     for index, leaf in enumerate(layout.actions.leaves):
         if leaf.dtype is not None:
             fields["actions", index] = ((math.prod(leaf.shape) * ACTION_ITEM_BYTES,), np.uint8)
-    for slot in range(layout.slots):
+    rows = dict.fromkeys(fields, layout.num_envs)
+    for name, count in {"frames": layout.slots, "kept": 2 * layout.restarts}.items():
         for index, leaf in enumerate(layout.observations.leaves):
             if leaf.dtype is not None:
                 # Unpickling copies a dtype; numpy compares its own instance fastest.
-                fields[slot, index] = (leaf.shape, np.dtype(leaf.dtype.str))
-    rows = dict.fromkeys(fields, layout.num_envs)
+                fields[name, index] = (leaf.shape, np.dtype(leaf.dtype.str))
+                rows[name, index] = count * layout.num_envs
     # In restart mode an ending must outlive its worker, so it is sent ahead as an `Ended`.
     is_one_array = layout.observations.is_leaf and layout.observations.is_fixed
     if layout.autoreset == "SameStep" and is_one_array and layout.shared and not layout.restarts:
-        fields["finals"], rows["finals"] = fields[HOME_SLOT, 0], layout.num_envs
+        fields["finals"], rows["finals"] = fields["frames", 0], layout.num_envs
         rows["info_schemas"] = rows["info_rows"] = 2 * layout.num_envs
     offsets, size = {}, 0
     for name, (row_shape, dtype) in fields.items():

@@ -47,6 +47,7 @@ class Host(NamedTuple):
     is_crowded: bool = False  # whether the process has several envs
     streams: bool = False  # whether `publish` delivers at once
     map_ring: Callable[[], Buffer | None] = lambda: None
+    free_rows: int = -1  # a pipe; see pool/frames.py
     factories: Factories | None = None  # of the whole pool, where they are here already
     on_new_thread: Callable[[], None] = lambda: None
     is_cancelled: Callable[[int], bool] = lambda _request_id: False

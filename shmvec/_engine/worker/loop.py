@@ -44,6 +44,7 @@ class Loop:
         # A private ring's single slot serves for all.
         slots = ring.observations if layout.shared else ring.observations * layout.slots
         self.writer = writer = RowWriter(ring, slots, members, mark, host)
+        is_fixed = layout.observations.is_fixed
         plan = Plan(
             members=tuple(members),
             first_id=self._first_id,
@@ -57,9 +58,12 @@ class Loop:
             first=ring.first,
             has_final=ring.has_final,
             schemas=ring.info_schemas,
-            observations=tuple(
-                tuple(leaves) if layout.observations.is_fixed else None for leaves in slots
-            ),
+            observations=tuple(tuple(leaves) if is_fixed else None for leaves in slots),
+            frames=tuple(ring.frames) if is_fixed and layout.queues else None,
+            claims=ring.claims,
+            free_rows=host.free_rows,
+            kept=tuple(writer.kept) if is_fixed and writer.kept else None,
+            arrivals=ring.arrivals,
             outline=layout.observations.outline,
             finals=ring.finals,
             actions=ActionViews(ring),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from shmvec._base.objects import pickling
 from shmvec._base.trees import Array, as_number, checked
 from shmvec._engine.core.arrays import InfoFormat
 from shmvec._engine.core.stepper import Stepper
-from shmvec._engine.core.words import HOLD_RESET, WHOLE_GROUP, slot_of
+from shmvec._engine.core.words import HOLD_RESET, LAP, QUEUE, WHOLE_GROUP, slot_of
 from shmvec._engine.wire import messages
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.info_schema import MAX_SCHEMAS, PICKLED_INFO, InfoSchema, schema_of
@@ -44,6 +45,7 @@ class RowWriter:
         host: Host,
     ) -> None:
         self.formats: list[InfoFormat] = []  # those that have been announced to the caller
+        self.kept = ring.kept if ring.layout.shared else []  # or else the caller sees to it
         self._ring, self._slots, self._members = ring, slots, members
         self._mark, self._host = mark, host
         self._tree, self._checked = ring.layout.observations, ring.layout.checked
@@ -200,6 +202,8 @@ class RowWriter:
         return {}
 
     def _addresses(self, member: Member) -> set[int]:
+        if self._ring.layout.queues:  # no env changes another's buffer, and any row may be reused
+            return set()
         try:
             leaves = self._tree.flatten(member.obs, "observation")
         except BadValueError:  # reported when it was written
@@ -207,7 +211,7 @@ class RowWriter:
         return {leaf.ctypes.data for leaf in leaves if isinstance(leaf, np.ndarray)}
 
     def _show(self, member: Member, slot: int, obs: object, info: object) -> None:
-        member.obs, member.slot = obs, slot
+        member.obs, member.slot = obs, None if slot == QUEUE else slot
         self._observation(member, slot, obs)
         self._info(member, info)
 
@@ -222,15 +226,29 @@ class RowWriter:
         if not (self._checked or self._is_plain(obs)):
             self._add(member, messages.OBS, self._dumps(member, obs, "observation"))
             return
-        what, loose = f"env {member.env_id}: observation", []
-        values = self._tree.flatten(obs, what)
-        for leaf, rows, value in zip(self._tree.leaves, self._slots[slot], values, strict=True):
+        what = f"env {member.env_id}: observation"
+        pairs = zip(self._tree.leaves, self._tree.flatten(obs, what), strict=True)
+        values = [x if leaf.dtype is None else checked(x, leaf, what) for leaf, x in pairs]
+        row = self._claim(member.row) if slot == QUEUE else member.row
+        leaves, loose = self._ring.frames if slot == QUEUE else self._slots[slot], []
+        for rows, value in zip(leaves, values, strict=True):
             if rows is None:
                 loose.append(value)
             else:
-                _copy(rows[member.row, ...], checked(value, leaf, what))
+                _copy(rows[row, ...], cast(Array, value))
+        for kept, rows in zip(self.kept, leaves, strict=False):
+            if kept is not None:
+                kept[self._ring.kept_row(member.row, 1)] = rows[row]
         if not self._tree.is_fixed:
             self._add(member, messages.OBS, self._dumps(member, loose, "observation"))
+
+    def _claim(self, row: int) -> int:
+        """Return the env's row of the frames: one that it has, or a free one, or its home."""
+        claims = self._ring.claims
+        if not claims[row]:
+            with contextlib.suppress(BlockingIOError):
+                os.readv(self._host.free_rows, [claims[row : row + 1].data])
+        return int(claims[row]) % LAP or row
 
     def _reward(self, member: Member, given: object) -> None:
         reward: Any = given
@@ -263,7 +281,8 @@ class RowWriter:
         """Capture the end of an episode before the reset can reuse its objects."""
         obs, *_, info = step
         if not (plain := self._is_plain(obs)):
-            self._observation(member, slot_of(command), obs)  # to refuse one that does not fit
+            slot = HOME_SLOT if slot_of(command) == QUEUE else slot_of(command)
+            self._observation(member, slot, obs)  # to refuse one that does not fit
             self._extras.get(member.env_id, {}).pop(messages.OBS, None)
         try:
             empty = type(info) is dict and not info

@@ -32,17 +32,19 @@ class Features(NamedTuple):
     eventfd: bool
     death_signal: bool
     fallocate: bool
+    nameless_semaphores: bool
 
     @classmethod
     def detect(cls) -> Features:
         """Look at the platform. SHMVEC_PORTABLE=1 switches everything off, to test that way."""
         if os.environ.get("SHMVEC_PORTABLE") == "1":
-            return cls(False, False, False, False)
+            return cls(False, False, False, False, False)
         return cls(
             hasattr(_LIBC, "memfd_create"),
             hasattr(os, "eventfd"),
             sys.platform == "linux" and os.path.isdir("/proc/self/fd"),
             hasattr(os, "posix_fallocate"),
+            sys.platform == "linux",
         )
 
 
@@ -73,6 +75,14 @@ def new_file(features: Features) -> int:
         return open_memfd([])
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def new_pipe() -> tuple[int, int]:
+    """Neither end blocks."""
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends
 
 
 def reserve(descriptor: int, size: int, features: Features) -> mmap.mmap:
@@ -139,10 +149,7 @@ class Doorbell(NamedTuple):
         if features.eventfd:
             descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             return cls(descriptor, descriptor)
-        ends = os.pipe()
-        for end in ends:
-            os.set_blocking(end, False)
-        return cls(*ends)
+        return cls(*new_pipe())
 
     def ring(self) -> None:
         try:  # noqa: SIM105 - `suppress` would double the cost

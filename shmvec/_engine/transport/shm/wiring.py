@@ -128,6 +128,7 @@ class Wiring:
     ring: int = -1  # empty until the workers have reported their spaces
     arrays: int = -1  # see array_file.py
     relay: int = -1  # see relay.py
+    free_rows: Sequence[int] = (-1, -1)  # a pipe's two ends; see pool/frames.py
     reply_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009
     status_bell: Doorbell = Doorbell(-1, -1)  # noqa: RUF009 - a worker has started or ended
 
@@ -138,6 +139,7 @@ class Wiring:
         self.arrays = self._own(system.new_file(self.features))
         self.reply_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
         self.status_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
+        self.free_rows = [*map(self._own, system.new_pipe())]
         self.num_envs = groups[-1].stop
         for env_ids in groups[:1] if first_only else groups:
             self._add_wire(env_ids, 1 + len(env_ids) * threaded)
@@ -150,8 +152,9 @@ class Wiring:
         machine.require_room(num_workers, max(bytes_each, _LEAST_WORKER_BYTES))
         # Two files for each worker, and two more descriptors in the template, which takes our
         # limit. Where semaphores are not in /dev/shm, as on macOS, each takes one too.
-        system.make_descriptor_room((4 if self.features.eventfd else 6) * num_workers + 28)
-        system.check_semaphore_room(2 * num_workers + 1)
+        system.make_descriptor_room((4 if self.features.eventfd else 6) * num_workers + 30)
+        if not (self.features.nameless_semaphores and self.core.compiled):  # the twin's fences
+            system.check_semaphore_room(2 * num_workers + 1)
 
     def regroup(self, num_workers: int) -> None:
         """Each process does so for itself. The first worker's block stays where it is."""
@@ -185,7 +188,7 @@ class Wiring:
 
     def descriptors_of(self, worker: int) -> set[int]:
         shared = {self.control, self.ring, self.arrays, *self.reply_bell, *self.status_bell}
-        return shared | {*self.spills[worker]}
+        return shared | {self.free_rows[0], *self.spills[worker]}
 
     def close(self, keep: frozenset[int] | set[int] = frozenset()) -> None:
         for descriptor in self.descriptors - keep:
@@ -193,12 +196,14 @@ class Wiring:
             os.close(descriptor)
 
     def semaphore_name(self, worker: int, generation: int) -> str:
-        return f"{self.name}q{worker:x}.{generation:x}"
+        """It is empty where a semaphore can lie in the worker's line."""
+        return "" if self.features.nameless_semaphores else f"{self.name}q{worker:x}.{generation:x}"
 
     def unlink_semaphore(self, worker: int, generation: int) -> None:
         """Remove the name. The caller does so once it holds it; the template if it never did."""
-        with contextlib.suppress(posix_ipc.ExistentialError):
-            posix_ipc.unlink_semaphore(self.semaphore_name(worker, generation))
+        if name := self.semaphore_name(worker, generation):
+            with contextlib.suppress(posix_ipc.ExistentialError):
+                posix_ipc.unlink_semaphore(name)
 
     def _add_wire(self, env_ids: range, marks: int) -> None:
         offset = self.wires[-1].end() if self.wires else _TALLY_BYTES

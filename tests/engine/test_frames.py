@@ -1,0 +1,235 @@
+"""Large frames in first-k and in restart mode, which nobody copies in the caller."""
+
+import mmap
+import os
+import random
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import shmvec
+
+SHAPE = (150, 151, 3)  # no multiple of a page
+IMAGE = spaces.Box(0, 255, SHAPE, np.uint8)
+RAISE, DIE_WRITING = 1, 2
+
+
+def frame(env_id, count):
+    return np.full(SHAPE, (37 * env_id + count) % 251, np.uint8)
+
+
+class Camera(gymnasium.Env):
+    """Each frame tells whose it is, and after how many calls. All are drawn in one buffer."""
+
+    self_contained = True
+    observation_space, action_space = IMAGE, spaces.Discrete(3)
+
+    def __init__(self, env_id):
+        self.env_id, self.count, self.buffer = env_id, 0, frame(0, 0)
+
+    def reset(self, *, seed=None, options=None):
+        return self.show(), {}
+
+    def step(self, action):
+        if action == RAISE:
+            raise ValueError("asked to")
+        return half_readable() if action == DIE_WRITING else self.show(), 0.0, False, False, {}
+
+    def show(self):
+        self.count += 1
+        self.buffer[:] = frame(self.env_id, self.count)
+        return self.buffer
+
+    @staticmethod
+    def image_of(obs):
+        return obs
+
+
+class Nested(Camera):
+    self_contained = True
+    observation_space = spaces.Dict(image=IMAGE, name=spaces.Text(9), id=spaces.Discrete(99))
+
+    def show(self):
+        return {"image": super().show(), "name": "camera", "id": self.env_id}
+
+    @staticmethod
+    def image_of(obs):
+        assert len(obs["name"]) == len(obs["id"]) == len(obs["image"])
+        return obs["image"]
+
+
+class Mirrored(Camera):
+    """The core hands such a frame to the writer, after it has claimed a row."""
+
+    self_contained = True
+
+    def show(self):
+        return super().show()[..., ::-1]
+
+
+class OneScreen(Camera):
+    screen = frame(0, 0)
+
+    def show(self):
+        self.screen[:] = super().show()
+        return self.screen
+
+
+def half_readable():
+    """Return a frame whose reader is killed halfway through."""
+    with open(f"frame-{os.getpid()}", "w+b") as file:
+        file.write(bytes([255]) * frame(0, 0).nbytes)
+        file.flush()
+        memory = mmap.mmap(file.fileno(), 0)
+        file.truncate(len(memory) // 2)
+    return np.ndarray(SHAPE, np.uint8, memory)
+
+
+def cameras(count, kind=Camera, **options):
+    factories = [lambda env_id=env_id: kind(env_id) for env_id in range(count)]
+    return shmvec.AsyncVectorEnv(factories, **{"num_workers": 2} | options)
+
+
+def shows(images, env_ids, counts):
+    pairs = zip(images, env_ids, strict=True)
+    return all((image == frame(x, counts[x])).all() for image, x in pairs)
+
+
+def lent_share(envs, counts, k, rounds=40):
+    lent = 0
+    envs.send(np.zeros(envs.num_envs, int))
+    for _ in range(rounds):
+        envs.get_attr("count")  # behind the steps, so that no row is half written
+        batch = envs.recv(k)
+        counts[batch.env_ids] += 1
+        assert shows(batch.obs, batch.env_ids, counts)
+        lent += not batch.obs.flags.owndata
+        envs.send(np.zeros(k, int), batch.env_ids)
+    counts[envs.recv().env_ids] += 1
+    return lent / rounds
+
+
+@pytest.mark.parametrize(("kind", "k"), [(Camera, 4), (Camera, 3), (Mirrored, 4)])
+def test_recv_lends_most_batches(kind, k):
+    with cameras(8, kind) as envs:
+        envs.reset()
+        assert lent_share(envs, np.ones(8, int), k) > 0.6
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Camera, {}),
+        (Camera, {"num_workers": 6, "on_error": "restart"}),
+        (Nested, {}),
+        (Mirrored, {"threaded": True}),
+    ],
+)
+def test_every_frame_is_right_and_stays_so_while_it_is_held(kind, options):
+    rng, counts, held = random.Random(0), np.ones(6, int), []
+
+    def check(obs, env_ids):
+        images = kind.image_of(obs)
+        assert shows(images, env_ids, counts)
+        if rng.random() < 0.3:
+            images[...] = 254
+        held.append((part := images[rng.randrange(2) :], part.copy()))
+        assert all((view == copy).all() for view, copy in held)
+        held[:] = [each for each in held if rng.random() < 0.6]
+
+    with cameras(6, kind, **options) as envs:
+        envs.reset()
+        for _ in range(300):
+            idle = np.setdiff1d(np.arange(6), envs.in_flight).tolist()
+            if len(idle) == 6 and rng.random() < 0.3:
+                mask = np.array([True] + [rng.random() < 0.5 for _ in range(5)])
+                counts += mask
+                check(envs.reset(options={"reset_mask": mask})[0], range(6))
+                counts += 1
+                check(envs.step(np.zeros(6, int))[0], range(6))
+                continue
+            ids = rng.sample(idle, rng.randint(len(idle) // 2, len(idle)))
+            if rng.random() < 0.1:
+                envs.send_reset(ids)
+            else:
+                envs.send(np.zeros(len(ids), int), ids)
+            batch = envs.recv(min(rng.randint(1, 8), len(envs.in_flight)))
+            counts[batch.env_ids] += 1
+            check(batch.obs, batch.env_ids)
+
+
+def test_envs_that_may_share_a_buffer_keep_their_own_last_frames():
+    with cameras(4, OneScreen) as envs:
+        envs.reset()
+        counts = np.ones(4, int)
+        assert lent_share(envs, counts, 2, rounds=10) == 0
+        counts[0] += 1
+        assert shows(envs.reset(options={"reset_mask": np.arange(4) == 0})[0], range(4), counts)
+
+
+@pytest.mark.parametrize("way", ["lock-step", "first-k"])
+@pytest.mark.parametrize("fault", [RAISE, DIE_WRITING])
+def test_a_lost_episode_ends_on_the_last_frame_although_the_caller_changed_it(way, fault):
+    def step(actions):
+        if way == "lock-step":
+            obs, _, _, truncated, _ = envs.step(actions)
+            return np.arange(4), obs, truncated
+        envs.send(actions)
+        batch = envs.recv()
+        return batch.env_ids, batch.obs, batch.truncated
+
+    with cameras(4, num_workers=4, on_error="restart") as envs:
+        envs.reset()
+        counts = np.ones(4, int)
+        for victim in [0, 1, 2, 3, 0]:  # more kills than there are slots to lose
+            step(np.zeros(4, int))[1][...] = 254
+            counts += 1 + (np.arange(4) != victim)
+            env_ids, obs, truncated = step(fault * (np.arange(4) == victim))
+            assert shows(obs, env_ids, counts)
+            assert env_ids[truncated].tolist() == [victim]
+            counts[victim] = 0
+            counts += 1
+            env_ids, obs, _ = step(np.zeros(4, int))
+            assert shows(obs, env_ids, counts)
+        del obs
+        assert lent_share(envs, counts, 2) > 0.6
+
+
+def test_a_worker_that_dies_in_its_row_holds_up_no_other():
+    with cameras(4, num_workers=4, on_error="restart") as envs:
+        envs.reset()
+        envs.send([DIE_WRITING], [0])
+        counts, lost = np.ones(4, int), None
+        envs.send([0, 0, 0], [1, 2, 3])
+        while lost is None:
+            batch = envs.recv(2)
+            counts[batch.env_ids] += batch.env_ids != 0
+            assert shows(batch.obs, batch.env_ids, counts)
+            others = batch.env_ids[batch.env_ids != 0]
+            envs.send(np.zeros(len(others), int), others)
+            lost = batch.truncated[batch.env_ids == 0] if len(others) < 2 else None
+        assert lost.tolist() == [True]
+
+
+def test_a_forked_child_keeps_the_batches_of_first_k():
+    with cameras(8) as envs:
+        envs.reset()
+        envs.send(np.zeros(8, int))
+        envs.get_attr("count")
+        batches = [envs.recv(5)]
+        envs.send(np.zeros(5, int), batches[0].env_ids)
+        envs.get_attr("count")
+        batches.append(envs.recv(5))  # it lies in two slots
+        assert not any(each.obs.flags.owndata for each in batches)
+        copies, (reader, writer) = [each.obs.copy() for each in batches], os.pipe()
+        if not (child := os.fork()):
+            os.read(reader, 1)
+            os._exit(any((x.obs != y).any() for x, y in zip(batches, copies, strict=True)))
+        for each in batches:
+            each.obs[...] = 254
+        os.write(writer, b".")
+        assert os.waitpid(child, 0)[1] == 0
+        os.close(reader)
+        os.close(writer)
