@@ -72,11 +72,10 @@ class FrameQueue:
         if self._spare >= 0 or not self._line.transport.is_whole:
             return
         claimed = {claim % LAP // size for claim in self._claims.tolist()}
-        following = last % LAP // size + 1
-        for slot in (*range(following, self._slots), *range(1, following)):
+        for slot in range(1, self._slots):  # the lowest is the likeliest to be in cache
             in_pipe = unread and self._last[slot] > self._delivered
             if not in_pipe and slot not in claimed and self._lender.is_free(slot):
-                first = last - last % LAP + LAP * (slot < following) + slot * size
+                first = last - last % LAP + slot * size + LAP * (slot * size <= last % LAP)
                 self.is_open, self._last[slot] = True, first + size - 1
                 self._spare += size
                 try:  # noqa: SIM105 - `suppress` would double the cost
