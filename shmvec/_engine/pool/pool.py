@@ -19,7 +19,13 @@ from shmvec._base.errors import NotInFlightError, blame, lost_envs, name_envs, s
 from shmvec._base.rows import Rows
 from shmvec._base.source import USUAL, IdList, Keywords, Resets, Spec, Steps, Terms
 from shmvec._base.trees import Array, Ids, Tree
-from shmvec._engine.core.words import ENCODING_SHIFT, HOLD_RESET, REPORT_FAULTS, SLOT_SHIFT
+from shmvec._engine.core.words import (
+    ENCODING_SHIFT,
+    HOLD_RESET,
+    REPORT_FAULTS,
+    SLOT_MASK,
+    SLOT_SHIFT,
+)
 from shmvec._engine.pool import reports, startup
 from shmvec._engine.pool.frames import FrameQueue, are_large
 from shmvec._engine.pool.hangs import HangWatch
@@ -215,8 +221,8 @@ class Pool:
 
     def _finish_lock_step(self, deadline: float | None) -> Rows | None:
         ledger, table = self._ledger, self._table
-        while table.owed:
-            wanted = len(ledger.groups) if table.owed == self.num_envs else ledger.replies_owed()
+        while owed := table.owed:
+            wanted = len(self.groups) if owed == self.num_envs else ledger.replies_owed()
             if not self._line.poll(wanted, deadline, True) and table.owed:
                 return None
         if ledger.faults:
@@ -392,8 +398,8 @@ class Pool:
         try:
             if env_ids is not None:
                 lent = queue.hand_over(env_ids, not all_or_none) if queue else None
-            elif self._lends and ledger.slot != HOME_SLOT:
-                lent = self._lender.hand_over(ledger.slot)
+            elif slot := ledger.lock_step >> SLOT_SHIFT & SLOT_MASK:
+                lent = self._lender.hand_over(slot)
             rows = self._reader.read(env_ids, lent, ledger.extras)
         except Exception as error:
             if not (bad := lost_envs(error)):

@@ -123,8 +123,8 @@ class ShmTransport(Transport):
 
     def poll(self, table: Table, timeout: float | None, wanted: int, eager: bool) -> Events:
         hub, nap = self._hub, _NAP_MILLISECONDS
-        if timeout is not None:
-            nap, eager = min(int(timeout * 1000), nap), eager and timeout > 0.001
+        if timeout is not None and timeout < nap / 1000:
+            nap, eager = int(timeout * 1000), eager and timeout > 0.001
         if not (self.is_whole and hub.wait(wanted, eager, nap)):
             if hub.arm(wanted) and not self._status_changed:
                 self._select(timeout and timeout - nap / 1000 * self.is_whole)

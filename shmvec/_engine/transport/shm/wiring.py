@@ -58,7 +58,8 @@ class Wire(NamedTuple):
 
     env_ids: range
     room: int  # for so many envs
-    offset: int
+    line_offset: int
+    offset: int  # of its block
     marks: int  # how many; see `ThreadedGroup`
 
     @property
@@ -68,14 +69,14 @@ class Wire(NamedTuple):
 
     def part_bytes(self) -> list[int]:
         mailbox = mailbox_bytes(self.cells)
-        return [_LINE, 8 * line_words(self.cells), mailbox, mailbox, 8 * self.marks, self.room]
+        return [_LINE, mailbox, mailbox, 8 * self.marks, self.room]
 
     def end(self) -> int:
         return self.offset + sum(map(_whole_lines, self.part_bytes()))
 
     def line_in(self, control: mmap.mmap) -> Array:
-        """Return the words of core/handover.py, which follow the status words."""
-        return np.frombuffer(control, np.int64, line_words(self.cells), self.offset + _LINE)
+        """Return the words of core/handover.py."""
+        return np.frombuffer(control, np.int64, line_words(self.cells), self.line_offset)
 
 
 class Block:
@@ -87,7 +88,7 @@ class Block:
         for size in wire.part_bytes():
             parts.append(memory[:size])
             memory = memory[_whole_lines(size) :]
-        status, _, requests, replies, marks, self.states = parts
+        status, requests, replies, marks, self.states = parts
         self.status, self.marks = status.cast("q"), marks.cast("q")
         self.line = wire.line_in(control)
         self.requests = Mailbox(requests, wire.cells, wiring.spills[worker][0])
@@ -113,7 +114,8 @@ class Block:
 class Wiring:
     """Inherited descriptors keep their numbers, so this pickles as it is.
 
-    The control segment has the tally, a block for each worker, and the cores that they are on.
+    The control segment has the tally, a line and a block for each worker, and the cores that they
+    are on.
     """
 
     features: Features
@@ -141,8 +143,7 @@ class Wiring:
         self.status_bell = Doorbell(*map(self._own, Doorbell.new(self.features)))
         self.free_rows = [*map(self._own, system.new_pipe())]
         self.num_envs = groups[-1].stop
-        for env_ids in groups[:1] if first_only else groups:
-            self._add_wire(env_ids, 1 + len(env_ids) * threaded)
+        self._add_wires(groups[:1] if first_only else groups, threaded)
         if first_only:
             self.wires[0] = self.wires[0]._replace(env_ids=range(1))
         self.open_spills()
@@ -160,8 +161,7 @@ class Wiring:
         """Each process does so for itself. The first worker's block stays where it is."""
         first, *others = machine.split_evenly(self.num_envs, num_workers)
         self.wires[:] = [self.wires[0]._replace(env_ids=first)]
-        for env_ids in others:
-            self._add_wire(env_ids, 1)
+        self._add_wires(others, threaded=False)
 
     def open_spills(self) -> None:
         for worker in range(len(self.spills), len(self.wires)):
@@ -205,9 +205,15 @@ class Wiring:
             with contextlib.suppress(posix_ipc.ExistentialError):
                 posix_ipc.unlink_semaphore(name)
 
-    def _add_wire(self, env_ids: range, marks: int) -> None:
-        offset = self.wires[-1].end() if self.wires else _TALLY_BYTES
-        self.wires.append(Wire(env_ids, len(env_ids), offset, marks))
+    def _add_wires(self, groups: Sequence[range], threaded: bool) -> None:
+        """The lines lie side by side, as each page costs the caller time in every step."""
+        offset, wires = self.wires[-1].end() if self.wires else _TALLY_BYTES, []
+        for env_ids in groups:
+            wires.append(Wire(env_ids, len(env_ids), offset, 0, 1 + len(env_ids) * threaded))
+            offset += _whole_lines(8 * line_words(wires[-1].cells))
+        for wire in wires:
+            self.wires.append(wire._replace(offset=offset))
+            offset = self.wires[-1].end()
 
     def _own(self, descriptor: int) -> int:
         self.descriptors.add(descriptor)
