@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import mmap
 import os
 import zlib
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -14,8 +16,17 @@ from shmvec._base.objects.array_file import LARGE_BYTES, map_file
 from shmvec._base.trees import Array
 from shmvec._snapshot.code import Key, Record
 
+_T = TypeVar("_T")
 _MOST_HASHED = 4
 _MAPPED_BYTES = 1 << 20  # from here on, envs that load one array share its pages
+
+
+class Content:
+    """Bytes that are hashed and compressed once, however many snapshots have them."""
+
+    def __init__(self, data: bytes, key: bytes | None = None) -> None:
+        self.data, self.key = data, key or hashlib.sha256(data).digest()
+        self.compressed = functools.cache(functools.partial(zlib.compress, data))  # by level
 
 
 class Blobs:
@@ -45,6 +56,12 @@ class Blobs:
         self.used.add(key)
         return key
 
+    def put_content(self, content: Content) -> bytes:
+        if content.key not in self.stored:
+            self.stored[content.key] = content.compressed(self._level)
+        self.used.add(content.key)
+        return content.key
+
     def get(self, key: bytes) -> bytes:
         return zlib.decompress(self.stored[key])
 
@@ -55,6 +72,7 @@ class BlobReader:
     def __init__(self, blobs: Blobs, common: Container[bytes] = ()) -> None:
         self.blobs, self._common = blobs, common
         self._opened: dict[bytes, bytes] = {}
+        self._made: dict[tuple[bytes, ...], object] = {}
         self._file: int | None = None
         self._places: dict[bytes, tuple[int, int]] = {}
         self._end = 0
@@ -64,6 +82,15 @@ class BlobReader:
         if key in self._common:
             self._opened[key] = content
         return content
+
+    def once(self, keys: Sequence[bytes], make: Callable[[], _T]) -> _T:
+        """Return what `make` makes of these blobs. Several envs may get it, so none may hold it."""
+        if (name := tuple(keys)) in self._made:
+            return cast(_T, self._made[name])
+        made = make()
+        if all(key in self._common for key in keys):
+            self._made[name] = made
+        return made
 
     def array(self, key: bytes) -> Array:
         if key not in self._places:

@@ -22,6 +22,7 @@ from shmvec._engine import Record, Result, Seat
 from shmvec._snapshot import layers, refusal, reseeding, ties
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry, Recipe
+from shmvec._snapshot.simulators import Spares
 
 # Where Gymnasium's RecordEpisodeStatistics keep a time of the process's own clock.
 _START_TIMES = ("episode_start_time", "episode_start_times")
@@ -137,8 +138,8 @@ def _save_one(
 
 
 def _load_one(seat: Seat, part: Part, reader: BlobReader) -> bytes:
-    live = layers_of(seat.env)
-    own, entries = layers.read(part.recipe, live, reader, _beneath_hooks(live))
+    live, spares = layers_of(seat.env), Spares.take_from(seat.env)
+    own, entries = layers.read(part.recipe, live, reader, _beneath_hooks(live), spares)
     beside: dict[str, Any] = {name: value for at, name, value in entries if at < 0}
     was_lost = seat.begin_loading(beside)
     kept = generators.save() if seat.shares_generators else None
@@ -153,7 +154,9 @@ def _load_one(seat: Seat, part: Part, reader: BlobReader) -> bytes:
             own, entries = layers.read(part.recipe, live, reader, _beneath_hooks(live))
         if _lacks_hooks(own, live):
             raise SnapshotError("it had an inner env with hooks, which its reset has not built")
-    layers.load(entries, own, seat.run)
+    is_newer = layers.load(entries, own, seat.run)
+    if not (is_newer or has_any_hooks):  # either may keep what the env held before
+        spares.leave_with(seat.env)
     beneath = _beneath_hooks(own) if has_any_hooks else []
     ties.tie(beside.get("ties", []), own, beneath)
     ties.load_generators(beside.get("generators beneath", {}), beneath)

@@ -36,6 +36,7 @@ from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.loading import Loading
 from shmvec._snapshot.pickler import StatePickler
 from shmvec._snapshot.reseeding import make_generator
+from shmvec._snapshot.simulators import Spares
 
 Recipe: TypeAlias = dict[str, Any]
 Runner: TypeAlias = Callable[[Callable[[], object]], object]
@@ -137,7 +138,11 @@ def dump(
 
 
 def read(
-    recipe: Recipe, live: Sequence[object], reader: BlobReader, others: Sequence[object] = ()
+    recipe: Recipe,
+    live: Sequence[object],
+    reader: BlobReader,
+    others: Sequence[object] = (),
+    spares: Spares | None = None,
 ) -> tuple[list[Any], list[Entry]]:
     """Undo `dump`, but change no layer yet. Return the layers to load into, and the entries.
 
@@ -145,7 +150,8 @@ def read(
     """
     is_old = recipe["format"] == 1
     layers = list(live)[: recipe.get("count")]
-    loading = (format_1.OldLoading if is_old else Loading)(layers, [*live, *others], reader)
+    kind = format_1.OldLoading if is_old else Loading
+    loading = kind(layers, [*live, *others], reader, spares or Spares())
     if not is_old:
         layers = [_layer_for(name, live[at:], loading) for at, name in enumerate(recipe["layers"])]
     loading.layers = [*layers, *others]
@@ -160,8 +166,12 @@ def load(
     layers: Sequence[Any],
     run: Runner = _here,
     are_all: bool = True,
-) -> None:
-    """If the entries `are_all`, an attribute that they lack goes, unless the code is newer."""
+) -> bool:
+    """If the entries `are_all`, an attribute that they lack goes, unless the code is newer.
+
+    Return whether one has stayed for that reason.
+    """
+    is_newer = False
     saved: dict[int, dict[str, Any]] = {at: {} for at in range(-1, len(layers))}
     for at, name, value in entries:
         saved[at][name] = value
@@ -172,9 +182,10 @@ def load(
                 set_attributes(layer, saved[at], are_all=False)
             run(functools.partial(layer.load_state, state))
         elif not has_hooks(layer) or saved[at]:
-            set_attributes(layer, saved[at], are_all)
+            is_newer |= set_attributes(layer, saved[at], are_all)
         if type(layer) is PassiveEnvChecker and layer.checked_reset:
             _end_checks(layer)
+    return is_newer
 
 
 def _end_checks(checker: PassiveEnvChecker[Any, Any]) -> None:
@@ -183,13 +194,14 @@ def _end_checks(checker: PassiveEnvChecker[Any, Any]) -> None:
         checker.checked_step = checker.checked_data_reuse = True
 
 
-def set_attributes(layer: object, saved: dict[str, Any], are_all: bool) -> None:
+def set_attributes(layer: object, saved: dict[str, Any], are_all: bool) -> bool:
     space, in_slots = state_of(layer)
     live, kept = {**(space or {}), **in_slots}, _kept(type(layer).__mro__)
     saved = dict(saved)
-    absent = saved.pop(names.ABSENT, ())
+    absent, is_newer = saved.pop(names.ABSENT, ()), False
     for name in live.keys() - saved.keys() - kept if are_all else ():
         is_new = name in _set_by_constructors(type(layer).__mro__) and name not in absent
+        is_newer |= is_new
         if not is_new and not _outlasts(live[name], layer):
             object.__delattr__(layer, name)
     slots = slot_names(type(layer))
@@ -210,6 +222,7 @@ def set_attributes(layer: object, saved: dict[str, Any], are_all: bool) -> None:
             object.__setattr__(layer, name, value)
         else:
             space[name] = value
+    return is_newer
 
 
 def _class_name(kind: type) -> tuple[str, str]:

@@ -13,16 +13,17 @@ from shmvec._base.trees import Array
 from shmvec._snapshot import code, names
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.holdings import Holdings
+from shmvec._snapshot.simulators import Spares
 
 
 class Loading:
     """What a pickle may refer to while it is read."""
 
     def __init__(
-        self, layers: Sequence[object], live: Sequence[object], reader: BlobReader
+        self, layers: Sequence[object], live: Sequence[object], reader: BlobReader, spares: Spares
     ) -> None:
         self.layers, self.live, self.reader = layers, Holdings(live), reader
-        self.code = reader.blobs.code
+        self.code, self.spares = reader.blobs.code, spares
         self.ready: set[int] = set()  # functions that were there already, by `id`
         self.traits: dict[int, str] = {}  # those that each class was taken for, by its `id`
         self.made: list[type] = []  # classes that were not there

@@ -46,6 +46,8 @@ HELPERS: Final = {
     "stays": "shmvec._snapshot.layers:Stays",
     "blobs": "shmvec._snapshot.loading:inner_blobs",
     "pcg64": "shmvec._snapshot.libraries:pcg64",
+    "mujoco model": "shmvec._snapshot.simulators:_model",
+    "mujoco data": "shmvec._snapshot.simulators:_data",
     "surface": "shmvec._snapshot.libraries:_surface",
     "container": "shmvec._snapshot.instances:_container",
     "fill container": "shmvec._snapshot.instances:_fill_container",

@@ -35,6 +35,7 @@ from shmvec._snapshot import (
     libraries,
     names,
     sets,
+    simulators,
     views,
 )
 from shmvec._snapshot.blobs import Blobs
@@ -218,7 +219,7 @@ class StatePickler(views.ViewPickler):
             return libraries.reduce_renderer(obj)
         elif kind.__name__ == "Surface" and package_of_class(kind) == "pygame":
             return libraries.reduce_surface(obj)
-        return files.reduce(obj, self._live)
+        return simulators.reduce(obj, _LOADING, self._blobs) or files.reduce(obj, self._live)
 
     def _home_of_sentinel(self, obj: object) -> tuple[object, ...] | None:
         for module in ("__main__", getattr(type(obj), "__module__", "")):
