@@ -7,6 +7,7 @@ import zlib
 from functools import partial
 
 import gymnasium
+import mujoco
 import numpy as np
 
 import shmvec
@@ -64,6 +65,45 @@ def test_64_cheetahs(race, record):
     with stepped("HalfCheetah-v5", 64) as envs:
         assert record("MB", len(envs.snapshot()) / 1e6) <= 10
     assert max(ratio("bare snapshot", "snapshot"), ratio("bare restore", "restore")) <= 2
+
+
+PLANS = np.random.default_rng(0).uniform(-1, 1, (15, 32, 6)).astype(np.float32)
+
+
+def plans_in_a_loop():
+    env, kind = gymnasium.make("HalfCheetah-v5"), mujoco.mjtState.mjSTATE_INTEGRATION
+    env.reset(seed=0)
+    model, data = env.unwrapped.model, env.unwrapped.data
+    state = np.empty(mujoco.mj_stateSize(model, kind))
+
+    def plan():
+        env.step(PLANS[0, 0])
+        mujoco.mj_getState(model, data, state, kind)
+        for actions in PLANS.swapaxes(0, 1):
+            for action in actions:
+                env.step(action)
+            mujoco.mj_setState(model, data, state, kind)
+        return 1
+
+    yield timed(plan)
+
+
+def plans_in_a_pool():
+    with stepped("HalfCheetah-v5", 1) as real, shmvec.make_vec("HalfCheetah-v5", 32) as copies:
+
+        def plan():
+            real.step(PLANS[0, :1])  # so that no state comes twice
+            copies.restore(real.snapshot())
+            for actions in PLANS:
+                copies.step(actions)
+            return 1
+
+        yield timed(plan)
+
+
+def test_32_plans_from_one_cheetah(race):
+    ratio = race({"pool": plans_in_a_pool, "one-core loop": plans_in_a_loop}, 15)
+    assert ratio("pool", "one-core loop") >= 1.0
 
 
 def test_ten_times_as_many(benchmark, record):

@@ -15,6 +15,7 @@ import numpy as np
 from shmvec._base.objects.array_file import LARGE_BYTES, map_file
 from shmvec._base.trees import Array
 from shmvec._snapshot.code import Key, Record
+from shmvec._snapshot.origins import Origins
 
 _T = TypeVar("_T")
 _MOST_HASHED = 4
@@ -37,12 +38,13 @@ class Blobs:
         stored: dict[bytes, bytes] | None = None,
         code: dict[Key, Record] | None = None,
         level: int = 1,
+        origins: Origins | None = None,
     ) -> None:
         self.stored = {} if stored is None else stored
         self.code = {} if code is None else code
         self.script_names: set[str] = set()
         self.used: set[bytes] = set()  # by `put`, since this was last cleared
-        self._level = level
+        self._level, self.origins = level, origins
         self._hashed: dict[int, tuple[bytes, bytes]] = {}  # some content and its key, by size
 
     def put(self, data: bytes | memoryview) -> bytes:
@@ -53,6 +55,11 @@ class Blobs:
             self._hashed.setdefault(len(data), (data, key))
         if key not in self.stored:
             self.stored[key] = zlib.compress(data, self._level)
+        self.used.add(key)
+        return key
+
+    def put_array(self, content: Array) -> bytes:
+        key = self.origins.key_of(content, self.put) if self.origins else self.put(content.data)
         self.used.add(key)
         return key
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from gymnasium import Env
 
 from shmvec._base.envs import generators
@@ -22,6 +23,7 @@ from shmvec._engine import Record, Result, Seat
 from shmvec._snapshot import layers, refusal, reseeding, ties
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry, Recipe
+from shmvec._snapshot.origins import Origins
 from shmvec._snapshot.simulators import Spares
 
 # Where Gymnasium's RecordEpisodeStatistics keep a time of the process's own clock.
@@ -35,7 +37,7 @@ class Saving:
 
     check: bool
     self_contained: bool | None  # the pool's word for all envs
-    blobs: Blobs = dataclasses.field(default_factory=Blobs)
+    blobs: Blobs = dataclasses.field(default_factory=lambda: Blobs(origins=Origins()))
     sent: set[bytes] = dataclasses.field(default_factory=set)
 
 
@@ -121,12 +123,13 @@ def _save_one(
     is_new = bool(beneath) and seat.is_unstarted
     entries, tied = layers.entries_of(own, None if is_new else seat.run), list[ties.Tie]()
     if beneath:
+        cast(Origins, saving.blobs.origins).forget_memory()
         entries, tied = ties.untie(entries, own, beneath)
     may_use_torch = beneath or not saving.check  # a self-contained env does not
     beside = seat.save() | {
         "settings": [(name, *map(pickling.loads, call)) for name, call in settings.items()],
         # As bytes, which spares the pickler a look at each of their 1,250 numbers.
-        "generators": None if seat.is_threaded else pickle.dumps(generators.save(), 4),
+        "generators": None if seat.is_threaded else _pickled_generators(),
         "torch": generators.save_torch() if seat.is_alone and may_use_torch else None,
         "np_random": getattr(core_of(seat.env), "np_random", None) if is_new else None,
         "clock": time.perf_counter() if any(map(_is_timed, own)) else None,
@@ -175,7 +178,7 @@ def _load_generators(seat: Seat, part: Part, beside: dict[str, Any], kept: objec
     """`kept` is the state that the global ones had, if they are not this env's own."""
     resumes_callers = part.is_a_resume and part.seed is None and not seat.is_threaded
     if beside["generators"] and (kept is None or resumes_callers):
-        generators.load(pickle.loads(beside["generators"]))
+        generators.load(_unpickled_generators(beside["generators"]))
     elif kept is not None and not seat.is_threaded:
         generators.load(kept)
     if seat.is_alone:
@@ -184,6 +187,16 @@ def _load_generators(seat: Seat, part: Part, beside: dict[str, Any], kept: objec
         reseeding.start_anew(seat.env, part.seed)
         if kept is None:
             generators.start_anew(part.seed, with_torch=seat.is_alone)
+
+
+def _pickled_generators() -> bytes:
+    python, bits, numpy = cast("tuple[object, type, dict[str, Any]]", generators.save())
+    if bits is np.random.MT19937:  # numpy loads its numbers 15 times as fast from a list
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
+    return pickle.dumps((python, bits, numpy), 4)
+
+
+_unpickled_generators = functools.lru_cache(maxsize=1)(pickle.loads)  # loading only reads them
 
 
 def _beneath_hooks(own: list[Any]) -> list[Any]:

@@ -94,7 +94,7 @@ class StatePickler(views.ViewPickler):
             return ("bytes", self._blobs.put(obj)) if len(obj) >= LARGE_BYTES else None
         if type(obj) is Memory and len(obj.content) >= LARGE_BYTES and not self._region_of(obj):
             if id(obj) not in self._stored:  # the number tells two equal arrays apart
-                key = self._blobs.put(obj.content.data)
+                key = self._blobs.put_array(obj.content)
                 self._stored[id(obj)] = "array", key, len(self._stored)
             return self._stored[id(obj)]
         if id(obj) in self._names:
