@@ -1,4 +1,4 @@
-"""MuJoCo's model and data, which take as long to unpickle as the env takes for fifty steps.
+"""MuJoCo's model and data, which take as long to unpickle as dozens of steps.
 
 Both are stored as MuJoCo pickles them, but the model only once: the data's pickle has it too. A
 worker unpickles each state once, and copies it into every env that is to have it.
@@ -19,7 +19,7 @@ from shmvec._base.objects.pickling import Reduction
 from shmvec._snapshot.blobs import BlobReader, Blobs, Content
 
 if TYPE_CHECKING:
-    from mujoco import MjData, MjModel
+    from mujoco import MjData, MjModel  # type: ignore[import-untyped, unused-ignore]
 
     from shmvec._snapshot.loading import Loading
 
@@ -53,10 +53,11 @@ class Spares:
 
     def leave_with(self, env: object) -> None:
         """Once the env holds nothing that it held before this restore."""
-        if self.made.models:
+        if self.made.models or self.made.data:
             with contextlib.suppress(TypeError):  # it may take no weak reference
-                forget = weakref.ref(env, lambda _, key=id(env): _spares.pop(key, None))  # type: ignore[misc]
-                _spares[id(env)] = Spares(self._in_use, self.made), forget
+                key = id(env)
+                forget = weakref.ref(env, lambda _: _spares.pop(key, None))
+                _spares[key] = Spares(self._in_use, self.made), forget
 
 
 _spares: dict[int, tuple[Spares, object]] = {}  # by the env's `id`
@@ -92,7 +93,7 @@ def _stored(reader: BlobReader, key: bytes) -> Content:
 
 
 def _remember(model: MjModel, content: Content) -> Content:
-    global _latest  # noqa: PLW0603
+    global _latest
     _latest = weakref.WeakKeyDictionary({model: content})
     return content
 
@@ -131,7 +132,7 @@ def _data(loading: Loading, model: MjModel, head: bytes, model_key: bytes, key: 
 
     saved = reader.once([model_key, key], unpickled)
     data = spares.free.data.pop(0) if spares.free.data else None
-    if data is None or data.model is not model or getattr(data, "threadpool", 0):
+    if data is None or data.model is not model or getattr(data, "threadpool", False):
         data = mujoco.MjData(model)
     mujoco.mj_copyData(data, model, saved)
     spares.made.data.append(data)

@@ -364,6 +364,7 @@ SCENARIOS = {
         partial(ParallelVectorEnv, [kinds.Duel] * 2, "SameStep"), future=with_state
     ),
     "mujoco": Scenario(made("InvertedPendulum-v5"), is_exact=False, tied_to=("mujoco",)),
+    "mujoco-model-once": Scenario(made("InvertedPendulum-v5"), is_exact=False, tied_to=("mujoco",)),
     "atari": Scenario(made("ALE/Breakout-v5", obs_type="ram", **REPLAYED), tied_to=("ale-py",)),
     "lunar-lander": Scenario(made("LunarLander-v3", **REPLAYED), is_exact=False, needs=("Box2D",)),
     "pettingzoo": Scenario(

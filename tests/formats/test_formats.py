@@ -17,7 +17,7 @@ from tests.formats import scenarios, stored
 from tests.formats.scenarios import SCENARIOS
 from tests.support import scripts
 
-SLOW = ("atari", "mujoco", "frozen-lake")
+SLOW = ("atari", "mujoco", "mujoco-model-once", "frozen-lake")
 
 
 def assert_goes_on(file):
@@ -37,6 +37,17 @@ def test_a_sample(file):
 @pytest.mark.parametrize("file", stored.samples(SLOW))
 def test_a_sample_of_a_simulator(file):
     assert_goes_on(file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", stored.samples(["mujoco"]))
+def test_a_sample_of_mujoco_is_saved_again(file):
+    scenario, expected = SCENARIOS[file.stem], stored.results_of(file)
+    with scenario.make() as envs:
+        envs.restore(file.read_bytes())
+        for _ in range(3):
+            restored = envs.restore(envs.snapshot())
+        stored.assert_alike(stored.plain([restored, scenario.future(envs)]), expected, False)
 
 
 @pytest.mark.parametrize("file", stored.samples([stored.SCRIPT]))

@@ -1,0 +1,81 @@
+"""An array that many envs hold is read once, and one that an env has written to is its own."""
+
+import functools
+import mmap
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shmvec
+from tests.support.envs import Counter
+
+SIZE = 1 << 21
+
+
+class Reader(Counter):
+    self_contained = True
+
+    def __init__(self, data):
+        super().__init__()
+        self.data = data
+
+    def touched(self):
+        """Return how many datasets' worth of shared pages this process has looked at."""
+        return int(re.search(r"RssShmem:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2048
+
+    def write(self, at):
+        self.data[at] = 7
+
+    def written(self):
+        return np.flatnonzero(self.data == 7).tolist()
+
+
+def readers(count):
+    data = np.ones(SIZE, np.uint8)
+    return shmvec.AsyncVectorEnv([lambda: Reader(data)] * count, num_workers=1)
+
+
+@pytest.mark.skipif(not Path("/proc/self/pagemap").exists(), reason="only Linux says what changed")
+def test_a_captured_dataset_is_read_once():
+    with readers(12) as envs:
+        envs.reset()
+        before = envs.call("touched")[0]
+        envs.snapshot()
+        assert 0.9 < envs.call("touched")[0] - before < 3
+
+
+def test_one_written_byte_is_saved():
+    places = [[], [0], [], [SIZE - 1], [mmap.PAGESIZE * 100], []]
+    with readers(6) as envs, readers(6) as other:
+        envs.reset()
+        for source, target in [(envs, other), (other, envs)]:  # captured, and then restored
+            for env_id, own in enumerate(places):
+                for at in own:
+                    source.call_on([env_id], "write", at)
+            target.restore(source.snapshot())
+            assert list(target.call("written")) == places
+            places[2].append(5)
+
+
+@functools.cache
+def one_for_the_process():
+    return np.zeros(SIZE, np.uint8)
+
+
+class Borrower(Counter):
+    def save_state(self):
+        one_for_the_process()[0] = self.name
+        return one_for_the_process()
+
+    def load_state(self, state):
+        self.name = int(state[0])
+
+
+def test_hooks_may_fill_one_buffer_in_turn():
+    factories = [functools.partial(Borrower, name) for name in (1, 2)]
+    with shmvec.AsyncVectorEnv(factories, num_workers=1) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(), [1, 0])
+        assert envs.get_attr("name") == (2, 1)
