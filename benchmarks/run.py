@@ -13,14 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import peers
-from benchmarks.workloads import WORKLOADS
+from benchmarks import peers, workloads
 from shmvec._base.machine import usable_cores
 from shmvec._bench import subjects
 from shmvec._bench.measure import TURN_SECONDS, Subject, measure
 from shmvec._bench.subjects import FIRST_K, LIMIT, SHMVEC
 
 DOCS = Path(__file__).parents[1].resolve() / "docs"
+WORKLOADS = workloads.WORKLOADS | {"unknown-16": workloads.own("cheetah-16")}
 SHARDS = "shards-16384"
 NAMES = (*WORKLOADS, SHARDS)
 PACKAGES = (
@@ -99,11 +99,11 @@ def machine() -> dict[str, Any]:
 
 
 def table(report: dict[str, Any]) -> str:
-    workloads = report["workloads"]
-    rows = [["Subject", *workloads], ["---"] * (len(workloads) + 1)]
-    for subject in sorted({name for each in workloads.values() for name in each}, key=_order):
+    results = report["workloads"]
+    rows = [["Subject", *results], ["---"] * (len(results) + 1)]
+    for subject in sorted({name for each in results.values() for name in each}, key=_order):
         form, field = (",.0f", "steps_per_second") if subject == LIMIT else (".2f", "share")
-        cells = [f"{x[subject][field]:{form}}" if subject in x else "" for x in workloads.values()]
+        cells = [f"{x[subject][field]:{form}}" if subject in x else "" for x in results.values()]
         rows.append(["The limit, in steps/s" if subject == LIMIT else subject, *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -119,7 +119,7 @@ def chart(report: dict[str, Any], path: Path) -> None:
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(4, 2, figsize=(10, 8.5), layout="constrained")
+    figure, panels = pyplot.subplots(3, 3, figsize=(14, 7.5), layout="constrained")
     for panel, (name, results) in zip(panels.flat, report["workloads"].items(), strict=False):
         best = {}
         for each in sorted(results.keys() - {LIMIT}, key=lambda each: results[each]["share"]):
@@ -127,10 +127,10 @@ def chart(report: dict[str, Any], path: Path) -> None:
         shown = sorted(best.values(), key=_order)
         shares = [results[each]["share"] for each in shown]
         colours = ["#1565c0" if SHMVEC in x else "#d7ccc8" if "C++" in x else "grey" for x in shown]
-        bars = panel.barh(shown, [min(share, 1.2) for share in shares], color=colours)
+        bars = panel.barh(shown, shares, color=colours)
         panel.bar_label(bars, [f"{share:.2f}" for share in shares], padding=2)
         panel.axvline(1, color="black", linewidth=0.8, linestyle=":")
-        panel.set(title=name, xlim=(0, 1.45), xticks=[0, 0.5, 1], ylim=(7.6, -0.6))
+        panel.set(title=name, xlim=(0, 1.25 * max(1, *shares)), ylim=(7.6, -0.6))
         panel.spines[["top", "right"]].set_visible(False)
     cores = report["machine"]["cores"]
     figure.supxlabel(
@@ -143,7 +143,7 @@ def chart(report: dict[str, Any], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(NAMES)}")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=DOCS, help="folder for the JSON and the chart")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(NAMES):
