@@ -30,6 +30,7 @@ def stamp(head, width):
 
 
 class Stamped(gymnasium.Env):
+    self_contained = True
     action_space = spaces.Discrete(1 << 20)
 
     def __init__(self, name, width):
@@ -167,7 +168,7 @@ def main():
     runs = {
         "more workers than cores": (64, 2 * len(cores) + 1, 5_000_000, 300, 16),
         "no restarts, for the fastest path": (64, len(cores), 3_000_000, 0, 16),
-        "lent batches": (16, len(cores), 500_000, 50, 1024),
+        "lent batches": (16, len(cores), 500_000, 150, 2100),
         "1,024 envs over 128 workers": (1024, 128, 1_000_000, 100, 16),
         "portable": (32, 3, 500_000, 50, 16),
         "one core": (32, 4, 1_000_000, 100, 16),
