@@ -1,7 +1,6 @@
 """What the wrappers cost."""
 
 import itertools
-import time
 from functools import partial
 
 import numpy as np
@@ -26,36 +25,6 @@ def test_normalisation(race):
     )
     ratio("bare", "both")
     assert ratio("bare", "observations") < 1.15
-
-
-def policy(obs):
-    return (obs[:, 2] > 0).astype(int)  # its episodes last from 25 to 70 steps
-
-
-def evaluating():
-    def run(_):
-        started = time.perf_counter()
-        results = shmvec.evaluate(envs, policy, 512)
-        return sum(1 + each.length for each in results) / (time.perf_counter() - started)
-
-    with shmvec.make_vec("CartPole-v1", 64) as envs:
-        yield run
-
-
-def with_policy():
-    def step(_):
-        nonlocal obs
-        obs = envs.step(policy(obs))[0]
-
-    with shmvec.make_vec("CartPole-v1", 64) as envs:
-        obs = envs.reset(seed=0)[0]
-        yield subjects.holding(step, iter(int, 1), 64)
-
-
-def test_evaluate(race):
-    """A reset counts as a step on both sides, as it does in a bare pool."""
-    ratio = race({"evaluate": evaluating, "lock-step": with_policy}, turn=0.4)
-    assert ratio("evaluate", "lock-step") >= 0.6
 
 
 def recording():

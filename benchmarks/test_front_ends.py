@@ -1,0 +1,36 @@
+"""What `evaluate` and the SB3 adapter cost, against the Gymnasium class in lock-step."""
+
+import time
+
+import shmvec
+from shmvec._bench import subjects
+
+
+def policy(obs):
+    return (obs[:, 2] > 0).astype(int)  # its episodes last from 25 to 70 steps
+
+
+def evaluating():
+    def run(_):
+        started = time.perf_counter()
+        results = shmvec.evaluate(envs, policy, 512)
+        return sum(1 + each.length for each in results) / (time.perf_counter() - started)
+
+    with shmvec.make_vec("CartPole-v1", 64) as envs:
+        yield run
+
+
+def with_policy():
+    def step(_):
+        nonlocal obs
+        obs = envs.step(policy(obs))[0]
+
+    with shmvec.make_vec("CartPole-v1", 64) as envs:
+        obs = envs.reset(seed=0)[0]
+        yield subjects.holding(step, iter(int, 1), 64)
+
+
+def test_evaluate(race):
+    """A reset counts as a step on both sides, as it does in a bare pool."""
+    ratio = race({"evaluate": evaluating, "lock-step": with_policy}, turn=0.4)
+    assert ratio("evaluate", "lock-step") >= 0.6
