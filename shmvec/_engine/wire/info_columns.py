@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -98,21 +99,20 @@ def _joins(infos: Infos, columns: Infos, key: str) -> bool:
 
 def per_env(size: int, blocks: Sequence[Block], pickled: dict[int, Any]) -> list[Any]:
     """Return each row's info, with every value in its original type."""
-    infos: list[Any] = [pickled.get(row, {}) for row in range(size)]
+    infos: list[Any] = [{} for _ in range(size)]
     for mask, kinds, columns in blocks:
-        rows = np.arange(size) if mask is None else mask.nonzero()[0]
-        values = [
-            columns[key][rows].tolist()
-            if kind in _PYTHON_KINDS
-            else _items(kind, columns[key][rows])
-            for key, kind in kinds.items()
-        ]
-        for row, own in zip(rows.tolist(), zip(*values, strict=True), strict=True):
-            infos[row] = dict(zip(kinds, own, strict=True))
+        own = infos if mask is None else list(itertools.compress(infos, mask.tolist()))
+        for key, kind in kinds.items():
+            column = columns[key] if mask is None else columns[key][mask]
+            values = column.tolist() if kind in _PYTHON_KINDS else _items(kind, column)
+            for at, info in enumerate(own):
+                info[key] = values[at]
+    for row, info in pickled.items():
+        infos[row] = info
     return infos
 
 
 def _items(kind: type, column: Array) -> list[Any]:
-    if kind is np.ndarray and column.ndim == 1:
-        return [np.array(value) for value in column]
-    return list(column)
+    if kind is not np.ndarray:
+        return list(column.flat)
+    return [np.array(value) for value in column] if column.ndim == 1 else list(column)

@@ -99,12 +99,12 @@ class Reader:
 
     def _finals_in_ring(self, env_ids: Array, finals: Array) -> _Finals:
         (ended,) = self._gather((self._ring.has_final,), env_ids)[0].nonzero()
-        if not len(ended):
-            return {}
-        ids = env_ids[ended]
-        blocks = self.columns.read(ids + len(finals)) if self.columns.plans else ()
-        found = zip(ended.tolist(), ids, info_columns.per_env(len(ids), blocks, {}), strict=True)
-        return {row: (finals[env_id, ...].copy(), info) for row, env_id, info in found}
+        found: _Finals = {x: (finals[env_ids.item(x), ...].copy(), {}) for x in ended.tolist()}
+        if found and self.columns.plans:
+            blocks = self.columns.read(env_ids[ended] + len(finals))
+            for row, info in zip(found, info_columns.per_env(len(found), blocks, {}), strict=True):
+                found[row][1].update(info)
+        return found
 
     def _own_types(self, rows: Rows, odd: dict[int, Any]) -> Array | list[Any]:
         """Return the rewards in the envs' own types, or as they are if they were all floats."""
