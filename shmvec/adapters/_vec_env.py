@@ -42,12 +42,13 @@ class SourceVecEnv(VecEnv):  # type: ignore[misc]
         for info in infos:
             info["TimeLimit.truncated"] = False
         for row, (obs, info) in finals.items():
-            self.reset_infos[row], infos[row] = infos[row], info
-            del self.reset_infos[row]["TimeLimit.truncated"]
-            for key in self.reset_infos[row].keys() & self._ending_keys:
-                info[key] = self.reset_infos[row].pop(key)
+            self.reset_infos[row] = first = infos[row]
+            del first["TimeLimit.truncated"]
+            for key in self._ending_keys:
+                if key in first:
+                    info[key] = first.pop(key)
             info["TimeLimit.truncated"] = bool(rows.truncated[row] and not rows.terminated[row])
-            info["terminal_observation"] = obs
+            info["terminal_observation"], infos[row] = obs, info
         rewards = np.asarray(own_rewards)
         if rewards.dtype.kind != "f":  # PPO adds to them in place
             rewards = rows.rewards
