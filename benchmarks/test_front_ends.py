@@ -33,4 +33,4 @@ def with_policy():
 def test_evaluate(race):
     """A reset counts as a step on both sides, as it does in a bare pool."""
     ratio = race({"evaluate": evaluating, "lock-step": with_policy}, turn=0.4)
-    assert ratio("evaluate", "lock-step") >= 0.6
+    assert ratio("evaluate", "lock-step") >= 0.65

@@ -137,6 +137,8 @@ class ActionSplitter:
 
     def take(self, actions: object, count: int, rows: Array) -> object:
         """Return some of the actions, as a batch again."""
+        if type(actions) is np.ndarray and actions.shape[:1] == (count,) and self._is_one_array:
+            return actions[rows]
         return self.tree.unflatten([take_leaf(x, rows) for x in self._checked(actions, count)])
 
     def _checked(self, actions: object, count: int) -> list[Array | list[object]]:

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._base import leaves
-from shmvec._base.arguments import Options, Seed
+from shmvec._base.arguments import Options, Seed, known_ids
 from shmvec._base.checks import deadline_of
-from shmvec._base.errors import BadValueError
+from shmvec._base.errors import BadValueError, still_in_flight
 from shmvec._base.infos import Infos
-from shmvec._base.rows import Rows, join
-from shmvec._base.source import USUAL, Resets, Terms
+from shmvec._base.rows import RowQueue, Rows, join
+from shmvec._base.source import USUAL, IdList, Resets, Terms
+from shmvec._base.store import Columns
 from shmvec._base.trees import Array
-from shmvec._features.episodes.passes import NO_SAMPLE, EpisodeResult
+from shmvec._features.episodes.passes import EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
 from shmvec._vector.face import Envs, Inside
 from shmvec._vector.wrapper import Wrapper
 
 LABELS: Final = ("sample_index", "sample_repeat", "active")
+NO_SAMPLE: Final = -1
 _COLUMNS = (
     "rewards",
     "terminated",
@@ -97,64 +99,122 @@ class FiniteEpisodes(Wrapper):
 
 
 class _Labelled(Schedule):
-    _newer: list[tuple[Array, object]]  # the ids and observations of first-k, since `_shown`
-    _newer_count: int  # of their rows
+    """A schedule as a source, which checks what it is asked."""
+
+    def __init__(self, envs: Envs, dataset: object, rules: Rules) -> None:
+        super().__init__(envs, dataset, rules)
+        self.spec = self.spec._replace(gives_fewer=True, worker_obstacle="FiniteEpisodes")
+        self._counts = np.zeros(envs.num_envs, np.int64)
+        self._early = RowQueue(self.tree)  # what `is_ready` has received
+
+    @property
+    def row_counts(self) -> Array:
+        return self._counts
 
     def reset(self, resets: Resets) -> Rows:
         if resets.mask is None or self.ongoing is None:
-            self._begin_pass(resets.seed, resets.options)
+            self.begin_pass(resets.seed, resets.options)
         ids = self._idle(None)
-        self._start(ids if resets.mask is None else resets.mask.nonzero()[0].tolist())
+        self.start(ids if resets.mask is None else resets.mask.nonzero()[0].tolist())
         rows, current = self._padded(), self._current()
         rows.idle = ~rows.first
         rows.clear_step()
         if resets.mask is not None:
             rows.infos["active"] = current.running.copy()
-            rows.infos["sample_index"] = np.where(current.running, current.index, NO_SAMPLE)
-            rows.infos["sample_repeat"] = current.repeat * current.running
+            rows.infos["sample_index"] = np.where(current.running, self.keys[0], NO_SAMPLE)
+            rows.infos["sample_repeat"] = self.keys[1] * current.running
         return rows
 
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
-        self.send(actions, range(len(self._counts)))
+        self.send(actions, np.arange(len(self._counts)))
         return self._padded()
 
+    def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:
+        """Start a pass. With ids, once a pass is on, start their next samples instead."""
+        ids = self._idle(env_ids)
+        if env_ids is None or self.ongoing is None:
+            self.begin_pass(resets.seed, resets.options)
+        self.start(list(range(len(self._counts))) if env_ids is None else ids)
+
+    def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
+        """An env that has finished starts its next sample, or else stays idle."""
+        running = self._current().running
+        if type(env_ids) is np.ndarray and not self._broken:
+            # The usual case. The envs beneath refuse whatever else is wrong with these ids.
+            can_step = (running > self._in_flight).take(env_ids, mode="clip")
+            if np.count_nonzero(can_step) == len(env_ids):
+                self.advance(actions, env_ids)
+                return
+        ids = self._idle(env_ids)
+        (at,) = running[index := np.array(ids, np.int64)].nonzero()
+        self.advance(self.split.take(actions, len(ids), at), index[at])
+        self.start([x for x in ids if not running.item(x)])
+
     def take(self, count: int | None, timeout: float | None) -> Rows:
-        rows = super().take(count, timeout)
-        if len(rows.env_ids):
-            self._newer.append((rows.env_ids.copy(), leaves.copied(rows.obs)))
-            self._newer_count += len(rows.env_ids)
-        if self._newer_count > 3 * len(self._counts):
-            self._newer, self._newer_count = [self._newest()], len(self._counts)
+        wanted = self.count_in_flight() if count is None else min(count, self.count_in_flight())
+        if not self._early.parts:
+            rows = self._rows(wanted, timeout)
+        else:
+            if (missing := wanted - len(self._early)) > 0:
+                self._early.parts.append(self._rows(missing, timeout))
+            rows = self._early.take(wanted)
+        if len(ids := rows.env_ids):
+            self._in_flight[ids] = False
+            self._counts[ids] += 1
+            self._shown.put(ids, self.tree.flatten(rows.obs, "observation"))
+            self._has_shown[ids] = True
         return rows
 
-    def _begin_pass(self, seed: Seed, options: Options) -> None:
-        super()._begin_pass(seed, options)
-        self._held: dict[int, Rows] = {}  # same-step mode: last rows that wait for their reset
-        self._shown: object = None  # in lock-step, each env's latest observation
-        self._newer, self._newer_count = [], 0
+    def in_flight(self) -> Array:
+        return self._in_flight.nonzero()[0]
 
-    def _newest(self) -> tuple[Array, object]:
-        ids, batches = zip(*self._newer, strict=True)
-        backwards = np.concatenate(ids)[::-1]
-        env_ids, at = np.unique(backwards, return_index=True)
-        whole = leaves.join_obs(self.tree, batches)
-        return env_ids, leaves.take_obs(self.tree, whole, len(backwards) - 1 - at)
+    def is_ready(self, count: int) -> bool:
+        """A row beneath may not be one here, so they are received now."""
+        in_flight = self.count_in_flight()
+        missing = min(count, in_flight) - len(self._early)
+        if missing > 0 and len((rows := self._rows(missing, 0.0)).env_ids):
+            self._early.parts.append(rows)
+            missing -= len(rows.env_ids)
+        return missing <= 0 and (in_flight > 0 or count == 0 or self.is_exhausted)
+
+    async def changed(self) -> None:
+        await self.beneath.changed()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._early.parts = []
+
+    def begin_pass(self, seed: Seed, options: Options) -> None:
+        super().begin_pass(seed, options)
+        self._counts = np.resize(self._counts, len(self._in_flight)) + 1  # rows may be dropped
+        self._early.parts = []
+        self._held: dict[int, Rows] = {}  # same-step mode: last rows that wait for their reset
+        self._shown = Columns("the observations", self._counts.shape)  # each env's latest
+        self._has_shown = np.zeros(len(self._counts), np.bool_)
+
+    def _idle(self, env_ids: Iterable[int] | None) -> list[int]:
+        ids, in_flight = known_ids(env_ids, len(self.beneath.row_counts)), self._in_flight
+        if busy := [x for x in ids if x < len(in_flight) and in_flight.item(x)]:
+            raise still_in_flight(sorted(busy))
+        return ids
 
     def _label(self, rows: Rows) -> None:
-        label(rows.infos, *self.keys[:, rows.env_ids])
+        keys = self.keys.take(rows.env_ids, 1)
+        label(rows.infos, keys[0], keys[1])
 
     def _rows(self, count: int, timeout: float | None) -> Rows:
         if self.spec.autoreset is not AutoresetMode.SAME_STEP:
-            return super()._rows(count, timeout)
+            return self._receive(count, timeout)[0]
         deadline, parts = deadline_of(timeout), list[Rows]()
         while True:
             left = None if deadline is None else max(deadline - time.monotonic(), 0.0)
             rows, ended = self._receive(count, left)
             ids = rows.env_ids.tolist()
-            special = np.isin(ids, [*ended, *self._held])
-            done = [rows.take(self.tree, (~special).nonzero()[0]) if special.any() else rows]
-            restarted = self._start(ended)
-            for at in special.nonzero()[0]:
+            special = {*ended, *self._held}.intersection(ids)
+            others = np.array([at for at, x in enumerate(ids) if x not in special], np.intp)
+            done = [rows.take(self.tree, others) if special else rows]
+            restarted = self.start(ended)
+            for at in [at for at, x in enumerate(ids) if x in special]:
                 single = rows.take(self.tree, np.array([at]))
                 if ids[at] in restarted:
                     self._held.setdefault(ids[at], single)  # one whose reset failed was never shown
@@ -179,23 +239,32 @@ class _Labelled(Schedule):
 
     def _padded(self) -> Rows:
         """Return all that is in flight, in a batch with a row for each env."""
-        rows, size, tree = super().take(None, None), len(self._counts), self.tree
-        ids, everyone = rows.env_ids, np.arange(size)
-        self._counts += 1  # padding is a row too
-        self._counts[ids] -= 1
-        shown = leaves.blank_obs(self._space, size) if self._shown is None else self._shown
-        if self._newer:
-            shown = leaves.overwritten(tree, shown, *self._newest())
-        self._shown = leaves.overwritten(tree, shown, ids, rows.obs)
-        self._newer, self._newer_count = [], 0
-        rows.env_ids, rows.obs = everyone, leaves.take_obs(tree, self._shown, everyone)
-        rows.idle = ~leaves.spread(np.ones(len(ids), np.bool_), ids, size)
+        rows, size = self.take(None, None), len(self._counts)
+        ids, rows.env_ids, rows.obs = rows.env_ids, np.arange(size), self._latest()
+        index, repeat = np.full(size, NO_SAMPLE), np.zeros(size, np.int64)
+        if len(ids):
+            index[ids], repeat[ids] = rows.infos["sample_index"], rows.infos["sample_repeat"]
+        for key in LABELS:
+            rows.infos.pop(key, None)
+            rows.infos.pop("_" + key, None)
         for name in _COLUMNS:
             if (values := getattr(rows, name)) is not None:
                 setattr(rows, name, leaves.spread(values, ids, size))
-        index, repeat = (rows.infos.pop(key, np.zeros(size, np.int64)) for key in LABELS[:2])
-        label(rows.infos, np.where(rows.idle, NO_SAMPLE, index), repeat)
+        rows.idle = index == NO_SAMPLE
+        self._counts += rows.idle  # padding is a row too
+        label(rows.infos, index, repeat)
         return rows
+
+    def _latest(self) -> object:
+        """Return each env's latest observation, or a blank one."""
+        (unseen,) = (~self._has_shown).nonzero()
+        if len(unseen) == len(self._has_shown):
+            return leaves.blank_obs(self._space, len(unseen))
+        obs = self.tree.unflatten(self._shown.get(...))
+        if not len(unseen):
+            return obs
+        blanks = leaves.blank_obs(self._space, len(unseen))
+        return leaves.overwritten(self.tree, obs, unseen, blanks)
 
 
 def label(infos: Infos, index: Array, repeat: Array) -> None:

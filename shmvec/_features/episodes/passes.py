@@ -18,7 +18,6 @@ from shmvec._base.leaves import alike, as_numpy
 from shmvec._base.rows import Rows
 
 MAX_RERUNS: Final = 5
-NO_SAMPLE: Final = -1
 
 Key: TypeAlias = tuple[int, int]  # a sample's index, and a repeat
 
@@ -73,8 +72,6 @@ class Pass:
         records_failures: bool,
     ) -> None:
         self.episodes: dict[int, Episode] = {}  # by env
-        self.index = np.full(num_envs, NO_SAMPLE)  # each env's sample
-        self.repeat = np.zeros(num_envs, np.int64)
         self.running = np.zeros(num_envs, np.bool_)  # whether its episode has been started
         self.failure: BaseException | None = None  # why the pass cannot go on
         self._coming = episodes
@@ -106,7 +103,6 @@ class Pass:
             for env_id in env_ids:
                 if env_id not in self.episodes and (episode := self._next()) is not None:
                     self.episodes[env_id] = episode
-                    self.index[env_id], self.repeat[env_id] = episode.key
         except BaseException as error:
             self.failure = error
             raise
@@ -120,16 +116,18 @@ class Pass:
 
     def account(self, batch: Rows) -> list[int]:
         """Add a batch to its episodes, truncate them at `max_steps`, and return those ended."""
-        ids, terminated = batch.env_ids, as_numpy(batch.terminated)
-        self._returns, rewards = alike(self._returns, 1, batch.paid())
+        ids, rewards = batch.env_ids, batch.paid()
+        if rewards.ndim != self._returns.ndim:
+            self._returns, rewards = alike(self._returns, 1, rewards)
         self._returns[ids] += rewards
         self._lengths[ids] += 1  # from -1, as the first row is no step
-        lost, truncated = batch.lost(), as_numpy(batch.truncated)
         if self._max_steps is not None:
-            cut = ((self._lengths[ids] >= self._max_steps) & ~terminated & ~truncated).nonzero()[0]
-            batch.truncated[cut] = truncated[cut] = True
-        rows = (terminated | truncated).nonzero()[0].tolist()
-        ended = [ids.item(row) for row in rows]
+            (cut,) = ((self._lengths[ids] >= self._max_steps) > batch.ended()).nonzero()
+            batch.truncated[cut] = True
+        if not (rows := batch.ended().nonzero()[0].tolist()):
+            return []
+        terminated, truncated = as_numpy(batch.terminated), as_numpy(batch.truncated)
+        lost, ended = batch.lost(), list(map(ids.item, rows))
         for row, env_id in zip(rows, ended, strict=True):
             self.running[env_id] = False
             if lost is not None and lost[row]:
@@ -137,8 +135,7 @@ class Pass:
             else:
                 info = _plain(row_of(batch.infos, row)) if batch.infos else {}
                 self._end(env_id, terminated.item(row), truncated.item(row), info)
-        if ended:
-            self.hand_out(ended)
+        self.hand_out(ended)
         return ended
 
     def blame(self, error: Exception) -> None:
@@ -186,7 +183,7 @@ class Pass:
             self._end(env_id, False, False, {}, self._errors.pop(env_id))
         elif env_id in self._suspected:
             self._suspected.remove(env_id)
-            self._suspects.append(self._vacate(env_id))
+            self._suspects.append(self.episodes.pop(env_id))
         elif self._blames == self._blames_at_start[env_id]:  # so it is no innocent neighbour
             key = self.episodes[env_id].key
             self._losses[key] += 1
@@ -194,8 +191,9 @@ class Pass:
                 self._give_up(env_id)
 
     def _give_up(self, env_id: int) -> None:
+        index, _ = self.episodes[env_id].key
         text = (
-            f"the episode of sample {self.index[env_id]} was lost to a fault {MAX_RERUNS + 1} "
+            f"the episode of sample {index} was lost to a fault {MAX_RERUNS + 1} "
             "times. The `shmvec` logger has each cause."
         )
         if self._records_failures:
@@ -208,17 +206,13 @@ class Pass:
     def _end(
         self, env_id: int, terminated: bool, truncated: bool, info: Infos, error: str | None = None
     ) -> None:
-        index, repeat = key = self._vacate(env_id).key
+        index, repeat = key = self.episodes.pop(env_id).key
         self._losses.pop(key, None)
         total, length = self._returns[env_id], self._lengths.item(env_id)
         total = total.copy() if total.ndim else total.item()
         attempts = self._tries.pop(key, 0) + (error is None)  # a failed one has been counted
         ending = terminated, truncated, info
         self._finish(EpisodeResult(index, total, length, *ending, repeat, error, None, attempts))
-
-    def _vacate(self, env_id: int) -> Episode:
-        self.index[env_id] = NO_SAMPLE
-        return self.episodes.pop(env_id)
 
 
 def _plain(info: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`Schedule`: a source that starts each env on the next sample, and accounts for its episode."""
+"""`Schedule`: start each env on the next sample, and account for its episode."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import functools
 import logging
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec._base.arguments import ActionSplitter, Options, Seed, known_ids
+from shmvec._base.arguments import ActionSplitter, Options, Seed
 from shmvec._base.checks import check_count
 from shmvec._base.errors import (
     ReentryError,
@@ -19,12 +19,11 @@ from shmvec._base.errors import (
     WorkerDiedError,
     is_interrupt,
     lost_envs,
-    still_in_flight,
     was_restarted,
 )
 from shmvec._base.leaves import blank_obs
-from shmvec._base.rows import RowQueue, Rows, join
-from shmvec._base.source import USUAL, IdList, Keywords, Relay, Resets, Terms
+from shmvec._base.rows import Rows, join
+from shmvec._base.source import Keywords, Resets, Terms
 from shmvec._base.trees import Array, Tree
 from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.dataset import Shard
@@ -48,14 +47,16 @@ class Rules(NamedTuple):
     on_result: Callable[[EpisodeResult], None] | None
 
 
-class Schedule(Relay):
-    """It serves first-k alone. The end of an episode and the next one's start are two rows.
+class Schedule:
+    """The end of an episode and the next one's start are two rows.
 
+    It trusts its caller to name only idle envs, and to step only those whose episode is running.
     `keys` has the sample and the repeat with which each env was last started.
     """
 
     def __init__(self, envs: Envs, dataset: object, rules: Rules) -> None:
-        super().__init__(source_of(envs))
+        self.beneath = source_of(envs)
+        self.spec = self.beneath.spec
         if (obstacle := self.spec.first_k_obstacle or self.spec.reset_obstacle) is not None:
             raise TypeError(
                 "FiniteEpisodes and evaluate must reset and step single envs, which "
@@ -66,7 +67,6 @@ class Schedule(Relay):
         if self.spec.gives_fewer:
             raise ValueError("these envs already follow a dataset, through another FiniteEpisodes")
         _check(rules)
-        self.spec = self.spec._replace(gives_fewer=True, worker_obstacle="FiniteEpisodes")
         self.shard, self._rules = Shard(dataset, rules.rank, rules.world_size), rules
         self._terms = Terms(autoreset=False, restart=rules.on_failure == "raise")
         self._space = envs.single_observation_space
@@ -76,16 +76,10 @@ class Schedule(Relay):
         self._results: dict[Key, EpisodeResult] = {}
         self._tries: dict[Key, int] = {}  # of unfinished episodes, without the one under way
         self._resuming = False
-        self._early = RowQueue(self.tree)  # what `is_ready` has received
         self._in_flight = np.zeros(0, np.bool_)  # by env, once a pass has begun
-        self._counts = np.zeros(envs.num_envs, np.int64)
         # With failures recorded: envs that cannot step on, and those whose row is to say so.
         self._broken: set[int] = set()
         self._unreported: list[int] = []
-
-    @property
-    def row_counts(self) -> Array:
-        return self._counts
 
     @property
     def is_exhausted(self) -> bool:
@@ -104,56 +98,43 @@ class Schedule(Relay):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seed, self._results, self._tries = saved_state.load(state, self.identity())
-        self._resuming, self.ongoing, self._in_flight[:], self._early.parts = True, None, False, []
+        self._resuming, self.ongoing, self._in_flight[:] = True, None, False
 
-    def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:
-        """Start a pass. With ids, once a pass is on, start their next samples instead."""
-        ids = self._idle(env_ids)
-        if env_ids is None or self.ongoing is None:
-            self._begin_pass(resets.seed, resets.options)
-        self._start(list(range(len(self._counts))) if env_ids is None else ids)
+    def count_in_flight(self) -> int:
+        return int(np.count_nonzero(self._in_flight))
 
-    def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
-        """An env that has finished starts its next sample, or else stays idle."""
+    def start(self, env_ids: list[int]) -> list[int]:
+        """Reset those of these envs that have an episode or can get one, and return them."""
         current = self._current()
-        if type(env_ids) is np.ndarray and not self._broken:
-            # The usual case. The envs beneath refuse whatever else is wrong with these ids.
-            can_step = (current.running > self._in_flight).take(env_ids, mode="clip")
-            if np.count_nonzero(can_step) == len(env_ids):
-                self._step(actions, env_ids)
-                return
-        index = np.array(self._idle(env_ids), np.intp)
-        running = current.running[index]
-        broken = running & np.isin(index, list(self._broken))
-        rows = (running & ~broken).nonzero()[0]
-        self._step(self.split.take(actions, len(index), rows), index[rows])
-        self._report_lost(index[broken].tolist())
-        self._start(index[~running].tolist())
+        current.hand_out(env_ids)
+        ids = [env_id for env_id in env_ids if env_id in current.episodes]
+        if ids:
+            each = [current.episodes[env_id].kwargs for env_id in ids]
+            self.beneath.send_reset(Resets(each=each), ids, self._terms)
+            current.start(ids)
+            for env_id in ids:
+                self._in_flight[env_id] = True
+                self.keys[0, env_id], self.keys[1, env_id] = current.episodes[env_id].key
+            self._broken.difference_update(ids)
+        return ids
 
-    def take(self, count: int | None, timeout: float | None) -> Rows:
-        wanted = int(np.count_nonzero(self._in_flight))
-        wanted = wanted if count is None else min(count, wanted)
-        if not self._early.parts:
-            rows = self._rows(wanted, timeout)
-        else:
-            if (missing := wanted - len(self._early)) > 0:
-                self._early.parts.append(self._rows(missing, timeout))
-            rows = self._early.take(wanted)
+    def advance(self, actions: object, env_ids: Array) -> None:
+        """Step these envs. One that cannot step on gets a row that says so."""
+        lost = [x for x in env_ids.tolist() if x in self._broken] if self._broken else None
+        if lost:
+            (at,) = np.isin(env_ids, lost, invert=True).nonzero()
+            actions, env_ids = self.split.take(actions, len(env_ids), at), env_ids[at]
+        if len(env_ids):
+            self.beneath.send(actions, env_ids, self._terms)
+            self._in_flight[env_ids] = True
+        if lost:
+            self._report_lost(lost)
+
+    def collect(self, count: int, timeout: float | None) -> tuple[Rows, list[int]]:
+        """Return so many of the rows in flight, or fewer at the timeout, and the ended envs."""
+        rows, ended = self._receive(count, timeout)
         self._in_flight[rows.env_ids] = False
-        self._counts[rows.env_ids] += 1
-        return rows
-
-    def in_flight(self) -> Array:
-        return self._in_flight.nonzero()[0]
-
-    def is_ready(self, count: int) -> bool:
-        """A row beneath may not be one here, so they are received now."""
-        in_flight = int(np.count_nonzero(self._in_flight))
-        missing = min(count, in_flight) - len(self._early)
-        if missing > 0 and len((rows := self._rows(missing, 0.0)).env_ids):
-            self._early.parts.append(rows)
-            missing -= len(rows.env_ids)
-        return missing <= 0 and (in_flight > 0 or count == 0 or self.is_exhausted)
+        return rows, ended
 
     def fail_episode(self, env_id: int, error: Exception) -> None:
         """End an idle env's episode with its policy's error."""
@@ -171,7 +152,7 @@ class Schedule(Relay):
                 raise
             _log.warning("A discarded result: %s", repr(error))
 
-    def _begin_pass(self, seed: Seed, options: Options) -> None:
+    def begin_pass(self, seed: Seed, options: Options) -> None:
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise TypeError(
                 f"a pass takes one integer seed, to which each index is added: {seed!r}"
@@ -186,7 +167,6 @@ class Schedule(Relay):
             self.discard_ready(None)
         self.beneath.send_reset(Resets(each=[]), [], self._terms)  # a model then has its real rows
         size = len(self.beneath.row_counts)
-        self._counts = np.resize(self._counts, size) + 1  # rows may have been dropped
         if not self._resuming:
             self._seed, self._tries = None if seed is None else int(seed), {}
         episodes = _episodes(
@@ -194,7 +174,7 @@ class Schedule(Relay):
         )
         finish = functools.partial(_finish, results, rules.on_result)
         self.ongoing = Pass(episodes, finish, self._tries, size, max_steps, not self._terms.restart)
-        self._results, self._resuming, self._early.parts = results, False, []
+        self._results, self._resuming = results, False
         self._in_flight, self.keys = np.zeros(size, np.bool_), np.zeros((2, size), np.int64)
         self._broken, self._unreported = set(), []
 
@@ -207,34 +187,6 @@ class Schedule(Relay):
                 "load_state_dict(state_dict()) and then reset()."
             ) from self.ongoing.failure
         return self.ongoing
-
-    def _idle(self, env_ids: Iterable[int] | None) -> list[int]:
-        ids = known_ids(env_ids, len(self.beneath.row_counts))
-        if self.ongoing is not None and (busy := np.intersect1d(ids, self.in_flight()).tolist()):
-            raise still_in_flight(busy)
-        return ids
-
-    def _step(self, actions: object, env_ids: Array) -> None:
-        if len(env_ids):
-            self.beneath.send(actions, env_ids, self._terms)
-            self._in_flight[env_ids] = True
-
-    def _start(self, env_ids: list[int]) -> list[int]:
-        """Reset those of these envs that have an episode or can get one, and return them."""
-        current = self._current()
-        current.hand_out(env_ids)
-        ids = [env_id for env_id in env_ids if env_id in current.episodes]
-        if ids:
-            each = [current.episodes[env_id].kwargs for env_id in ids]
-            self.beneath.send_reset(Resets(each=each), ids, self._terms)
-            current.start(ids)
-            for env_id in ids:
-                self._in_flight[env_id], self.keys[:, env_id] = True, current.episodes[env_id].key
-            self._broken.difference_update(ids)
-        return ids
-
-    def _rows(self, count: int, timeout: float | None) -> Rows:
-        return self._receive(count, timeout)[0]
 
     def _receive(self, count: int, timeout: float | None) -> tuple[Rows, list[int]]:
         """Return some rows from beneath, and the envs whose episodes they end."""
@@ -267,9 +219,8 @@ class Schedule(Relay):
                 self._current().blame(error)
                 self._broken.update(lost_envs(error))
                 coming = {*self.beneath.in_flight().tolist(), *self._unreported}
-                self._report_lost(
-                    sorted(self._broken.intersection(self.in_flight().tolist()) - coming)
-                )
+                awaited = self._in_flight.nonzero()[0].tolist()
+                self._report_lost(sorted(self._broken.intersection(awaited) - coming))
         if self._unreported or not parts:
             ids, self._unreported = self._unreported[:count], self._unreported[count:]
             lost = Rows.of_reset(np.array(ids, np.int64), blank_obs(self._space, len(ids)), {})

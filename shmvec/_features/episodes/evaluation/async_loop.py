@@ -12,7 +12,6 @@ import numpy as np
 
 from shmvec._base.arguments import check_policys_actions
 from shmvec._base.rows import Rows
-from shmvec._base.source import Resets
 from shmvec._features.episodes.evaluation.plain_loop import act, is_async
 from shmvec._features.episodes.evaluation.run import Run
 from shmvec._vector.face import until_ready
@@ -39,25 +38,25 @@ class AsyncLoop:
         await self.to_the_end(None)
 
     async def to_the_end(self, unanswered: Rows | None) -> None:
-        run, source = self._run, self._run.source
+        run, schedule = self._run, self._run.schedule
         try:
             if unanswered is not None:
                 self._is_async = True
                 self._ask(unanswered)
-            while self._thinking or len(source.in_flight()) or run.book.to_await:
+            while self._thinking or schedule.count_in_flight() or run.book.to_await:
                 self._send_answers()
-                rows, over = run.take(source.take(None, 0.0))
-                if len(over):
-                    source.send_reset(Resets(), over)
+                rows, over = run.take(schedule.count_in_flight(), 0.0)
+                if over:
+                    schedule.start(over)
                 if len(rows.env_ids):
                     self._ask(rows)
                 while run.book.to_await:
                     await run.book.to_await.popleft()
-                is_idle = not (len(over) or len(rows.env_ids) or self._answered)
+                is_idle = not (over or len(rows.env_ids) or self._answered)
                 await (self._news() if is_idle else asyncio.sleep(0))
         except asyncio.CancelledError:
             with contextlib.suppress(Exception):  # for the episodes that have just finished
-                run.take(source.take(None, 0.0))
+                run.take(schedule.count_in_flight(), 0.0)
             while run.book.to_await:
                 await run.book.to_await.popleft()
             raise
@@ -72,7 +71,7 @@ class AsyncLoop:
         """Wait for an answer or for rows, or raise what has become of the pool."""
         self._woken.clear()
         if self._watch is None or self._watch.done():
-            self._watch = asyncio.create_task(self._run.source.changed())
+            self._watch = asyncio.create_task(self._run.schedule.beneath.changed())
             self._watch.add_done_callback(self._wake)
         await self._woken.wait()
         if self._watch.done():
@@ -96,7 +95,7 @@ class AsyncLoop:
         run, began = self._run, monotonic()
         actions = run.policy(run.for_policy(row))
         actions = await actions if inspect.isawaitable(actions) else actions
-        run.pool.policy_seconds += (monotonic() - began) / len(run.source.row_counts)
+        run.pool.policy_seconds += (monotonic() - began) / run.size
         check_policys_actions(run.schedule.split, actions, 1)
         return actions
 
@@ -112,7 +111,7 @@ class AsyncLoop:
                 RuntimeError("the policy was cancelled") if task.cancelled() else task.exception()
             )
             if error is None:
-                self._run.source.send(task.result(), np.array([env_id]))
+                self._run.send(task.result(), np.array([env_id]))
             elif self._run.records and isinstance(error, Exception):
                 self._run.schedule.fail_episode(env_id, error)
             else:

@@ -11,26 +11,34 @@ import numpy as np
 
 from shmvec._base.arguments import check_policys_actions
 from shmvec._base.rows import Rows
-from shmvec._base.source import Resets
 from shmvec._features.episodes.evaluation.run import Run
 
 _QUICK_POLICY_SECONDS = 0.0002
-_GATHER_SECONDS = 0.003
+_GATHER_SECONDS = 0.005
 
 
 def to_the_end(run: Run) -> Rows | None:
     """Stop early if the policy turns out to be async, and return the rows that await it."""
-    source, policy_seconds = run.source, math.inf
-    while in_flight := len(source.in_flight()):
+    schedule, policy_seconds = run.schedule, math.inf
+    # A message to a worker costs as much as several quick steps. So while rows come quickly, the
+    # envs that have ended wait a moment for each other, and are reset together.
+    ended, due, enough = list[int](), 0.0, run.size // 8 if run.pool.num_workers else 0
+    while in_flight := schedule.count_in_flight():
         if policy_seconds > _QUICK_POLICY_SECONDS:
             # Half, so that the other half keeps the workers busy while the policy runs.
-            rows = source.take((in_flight + 1) // 2, None)
-        elif not len((rows := source.take(None, _GATHER_SECONDS)).env_ids):
-            rows = source.take(1, None)
-        rows, over = run.take(rows)
+            rows, over = run.take((in_flight + 1) // 2, None)
+        else:
+            rows, over = run.take(in_flight, _GATHER_SECONDS)
+            if not (len(rows.env_ids) or over or ended):
+                rows, over = run.take(1, None)
+        if over and not ended:
+            due = monotonic() + _GATHER_SECONDS
+        ended += over
         seconds = act(run, rows) if len(rows.env_ids) else policy_seconds
-        if len(over):
-            source.send_reset(Resets(), over)
+        is_quick = len(rows.env_ids) and seconds is not None and seconds <= _QUICK_POLICY_SECONDS
+        if ended and not (is_quick and len(ended) < enough and monotonic() < due):
+            schedule.start(ended)
+            ended = []
         if seconds is None:
             return rows
         policy_seconds = seconds
@@ -47,7 +55,7 @@ def act(run: Run, rows: Rows) -> float | None:
         return None
     run.pool.policy_seconds += seconds
     check_policys_actions(run.schedule.split, actions, len(rows.env_ids))
-    run.source.send(actions, rows.env_ids)
+    run.send(actions, rows.env_ids)
     return seconds
 
 

@@ -1,4 +1,4 @@
-"""One evaluation: its source, and the steps that both of its loops take."""
+"""One evaluation: its schedule, and the steps that both of its loops take."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._base.checks import check_count
 from shmvec._base.errors import ShmvecError, add_note
 from shmvec._base.leaves import take_obs
 from shmvec._base.rows import Rows
-from shmvec._base.source import Resets, Source
 from shmvec._base.trees import Array
 from shmvec._features.episodes.evaluation.book import Book
 from shmvec._features.episodes.evaluation.digests import CheckedPass
@@ -27,7 +27,6 @@ from shmvec._features.episodes.passes import EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
 from shmvec._vector.face import Envs
 from shmvec._vector.members import Members, members_of
-from shmvec._vector.staged import Staged
 
 
 class Arguments(NamedTuple):
@@ -60,11 +59,9 @@ class Run:
             *(given.on_failure, self.book.fresh.append),
         )
         self.schedule = Schedule(envs, given.dataset, rules)
-        self.source: Source = self.schedule
         self._steps = None
         if given.keep_steps:
             self._steps = EpisodeSteps(envs.single_observation_space, envs.single_action_space)
-            self.source = Staged(self.schedule, self._steps, self.schedule.tree, "evaluate")
         self.pool = cast(Members, members_of(envs)).pool
         self._has_begun = False
 
@@ -78,7 +75,7 @@ class Run:
             size = self.schedule.identity().size
             total = size and len(range(given.rank, size, given.world_size)) * given.repeats
             try:
-                for stage in self.source.spec.stages:
+                for stage in self.schedule.spec.stages:
                     stack.enter_context(stage.inner.frozen())
                 stack.enter_context(book.progress_bar(given.progress, total))
                 yield
@@ -92,25 +89,38 @@ class Run:
         book.warn()
 
     def begin(self) -> None:
-        self.source.send_reset(Resets(self._given.seed), None)
+        self.schedule.begin_pass(self._given.seed, None)
+        self.size = len(self.schedule.beneath.row_counts)  # a model's is known only now
+        if self._steps is not None:
+            self._steps.resize(self.size)
+        self.schedule.start(list(range(self.size)))
         self._has_begun = True
 
-    def take(self, rows: Rows) -> tuple[Rows, Array]:
-        """Enter the episodes that these rows end. Return the other rows, and the ended envs."""
-        ended = rows.ended()
-        over = rows.env_ids[ended]
-        if not len(over):
+    def send(self, actions: object, env_ids: Array) -> None:
+        if self._steps is None:
+            self.schedule.advance(actions, env_ids)
+        else:
+            self.schedule.advance(self._steps.on_actions(actions, env_ids), env_ids)
+            self._steps.on_sent(env_ids)
+
+    def take(self, count: int, timeout: float | None) -> tuple[Rows, list[int]]:
+        """Enter the episodes that some rows end. Return the other rows, and the ended envs."""
+        rows, over = self.schedule.collect(count, timeout)
+        if self._steps is not None:
+            self._steps.on_rows(rows)
+        if not over:
             return rows, over
         keys = self._steps and map(tuple, self.schedule.keys[:, over].T.tolist())
-        self.book.enter_fresh(self._steps.end(over, keys) if self._steps and keys else {})
+        self.book.enter_fresh(self._steps.end(np.array(over), keys) if self._steps and keys else {})
         self.book.publish()
         self._log_lost_tries(with_running=False)
-        return self.rows_of(rows, (~ended).nonzero()[0]), over
+        return self.rows_of(rows, (~rows.ended()).nonzero()[0]), over
 
     def rows_of(self, rows: Rows, at: Array) -> Rows:
         if self._given.policy_input == "batch":
             return rows.take(self.schedule.tree, at)
-        obs, unread = take_obs(self.schedule.tree, rows.obs, at), at
+        obs, unread = rows.obs, at
+        obs = obs.take(at, 0) if type(obs) is np.ndarray else take_obs(self.schedule.tree, obs, at)
         return Rows(rows.env_ids[at], obs, unread, unread, unread, unread, {})
 
     def for_policy(self, rows: Rows) -> object:
@@ -130,12 +140,8 @@ class Run:
 
     def _log_lost_tries(self, with_running: bool) -> None:
         ongoing = self.schedule.ongoing
-        if (
-            ongoing
-            and (lost := ongoing.take_lost_tries(with_running))
-            and self.book.log is not None
-        ):
-            self.book.log.note_tries(lost)
+        if ongoing and self.book.log is not None:
+            self.book.log.note_tries(ongoing.take_lost_tries(with_running))
 
     def _resume(self, log: Log) -> None:
         schedule, book = self.schedule, self.book
@@ -163,7 +169,8 @@ class Run:
 
     def _hand_back(self, are_over: bool) -> None:
         """A later step may only go to an env whose episode is over and whose autoreset is due."""
-        is_due = self.source.spec.autoreset is AutoresetMode.NEXT_STEP and not self._given.max_steps
+        mode = self.schedule.spec.autoreset
+        is_due = mode is AutoresetMode.NEXT_STEP and not self._given.max_steps
         if self._has_begun and not (are_over and is_due):
             with contextlib.suppress(ShmvecError):  # the pool may be closed or dead
                 ids = range(self.pool.num_envs)
