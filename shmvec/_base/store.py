@@ -12,8 +12,8 @@ import numpy as np
 from shmvec._base import infos as batching
 from shmvec._base.errors import BadValueError
 from shmvec._base.infos import Infos
-from shmvec._base.leaves import as_numpy, copied, join_obs, take_obs
-from shmvec._base.trees import Array, Tree, is_tensor
+from shmvec._base.leaves import as_numpy, copied, join_obs, row_count, take_obs
+from shmvec._base.trees import Array, Tree, is_tensor, outline_of
 
 
 class Columns:
@@ -81,15 +81,17 @@ class Columns:
 class _Given(NamedTuple):
     env_ids: Array | None
     obs: object
-    infos: Infos
+    infos: Infos  # always whole, as only its length may tell a column from another value
+    obs_ids: Array | None = None  # those of `env_ids` whose observations are left
 
 
 class Latest:
-    """Each env's latest observation and info. It holds copies of whole batches, until asked."""
+    """Each env's latest observation and info. It holds copies of batches, until asked."""
 
     def __init__(self) -> None:
         self._of_all: _Given | None = None
         self._of_each: dict[int, _Given] = {}  # newer than `_of_all`
+        self._new_rows = 0  # since `_compact`
 
     def note(self, env_ids: Array | None, obs: object, infos: Infos) -> None:
         """No ids means all envs, in order."""
@@ -97,8 +99,11 @@ class Latest:
         if env_ids is None:
             self._of_all, self._of_each = _Given(None, obs, infos or {}), {}
         else:
-            given = _Given(env_ids.copy(), obs, infos or {})
+            given = _Given(ids := env_ids.copy(), obs, infos or {}, ids)
             self._of_each.update(dict.fromkeys(env_ids.tolist(), given))
+            self._new_rows += 0 if obs is None else len(env_ids)
+            if self._new_rows > 8 * len(self._of_each):
+                self._compact()
 
     def update(self, newer: Latest) -> None:
         self._of_each |= newer.by_env()
@@ -112,7 +117,7 @@ class Latest:
     def obs(self, tree: Tree, size: int) -> object:
         if self._of_all is not None and not self._of_each:
             return self._of_all.obs
-        found = self._find(range(size))
+        found = self._find(range(size), in_obs=True)
         return join_obs(tree, [take_obs(tree, given.obs, np.array([at])) for given, at in found])
 
     def each_info(self, env_ids: Sequence[int]) -> list[Infos]:
@@ -135,14 +140,34 @@ class Latest:
             for x, rows in pairs
         ]
 
-    def _find(self, env_ids: Sequence[int]) -> Iterator[tuple[_Given, int]]:
+    def _find(self, env_ids: Sequence[int], in_obs: bool = False) -> Iterator[tuple[_Given, int]]:
         places: dict[int, dict[int, int]] = {}  # for each batch, each env's row
         for env_id in env_ids:
             given = self._of_each.get(env_id, self._of_all)
             assert given is not None
-            if given.env_ids is not None and id(given) not in places:
-                places[id(given)] = {x: at for at, x in enumerate(given.env_ids.tolist())}
-            yield given, env_id if given.env_ids is None else places[id(given)][env_id]
+            ids = given.obs_ids if in_obs else given.env_ids
+            if ids is not None and id(given) not in places:
+                places[id(given)] = {x: at for at, x in enumerate(ids.tolist())}
+            yield given, env_id if ids is None else places[id(given)][env_id]
+
+    def _compact(self) -> None:
+        """Drop outdated observations, or each idle env could keep a whole batch alive.
+
+        A tuple may hold rows or leaves, so a batch that has one stays whole.
+        """
+        sharers: dict[int, list[int]] = {}
+        for env_id, given in self._of_each.items():
+            sharers.setdefault(id(given), []).append(env_id)
+        for env_ids in sharers.values():
+            given = self._of_each[env_ids[0]]
+            if given.obs_ids is None or 2 * len(env_ids) > (size := len(given.obs_ids)):
+                continue
+            found = (tree := Tree.of(outline_of(given.obs))).flatten(given.obs, "observation")
+            if all(hasattr(leaf, "shape") and row_count(leaf) == size for leaf in found):
+                at = np.array([at for _, at in self._find(env_ids, in_obs=True)])
+                fewer = given._replace(obs=take_obs(tree, given.obs, at), obs_ids=given.obs_ids[at])
+                self._of_each.update(dict.fromkeys(env_ids, fewer))
+        self._new_rows = 0
 
 
 def _arrays_copied(infos: Infos) -> Infos:

@@ -1,6 +1,7 @@
 """A masked reset through a user's wrapper, which gets only the new rows."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -84,3 +85,26 @@ def test_a_reset_that_starts_nothing_gives_the_wrapper_no_batch():
         obs, infos = envs.reset(options={"reset_mask": np.ones(4, bool)})
     assert_same(obs, last)
     assert not infos["active"].any() and infos["names"] == Describes.describe(last)["names"]
+
+
+def test_idle_envs_repeat_their_rows_and_keep_no_whole_batches_alive():
+    class Widens(Describes):
+        def process_batch(self, batch):
+            batch = super().process_batch(batch)
+            return dataclasses.replace(batch, obs=np.tile(batch.obs, 1000))
+
+    size, shown = 64, {}
+    factories = [lambda name=name: Counter(name, 1000) for name in range(size)]
+    with Widens(shmvec.AsyncVectorEnv(factories, num_workers=0)) as envs:
+        obs, _ = envs.reset(seed=0)
+        tracemalloc.start()
+        for count in range(size, 0, -1):  # each time, one more env stays idle
+            envs.send(np.zeros(count, int), np.arange(count)[::-1])
+            batch = envs.recv()
+            shown |= dict(zip(batch.env_ids.tolist(), batch.obs[:, :3].tolist(), strict=True))
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert held < 12 * obs.nbytes  # all the batches together are 32 times as large
+        obs, infos = envs.reset(options={"reset_mask": np.arange(size) == 0})
+    assert obs[1:, :3].tolist() == [shown[env_id] for env_id in range(1, size)]
+    assert infos["nested"]["steps"].tolist() == obs[:, 2].tolist() == [0, *range(size - 1, 0, -1)]
