@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -12,6 +12,8 @@ from shmvec._base.infos import Infos
 from shmvec._base.rows import Rows
 from shmvec._base.source import Resets, Source
 from shmvec._base.trees import Array
+
+StepResult: TypeAlias = tuple[Any, Array, Array, list[Infos]]
 
 
 class _WrapperInTheWayError(SnapshotError, AttributeError):
@@ -31,14 +33,18 @@ class SourceVecEnv(VecEnv):  # type: ignore[misc]
         self._reset_options()
         return self._shown(rows)
 
-    def step_wait(self) -> tuple[Any, Array, Array, list[Infos]]:
-        rows = self._finish_step()
+    def step_wait(self) -> StepResult:
+        return self._as_step(self._finish_step())
+
+    def _as_step(self, rows: Rows) -> StepResult:
         infos, finals, own_rewards, _ = rows.as_unbatched()
-        if np.count_nonzero(dones := rows.ended()) > len(finals):
+        # Unbatched rows come straight from a pool, where each end has its final observation.
+        if rows.unbatched is None and np.count_nonzero(rows.ended()) > len(finals):
             raise BadValueError(
                 "an episode has ended without a reset and infos['final_obs'], which SB3 needs. "
                 "If a vector wrapper ends episodes, wrap each env instead."
             )
+        dones = np.zeros(len(infos), np.bool_)
         for info in infos:
             info["TimeLimit.truncated"] = False
         for row, (obs, info) in finals.items():
@@ -48,7 +54,7 @@ class SourceVecEnv(VecEnv):  # type: ignore[misc]
                 if key in first:
                     info[key] = first.pop(key)
             info["TimeLimit.truncated"] = bool(rows.truncated[row] and not rows.terminated[row])
-            info["terminal_observation"], infos[row] = obs, info
+            info["terminal_observation"], infos[row], dones[row] = obs, info, True
         rewards = np.asarray(own_rewards)
         if rewards.dtype.kind != "f":  # PPO adds to them in place
             rewards = rows.rewards

@@ -32,7 +32,7 @@ from shmvec.adapters import _in_worker
 
 with needing_extra("sb3", "stable_baselines3"):
     from shmvec.adapters._as_vec_env import as_vec_env
-    from shmvec.adapters._vec_env import SourceVecEnv
+    from shmvec.adapters._vec_env import SourceVecEnv, StepResult
 
 __all__ = ["SubprocVecEnv", "as_vec_env"]
 
@@ -72,6 +72,14 @@ class SubprocVecEnv(SourceVecEnv):
             super().__init__(len(factories), first.observation_space, first.action_space)
         if "render_fps" in (first.metadata or {}):  # VecVideoRecorder looks for it here
             self.metadata["render_fps"] = first.metadata["render_fps"]
+
+    def step(self, actions: object) -> StepResult:
+        # One call of the pool is quicker than two. A half that a user has replaced still runs.
+        first = getattr(self.step_async, "__func__", None)
+        if self.waiting or (first, getattr(self.step_wait, "__func__", None)) != _OWN_HALVES:
+            self.step_async(actions)
+            return self.step_wait()
+        return self._as_step(self._pool.step(actions))
 
     def step_async(self, actions: object) -> None:
         if self.waiting:
@@ -167,6 +175,9 @@ class SubprocVecEnv(SourceVecEnv):
         ids = [each + size if -size <= each < 0 else each for each in as_env_ids(indices, size)]
         ids, label = known_ids(ids, size, may_repeat=True), f"{method}({args[0]!r})"
         return self._members.each(function, ids, label, *args, setting=setting)
+
+
+_OWN_HALVES = SubprocVecEnv.step_async, SubprocVecEnv.step_wait
 
 
 def _form(envs: list[Description]) -> Form:

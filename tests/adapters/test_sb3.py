@@ -67,6 +67,22 @@ def test_a_call_or_a_reset_may_come_between_the_halves_of_a_step():
         assert envs.step(np.array([1, 2, 3]))[0][:, 2:].tolist() == [[1, 1], [1, 2], [1, 3]]
 
 
+@pytest.mark.parametrize("half", ["step_async", "step_wait"])
+def test_step_runs_a_half_that_a_user_has_replaced(half):
+    def replacement(self, *args):
+        calls.append(self)
+        return getattr(SubprocVecEnv, half)(self, *args)
+
+    calls, subclass = [], type("Own", (SubprocVecEnv,), {half: replacement})
+    both = [cls(counters(2), num_workers=0) for cls in (subclass, SubprocVecEnv)]
+    setattr(both[1], half, functools.partial(replacement, both[1]))
+    for envs in both:
+        with contextlib.closing(envs):
+            envs.reset()
+            assert envs.step(np.array([4, 5]))[1].tolist() == [4, 5]
+    assert calls == both
+
+
 def test_attributes_methods_and_options():
     factories = [lambda name=name: gymnasium.Wrapper(Counter(name, 1)) for name in range(3)]
     with contextlib.closing(SubprocVecEnv(factories)) as envs:
