@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import gymnasium
@@ -241,6 +242,38 @@ def test_evaluate_does_not_depend_on_the_pool():
             assert shmvec.evaluate(envs, balance, 30, seed=3) == expected
             assert shmvec.evaluate(envs, balance, []) == []
             assert envs.reset()[0].shape == (size, 4)
+
+
+@pytest.mark.parametrize("plain_calls", [3, 10**9], ids=["turns async", "plain"])
+def test_envs_that_wait_to_be_reset_together_are_all_reset(plain_calls):
+    async def later(obs):
+        return zeros(obs)
+
+    def policy(obs):
+        return zeros(obs) if next(calls) < plain_calls else later(obs)
+
+    calls, samples = itertools.count(), [3 if each % 24 else 0 for each in range(200)]
+    with pool(48, num_workers=2) as envs:
+        assert shmvec.evaluate(envs, policy, samples, seed=5) == expected_results(samples, 5)
+
+
+def test_a_stuck_step_keeps_no_other_env_from_its_next_sample(tmp_path):
+    class Gated(Task):
+        def reset(self, *, seed=None, options=None):
+            if options["sample"] == 4:
+                (tmp_path / "begun").touch()
+            return super().reset(seed=seed, options=options)
+
+        def step(self, action):
+            patience = time.monotonic() + 10
+            while (self.sample, self.left) == (3, 1) and not (tmp_path / "begun").exists():
+                assert time.monotonic() < patience
+                time.sleep(0.005)
+            return super().step(action)
+
+    samples = [2, *[3] * 15, 4]
+    with shmvec.AsyncVectorEnv([Gated] * 16, context="fork", num_workers=16) as envs:
+        assert shmvec.evaluate(envs, zeros, samples) == expected_results(samples)
 
 
 def test_evaluate_through_wrappers_leaves_the_statistics_alone():
