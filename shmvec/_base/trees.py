@@ -209,6 +209,8 @@ def checked(value: object, leaf: Leaf, what: str) -> Array:
     if array.dtype == dtype:
         return array
     kind = array.dtype.kind
+    if kind in "biuf" and dtype.kind == "f" and array.itemsize < dtype.itemsize >= 4:
+        return array.astype(dtype)  # every value fits
     all_real = kind == "O" and all(isinstance(item, numbers.Real | np.bool_) for item in array.flat)
     if kind not in "biuf" and not all_real:
         raise _refusal(leaf, what, f"is {reprlib.repr(value)}, which is not real numbers")

@@ -29,6 +29,7 @@ from shmvec._vector.members import has_everywhere, peek
 INFOS: Final = "infos"
 MASKS: Final = "masks"  # `idle` and `restarted`, where the shard has layers of ours that know them
 _SCALARS = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
+_FEW_COLUMNS, _WORTH_A_COPY = 8, range(4097, 1 << 17)
 
 
 class ShardFacts(NamedTuple):
@@ -96,7 +97,8 @@ class Shard:
         return then(result, finish)
 
     def step(self, action: Sequence[Column]) -> object:
-        actions = self._trees[1].unflatten([leaf[: self.size] for leaf in action])
+        own = action if self.size == self.width else [leaf[: self.size] for leaf in action]
+        actions = self._trees[1].unflatten(own)
         result, heard = detour(self._insides, lambda: self.envs.step(actions))
         return then(result, lambda each: self._stepped(each, heard))
 
@@ -131,11 +133,12 @@ class Shard:
 
     def _stepped(self, result: tuple[Any, ...], heard: list[Rows]) -> tuple[object, ...]:
         obs, *scalars, infos = result
-        if isinstance(infos, Mapping) and "final_obs" in infos and "_final_obs" not in infos:
+        is_bare = type(infos) is dict and not (infos or heard)
+        if not is_bare and _lacks_mask(infos):
             infos = {**infos, "_final_obs": np.logical_or(*scalars[1:])}  # ale-py gives no mask
         due = self._over if self._mode is AutoresetMode.NEXT_STEP else self._none
         packed = self._packed(obs, scalars, heard[-1].first if heard else due, stepped=True)
-        return packed, 0.0, False, False, self._boxed(infos, heard)
+        return packed, 0.0, False, False, {} if is_bare else self._boxed(infos, heard)
 
     def _boxed(self, infos: Infos, heard: list[Rows]) -> Infos:
         if self._is_ales and "env_id" in infos:
@@ -157,12 +160,30 @@ class Shard:
         return tuple(parts if self.size == self.width else (padded(x, self.width) for x in parts))
 
 
+def _lacks_mask(infos: object) -> bool:
+    return isinstance(infos, Mapping) and "final_obs" in infos and "_final_obs" not in infos
+
+
 def _checked(value: Sequence[object], leaf: Leaf, what: str) -> Column:
     if leaf.dtype is not None:
-        return checked(value, leaf, what)
+        array = checked(value, leaf, what)
+        return array if array.flags.c_contiguous else _in_rows(array)
     if len(value) != leaf.shape[0]:
         raise BadValueError(f"{what} has {len(value)} rows; expected {leaf.shape[0]}")
     return tuple(value)
+
+
+def _in_rows(array: Array) -> Array:
+    """A batched env often keeps its state by column, and gives the transpose.
+
+    The core would leave that to the row writer, which for these sizes costs more than a copy.
+    """
+    if array.ndim != 2 or array.shape[1] > _FEW_COLUMNS or array.size not in _WORTH_A_COPY:
+        return array
+    rows = np.empty(array.shape, array.dtype)
+    for at in range(array.shape[1]):  # numpy's own loop would be along the short axis
+        rows[:, at] = array[:, at]
+    return rows
 
 
 def padded(leaf: Array | Sequence[object], width: int) -> Column:

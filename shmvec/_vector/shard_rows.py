@@ -225,7 +225,8 @@ class ShardRows:
             vars(error)["_names_rows"] = True
 
     def joined(self, blocks: Rows, env_ids: Array | None = None) -> Rows:
-        sizes, own = self.sizes[blocks.env_ids].tolist(), cast(Unbatched, blocks.unbatched)
+        sizes = self._all_sizes if env_ids is None else self.sizes[blocks.env_ids].tolist()
+        own = cast(Unbatched, blocks.unbatched)
         parts = _unpadded(cast(Sequence[Any], blocks.obs), sizes, self.width)
         obs, columns = parts[: len(self.tree.leaves)], parts[len(self.tree.leaves) :]
         ids = self._everyone if env_ids is None else env_ids
@@ -300,11 +301,13 @@ class ShardRows:
 
 def _unpadded(leaves: Sequence[Any], sizes: list[int], width: int) -> list[Any]:
     """Join each leaf's blocks, without a copy if only the last is padded."""
-    total, gapless = sum(sizes), min(sizes[:-1], default=width) == width
+    total, room = sum(sizes), len(sizes) * width
+    gapless = total == room or min(sizes[:-1], default=width) == width
     joined: list[Any] = []
     for blocks in leaves:
         if gapless and type(blocks) is np.ndarray:
-            joined.append(blocks.reshape(len(sizes) * width, *blocks.shape[2:])[:total])
+            rows = blocks.reshape((room, *blocks.shape[2:]))
+            joined.append(rows if total == room else rows[:total])
         else:
             parts = [block[:size] for block, size in zip(blocks, sizes, strict=True)]
             is_array = type(blocks) is np.ndarray
