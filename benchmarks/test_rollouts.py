@@ -36,6 +36,10 @@ class Policy:
         return hidden.argmax(1) if self.is_discrete else hidden
 
 
+def glance(frames):
+    return frames[:, 0, 0, 0] % 2
+
+
 def usual_loop(envs, policy):
     obs, shape = envs.reset(seed=0)[0], (STEPS, envs.num_envs)
 
@@ -56,7 +60,8 @@ def subject(name, way, seconds_a_row=0.0, **options):
     workload = WORKLOADS[name]
     options["num_workers"] = workload.num_workers
     with shmvec.AsyncVectorEnv(workload.factories, autoreset_mode="SameStep", **options) as envs:
-        policy, k = Policy(envs, seconds_a_row), workload.k or workload.num_envs // 2
+        policy = glance if name == "pixels-16" else Policy(envs, seconds_a_row)
+        k = workload.k or workload.num_envs // 2
         ways = {"lock-step": {}, "first-k": {"batch_size": k}, "in workers": {"in_workers": True}}
         if way == "loop":
             collect = usual_loop(envs, policy)
@@ -71,8 +76,9 @@ def subject(name, way, seconds_a_row=0.0, **options):
         ("cheetah-16", 0, {"lock-step": 0.95, "in workers": 1.0}),
         ("stragglers-32", 0, {"first-k": 4, "in workers": 4.5}),
         ("cheetah-16", 50e-6, {"first-k": 1.4}),
+        ("pixels-16", 0, {"lock-step": 0.9, "first-k": 0.7, "in workers": 0.35}),
     ],
-    ids=["cheetah-16", "stragglers-32", "cheetah-16 with a policy that waits"],
+    ids=["cheetah-16", "stragglers-32", "cheetah-16 with a policy that waits", "pixels-16"],
 )
 def test_against_the_usual_loop(name, seconds_a_row, bars, race):
     entrants = {way: partial(subject, name, way, seconds_a_row) for way in ["loop", *bars]}

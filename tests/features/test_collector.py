@@ -1,5 +1,6 @@
 """Whole rollouts, on this machine."""
 
+import dataclasses
 import os
 import signal
 import threading
@@ -130,6 +131,33 @@ def test_fast_envs_go_on_without_a_slow_one_and_stop_at_the_end(tmp_path):
         rollout = shmvec.Collector(envs, policy, batch_size=1).collect(6)
         assert envs.get_attr("steps") == (6, 6)
     assert calls == [0, *[1] * 6, *[0] * 5] and (np.arange(7) == rollout.obs[..., 2].T).all()
+
+
+class OneBuffer(wrappers.BatchWrapper):
+    def process_batch(self, batch):
+        own = vars(self).setdefault("buffer", np.zeros((4, 128, 128, 3), np.uint8))
+        own[: len(batch.obs)] = batch.obs
+        return dataclasses.replace(batch, obs=own[: len(batch.obs)])
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("beneath", ["a pool", "views", "a wrapper's buffer"])
+def test_a_policy_may_keep_its_observations(beneath, batch_size):
+    def keeps(batch):
+        for env_id, frame in zip(batch.env_ids, batch.obs, strict=True):
+            kept[env_id].append(frame)
+        return zeros(batch.obs)
+
+    lengths, kept = [2, 3, 5, 7], [[], [], [], []]
+    factories = [partial(Frames, length=each) for each in lengths]
+    with shmvec.AsyncVectorEnv(factories, copy=beneath != "views") as envs:
+        top = OneBuffer(envs) if beneath == "a wrapper's buffer" else envs
+        collector = shmvec.Collector(top, keeps, policy_input="batch", batch_size=batch_size)
+        rollout = collector.collect(12)
+    for env_id, length in enumerate(lengths):
+        assert (np.arange(12) % length == np.array(kept[env_id]).T).all()
+        assert (np.arange(13) % length == rollout.obs[:, env_id].T).all()
+    assert (np.take(lengths, rollout.terminated.nonzero()[1]) == rollout.final_obs.T).all()
 
 
 def test_a_rollout_is_the_users_and_takes_little_else(way):

@@ -18,7 +18,7 @@ from shmvec._base.infos import row_of
 from shmvec._base.leaves import copied
 from shmvec._base.machine import memory_ceiling
 from shmvec._base.rows import Rows, join
-from shmvec._base.source import NO_AUTORESET, Resets, Source
+from shmvec._base.source import NO_AUTORESET, Resets, Source, Spec
 from shmvec._base.trees import Tree, is_tensor, outline_of
 from shmvec._features.collect import in_workers as workers_way
 from shmvec._features.collect import loops, shared_block
@@ -88,6 +88,7 @@ class Collector:
             ActionSplitter(envs.single_action_space),
             policy_input == "batch",
             any(stage.converts_actions for stage in spec.stages),
+            _gives_obs_away(envs, spec),
             *_memory_form(memory),
         )
         self._position: Position | None = None
@@ -301,6 +302,13 @@ class Collector:
 def _new_noise(seed: int | None) -> tuple[int, int]:
     """Return what the workers' noise comes from, and how many calls have used it."""
     return secrets.randbits(64) if seed is None else seed, 0
+
+
+def _gives_obs_away(envs: Envs, spec: Spec) -> bool:
+    """A user's code may keep the arrays that it gives, and a pool with `copy=False` does."""
+    is_ours = not (spec.worker_obstacle or any(stage.runs_users_code for stage in spec.stages))
+    is_copied = bool(getattr(envs.unwrapped, "copy", False))
+    return is_ours and is_copied and Tree(envs.single_observation_space).is_fixed
 
 
 def _passed_by(envs: Envs, used: str, *others: str) -> str | None:

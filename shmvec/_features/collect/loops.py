@@ -1,4 +1,7 @@
-"""Step a source for one `collect`. Single envs make no autoreset, so their resets are sent here."""
+"""Step a source for one `collect`. Single envs make no autoreset, so their resets are sent here.
+
+Rows may be lent by the pool, so none is held while the next are awaited.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,21 @@ import numpy as np
 
 from shmvec._base.rows import Rows
 from shmvec._base.source import NO_AUTORESET, USUAL, Resets, Source
-from shmvec._base.trees import Array
+from shmvec._base.trees import Array, Tree
 from shmvec._features.collect.recorder import Places, Recorder, Steps
 
 Act: TypeAlias = Callable[[Steps, Places], object]  # asks the policy, and notes its decision
+_BARE = Tree(None)
 
 
 def in_lock_step(source: Source, recorder: Recorder, act: Act) -> None:
     terms = USUAL if source.spec.resets_itself else NO_AUTORESET
     for t in range(recorder.steps):
         rows = source.step(act(t, None), terms)
+        recorder.note_obs(t + 1, None, rows.obs)
         if (ended := recorder.note_steps(t, None, rows)) is not None:
             start_anew(source, recorder, t + 1, ended, rows.stopped)
+        del rows
 
 
 def start_anew(
@@ -29,10 +35,14 @@ def start_anew(
     """Reset single envs that have `ended`, or the rows of shards and games that have `stopped`."""
     if not source.spec.resets_itself:
         source.send_reset(Resets(), ended, NO_AUTORESET)
-        recorder.note_starts(t, source.take(None, None))
+        rows = source.take(None, None)
     elif stopped is not None and stopped.any():
         rows = source.reset(Resets(None, {}, stopped.copy()))
-        recorder.note_starts(t, rows.take(recorder.form.observations, np.flatnonzero(rows.first)))
+        rows = rows.take(recorder.form.observations, np.flatnonzero(rows.first))
+    else:
+        return
+    recorder.note_obs(t, rows.env_ids - recorder.first_id, rows.obs)
+    recorder.note_starts(t, rows)
 
 
 def by_first_k(source: Source, recorder: Recorder, act: Act, k: int) -> None:
@@ -45,6 +55,7 @@ def by_first_k(source: Source, recorder: Recorder, act: Act, k: int) -> None:
         rows = source.take(min(k, in_flight), None)
         ready, in_flight = rows.env_ids, in_flight - len(rows.env_ids)
         ended = _note(recorder, rows, steps, resets_itself)
+        del rows
         if ended is not None and not resets_itself:
             source.send_reset(Resets(), ended, terms)
             ready, in_flight = ready[~np.isin(ready, ended)], in_flight + len(ended)
@@ -55,8 +66,13 @@ def by_first_k(source: Source, recorder: Recorder, act: Act, k: int) -> None:
 
 def _note(recorder: Recorder, rows: Rows, steps: Array, resets_itself: bool) -> Array | None:
     """Return the envs whose episodes have ended."""
-    tree = recorder.form.observations
-    if not resets_itself and np.count_nonzero(rows.first):
+    has_starts = not resets_itself and np.count_nonzero(rows.first)
+    if len(ids := rows.env_ids):
+        recorder.note_obs(steps[ids] + (~rows.first if has_starts else 1), ids, rows.obs)
+    if has_starts:
+        tree = recorder.form.observations
+        if not rows.finals:  # then the block has all that is needed of them
+            tree, rows.obs = _BARE, ids
         starts = rows.take(tree, rows.first.nonzero()[0])
         recorder.note_starts(steps[starts.env_ids], starts)
         rows = rows.take(tree, (~rows.first).nonzero()[0])

@@ -33,6 +33,7 @@ class Form(NamedTuple):
     split: ActionSplitter
     takes_batch: bool
     converts_actions: bool  # then a wrapper gets them as the policy gave them
+    owns_obs: bool  # those of a row are arrays that nothing else reads or writes again
     memory: Tree | None
     fresh: list[Any]  # one row of each of its leaves
 
@@ -69,7 +70,11 @@ class Endings(NamedTuple):
 
 
 class Recorder:
-    """Its rows count from the env `first_id`. `obs_stores` may give it the memory for those."""
+    """Its rows count from the env `first_id`. `obs_stores` may give it the memory for those.
+
+    The policy may keep or change its observations, so it never gets the block's. It gets the
+    arrays that they came in if the form `owns_obs`, and otherwise a copy.
+    """
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class Recorder:
         first_id: int = 0,
         obs_stores: Sequence[Any] = (),
     ) -> None:
-        self.form, self.steps, self._first_id = form, steps, first_id
+        self.form, self.steps, self.first_id = form, steps, first_id
         self.size = size = len(start.first)
         self.policy_seconds = 0.0
         self._everyone = np.arange(size)
@@ -94,6 +99,7 @@ class Recorder:
         self.valid = np.ones((steps, size), np.bool_)
         self.first = np.zeros((steps + 1, size), np.bool_)
         self.endings: list[Endings] = []
+        self._spare: tuple[Places, list[Array]] | None = None  # the latest of these envs
         self._start_rewards, self._latest = start.rewards, Latest()
         self._latest.note(None, None, batching.merge(size, enumerate(start.infos)))
         self.obs.put(0, start.obs)
@@ -102,7 +108,7 @@ class Recorder:
 
     def decide(self, policy: Policy, t: Steps, places: Places) -> Decision:
         form, at = self.form, t if places is None else (t, places)
-        given = form.observations.unflatten(self.obs.get(at))
+        given = form.observations.unflatten(self._take_spare(places) or self.obs.get(at))
         arguments = [self._as_batch(given, t, places) if form.takes_batch else given]
         if form.memory is not None:
             arguments.append(form.memory.unflatten(self.memory.get(at)))
@@ -139,10 +145,19 @@ class Recorder:
             self.memory.put(t + 1 if places is None else (t + 1, places), memory)
         return decision.actions if form.converts_actions else actions
 
+    def note_obs(self, t: Steps, places: Places, obs: object) -> None:
+        """This comes before the rest of their rows is noted."""
+        found = self.form.observations.flatten(obs, "observation")
+        self.obs.put(t if places is None else (t, places), found)
+        if places is not None and self._spare is not None and self._spare[0] is None:
+            for whole, starts in zip(self._spare[1], found, strict=True):
+                whole[places] = starts
+        elif self.form.owns_obs:
+            self._spare = places, found
+
     def note_steps(self, t: Steps, places: Places, rows: Rows) -> Array | None:
         """Take the results of step `t`, and return the envs whose episodes it ended, if any."""
         at, after = (t, t + 1) if places is None else ((t, places), (t + 1, places))
-        self.obs.put(after, self.form.observations.flatten(rows.obs, "observation"))
         if rows.own_rewards is not None or self.own_rewards is not None:
             own = self.rewards.copy() if self.own_rewards is None else self.own_rewards
             self.own_rewards = leaves.with_rewards(own, 2, at, rows.paid())
@@ -157,18 +172,24 @@ class Recorder:
         self.terminated[at], self.truncated[at] = map(
             leaves.as_numpy, (rows.terminated, rows.truncated)
         )
-        return self._note_endings(t, places, rows, ended.nonzero()[0]) + self._first_id
+        return self._note_endings(t, places, rows, ended.nonzero()[0]) + self.first_id
 
     def note_starts(self, t: Steps, rows: Rows) -> None:
         """Take the first rows of new episodes, in the place of the final ones at `t`."""
-        places = rows.env_ids - self._first_id
-        self.obs.put((t, places), self.form.observations.flatten(rows.obs, "observation"))
+        places = rows.env_ids - self.first_id
         self.first[t, places] = True
         self._latest.note(places, None, rows.public_infos())
 
     def end(self, t: int) -> Position:
+        self._spare = None
         rewards, infos = self._rewards_before(t, None), self._latest.each_info(range(self.size))
         return Position(self.obs.get(t), self.memory.get(t), self.first[t].copy(), rewards, infos)
+
+    def _take_spare(self, places: Places) -> list[Array] | None:
+        spare, self._spare = self._spare, None
+        if spare is None or places is None or spare[0] is None:
+            return spare[1] if spare and spare[0] is places else None
+        return spare[1] if spare[0].tobytes() == places.tobytes() else None
 
     def _note_other_actions(self, at: object, actions: object, count: int) -> object:
         split = self.form.split
@@ -195,14 +216,15 @@ class Recorder:
         tree, infos = self.form.observations, rows.public_infos()
         steps, own = self._steps_and_places(t, places, ended)
         last_infos = [batching.row_of(infos, at) for at in ended.tolist()]
-        finals = [
-            leaves.take_leaf(x, ended) for x in tree.flatten(rows.last_obs(tree), "final_obs")
-        ]
         if rows.finals:  # a shard has reset in the same step
+            last = tree.flatten(rows.last_obs(tree), "final_obs")
+            finals = [leaves.take_leaf(x, ended) for x in last]
             last_infos = list(map(_last_info, last_infos))
             self.first[steps + 1, own] = True
+        else:
+            finals = self.obs.get((steps + 1, own))
         memory = self.memory.get((steps + 1, own))
-        self.endings.append(Endings(steps, own + self._first_id, finals, memory, last_infos))
+        self.endings.append(Endings(steps, own + self.first_id, finals, memory, last_infos))
         self._forget(steps + 1, own)
         return own
 
@@ -230,7 +252,7 @@ class Recorder:
         terminated, truncated = np.zeros((2, len(ids)), np.bool_)
         rewards, first = self._rewards_before(t, places), self.first[t, ids]
         infos = self._latest.infos(places, self.size)
-        return Batch(ids + self._first_id, obs, rewards, terminated, truncated, first, infos)
+        return Batch(ids + self.first_id, obs, rewards, terminated, truncated, first, infos)
 
 
 def _last_info(info: Infos) -> Infos:
