@@ -28,8 +28,8 @@ def copied(value: _Value) -> _Value:
     """Return a deep copy of a leaf, or of dicts and tuples of them. It is quick for arrays."""
     found: Any = value
     if type(found) is np.ndarray and not found.dtype.hasobject:
-        found = found.copy()
-    elif type(found) is dict:
+        return found.copy()  # type: ignore[return-value]
+    if type(found) is dict:
         found = {key: copied(each) for key, each in found.items()}
     elif type(found) is tuple:
         found = tuple(map(copied, found))
@@ -45,7 +45,9 @@ def take_leaf(leaf: _Leaf, rows: Array) -> _Leaf:
 
 def join_leaves(parts: Sequence[_Leaf]) -> _Leaf:
     joined: object
-    if isinstance(parts[0], tuple | list):
+    if set(map(type, parts)) == {np.ndarray}:
+        joined = np.concatenate(cast("Sequence[Array]", parts))
+    elif isinstance(parts[0], tuple | list):
         joined = tuple(itertools.chain(*cast(Sequence[list[object]], parts)))
     elif (like := next(filter(is_tensor, parts), None)) is not None:
         torch = sys.modules["torch"]
@@ -53,6 +55,20 @@ def join_leaves(parts: Sequence[_Leaf]) -> _Leaf:
     else:
         joined = np.concatenate(cast(Sequence[Array], parts))
     return cast(_Leaf, joined)
+
+
+def put_leaf(leaf: Column, rows: Array, new: Column) -> Column:
+    """Return a leaf with `new` in the place of these rows. It may be the same one, changed."""
+    if type(leaf) is np.ndarray and type(new) is np.ndarray and leaf.dtype == new.dtype:
+        leaf[rows] = new
+        return leaf
+    return _with_others(leaf, rows, new)
+
+
+def _with_others(leaf: Column, rows: Array, new: Column) -> Column:
+    places = np.arange(len(leaf))
+    places[rows] = len(leaf) + np.arange(len(rows))
+    return take_leaf(join_leaves([leaf, new]), places)
 
 
 def stack_like(like: Column, items: Sequence[object]) -> Column:
@@ -75,13 +91,7 @@ def join_obs(tree: Tree, batches: Sequence[object]) -> object:
 
 def overwritten(tree: Tree, obs: object, rows: Array, others: object) -> object:
     """Return a new batch, which has `others` in the place of these rows."""
-
-    def one(leaf: Column, new: Column) -> Column:
-        places = np.arange(len(leaf))
-        places[rows] = len(leaf) + np.arange(len(rows))
-        return take_leaf(join_leaves([leaf, new]), places)
-
-    return tree.map(one, obs, others)
+    return tree.map(lambda leaf, new: _with_others(leaf, rows, new), obs, others)
 
 
 def blank_obs(space: object, size: int) -> object:

@@ -96,6 +96,11 @@ class Rows:
         final = self.with_final()
         return self.stepped() & (~self.spans_reset if final is None else ~self.spans_reset | final)
 
+    def are_plain(self) -> bool:
+        """Return whether every row is a step that shows just where its action led."""
+        has_no_masks = self.idle is self.restarted is self.spans_reset is None
+        return has_no_masks and not self.finals and not np.count_nonzero(self.first)
+
     def last_obs(self, tree: Tree) -> object:
         """Return the observations that the actions led to, before any same-step reset."""
         if not self.finals or not len(rows := np.flatnonzero(self.with_final())):  # type: ignore[arg-type]
@@ -136,7 +141,9 @@ class Rows:
             if finals and "final_info" in finals:
                 marks = self.restarted & finals["_final_info"]
                 finals = finals | {"final_info": _marked(finals["final_info"], marks)}
-        return finals | batching.overlay(infos, finals) if finals else infos
+        if not finals:
+            return infos
+        return finals | batching.overlay(infos, finals) if infos else dict(finals)
 
     def as_step(self) -> StepResult:
         infos = self.public_infos() if self.finals or self.restarted is not None else self.infos
@@ -166,13 +173,21 @@ class Rows:
     def with_values(self, batch: Batch, has_finals: bool) -> Rows:
         """Return what a user's code has made of these rows. It may have chosen among them."""
         ids, at = batch.env_ids, None
-        if ids is not self.env_ids and not np.array_equal(ids, self.env_ids):
+        if not same_ids(ids, self.env_ids):
             places = {env_id: at for at, env_id in enumerate(self.env_ids.tolist())}
             if unknown := set(ids.tolist()) - places.keys():
                 raise BadValueError(f"a wrapper gave rows of {sorted(unknown)}, which had none")
             at = np.array([places[env_id] for env_id in ids.tolist()], np.intp)
-        flags = batch.terminated, batch.truncated, batch.first
-        rows = self._tell(Rows(ids, batch.obs, batch.rewards, *flags, batch.infos), at)
+        rows = Rows(
+            ids,
+            batch.obs,
+            batch.rewards,
+            batch.terminated,
+            batch.truncated,
+            batch.first,
+            batch.infos,
+        )
+        self._tell(rows, at)
         if has_finals:
             rows.split_finals()
         return rows
@@ -182,17 +197,24 @@ class Rows:
         if "final_obs" in self.infos and ("_final_obs" in self.infos or self.ended().any()):
             self.infos = dict(self.infos)
             finals = {key: self.infos.pop(key) for key in _FINAL_KEYS if key in self.infos}
-            self.finals = {"_final_obs": self.ended()} | finals  # ale-py gives no mask
+            mask = finals["_final_obs"] if "_final_obs" in finals else self.ended()  # as for ale-py
+            self.finals = {"_final_obs": mask} | finals
 
     def _tell(self, rows: Rows, at: Array | None) -> Rows:
         """Give other rows what is known of these, or of those at some places."""
-        rows.finals = self.finals and (
-            self.finals if at is None else batching.take(self.finals, at)
-        )
-        for name in ("own_rewards", *_MASKS):
-            if (known := getattr(self, name)) is not None:
-                setattr(rows, name, known if at is None else known[at])
+        rows.finals, rows.own_rewards, rows.idle = self.finals, self.own_rewards, self.idle
+        rows.restarted, rows.stopped = self.restarted, self.stopped
+        rows.spans_reset = self.spans_reset
+        if at is not None:
+            rows.finals = self.finals and batching.take(self.finals, at)
+            for name in ("own_rewards", *_MASKS):
+                if (known := getattr(self, name)) is not None:
+                    setattr(rows, name, known[at])
         return rows
+
+
+def same_ids(one: Array, other: Array) -> bool:
+    return one is other or bool(np.asarray(one).tolist() == other.tolist())
 
 
 def _marked(infos: Infos, marks: Array) -> Infos:

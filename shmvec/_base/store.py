@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,16 @@ from shmvec._base.errors import BadValueError
 from shmvec._base.infos import Infos
 from shmvec._base.leaves import as_numpy, copied, join_obs, take_obs
 from shmvec._base.trees import Array, Tree, is_tensor
+
+
+def index_of(env_ids: Array, size: int) -> Array | EllipsisType:
+    """For arrays with a row for each env. All envs in order give a view, which is far quicker."""
+    return ... if len(env_ids) == size and env_ids.tobytes() == _in_order(size) else env_ids
+
+
+@functools.lru_cache(maxsize=16)
+def _in_order(size: int) -> bytes:
+    return np.arange(size).tobytes()
 
 
 class Columns:
@@ -32,14 +44,15 @@ class Columns:
             store = stores[index]
             is_like = type(leaf) is np.ndarray and type(store) is np.ndarray
             if not (is_like and leaf.dtype == store.dtype and not leaf.dtype.hasobject):
-                stores[index], leaf = self._fit(store, leaf)
-            if leaf.shape[1:] != stores[index].shape[len(self._shape) :]:
-                expected = tuple(stores[index].shape[len(self._shape) :])
+                store, leaf = self._fit(store, leaf)
+                stores[index] = store
+            if leaf.shape[1:] != store.shape[len(self._shape) :]:
+                expected = tuple(store.shape[len(self._shape) :])
                 raise BadValueError(
                     f"a row of {self._name} has the shape {tuple(leaf.shape[1:])}, "
                     f"but earlier ones had {expected}"
                 )
-            stores[index][at] = leaf
+            store[at] = leaf
         self.stores = stores  # last, so that an interrupt leaves none half made
 
     def get(self, at: object) -> list[Any]:
@@ -153,6 +166,6 @@ def _arrays_copied(infos: Infos) -> Infos:
         key: x.copy() if type(x) is np.ndarray else _arrays_copied(x) for key, x in infos.items()
     }
     if type(finals := own.get("final_obs")) is np.ndarray and finals.dtype.hasobject:
-        for at in np.flatnonzero(own.get("_final_obs", ())):
+        for at in np.asarray(own.get("_final_obs", ())).nonzero()[0].tolist():
             finals[at] = copied(finals[at])
     return own

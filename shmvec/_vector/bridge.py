@@ -184,7 +184,8 @@ class Bridge:
         self._merger.marks = marks
 
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
-        self._counts += 2  # so that an error leaves a gap
+        if not self._insides:
+            self._counts += 2  # so that an error leaves a gap
         result, heard = detour(self._insides, lambda: self._envs.step(actions), terms)
         obs, rewards, terminated, truncated, infos = result
         ids = np.arange(self._envs.num_envs)
@@ -198,7 +199,8 @@ class Bridge:
             rows.split_finals()
         elif self.spec.autoreset is AutoresetMode.NEXT_STEP:
             self.resets_due = rows.ended()
-        self._counts -= 1
+        if not self._insides:
+            self._counts -= 1
         return rows
 
     def reset(self, resets: Resets) -> Rows:

@@ -10,8 +10,10 @@ import numpy as np
 
 from shmvec._base.errors import BadValueError
 from shmvec._base.leaves import as_numpy, copied, take_obs
-from shmvec._base.rows import Rows
+from shmvec._base.rows import Rows, same_ids
 from shmvec._base.trees import Tree, digest_of, is_tensor
+
+_OBJECTS = np.dtype(object)
 
 
 class FinalsWatch:
@@ -30,12 +32,11 @@ class FinalsWatch:
         """The user's code is about to get these rows, and may change them in place."""
         self._ids, self._obs = rows.env_ids, None if self._changes_obs else copied(rows.obs)
         self._column = rows.finals and rows.finals["final_obs"]
-        self._has_objects = getattr(self._column, "dtype", None) == np.dtype(object)  # not ale-py's
-        self._finals = {x: (_parts(y), copied(y)) for x, y in _finals_of(rows).items()}
+        self._finals = {x: (_parts(y), copied(y)) for x, y in _finals_of(rows)}
 
     def after(self, rows: Rows) -> None:
         """It has made these of them."""
-        is_in_order = np.array_equal(rows.env_ids, self._ids)
+        is_in_order = same_ids(rows.env_ids, self._ids)
         if not self._changes_obs:
             if not is_in_order:
                 order = np.argsort(self._ids)
@@ -44,9 +45,10 @@ class FinalsWatch:
             self._changes_obs = not _is_cast(self._obs, rows.obs)
         if rows.finals and is_in_order and rows.finals["final_obs"] is not self._column:
             self.is_content = True
-        for env_id, value in _finals_of(rows).items():
+        for env_id, value in _finals_of(rows):
             parts, kept = self._finals.get(env_id, ([], None))
-            is_new = self._has_objects and list(map(id, _parts(value))) != list(map(id, parts))
+            has_objects = getattr(self._column, "dtype", None) == _OBJECTS  # not ale-py's
+            is_new = has_objects and list(map(id, _parts(value))) != list(map(id, parts))
             self.is_content |= is_new or not _is_cast(kept, value)
 
     def judge(self, rows: Rows) -> None:
@@ -58,17 +60,19 @@ class FinalsWatch:
             )
 
 
-def _finals_of(rows: Rows) -> dict[int, object]:
-    """By env. A column that is no array is already of a wrapper's own making."""
+def _finals_of(rows: Rows) -> list[tuple[int, object]]:
+    """With each one's env. A column that is no array is already of a wrapper's own making."""
     if not rows.finals or not isinstance(column := rows.finals["final_obs"], np.ndarray):
-        return {}
-    return {rows.env_ids[x]: column[x] for x in np.flatnonzero(as_numpy(rows.finals["_final_obs"]))}
+        return []
+    at = as_numpy(rows.finals["_final_obs"]).nonzero()[0].tolist()
+    return [(rows.env_ids[x], column[x]) for x in at]
 
 
 def _parts(value: object) -> list[object]:
     """Return all that a wrapper could replace."""
-    inner = value.values() if isinstance(value, Mapping) else ()
-    return [value, *(part for each in inner for part in _parts(each))]
+    if type(value) is np.ndarray or not isinstance(value, Mapping):
+        return [value]
+    return [value, *(part for each in value.values() for part in _parts(each))]
 
 
 def _is_cast(before: object, after: object) -> bool:

@@ -15,6 +15,7 @@ from shmvec._base.trees import Array, Tree
 from shmvec._vector import repeats
 
 _OF_A_BRIDGE = {"resets due": "resets_due", "merged": "merged"}  # by stored name
+_ONE = np.array(1)  # numpy takes an array faster than Python's number
 
 
 class Staged(Relay):
@@ -155,9 +156,11 @@ class Staged(Relay):
             if self._expected is None:
                 self._expected = self.beneath.row_counts + 1
                 self._expected[at] -= 1
-            counts = self.beneath.row_counts[at]
-            if counts.tobytes() != self._expected[at].tobytes():
-                self._inner.on_gap(rows.env_ids[counts != self._expected[at]])
+            counts, expected = self.beneath.row_counts, self._expected
+            if env_ids is not None:
+                counts, expected = counts[env_ids], expected[env_ids]
+            if counts.tobytes() != expected.tobytes():
+                self._inner.on_gap(rows.env_ids[counts != expected])
         try:
             result = self.stage.on_rows(rows)
         except Exception as error:
@@ -168,7 +171,7 @@ class Staged(Relay):
                 self._kept.parts.insert(0, rows.take(self._tree, good.nonzero()[0]))
             raise
         if self._follows_rows and self._expected is not None:
-            self._expected[at] = counts + 1
+            self._expected[at] = counts + _ONE
         if changes := self.stage.changes:
             ids = None if env_ids is None else result.env_ids
             self._latest.note(ids, result.obs if "obs" in changes else None, result.public_infos())

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import signal
+import tracemalloc
 
 import gymnasium
 import numpy as np
@@ -92,6 +93,54 @@ def test_transitions_equal_plain_loops(mode, k, events, tmp_path_factory):
         assert ours == ((folder / f"{name}").read_text().splitlines() if ours else [])
     assert sum(map(len, taken)) > 5
     assert all((steps.extras["a"]["half"] == steps.actions / 2).all() for steps in taken)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("event", ["take", "restore", "halves", "pending", "behind", "floats"])
+def test_whatever_comes_between_long_stretches_of_lock_step(event, mode):
+    """A `Counter` shows its step and its last action, so each transition can be judged alone."""
+    inner = shmvec.AsyncVectorEnv(counters(2, length=17), autoreset_mode=mode, num_workers=0)
+    with RecordTransitions(inner) as envs:
+        envs.reset()
+        taken = []
+        for turn in range(1, 31):
+            actions = np.array([turn, 100 + turn])
+            if turn % 6:
+                envs.step(actions)
+            elif event in ("halves", "pending"):
+                for ids in [[1], [0]] if event == "halves" else [[0, 1]]:
+                    envs.send(actions[ids], ids)
+                taken.append(envs.take()) if event == "pending" else None
+                envs.recv()
+            else:
+                taken.append(envs.take()) if event == "take" else None
+                envs.restore(envs.snapshot()) if event == "restore" else None
+                (inner if event == "behind" else envs).step(
+                    actions + 0.5 if event == "floats" else actions
+                )
+        taken.append(envs.take())
+    obs, actions, after, rewards = (
+        np.concatenate([getattr(each, name) for each in taken])
+        for name in ("obs", "actions", "next_obs", "rewards")
+    )
+    assert (after[:, :3] == obs[:, :3] + [0, 0, 1]).all()
+    assert (after[:, 3] == actions).all() and (rewards == actions).all()
+    assert (np.floor(obs[:, 3]) == np.floor(actions) - 1)[obs[:, 2] > 0].all()
+    unseen = 9 if event == "behind" else 0  # each step behind its back spoils the next too
+    assert len(obs) == 2 * (30 - (unseen or mode == "NextStep"))
+
+
+def test_an_observation_is_held_once_until_it_is_taken():
+    with RecordTransitions(shmvec.AsyncVectorEnv(counters(2, Frames), num_workers=0)) as envs:
+        envs.reset()
+        tracemalloc.start()
+        for _ in range(40):
+            envs.step(np.zeros(2, int))
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        steps = envs.take()
+    steps.next_obs[...] = 0
+    assert held < 1.2 * steps.obs.nbytes and (np.arange(80) // 2 == steps.obs.T).all()
 
 
 def test_nested_and_variable_spaces():

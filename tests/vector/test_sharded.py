@@ -67,6 +67,12 @@ def assert_equals_its_shards_alone(ours, alone, steps):
         assert_same(ours.step(actions), (obs, rewards.astype(float), *rest))
 
 
+def test_large_shards_that_give_their_state_transposed():
+    shards = [functools.partial(gymnasium.make_vec, "CartPole-v1", size) for size in (2048, 2048)]
+    with shmvec.ShardedVectorEnv(shards) as envs:
+        assert_equals_its_shards_alone(envs, [make() for make in shards], 20)
+
+
 def test_nested_infos_equal_those_of_one_vector_env():
     def recorded(own):
         return gymnasium.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv(own))

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from shmvec._base.leaves import alike, as_numpy, with_rewards
 from shmvec._base.rows import Rows
 from shmvec._base.stage import Handle, Plain, Stage
-from shmvec._base.store import Columns
+from shmvec._base.store import Columns, index_of
 from shmvec._base.trees import Array, Tree
 from shmvec._features.normalize.moments import require_finite
 from shmvec._features.normalize.pending import Pending
@@ -111,7 +111,8 @@ class ScaleObservations(_Scaling):
         wrapper.observation_space = batch_space(wrapper.single_observation_space, size)
 
     def on_rows(self, rows: Rows) -> Rows:
-        scaler, ids = self.public.statistics.__shmvec__, rows.env_ids
+        public = self.wrapper.get()
+        scaler, ids = public.statistics.__shmvec__, rows.env_ids
         counted: Array | bool = True if rows.idle is None else ~rows.idle
         lost, final = rows.lost(), rows.with_final()
         if lost is not None:  # such a row repeats an observation, unless a reset came with it
@@ -124,7 +125,7 @@ class ScaleObservations(_Scaling):
         for at, obs in finals.items():
             for path in scaler.moments:
                 require_finite(scaler.leaf(obs, path)[None], [ids[at]], "final observation", path)
-        is_still = self.public.frozen or self.is_held
+        is_still = public.frozen or self.is_held
         obs = scaler.observe(rows.obs, ids, False if is_still else counted)
         if scaler.only_starts and not is_still:
             scaler.only_starts = not rows.stepped().any()
@@ -166,7 +167,8 @@ class ScaleObservations(_Scaling):
     def _put_off(self, rows: Rows, counted: Array | bool, final: Array | None) -> None:
         """An observation that ends an episode is no row of a rollout, unless it counts endings."""
         scaler, at = self.public.statistics.__shmvec__, rows.env_ids - self.first_id
-        self.raw.put(at, self._tree.flatten(rows.obs, "observation"))
+        envs = index_of(at, len(self.pending.counts))
+        self.raw.put(envs, self._tree.flatten(rows.obs, "observation"))
         if not self.public.frozen:
             goes_on = ~rows.ended() | self.counts_endings
             chosen = counted & (goes_on if final is None else goes_on | final)
@@ -191,17 +193,18 @@ class ScaleRewards(_Scaling):
         ids, rewards = rows.env_ids, as_numpy(rows.rewards)
         require_finite(rewards, ids, "reward")
         self._returns, wide = alike(self._returns, 1, rewards)
-        returns, stepped = self._returns[ids] * self._gamma + wide, rows.stepped()
-        counted = None if self.public.frozen else returns[stepped]
+        public, envs = self.public, index_of(ids, len(self._returns))
+        returns, stepped = self._returns[envs] * self._gamma + wide, rows.stepped()
+        counted = None if public.frozen else returns[stepped]
         if counted is not None and self.is_held:
             if len(counted):
                 self.pending.add(ids[stepped] - self.first_id, {(): counted})
             counted = None
-        scaled = self.public.statistics.__shmvec__.scale_rewards(wide, counted)
+        scaled = public.statistics.__shmvec__.scale_rewards(wide, counted)
         if rows.idle is not None:
             returns[rows.idle] = self._returns[ids[rows.idle]]
         returns[rows.ended() | rows.first] = 0.0
-        self._returns[ids] = returns
+        self._returns[envs] = returns
         rows.own_rewards, rows.rewards = rows.paid(), scaled
         return rows
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import time
 import types
 from collections import deque
@@ -13,6 +14,7 @@ import numpy as np
 from shmvec._base.leaves import alike, with_rewards
 from shmvec._base.rows import Rows
 from shmvec._base.stage import Handle, Plain, Stage
+from shmvec._base.store import index_of
 from shmvec._base.trees import Array
 from shmvec._vector.face import Envs, layers
 from shmvec._vector.wrapper import BatchWrapper, use_stage
@@ -63,29 +65,33 @@ class _Totals(Stage):
         self._complete[env_ids] = False
 
     def on_rows(self, rows: Rows) -> Rows:
-        ids, now, stepped, over = rows.env_ids, time.perf_counter(), rows.stepped(), rows.ended()
+        now, stepped, over = time.perf_counter(), rows.stepped(), rows.ended()
+        envs = index_of(rows.env_ids, len(self._lengths))
         self._returns, rewards = alike(self._returns, 1, rows.paid())
-        self._returns[ids] += rewards
-        self._lengths[ids] += stepped
-        if over.any() and (ended := over & self._complete[ids]).any():
-            if "episode" in rows.infos:
-                raise ValueError(
-                    "infos['episode'] is taken: the envs record their own episode statistics"
-                )
-            totals = {
-                "r": self._returns[ids],
-                "l": self._lengths[ids],
-                "t": now - self._started[ids],
-            }
-            rows.infos["episode"] = {key: np.where(ended, x.T, 0).T for key, x in totals.items()}
-            rows.infos["_episode"], whole = ended, ended & stepped
-            self.wrapper.get().episode_count += int(whole.sum())
-            for key, name in _QUEUES.items():
-                getattr(self.wrapper.get(), name).extend(totals[key][whole].tolist())
-        anew = ids[over | rows.first]
-        self._complete[anew] = True
-        self._returns[anew], self._lengths[anew], self._started[anew] = 0.0, 0, now
+        self._returns[envs] += rewards
+        self._lengths[envs] += stepped
+        if len(anew := rows.env_ids[over | rows.first]):
+            if np.count_nonzero(ended := over & self._complete[envs]):
+                self._report(rows, ended, ended & stepped, now)
+            self._complete[anew] = True
+            self._returns[anew], self._lengths[anew], self._started[anew] = 0.0, 0, now
         return rows
+
+    def _report(self, rows: Rows, ended: Array, whole: Array, now: float) -> None:
+        """Tell of the episodes that have `ended`, and keep those that are `whole`."""
+        if "episode" in rows.infos:
+            raise ValueError(
+                "infos['episode'] is taken: the envs record their own episode statistics"
+            )
+        (at,), wrapper, episode = ended.nonzero(), self.wrapper.get(), {}
+        ids, is_whole = rows.env_ids[at], whole[at].tolist()
+        totals = {"r": self._returns[ids], "l": self._lengths[ids], "t": now - self._started[ids]}
+        for key, values in totals.items():
+            episode[key] = np.zeros((len(ended), *values.shape[1:]), values.dtype)
+            episode[key][at] = values
+            getattr(wrapper, _QUEUES[key]).extend(itertools.compress(values.tolist(), is_whole))
+        wrapper.episode_count += sum(is_whole)
+        rows.infos["episode"], rows.infos["_episode"] = episode, ended
 
     def save_state(self) -> Plain:
         """Another process may have another clock, so times are kept as ages."""
