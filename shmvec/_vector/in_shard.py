@@ -9,6 +9,7 @@ ends only when it is lost to a fault.
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
@@ -29,6 +30,7 @@ from shmvec._vector.members import has_everywhere, peek
 INFOS: Final = "infos"
 MASKS: Final = "masks"  # `idle` and `restarted`, where the shard has layers of ours that know them
 _SCALARS = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
+_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 _FEW_COLUMNS, _WORTH_A_COPY = 8, range(4097, 1 << 17)
 
 
@@ -97,10 +99,17 @@ class Shard:
         return then(result, finish)
 
     def step(self, action: Sequence[Column]) -> object:
-        own = action if self.size == self.width else [leaf[: self.size] for leaf in action]
-        actions = self._trees[1].unflatten(own)
-        result, heard = detour(self._insides, lambda: self.envs.step(actions))
-        return then(result, lambda each: self._stepped(each, heard))
+        """A large step leaves the caches cold, so the usual one runs little code besides."""
+        if self.size != self.width:
+            action = [leaf[: self.size] for leaf in action]
+        actions = action[0] if self._trees[1].is_leaf else self._trees[1].unflatten(action)
+        if self._insides:
+            result, heard = detour(self._insides, functools.partial(self.envs.step, actions))
+        else:
+            result, heard = self.envs.step(actions), []
+        if type(result) is tuple:
+            return self._stepped(result, heard)
+        return then(result, functools.partial(self._stepped, heard=heard))
 
     def close(self) -> object:
         return self.envs.close()
@@ -132,13 +141,15 @@ class Shard:
             setattr(core, name, one_value(name, values))
 
     def _stepped(self, result: tuple[Any, ...], heard: list[Rows]) -> tuple[object, ...]:
-        obs, *scalars, infos = result
-        is_bare = type(infos) is dict and not (infos or heard)
-        if not is_bare and _lacks_mask(infos):
+        obs, rewards, terminated, truncated, infos = result
+        due = self._over if self._mode is _NEXT_STEP else self._none
+        scalars = rewards, terminated, truncated
+        packed = self._packed(obs, scalars, heard[-1].first if heard else due, True)
+        if type(infos) is dict and not (infos or heard):
+            return packed, 0.0, False, False, {}
+        if isinstance(infos, Mapping) and "final_obs" in infos and "_final_obs" not in infos:
             infos = {**infos, "_final_obs": np.logical_or(*scalars[1:])}  # ale-py gives no mask
-        due = self._over if self._mode is AutoresetMode.NEXT_STEP else self._none
-        packed = self._packed(obs, scalars, heard[-1].first if heard else due, stepped=True)
-        return packed, 0.0, False, False, {} if is_bare else self._boxed(infos, heard)
+        return packed, 0.0, False, False, self._boxed(infos, heard)
 
     def _boxed(self, infos: Infos, heard: list[Rows]) -> Infos:
         if self._is_ales and "env_id" in infos:
@@ -149,25 +160,31 @@ class Shard:
     def _packed(
         self, obs: object, scalars: Sequence[object], first: Array, stepped: bool = False
     ) -> tuple[Any, ...]:
-        values: tuple[Any, ...] = (*self._trees[0].flatten(obs, "observation"), *scalars)
-        parts: list[Any] = [
-            _checked(x, *expected) for x, expected in zip(values, self._expected, strict=True)
-        ]
-        self._obs = parts[: -len(_SCALARS)]
-        if stepped and self._mode is not AutoresetMode.SAME_STEP:
+        tree = self._trees[0]
+        parts: list[Any] = [obs] if tree.is_leaf else tree.flatten(obs, "observation")
+        parts += scalars
+        for at, (leaf, what) in enumerate(self._expected):
+            part = parts[at]
+            if leaf.dtype is None:
+                parts[at] = _listed(part, leaf, what)
+                continue
+            if (
+                type(part) is not np.ndarray
+                or part.dtype is not leaf.dtype
+                or part.shape != leaf.shape
+            ):
+                part = checked(part, leaf, what)
+            parts[at] = part if part.ndim == 1 or part.flags.c_contiguous else _in_rows(part)
+        self._obs = parts[: len(tree.leaves)]
+        if stepped and self._mode is not _SAME_STEP:
             self._over = parts[-2] | parts[-1]
         parts += first, ~self._over
-        return tuple(parts if self.size == self.width else (padded(x, self.width) for x in parts))
+        return tuple(
+            parts if self.size == self.width else map(padded, parts, [self.width] * len(parts))
+        )
 
 
-def _lacks_mask(infos: object) -> bool:
-    return isinstance(infos, Mapping) and "final_obs" in infos and "_final_obs" not in infos
-
-
-def _checked(value: Sequence[object], leaf: Leaf, what: str) -> Column:
-    if leaf.dtype is not None:
-        array = checked(value, leaf, what)
-        return array if array.flags.c_contiguous else _in_rows(array)
+def _listed(value: Sequence[object], leaf: Leaf, what: str) -> Column:
     if len(value) != leaf.shape[0]:
         raise BadValueError(f"{what} has {len(value)} rows; expected {leaf.shape[0]}")
     return tuple(value)

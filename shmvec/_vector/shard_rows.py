@@ -71,6 +71,7 @@ class ShardRows:
         self.width, self.tree = int(self.sizes.max()), Tree(observation_space)
         self._split, self._all_sizes = ActionSplitter(action_space), self.sizes.tolist()
         self._everyone = np.arange(len(self.shard_of))
+        self._is_even = self.tree.is_fixed and min(self._all_sizes) == self.width  # no padding
         self._begun: _Masks = None  # of a reset that awaits its `finish`
 
     @property
@@ -226,11 +227,16 @@ class ShardRows:
 
     def joined(self, blocks: Rows, env_ids: Array | None = None) -> Rows:
         sizes = self._all_sizes if env_ids is None else self.sizes[blocks.env_ids].tolist()
-        own = cast(Unbatched, blocks.unbatched)
-        parts = _unpadded(cast(Sequence[Any], blocks.obs), sizes, self.width)
-        obs, columns = parts[: len(self.tree.leaves)], parts[len(self.tree.leaves) :]
+        own, count = cast(Unbatched, blocks.unbatched), len(self.tree.leaves)
+        parts = cast("list[Any]", blocks.obs)
+        if self._is_even:
+            obs = [x.reshape((len(sizes) * self.width, *x.shape[2:])) for x in parts[:count]]
+            columns = list(map(np.ndarray.ravel, parts[count:]))
+        else:
+            parts = _unpadded(parts, sizes, self.width)
+            obs, columns = parts[:count], parts[count:]
         ids = self._everyone if env_ids is None else env_ids
-        rewards, terminated, truncated, first, *_ = columns
+        rewards, terminated, truncated, first = columns[:4]
         rows = Rows(ids, self.tree.unflatten(obs), rewards, terminated, truncated, first, {})
         if blocks.restarted is not None or any(own.infos):
             self._add_infos(rows, blocks, sizes, columns)
@@ -301,13 +307,11 @@ class ShardRows:
 
 def _unpadded(leaves: Sequence[Any], sizes: list[int], width: int) -> list[Any]:
     """Join each leaf's blocks, without a copy if only the last is padded."""
-    total, room = sum(sizes), len(sizes) * width
-    gapless = total == room or min(sizes[:-1], default=width) == width
+    total, gapless = sum(sizes), min(sizes[:-1], default=width) == width
     joined: list[Any] = []
     for blocks in leaves:
         if gapless and type(blocks) is np.ndarray:
-            rows = blocks.reshape((room, *blocks.shape[2:]))
-            joined.append(rows if total == room else rows[:total])
+            joined.append(blocks.reshape(len(sizes) * width, *blocks.shape[2:])[:total])
         else:
             parts = [block[:size] for block, size in zip(blocks, sizes, strict=True)]
             is_array = type(blocks) is np.ndarray
