@@ -71,6 +71,7 @@ class ShardRows:
         self.width, self.tree = int(self.sizes.max()), Tree(observation_space)
         self._split, self._all_sizes = ActionSplitter(action_space), self.sizes.tolist()
         self._everyone = np.arange(len(self.shard_of))
+        self._is_even = self.tree.is_fixed and min(self._all_sizes) == self.width  # no padding
         self._begun: _Masks = None  # of a reset that awaits its `finish`
 
     @property
@@ -225,11 +226,17 @@ class ShardRows:
             vars(error)["_names_rows"] = True
 
     def joined(self, blocks: Rows, env_ids: Array | None = None) -> Rows:
-        sizes, own = self.sizes[blocks.env_ids].tolist(), cast(Unbatched, blocks.unbatched)
-        parts = _unpadded(cast(Sequence[Any], blocks.obs), sizes, self.width)
-        obs, columns = parts[: len(self.tree.leaves)], parts[len(self.tree.leaves) :]
+        sizes = self._all_sizes if env_ids is None else self.sizes[blocks.env_ids].tolist()
+        own, count = cast(Unbatched, blocks.unbatched), len(self.tree.leaves)
+        parts = cast("list[Any]", blocks.obs)
+        if self._is_even:
+            obs = [x.reshape((len(sizes) * self.width, *x.shape[2:])) for x in parts[:count]]
+            columns = list(map(np.ndarray.ravel, parts[count:]))
+        else:
+            parts = _unpadded(parts, sizes, self.width)
+            obs, columns = parts[:count], parts[count:]
         ids = self._everyone if env_ids is None else env_ids
-        rewards, terminated, truncated, first, *_ = columns
+        rewards, terminated, truncated, first = columns[:4]
         rows = Rows(ids, self.tree.unflatten(obs), rewards, terminated, truncated, first, {})
         if blocks.restarted is not None or any(own.infos):
             self._add_infos(rows, blocks, sizes, columns)
