@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from time import monotonic
 from typing import NoReturn
 
 from shmvec._base.errors import BusyError, ClosedError, ResetNeededError, name_envs
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.construction import Started
+from shmvec._engine.pool.parking import Parking
 from shmvec._engine.pool.sleepers import Sleepers
 from shmvec._engine.pool.stats import Timekeeper
 from shmvec._engine.wire.messages import Query
@@ -33,6 +35,7 @@ class Line:
         self.is_guarded = False  # whether each poll needs the inbox, even if it brings no message
         self.longest_poll: float | None = None
         self.sleepers, self.clock = Sleepers(), Timekeeper(num_workers)
+        self._parking = Parking(num_workers if self.transport.shares_memory else 0)
         self._table = self.ledger.table
 
     def ask(self, requests: Mapping[int, Query]) -> None:
@@ -47,7 +50,10 @@ class Line:
         if deadline is not None:
             timeout = min(max(deadline - began, 0), timeout or _LONGEST_POLL_SECONDS)
         ready_before = table.ready
-        events = self.transport.poll(table, timeout, wanted, eager)
+        if eager and began > self._parking.due:
+            events = self._parking.wait(partial(self.transport.poll, table, timeout, wanted, eager))
+        else:
+            events = self.transport.poll(table, timeout, wanted, eager)
         now = self.clock.note_wait(began)
         if self.closed_because:
             self.start_afresh()
