@@ -19,6 +19,7 @@ from shmvec._engine.pool.construction import Started
 from shmvec._engine.pool.parking import Parking
 from shmvec._engine.pool.sleepers import Sleepers
 from shmvec._engine.pool.stats import Timekeeper
+from shmvec._engine.transport.base import Events
 from shmvec._engine.wire.messages import Query
 
 _log = logging.getLogger("shmvec")
@@ -35,7 +36,7 @@ class Line:
         self.is_guarded = False  # whether each poll needs the inbox, even if it brings no message
         self.longest_poll: float | None = None
         self.sleepers, self.clock = Sleepers(), Timekeeper(num_workers)
-        self._parking = Parking(num_workers if self.transport.shares_memory else 0)
+        self.parking = Parking(num_workers if self.transport.shares_memory else 0)
         self._table = self.ledger.table
 
     def ask(self, requests: Mapping[int, Query]) -> None:
@@ -43,15 +44,19 @@ class Line:
         for worker, request in requests.items():
             self.transport.send(worker, request)
 
-    def poll(self, wanted: int, deadline: float | None, eager: bool) -> bool:
-        """Wait for some replies, or less long, and return False once the deadline has passed."""
+    def poll(self, wanted: int, deadline: float | None, eager: bool, unsent: int = 0) -> bool:
+        """Wait for some replies, or less long, and return False once the deadline has passed.
+
+        `unsent` is the command of a lock-step, to be sent once the caller's threads are parked: a
+        worker that it wakes may take our core, and leave them to spin.
+        """
         self.working = True
         table, timeout, began = self._table, self.longest_poll, monotonic()
         if deadline is not None:
             timeout = min(max(deadline - began, 0), timeout or _LONGEST_POLL_SECONDS)
         ready_before = table.ready
-        if eager and began > self._parking.due:
-            events = self._parking.wait(partial(self.transport.poll, table, timeout, wanted, eager))
+        if unsent or (eager and began > self.parking.due):
+            events = self.parking.wait(partial(self._send_and_poll, unsent, timeout, wanted))
         else:
             events = self.transport.poll(table, timeout, wanted, eager)
         now = self.clock.note_wait(began)
@@ -119,6 +124,11 @@ class Line:
         self.ledger.forget_all()
         self.inbox.recovery.after_interrupt()
         self.working = False
+
+    def _send_and_poll(self, unsent: int, timeout: float | None, wanted: int) -> Events:
+        if unsent:
+            self.transport.send_steps(unsent, None)
+        return self.transport.poll(self._table, timeout, wanted, True)
 
     def _after_disarming(self, has_news: bool) -> None:
         """To rouse the sleepers for no news would have them rouse each other for ever."""
