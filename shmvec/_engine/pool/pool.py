@@ -120,7 +120,7 @@ class Pool:
 
     @operation
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
-        self._post_steps(actions, None, terms)
+        self._post_steps(actions, None, terms, True)
         return self._finish_lock_step(None)  # type: ignore[return-value]
 
     @operation
@@ -295,7 +295,7 @@ class Pool:
 
     # The one way of every step and reset, out and back. No ids means a lock-step.
 
-    def _post_steps(self, actions: object, env_ids: Ids, terms: Terms) -> None:
+    def _post_steps(self, actions: object, env_ids: Ids, terms: Terms, waits: bool = False) -> None:
         line, ledger, flags = self._line, self._ledger, 0 if terms is USUAL else _flags(terms)
         if env_ids is None:
             if self._table.in_flight or ledger.needs_reset:
@@ -317,7 +317,10 @@ class Pool:
         if encoding != NOT_IN_RING:
             line.working = True
             command = ledger.enter(env_ids, flags | encoding << ENCODING_SHIFT)
-            line.transport.send_steps(command, env_ids)
+            if waits and line.parking.teams:
+                line.poll(len(ledger.groups), None, True, command)
+            else:
+                line.transport.send_steps(command, env_ids)
             return
         ids = ledger.everyone if env_ids is None else env_ids.tolist()
         shares = self._splitter.pickled_steps(self._actions, actions, ids)
