@@ -41,6 +41,7 @@ class Team:
         self._leader = threading.get_native_id()
         self.size: int = gomp.omp_get_max_threads()
         libc, semaphore = ctypes.PyDLL(None), (ctypes.c_int64 * 8)()
+        self._core = libc.sched_getcpu
         self._to_sleep = (
             partial(libc.sem_init, semaphore, 0, 0),  # a signal may have left a post unused
             partial(gomp.GOMP_parallel_start, libc.sem_wait, semaphore, self.size),
@@ -48,7 +49,9 @@ class Team:
         self._to_wake = (*[partial(libc.sem_post, semaphore)] * (self.size - 1), self._end)
 
     def asleep_during(self, call: Callable[[], _Result]) -> _Result:
-        return _between(self._to_sleep, call, self._to_wake) if self._is_at_hand() else call()
+        if not self._is_at_hand():
+            return call()
+        return _between(self._to_sleep, partial(self._and_back, call), self._to_wake)
 
     def is_among(self, threads: Set[int]) -> bool:
         """Only a region can tell. Any thread that it had to start is ended again."""
@@ -67,6 +70,14 @@ class Team:
                 kept = len(members & existing)
                 self._run(int, kept + 1) if kept else self._dismiss()
         return bool(members) and members <= threads
+
+    def _and_back(self, call: Callable[[], _Result]) -> _Result:
+        """Return to the core that we had. On a teammate's, the two would spin in turn."""
+        core, result = self._core(), call()
+        if self._core() != core and core in (allowed := os.sched_getaffinity(0)):
+            with contextlib.suppress(OSError):  # one C call, so the pin is always lifted
+                deque(map(os.sched_setaffinity, (0, 0), ({core}, allowed)), 0)
+        return result
 
     def _is_at_hand(self) -> bool:
         gomp = self._gomp
