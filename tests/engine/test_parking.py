@@ -1,0 +1,119 @@
+"""The caller's OpenMP threads sleep while envs step, and are otherwise left as they were."""
+
+import os
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import scripts
+
+pytestmark = [
+    pytest.mark.alone,
+    pytest.mark.skipif(
+        sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="nothing spins"
+    ),
+]
+
+START = """
+import ctypes, itertools, logging, os, shutil, signal, threading, time
+import shmvec
+from tests.support.envs import Counter
+from tests.support.interrupts import interrupted
+
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+libc, gomp, ACTIONS = ctypes.CDLL(None), ctypes.CDLL("libgomp.so.1"), [0, 0]
+levels = []
+logging.disable()  # on a busy machine, the threads may be named before they are parked
+signal.signal(signal.SIGUSR1, lambda *_: levels.append(gomp.omp_get_level()))
+
+class Busy(Counter):
+    def step(self, action):
+        until = time.thread_time() + 0.001
+        while time.thread_time() < until:
+            pass
+        if action:
+            os.kill(self.name, signal.SIGUSR1)
+            time.sleep(0.001)
+        return super().step(0)
+
+def pool(**options):
+    envs = shmvec.AsyncVectorEnv([lambda pid=os.getpid(): Busy(pid)] * 2, **options)
+    envs.reset()
+    return envs
+
+def another_copy(name):
+    path = next(x.split()[-1] for x in open("/proc/self/maps") if "/libgomp.so" in x)
+    return ctypes.CDLL(shutil.copy(path, os.path.abspath(f"libgomp-{name}.so.1")))
+
+def compute(library=gomp):
+    library.GOMP_parallel(libc.getpid, None, 0, 0)
+
+def threads():
+    time.sleep(0.02)  # for those that are ending
+    return set(os.listdir("/proc/self/task"))
+
+def until_parked(envs):
+    levels.clear()
+    while 1 not in levels:
+        compute(), envs.step([1, 0])
+"""
+
+
+@pytest.fixture(autouse=True)
+def default_threads(monkeypatch):
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def output_of(script):
+    return scripts.output_of(START + textwrap.dedent(script)).split()
+
+
+def test_a_team_sleeps_while_envs_step_and_stays_the_same():
+    script = """
+    with pool() as envs:
+        used, unused, cores = another_copy("a"), another_copy("b"), os.sched_getaffinity(0)
+        compute(used)
+        before, shares = threads(), [1]
+        while shares[-1] > 0.3 and len(shares) < 100:
+            others = time.process_time() - time.thread_time()
+            for _ in range(40):
+                compute(used), envs.step(ACTIONS)
+            shares.append((time.process_time() - time.thread_time() - others) / 0.04)
+        print(shares[-1] <= 0.3, threads() == before)
+        with pool() as second:
+            print(*second.call("run", lambda _: "libgomp-a" in open("/proc/self/maps").read()))
+    print(threads() <= before, os.sched_getaffinity(0) == cores)
+    """
+    assert output_of(script) == ["True"] * 6
+
+
+def test_no_interrupt_leaves_the_caller_in_a_region():
+    script = """
+    with pool() as envs:
+        until_parked(envs)
+        before, left = threads(), set()
+        for after in itertools.count():
+            if not interrupted(lambda: envs.step(ACTIONS), after, as_a_signal=True):
+                break
+            left.add(gomp.omp_get_level())
+            envs.reset(), until_parked(envs)
+        print(left, threads() == before)
+    """
+    assert output_of(script) == ["{0}", "True"]
+
+
+def test_a_fork_does_not_wait_for_its_parents_team():
+    script = """
+    compute()
+    if not (pid := os.fork()):
+        signal.alarm(20)
+        fresh = another_copy("a")
+        with pool(context="forkserver") as envs:
+            for _ in range(100):
+                compute(fresh), envs.step(ACTIONS)
+        os._exit(0)
+    print(os.waitpid(pid, 0)[1])
+    """
+    assert output_of(script) == ["0"]
