@@ -24,8 +24,8 @@ _REVIEW_SECONDS = 0.5
 _SHOWN_WORKERS = 16
 _SPINNING = (
     "Your own process's threads keep the workers' cores busy while it waits for the envs, as "
-    "torch's and OpenMP's do by spinning. Set OMP_WAIT_POLICY=PASSIVE before Python starts, or "
-    "call torch.set_num_threads(1)."
+    "torch's and numpy's do by spinning. Before Python starts, set OMP_WAIT_POLICY=PASSIVE for "
+    "torch, or OPENBLAS_THREAD_TIMEOUT=16 for numpy."
 )
 
 
