@@ -1,6 +1,9 @@
 """The adapters, and shmvec with a trainer in the loop."""
 
 import contextlib
+import importlib
+import statistics
+import sys
 import time
 from functools import partial
 
@@ -10,8 +13,11 @@ import pytest
 import shmvec
 from benchmarks import peers
 from benchmarks.envs import cartpole
+from benchmarks.test_releases import checkout
 from benchmarks.workloads import WORKLOADS
+from shmvec._base.machine import usable_cores
 from shmvec._bench import subjects
+from shmvec._bench.measure import timed
 from tests.adapters import require
 
 torch = require("torch")
@@ -44,6 +50,8 @@ def test_tianshou_adapter(race):
 
 
 THREADS = pytest.mark.parametrize("threads", [None, 1], ids=["default threads", "one thread"])
+CHEETAH_16 = WORKLOADS["cheetah-16"]
+OURS_AND_SYNC = shmvec.AsyncVectorEnv, gymnasium.vector.SyncVectorEnv
 
 
 def with_threads(threads, subject):
@@ -52,24 +60,76 @@ def with_threads(threads, subject):
     return subject()
 
 
-def with_torch_policy(cls, workload):
+def mlp(inputs, width, outputs):
+    linear, tanh = torch.nn.Linear, torch.nn.Tanh
+    layers = linear(inputs, width), tanh(), linear(width, width), tanh(), linear(width, outputs)
+    return torch.nn.Sequential(*layers)
+
+
+def with_torch_policy(cls, workload, width=64, samples=False):
     with contextlib.closing(cls(workload.factories)) as envs:
         obs, outputs = envs.reset(seed=0)[0], envs.single_action_space.shape
-        layers = [
-            torch.nn.Linear(*sizes)
-            for sizes in [(obs.shape[1], 64), (64, 64), (64, max((2, *outputs)))]
-        ]
-        network = torch.nn.Sequential(
-            layers[0], torch.nn.Tanh(), layers[1], torch.nn.Tanh(), layers[2]
-        )
+        network = mlp(obs.shape[1], width, max((2, *outputs)))
+
+        def choose(output):
+            if not samples:
+                return output if outputs else output.argmax(1)
+            if outputs:
+                return torch.distributions.Normal(output, 0.5).sample()
+            return torch.distributions.Categorical(logits=output).sample()
 
         @torch.no_grad()
         def step(_):
             nonlocal obs
-            output = network(torch.as_tensor(obs, dtype=torch.float32))
-            obs = envs.step((output if outputs else output.argmax(1)).numpy())[0]
+            obs = envs.step(choose(network(torch.as_tensor(obs, dtype=torch.float32))).numpy())[0]
 
         yield subjects.holding(step, iter(int, 1), envs.num_envs)
+
+
+def test_a_wide_policy_on_default_threads(race):
+    ours, sync = (partial(with_torch_policy, cls, CHEETAH_16, 256, True) for cls in OURS_AND_SYNC)
+    ratio = race({"shmvec": ours, "sync": sync, "one thread": partial(with_threads, 1, ours)})
+    against_sync, against_one = ratio("shmvec", "sync"), ratio("shmvec", "one thread")
+    assert against_sync >= 1.1 and against_one >= 0.8
+
+
+def released_pool(folder, factories):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "shmvec"]:
+        del sys.modules[name]
+    sys.path.insert(0, folder)
+    release = importlib.import_module("shmvec")
+    assert release.__file__.startswith(folder)
+    return release.AsyncVectorEnv(factories)
+
+
+def test_tiny_steps_with_a_policy_keep_their_speed(race):
+    classes = {"now": shmvec.AsyncVectorEnv, "0.3.0": partial(released_pool, checkout("0.3.0"))}
+    loop = partial(with_torch_policy, workload=WORKLOADS["cartpole-8"], samples=True)
+    assert race({name: partial(loop, cls) for name, cls in classes.items()})("now", "0.3.0") >= 1
+
+
+def learning_after_steps(cls):
+    """Only the learning is timed. Its many small operations would show threads that sleep."""
+    network, batch = mlp(17, 256, 6), torch.ones(64, 17)
+    optimizer = torch.optim.Adam(network.parameters())
+
+    def learn():
+        optimizer.zero_grad()
+        network(batch).sin().mean().backward()
+        optimizer.step()
+        return 1
+
+    def run(seconds):
+        turns = [(act(seconds / 40), timed(learn)(seconds / 10)) for _ in range(10)]
+        return statistics.harmonic_mean(rate for _, rate in turns)
+
+    with contextlib.contextmanager(with_torch_policy)(cls, CHEETAH_16, 256, True) as act:
+        yield run
+
+
+def test_learning_keeps_its_speed(race):
+    ours, sync = (partial(learning_after_steps, cls) for cls in OURS_AND_SYNC)
+    assert race({"shmvec": ours, "sync": sync})("shmvec", "sync") >= 0.95
 
 
 @pytest.mark.parametrize("name", ["cartpole-8", "cartpole-64", "cheetah-16"])
@@ -86,8 +146,8 @@ def test_a_torch_policy_in_the_loop(name, threads, race):
             for each, cls in classes.items()
         }
     )
-    # With its default threads, torch keeps the workers' cores busy, and no design can help.
-    assert (ratio("shmvec", "sync") >= 1 or threads is None) and ratio("shmvec", "async") >= 1
+    is_too_short = threads is None and name == "cartpole-8"  # to pay for parking torch's threads
+    assert (ratio("shmvec", "sync") >= 1 or is_too_short) and ratio("shmvec", "async") >= 1
 
 
 def ppo(name, size):
@@ -111,3 +171,32 @@ def test_sb3_ppo_end_to_end(size, threads, race):
     )
     ratio("shmvec", "DummyVecEnv")  # nearly all of either's time is PPO's own
     assert ratio("shmvec", "SubprocVecEnv") >= 1
+
+
+def ppo_as_tuned(name, task):
+    """One rollout and its learning in each turn, in the proportions of SB3's own settings."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common import env_util, vec_env
+
+    cls = peers.sb3_class(name)
+    if task == "Pong":
+        envs = env_util.make_atari_env("ale_py:PongNoFrameskip-v4", 8, 0, vec_env_cls=cls)
+        envs, policy, steps, batch = vec_env.VecFrameStack(envs, 4), "CnnPolicy", 16, 128
+    else:
+        envs = env_util.make_vec_env("LunarLander-v3", 16, 0, vec_env_cls=cls)
+        policy, steps, batch = "MlpPolicy", 64, 64
+
+    def iterate():
+        model.learn(steps * envs.num_envs, reset_num_timesteps=False)
+        return steps * envs.num_envs
+
+    with contextlib.closing(envs):
+        assert name != "shmvec" or len(envs.unwrapped.stats().pids) <= usable_cores()
+        model = PPO(policy, envs, n_steps=steps, batch_size=batch, n_epochs=4, seed=0)
+        yield timed(iterate)
+
+
+@pytest.mark.parametrize(("task", "rounds", "bar"), [("LunarLander", 15, 1.0), ("Pong", 9, 1.05)])
+def test_sb3_ppo_on_default_threads(task, rounds, bar, race):
+    entrants = {name: partial(ppo_as_tuned, name, task) for name in ("shmvec", "DummyVecEnv")}
+    assert race(entrants, rounds)("shmvec", "DummyVecEnv") >= bar
