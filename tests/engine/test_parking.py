@@ -18,13 +18,16 @@ pytestmark = [
 START = """
 import ctypes, itertools, logging, os, shutil, signal, threading, time
 import shmvec
+from shmvec._engine.pool import parking
 from tests.support.envs import Counter
 from tests.support.interrupts import interrupted
 
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 libc, gomp, ACTIONS = ctypes.CDLL(None), ctypes.CDLL("libgomp.so.1"), [0, 0]
 levels = []
-logging.disable()  # on a busy machine, the threads may be named before they are parked
+# On a busy machine parking does not pay, and the threads may be named instead.
+parking._STAKE_SECONDS = float("inf")
+logging.disable()
 signal.signal(signal.SIGUSR1, lambda *_: levels.append(gomp.omp_get_level()))
 
 class Busy(Counter):
@@ -89,6 +92,7 @@ def test_a_team_sleeps_while_envs_step_and_stays_the_same():
     assert output_of(script) == ["True"] * 6
 
 
+@pytest.mark.slow
 def test_no_interrupt_leaves_the_caller_in_a_region():
     script = """
     with pool() as envs:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import operator
 import os
 import re
 import threading
@@ -24,8 +25,8 @@ from typing import TypeVar
 from shmvec._base.machine import process_ceiling
 
 _Result = TypeVar("_Result")
-_Calls = Sequence["partial[object]"]
-_CALL: Callable[[partial[object]], object] = partial.__call__
+_Calls = Sequence[Callable[[], object]]
+_CALL = operator.methodcaller("__call__")
 _COPY = re.compile(rb"/.*/libgomp[-.][^/\n]*$", re.MULTILINE)  # many wheels bring their own
 _FORKED = 0x40  # among a task's flags, until it runs a new program
 _SOFT_PAUSE = 1
@@ -114,10 +115,11 @@ def _between(first: _Calls, call: Callable[[], _Result], last: _Calls) -> _Resul
     The second `finally` serves if one lands in the first. A signal handler's fork ends nothing.
     """
     begun_in: list[int] = []
+    beginning = (*first, partial(begun_in.append, os.getpid()))
     ending = map(_CALL, last)
     try:
         try:
-            deque(map(_CALL, (*first, partial(begun_in.append, os.getpid()))), 0)
+            deque(map(_CALL, beginning), 0)
             return call()
         finally:
             if os.getpid() in begun_in:
