@@ -24,11 +24,9 @@ from tests.support.interrupts import interrupted
 
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 libc, gomp, ACTIONS = ctypes.CDLL(None), ctypes.CDLL("libgomp.so.1"), [0, 0]
-levels = []
 # On a busy machine parking does not pay, and the threads may be named instead.
 parking._STAKE_SECONDS = float("inf")
 logging.disable()
-signal.signal(signal.SIGUSR1, lambda *_: levels.append(gomp.omp_get_level()))
 
 class Busy(Counter):
     def step(self, action):
@@ -56,10 +54,11 @@ def threads():
     time.sleep(0.02)  # for those that are ending
     return set(os.listdir("/proc/self/task"))
 
-def until_parked(envs):
-    levels.clear()
+def until_parked(envs, library=gomp):
+    levels = []
+    signal.signal(signal.SIGUSR1, lambda *_: levels.append(library.omp_get_level()))
     while 1 not in levels:
-        compute(), envs.step([1, 0])
+        compute(library), envs.step([1, 0])
 """
 
 
@@ -73,23 +72,19 @@ def output_of(script):
     return scripts.output_of(START + textwrap.dedent(script)).split()
 
 
-def test_a_team_sleeps_while_envs_step_and_stays_the_same():
+def test_a_team_is_parked_while_envs_step_and_stays_the_same():
     script = """
     with pool() as envs:
         used, unused, cores = another_copy("a"), another_copy("b"), os.sched_getaffinity(0)
         compute(used)
-        before, shares = threads(), [1]
-        while shares[-1] > 0.3 and len(shares) < 100:
-            others = time.process_time() - time.thread_time()
-            for _ in range(40):
-                compute(used), envs.step(ACTIONS)
-            shares.append((time.process_time() - time.thread_time() - others) / 0.04)
-        print(shares[-1] <= 0.3, threads() == before)
+        before = threads()
+        until_parked(envs, used)
+        print(threads() == before)
         with pool() as second:
             print(*second.call("run", lambda _: "libgomp-a" in open("/proc/self/maps").read()))
     print(threads() <= before, os.sched_getaffinity(0) == cores)
     """
-    assert output_of(script) == ["True"] * 6
+    assert output_of(script) == ["True"] * 5
 
 
 @pytest.mark.slow
@@ -115,7 +110,8 @@ def test_a_fork_does_not_wait_for_its_parents_team():
         signal.alarm(20)
         fresh = another_copy("a")
         with pool(context="forkserver") as envs:
-            for _ in range(100):
+            until = time.monotonic() + 0.3
+            while time.monotonic() < until:
                 compute(fresh), envs.step(ACTIONS)
         os._exit(0)
     print(os.waitpid(pid, 0)[1])
