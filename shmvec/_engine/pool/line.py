@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from time import monotonic
 from typing import NoReturn
 
 from shmvec._base.errors import BusyError, ClosedError, ResetNeededError, name_envs
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.construction import Started
+from shmvec._engine.pool.parking import Parking
 from shmvec._engine.pool.sleepers import Sleepers
 from shmvec._engine.pool.stats import Timekeeper
+from shmvec._engine.transport.base import Events
 from shmvec._engine.wire.messages import Query
 
 _log = logging.getLogger("shmvec")
@@ -33,6 +36,7 @@ class Line:
         self.is_guarded = False  # whether each poll needs the inbox, even if it brings no message
         self.longest_poll: float | None = None
         self.sleepers, self.clock = Sleepers(), Timekeeper(num_workers)
+        self.parking = Parking(num_workers if self.transport.shares_memory else 0)
         self._table = self.ledger.table
 
     def ask(self, requests: Mapping[int, Query]) -> None:
@@ -40,14 +44,21 @@ class Line:
         for worker, request in requests.items():
             self.transport.send(worker, request)
 
-    def poll(self, wanted: int, deadline: float | None, eager: bool) -> bool:
-        """Wait for some replies, or less long, and return False once the deadline has passed."""
+    def poll(self, wanted: int, deadline: float | None, eager: bool, unsent: int = 0) -> bool:
+        """Wait for some replies, or less long, and return False once the deadline has passed.
+
+        `unsent` is the command of a lock-step, to be sent once the caller's threads are parked: a
+        worker that it wakes may take our core, and leave them to spin.
+        """
         self.working = True
         table, timeout, began = self._table, self.longest_poll, monotonic()
         if deadline is not None:
             timeout = min(max(deadline - began, 0), timeout or _LONGEST_POLL_SECONDS)
         ready_before = table.ready
-        events = self.transport.poll(table, timeout, wanted, eager)
+        if unsent or (eager and began > self.parking.due and self._is_for_all(wanted)):
+            events = self.parking.wait(partial(self._send_and_poll, unsent, timeout, wanted))
+        else:
+            events = self.transport.poll(table, timeout, wanted, eager)
         now = self.clock.note_wait(began)
         if self.closed_because:
             self.start_afresh()
@@ -113,6 +124,15 @@ class Line:
         self.ledger.forget_all()
         self.inbox.recovery.after_interrupt()
         self.working = False
+
+    def _is_for_all(self, wanted: int) -> bool:
+        """Otherwise envs step while the caller computes, and parking costs more than it saves."""
+        return bool(self.ledger.lock_step) or wanted >= self._table.owed
+
+    def _send_and_poll(self, unsent: int, timeout: float | None, wanted: int) -> Events:
+        if unsent:
+            self.transport.send_steps(unsent, None)
+        return self.transport.poll(self._table, timeout, wanted, True)
 
     def _after_disarming(self, has_news: bool) -> None:
         """To rouse the sleepers for no news would have them rouse each other for ever."""
