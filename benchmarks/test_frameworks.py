@@ -1,9 +1,7 @@
 """The adapters, and shmvec with a trainer in the loop."""
 
 import contextlib
-import importlib
 import statistics
-import sys
 import time
 from functools import partial
 

@@ -162,7 +162,7 @@ def nest(outline: Outline, values: Iterator[object]) -> object:
     if outline is None:
         return next(values)
     if isinstance(outline, tuple):
-        return tuple([nest(child, values) for child in outline])
+        return tuple([next(values) if child is None else nest(child, values) for child in outline])
     return {key: nest(child, values) for key, child in outline.items()}
 
 

@@ -46,8 +46,7 @@ class Reader:
             for index, (_, space) in enumerate(walk(observation_space))
             if tree.leaves[index].dtype is None
         ]
-        self._is_one_array = tree.is_leaf and tree.is_fixed
-        self._is_plain = self._is_one_array and batches and ring.finals is None
+        self._is_plain = tree.is_fixed and batches and ring.finals is None
         self._scalars = ring.rewards, ring.terminated, ring.truncated, ring.first
         self._at_home = *self._scalars, *(x for x in ring.observations[HOME_SLOT] if x is not None)
 
@@ -63,7 +62,8 @@ class Reader:
                 self._gather(self._scalars, env_ids),
                 lent,
             )
-        rows = Rows(index, leaves and leaves[0], rewards, terminated, truncated, first, {})
+        obs = leaves[0] if self._tree.is_leaf else self._tree.unflatten(leaves)
+        rows = Rows(index, obs, rewards, terminated, truncated, first, {})
         if extras or not self._is_plain:
             self._complete(rows, leaves, extras)
         elif self.columns.plans:
@@ -78,7 +78,7 @@ class Reader:
         if extras:
             ids = rows.env_ids.tolist()
             opened = self._opened(ids, {at: extras[x] for at, x in enumerate(ids) if x in extras})
-        if opened or not self._is_one_array:
+        if opened or self._loose or self._reward_shape:
             self._add_pickled(rows, leaves, opened)
         blocks = self.columns.read(rows.env_ids) if self.columns.plans else ()
         infos, finals = opened.get(messages.INFO, {}), opened.get(messages.FINAL, {})
@@ -147,7 +147,7 @@ class Reader:
         for row, reward in given.items():
             wide[row] = reward
         rows.rewards, self._reward_shape = wide, shape
-        self._is_one_array = self._is_plain = False
+        self._is_plain = False
 
     def _opened(self, env_ids: Sequence[int], extras: dict[int, Extras]) -> _Opened:
         opened: _Opened = {}
