@@ -57,7 +57,8 @@ LISTED: Final = (
 _OWN_PACKAGES = {name.partition(".")[0] for name in LISTED} | {"Box2D", "mujoco", "numpy", "pygame"}
 _ATOMS = script.ATOMS | {EnvSpec}  # a spec only describes
 _CONTAINERS = frozenset({list, tuple, dict})
-_ONLY_READ = (*_CONTAINERS, np.ndarray, np.generic, Space, enum.Enum, PurePath)  # by listed code
+# By listed code.
+_ONLY_READ = (*_CONTAINERS, np.ndarray, np.generic, np.dtype, Space, enum.Enum, PurePath)
 
 
 class Doubt(NamedTuple):
@@ -128,15 +129,14 @@ def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
 
     It does not use `vars`, which gives the layer a real dict, and so slows each of its steps.
     """
-    waiting, homes = gc.get_referents(layer), script.users_objects()
+    waiting = gc.get_referents(layer)
     while waiting:
         found = waiting.pop()
         kind = type(found)
         if kind in _ATOMS or id(found) in seen or issubclass(kind, types.ModuleType):
             continue
         seen.add(id(found))
-        is_a_modules = id(found) in homes and script.holds(homes[id(found)], found)
-        if is_a_modules and not (callable(found) or issubclass(kind, _ONLY_READ)):
+        if not (callable(found) or issubclass(kind, _ONLY_READ)) and _is_a_modules(found):
             return f"a module's {kind.__name__}"
         if kind not in _CONTAINERS and _is_foreign(found):
             if callable(found):
@@ -148,6 +148,12 @@ def _foreign_code_in(layer: object, seen: set[int]) -> str | None:
         elif not issubclass(kind, type):
             waiting += gc.get_referents(found)
     return None
+
+
+def _is_a_modules(found: object) -> bool:
+    """Ask this last: it reads every module, and a worker then has its own copy of their pages."""
+    home = script.users_objects().get(id(found))
+    return home is not None and script.holds(home, found)
 
 
 def _stands_for_an_env(found: object) -> bool:

@@ -10,9 +10,10 @@ import sys
 import sysconfig
 import zipfile
 from pathlib import Path
+from typing import Final
 
 # All that lies in these is installed, though conda and Debian do not always keep a record.
-_INTERPRETERS_OWN = tuple(
+INTERPRETERS_OWN: Final = tuple(
     os.path.join(folder, "")
     for folder in (
         *map(sysconfig.get_path, ("stdlib", "platstdlib")),
@@ -37,7 +38,7 @@ def is_installed(file: str, module_name: str) -> bool:
 
     An editable one records no modules, so they count as the user's, which they are.
     """
-    if file.startswith(_INTERPRETERS_OWN):
+    if file.startswith(INTERPRETERS_OWN):
         return True
     path = Path(os.path.abspath(file))
     depth = module_name.count(".") + path.name.startswith("__init__.")

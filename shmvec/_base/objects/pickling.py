@@ -170,7 +170,10 @@ def dumps_by_value(value: object, *, to_caller: bool = False, known: Known | Non
 def dump_with(pickler: Pickler, file: io.BytesIO, value: object) -> bytes:
     file.write(_WITH_CLASSES)
     pickler.dump(value)
-    pickler.dump(dict(pickler.classes))
+    if pickler.classes:
+        pickler.dump(dict(pickler.classes))
+    else:  # a pickler may go to great lengths to find out whose dict it is
+        pickle.dump({}, file, _PROTOCOL)
     return file.getvalue()
 
 

@@ -18,7 +18,7 @@ from typing import Any, Final, TypeAlias, cast
 
 import numpy as np
 
-from shmvec._base.objects.installed import is_installed
+from shmvec._base.objects.installed import INTERPRETERS_OWN, is_installed
 
 Home: TypeAlias = tuple[str, tuple[str, ...]]  # a module, and the names that lead on from it
 
@@ -50,8 +50,9 @@ def shared_globals() -> dict[str, Any]:
 def is_users_module(module: object) -> bool:
     """Return whether a module is of the user's own project: neither the script nor installed."""
     names = vars(module) if issubclass(type(module), types.ModuleType) else {}
-    file, name = names.get("__file__"), str(names.get("__name__"))
-    if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "shmvec"):
+    if not isinstance(file := names.get("__file__"), str) or file.startswith(INTERPRETERS_OWN):
+        return False
+    if (name := str(names.get("__name__"))).partition(".")[0] in ("__main__", "shmvec"):
         return False
     # An extension may call itself by the last part of its name alone.
     return not is_installed(file, getattr(names.get("__spec__"), "name", name))
@@ -62,30 +63,63 @@ def is_module_space(space: dict[object, object]) -> bool:
     return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is space
 
 
-def module_objects(own: bool = True, libraries: bool = True) -> dict[int, Home]:
-    """Return, by `id`, the module and name of what imported modules hold, the user's or others."""
-    found: dict[int, Home] = {}
-    for module_name, module in reversed(list(sys.modules.items())):  # so that the first import wins
-        is_users = is_users_module(module)
-        if not issubclass(type(module), types.ModuleType) or not (own if is_users else libraries):
-            continue
-        if vars(module) is own_globals() or module_name == "builtins":
-            continue
-        for name, value in list(vars(module).items()):
-            found[id(value)] = module_name, (name,)
-            if is_users and issubclass(type(value), type) and value.__module__ == module_name:
-                found |= {id(x): (module_name, (name, key)) for key, x in vars(value).items()}
-    return found
+class Holdings:
+    """What imported modules hold: the libraries, and with `own` the user's modules too.
+
+    It looks only once it is asked, as that writes to nearly every page of the process.
+    """
+
+    def __init__(self, own: bool) -> None:
+        self._own = own
+
+    def has(self, obj: object) -> bool:
+        return id(obj) in self._ids
+
+    def home_of(self, obj: object) -> Home | None:
+        """Return a module that holds it, of which the first import wins, and its name there."""
+        for module, space in self._spaces if self.has(obj) else ():
+            for name, value in list(space.items()):
+                if value is obj:
+                    return module, (name,)
+        return None
+
+    @functools.cached_property
+    def _spaces(self) -> list[tuple[str, dict[str, object]]]:
+        return [
+            (name, vars(module))
+            for name, module in list(sys.modules.items())
+            if issubclass(type(module), types.ModuleType)
+            and not (name == "builtins" or vars(module) is own_globals() or is_users_module(module))
+        ]
+
+    @functools.cached_property
+    def _ids(self) -> set[int]:
+        found = set(_find_users_objects() if self._own else ())
+        for _, space in self._spaces:
+            found.update(map(id, list(space.values())))
+        return found
 
 
 def users_objects() -> dict[int, Home]:
-    """Return those of the user's modules, as of the last import. So ask `holds` about each."""
+    """Return by `id` what the user's modules hold, as of the last import. So ask `holds` too."""
     return _users_objects(len(sys.modules), os.getpid())
 
 
 @functools.lru_cache(maxsize=1)
 def _users_objects(_modules: int, _process: int) -> dict[int, Home]:
-    return module_objects(libraries=False)
+    return _find_users_objects()
+
+
+def _find_users_objects() -> dict[int, Home]:
+    found: dict[int, Home] = {}
+    for module_name, module in reversed(list(sys.modules.items())):  # so that the first import wins
+        if not is_users_module(module) or vars(module) is own_globals():
+            continue
+        for name, value in list(vars(module).items()):
+            found[id(value)] = module_name, (name,)
+            if issubclass(type(value), type) and value.__module__ == module_name:
+                found |= {id(x): (module_name, (name, key)) for key, x in vars(value).items()}
+    return found
 
 
 def holds(home: Home, obj: object) -> bool:

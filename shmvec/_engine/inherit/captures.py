@@ -99,12 +99,11 @@ class Captures:
         self.obstacle = self.obstacle or Doubt("", f"what a factory captures {problem}", "")
 
     def _pack_all(self, factories: dict[int, Factory], may_regroup: bool) -> None:
-        staying, private = set(script.module_objects()), _ScriptCaptures(list(factories.values()))
-        staying.update(private.staying)
+        modules, private = script.Holdings(own=True), _ScriptCaptures(list(factories.values()))
         for key, factory in factories.items():
             file = pickling.LimitedFile(self._budget)
             try:
-                copier = _Copier(file, self, staying, private)
+                copier = _Copier(file, self, modules, private)
                 self._packed[key] = pickling.dump_with(copier, file, factory)
             except pickling.TooLargeError:
                 self.note_obstacle("is too large to copy for each env")
@@ -164,10 +163,14 @@ def _itself(obj: object) -> object:
 
 class _Copier(FaithfulPickler):
     def __init__(
-        self, file: io.BytesIO, captures: Captures, staying: set[int], private: _ScriptCaptures
+        self,
+        file: io.BytesIO,
+        captures: Captures,
+        modules: script.Holdings,
+        private: _ScriptCaptures,
     ) -> None:
         super().__init__(file)
-        self._captures, self._staying, self._private = captures, staying, private
+        self._captures, self._modules, self._private = captures, modules, private
 
     def persistent_id(self, obj: object) -> Place | int | None:
         """A number stands for an object that is kept, and its complement for a shallow copy."""
@@ -208,12 +211,17 @@ class _Copier(FaithfulPickler):
     def _stays(self, obj: object) -> bool:
         kind = type(obj)
         if type(obj) is types.FunctionType:
-            captures = obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__
-            is_local = "<" in obj.__qualname__ and id(obj) not in self._staying
-            is_local |= obj in self._private.unpinned
-            return not (obj in self._private.functions or (captures and is_local))
-        if kind is object or issubclass(kind, _CODE) or id(obj) in self._staying:
+            if obj in self._private.functions:
+                return False
+            if not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__):
+                return True
+            is_local = "<" in obj.__qualname__ and not self._is_a_modules(obj)
+            return not (is_local or obj in self._private.unpinned)
+        if kind is object or issubclass(kind, _CODE) or self._is_a_modules(obj):
             return True
         is_file = issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
         is_handle = is_file or str(kind.__module__).partition(".")[0] in _HANDLES
         return is_handle or tie_to_other_processes(obj) is not None
+
+    def _is_a_modules(self, obj: object) -> bool:
+        return id(obj) in self._private.staying or self._modules.has(obj)

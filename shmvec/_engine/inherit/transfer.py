@@ -48,7 +48,7 @@ class _AlreadyThere(NamedTuple):
 
     known: pickling.Known
     own_modules: list[str]
-    homes: dict[int, Path]  # by `id`: what the libraries hold
+    libraries: script.Holdings
     anchors: dict[int, Path]  # by `id`: what stays as its import made it
 
 
@@ -67,7 +67,7 @@ class Transfer:
         there = _AlreadyThere(
             pickling.Known({}, known.script),
             libraries.own_modules if libraries else [],
-            {key: Path(*home) for key, home in script.module_objects(own=False).items()},
+            script.Holdings(own=False),
             dict(libraries.objects) if libraries else {},
         )
         values = dict(self._own_data(survey.words, there))
@@ -105,11 +105,11 @@ class Transfer:
 
     def _own_data(self, words: set[str], there: _AlreadyThere) -> Iterator[tuple[Path, object]]:
         """Yield what travels. What does not is added to the anchors."""
-        homes, anchors = there.homes, there.anchors
+        libraries, anchors = there.libraries, there.anchors
         held = [pair for name in there.own_modules for pair in attributes(name)]
         found = [pair for path, value in held for pair in _data_in(path, value)]
         for path, value in found:
-            if type(value) is object or (id(value) in homes and not script.is_plain_atom(value)):
+            if type(value) is object or (not script.is_plain_atom(value) and libraries.has(value)):
                 anchors.setdefault(id(value), path)
             elif _may_be_awaited(value) and id(value) not in anchors:
                 anchors[id(value)] = path
@@ -238,8 +238,9 @@ class _Sender(FaithfulPickler):
                     self._arrays.place(obj.content) if self._arrays else Place(0, 0)
                 )
             return self._places[id(obj)]
-        if id(obj) in self._there.homes and is_sentinel(obj):
-            return self._there.homes[id(obj)]
+        may_be_named = type(obj) not in script.ATOMS and is_sentinel(obj)
+        if may_be_named and (home := self._there.libraries.home_of(obj)):
+            return Path(*home)
         return self._there.anchors.get(id(obj))
 
     def reducer_override(self, obj: object) -> pickling.Reduction:
