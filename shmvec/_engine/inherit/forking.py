@@ -14,8 +14,14 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shmvec._base.thread_limits import loaded_libraries
+
+if TYPE_CHECKING:
+    from threadpoolctl import LibController
 
 UNSAFE_HERE = "forking is safe only on Linux"
 # No child ever waits for these: by the module of a Python thread's class, or a native one's name.
@@ -54,7 +60,7 @@ def runtime_in_use(but: tuple[str, ...] = (*_HARMLESS_NAMES, _NOTEBOOKS)) -> str
     if "mpi4py.MPI" in sys.modules:
         return "MPI is in use"
     known = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
-    for end_pools in (_run_fork_handlers, end_idle_pools):
+    for end_pools in (_run_fork_handlers, lambda: end_idle_pools(loaded_libraries())):
         if _other_threads(known, but):
             end_pools()
     if others := _other_threads(known, but):
@@ -76,11 +82,9 @@ def lost_in_fork(modules: Iterable[str]) -> str | None:
     return None
 
 
-def end_idle_pools() -> None:
+def end_idle_pools(libraries: Sequence[LibController]) -> None:
     """End the pools that have no fork handler to do it. Each starts again when it is needed."""
-    import threadpoolctl
-
-    for library in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+    for library in (each for each in libraries if each.user_api == "openmp"):
         with contextlib.suppress(AttributeError):  # before OpenMP 5
             library.dynlib.omp_pause_resource_all(1)
     with contextlib.suppress(KeyError, AttributeError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import functools
 import os
 import pickle
 import resource
@@ -21,7 +22,7 @@ from multiprocessing import spawn
 from pathlib import Path
 from typing import NoReturn
 
-from shmvec._base.thread_limits import limit_loaded_libraries, thread_limits
+from shmvec._base.thread_limits import limit_loaded_libraries, loaded_libraries, thread_limits
 from shmvec._engine.inherit import forking
 from shmvec._engine.processes import own, template
 from shmvec._engine.processes.children import NUDGE_SECONDS, TERMINATE_SECONDS
@@ -136,21 +137,22 @@ class TemplateProcess:
 
     def _fork(self, setup: template.Setup) -> None:
         own.flush_streams()
-        forking.end_idle_pools()  # the user may have chosen the fork, or packing woken one
+        libraries = loaded_libraries()
+        forking.end_idle_pools(libraries)  # the user may have chosen to fork, or packing woken one
         with warnings.catch_warnings():  # it counts native threads too, which are idle pools
             warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
             pid = os.fork()
         if pid == 0:
             self.socket.close()
-            _run_forked(setup)
+            _run_forked(setup, functools.partial(limit_loaded_libraries, libraries))
         self._pid = pid
 
 
-def _run_forked(setup: template.Setup) -> NoReturn:
+def _run_forked(setup: template.Setup, limit_threads: Callable[[], None]) -> NoReturn:
     try:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        limit_loaded_libraries()
+        limit_threads()
         template.run_template(setup, -1)
     except BaseException:
         traceback.print_exc()
