@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import os
 import resource
 import signal
@@ -37,8 +38,8 @@ def die_with_writer(pipe: int) -> None:
 
 def name_process(name: str) -> None:
     """For `top`, which shows 15 characters."""
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
-        file.write(name)
+    with contextlib.suppress(OSError), io.FileIO("/proc/self/comm", "w") as file:
+        file.write(name.encode())
 
 
 def keep_freed_memory() -> None:
@@ -48,6 +49,13 @@ def keep_freed_memory() -> None:
     are never touched.
     """
     bytes(8 << 20)
+
+
+def forget_lookups() -> None:
+    """Before forks. Python caches the attributes of classes, and a new entry releases the name in
+    the one that it replaces. So it writes to a page that the fork would never touch otherwise.
+    """
+    getattr(sys, "_clear_internal_caches" if sys.version_info >= (3, 13) else "_clear_type_cache")()
 
 
 def allow_descriptors(count: int | None = None) -> None:

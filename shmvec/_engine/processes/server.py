@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import cast
 
 import posix_ipc
@@ -16,18 +17,26 @@ from shmvec._engine.worker.group import Group
 from shmvec._engine.worker.threads import ThreadedGroup
 
 
+class Control:
+    """The control segment in its parts. A template makes them once, for all that it forks."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        memory = wiring.map_control()
+        self.tally, self.cores = Tally(memory), Cores(wiring.cores_in(memory))
+        self.lines = tuple(each.line_in(memory) for each in wiring.wires)
+        self.block = functools.cache(functools.partial(Block, memory, wiring))  # of a worker
+
+
 class Server:
-    def __init__(self, wiring: Wiring, worker: int, generation: int) -> None:
+    def __init__(self, wiring: Wiring, control: Control, worker: int, generation: int) -> None:
         name, wire = wiring.semaphore_name(worker, generation), wiring.wires[worker]
         posix_ipc.Semaphore(name, posix_ipc.O_CREX).close()
-        control = wiring.map_control()
-        self.tally, self.block = Tally(control), Block(control, wiring, worker)
-        self._worker, self._cores = worker, Cores(wiring.cores_in(control))
+        self.tally, self.block = control.tally, control.block(worker)
+        self._worker, self._cores, lines = worker, control.cores, control.lines
         self._transfer = activity.mark_of(activity.TRANSFER, wire.env_ids[0])
         # Threads send replies under a lock, and have marks of their own.
         self._writing = self.block.marks if wire.marks == 1 else activity.new_marks(1)
         self._last_size = 0  # of a message since the last tick
-        lines = tuple(each.line_in(control) for each in wiring.wires)
         self.port = wiring.core.Port(
             *(self.tally.words, lines, worker, name, wiring.reply_bell.writer),
             self._write,

@@ -22,6 +22,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
 from typing import Final
 
 from shmvec._engine.inherit import forking
@@ -29,9 +30,10 @@ from shmvec._engine.inherit.inheritance import Inheritance
 from shmvec._engine.processes import own
 from shmvec._engine.processes.children import NUDGE_SECONDS, Child
 from shmvec._engine.processes.relay import Routes
+from shmvec._engine.processes.server import Control
 from shmvec._engine.processes.signals import Shield
-from shmvec._engine.processes.worker import Birth, run_worker
-from shmvec._engine.transport.shm.wiring import WANTED, Block, Exit, Tally, Wiring
+from shmvec._engine.processes.worker import Birth, prepare_process, run_worker
+from shmvec._engine.transport.shm.wiring import WANTED, Block, Exit, Wiring
 from shmvec._engine.wire.messages import Grace
 from shmvec._engine.worker.host import Threads
 from shmvec._engine.worker.progress import Processes
@@ -44,6 +46,8 @@ REGROUP: Final = 2  # with the number of workers and the limit of descriptors
 SPILLS: Final = 3  # with the next workers' spill files, which they need to start
 MOST_DESCRIPTORS: Final = 250  # in one order
 
+_MANY = 16  # workers, which together spare more pages than `forget_lookups` copies
+_TURN_SECONDS = 0.25  # of forks in a row, which must not hide an exit or the caller's death
 _AT_ONCE = Grace(0.0, 0.0)
 
 
@@ -77,7 +81,7 @@ def main(descriptor: int, *worker: int) -> None:
         os.set_inheritable(birth.lifeline, False)
         Shield(setup.handled_signals, setup.wiring.caller_pid).lower_in_forks()
         _open_inheritance(setup, setup.wiring.wires[birth.worker].env_ids)
-        run_worker(birth, setup.wiring, setup.inheritance, setup.threads)
+        run_worker(birth, setup.wiring, Control(setup.wiring), setup.inheritance, setup.threads)
     else:
         run_template(setup, descriptor)
         os._exit(0)
@@ -119,6 +123,7 @@ def _open_inheritance(setup: Setup, env_ids: range | None) -> None:
     setup.inheritance.open(env_ids)
     if setup.routes is not None:
         setup.routes.install(setup.wiring.relay)
+    prepare_process()
 
 
 class _Template:
@@ -126,9 +131,8 @@ class _Template:
         self._may_start = may_start
         self._setup = setup
         self._shield = shield
-        self._wiring = wiring = setup.wiring
+        self._wiring = setup.wiring
         self._setup_file = file
-        self._tally = Tally(wiring.map_control())
         self._blocks: list[Block] = []
         self._started: list[int] = []
         self._add_workers()
@@ -152,8 +156,7 @@ class _Template:
             self._listen(timeout)
             processes = functools.cache(Processes)  # read only if needed, and once for all
             self._reap(processes)
-            # One start for each turn, so that a long start-up cannot hide the caller's death.
-            timeout = 0.0 if self._start_one() else self._send_signals(processes)
+            timeout = 0.0 if self._start_wanted() else self._send_signals(processes)
         self._orders.detach()  # it closes at our exit, which is what the caller waits for
 
     def _listen(self, timeout: float) -> None:
@@ -189,9 +192,10 @@ class _Template:
             self._add_workers()
 
     def _add_workers(self) -> None:
-        control = self._wiring.map_control()
+        self._control = Control(self._wiring)
+        self._tally = self._control.tally
         for worker in range(len(self._blocks), len(self._wiring.wires)):
-            self._blocks.append(block := Block(control, self._wiring, worker))
+            self._blocks.append(block := self._control.block(worker))
             # Generations that ended under an earlier template are not started again.
             self._started.append(block.last_exit()[0])
 
@@ -220,30 +224,44 @@ class _Template:
         self._blocks[worker].note_exit(generation, exit_code)
         self._wiring.status_bell.ring()
 
-    def _start_one(self) -> bool:
-        """Start a wanted worker. A replacement waits until the old one can write no more."""
-        for worker, block in enumerate(self._blocks):
-            generation = block.status[WANTED]
-            if self._closing or worker in self._children or generation <= self._started[worker]:
-                continue
+    def _start_wanted(self) -> bool:
+        """Return whether there were any. A replacement waits until the old one can write no more.
+
+        A page that is written between two forks is copied, and the earlier worker has the old one
+        to itself. So all that can wait is done after the last fork.
+        """
+        pid, new = os.getpid(), multiprocessing.get_context("fork").Process
+        births = [
+            Birth(worker, generation, pid, self._lifeline[0])
+            for worker, block in enumerate(self._blocks)
+            if (generation := block.status[WANTED]) > self._started[worker]
+            and not (self._closing or worker in self._children)
+        ]
+        if len(births) >= _MANY:
+            own.forget_lookups()
+        forked: list[tuple[Birth, BaseProcess]] = []
+        until = time.monotonic() + _TURN_SECONDS
+        for birth in births:
+            worker, generation, _, _ = birth
             self._started[worker] = generation
             if not self._may_start:
                 self._report_exit(worker, generation, Exit.UNSAFE_TO_FORK)
-                return True
-            process = multiprocessing.get_context("fork").Process(
-                target=self._become_worker,
-                args=(Birth(worker, generation, os.getpid(), self._lifeline[0]),),
-                name=f"shmvec-worker-{worker}",
-            )
+                continue
+            process = new(target=self._become_worker, args=(birth,), name=f"shmvec-worker-{worker}")
             try:
                 process.start()
             except OSError as error:
                 print(f"shmvec could not start worker {worker}: {error}", file=sys.stderr)
                 self._report_exit(worker, generation, Exit.NO_ROOM_TO_FORK)
-            else:
-                self._children[worker] = Child(process, generation, block)
-            return True
-        return False
+                break
+            forked.append((birth, process))
+            # Or each start would ask after every earlier one.
+            multiprocessing.process._children.clear()  # type: ignore[attr-defined]  # noqa: SLF001
+            if time.monotonic() > until:
+                break
+        for (worker, generation, _, _), started in forked:
+            self._children[worker] = Child(started, generation, self._blocks[worker])
+        return bool(births)
 
     def _send_signals(self, processes: Callable[[], Processes]) -> float:
         """Send the signals that are due, and return how long there is nothing to do."""
@@ -271,4 +289,4 @@ class _Template:
             later = self._regrouped_to, *self._wiring.spills[birth.worker]
             numbers = self._setup_file, *birth, *later
             os.execv(setup.command[0], [*setup.command, *map(str, numbers)])
-        run_worker(birth, setup.wiring, setup.inheritance, setup.threads)
+        run_worker(birth, setup.wiring, self._control, setup.inheritance, setup.threads)

@@ -20,7 +20,7 @@ from shmvec._base.errors import ShmvecError
 from shmvec._base.thread_limits import limit_this_thread
 from shmvec._engine.core.words import CANCELLED
 from shmvec._engine.processes import own
-from shmvec._engine.processes.server import Server
+from shmvec._engine.processes.server import Control, Server
 from shmvec._engine.transport.shm.wiring import CLOSE_BEGAN, PID, STARTED, WANTED, Block, Wiring
 from shmvec._engine.wire.messages import Grace, Regroup
 from shmvec._engine.worker import activity, progress
@@ -39,17 +39,23 @@ class Birth(NamedTuple):
     lifeline: int  # a pipe that is never written, and ends with the template
 
 
-def run_worker(birth: Birth, wiring: Wiring, factories: Factories, threads: Threads | None) -> None:
-    """Serve requests until told to close."""
-    worker, generation = birth.worker, birth.generation
-    _follow_template(wiring, birth)
+def prepare_process() -> None:
+    """Do what is the same for every worker. A fork keeps it, so a template does it once."""
     _prepare_for_people()
     own.keep_freed_memory()
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable(sys.__stderr__ or 2)
+
+
+def run_worker(
+    birth: Birth, wiring: Wiring, control: Control, factories: Factories, threads: Threads | None
+) -> None:
+    """Serve requests until told to close."""
+    worker, generation = birth.worker, birth.generation
+    _follow_template(wiring, birth)
     wiring.close(keep=wiring.descriptors_of(worker))
     own.name_process(f"shmvec-w{worker}")
-    server = Server(wiring, worker, generation)
+    server = Server(wiring, control, worker, generation)
     block, tally = server.block, server.tally
     block.marks[:] = activity.new_marks(len(block.marks))
     block.states[:] = bytes(len(block.states))
@@ -84,7 +90,8 @@ def run_worker(birth: Birth, wiring: Wiring, factories: Factories, threads: Thre
         if (regroup := serve()) is not None:
             assert isinstance(group, Group)
             wiring.regroup(regroup.num_workers)
-            server, env_ids = Server(wiring, worker, generation), wiring.wires[worker].env_ids
+            server = Server(wiring, Control(wiring), worker, generation)
+            env_ids = wiring.wires[worker].env_ids
             host = host._replace(publish=server.port.publish, is_crowded=len(env_ids) > 1)
             group.grow(env_ids, host)
             block.marks[0] = activity.IDLE
