@@ -26,6 +26,7 @@ if __name__ == "__main__":
 """
 LIGHT = "import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')"
 HEAVY = f"import pandas, scipy.interpolate, matplotlib.pyplot\n{LIGHT}"  # as highway-env imports
+OWN = "from benchmarks.workloads import own\nmake = own('cartpole-64').factory"
 FORKED = "Gymnasium, forked"
 
 
@@ -33,14 +34,16 @@ FORKED = "Gymnasium, forked"
 def start(benchmark, record, tmp_path):
     (tmp_path / "light.py").write_text(LIGHT)
     (tmp_path / "heavy.py").write_text(HEAVY)
+    (tmp_path / "unknown.py").write_text(OWN)
 
     def once(env, count, module, options, thread=False, path=()):
         (tmp_path / "start.py").write_text(PROGRAM.format(**locals()))
         return json.loads(subprocess.check_output([sys.executable, "start.py"]))
 
-    def seconds_and_megabytes(env, count, subjects):
+    def seconds_and_megabytes(env, count, subjects, times=3):
         def rounds():
-            return [{k: once(env, count, *each) for k, each in subjects.items()} for _ in range(3)]
+            orders = [list(subjects)[:: (-1) ** at] for at in range(times)]
+            return [{k: once(env, count, *subjects[k]) for k in order} for order in orders]
 
         runs = benchmark.pedantic(rounds, rounds=1)
         return [
@@ -64,6 +67,16 @@ def test_64_cartpoles(start):
     assert seconds["Gymnasium, spawned"] > 8 * seconds["shmvec"]
     assert seconds["Gymnasium, spawned"] > 3 * seconds["shmvec, 64 workers"]
     assert megabytes["shmvec, 64 workers"] < 1.5 * megabytes[FORKED]
+
+
+@pytest.mark.parametrize(("env", "options"), [("unknown", ""), ("light", "num_workers=64")])
+def test_a_process_for_each_env(env, options, start, record):
+    subjects = {"shmvec": ("shmvec", options), FORKED: ("gymnasium.vector", "context='fork'")}
+    seconds, megabytes = start(env, 64, subjects, times=7)
+    time = record("time, times Gymnasium's", seconds["shmvec"] / seconds[FORKED])
+    memory = record("memory, times Gymnasium's", megabytes["shmvec"] / megabytes[FORKED])
+    assert memory <= 1.2
+    assert time <= 1.25
 
 
 def test_heavy_imports(start):
