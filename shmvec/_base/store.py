@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +14,18 @@ import numpy as np
 from shmvec._base import infos as batching
 from shmvec._base.errors import BadValueError
 from shmvec._base.infos import Infos
-from shmvec._base.leaves import as_numpy, copied, join_obs, take_obs
-from shmvec._base.trees import Array, Tree, is_tensor
+from shmvec._base.leaves import as_numpy, copied, join_obs, row_count, take_obs
+from shmvec._base.trees import Array, Tree, is_tensor, outline_of
+
+
+def index_of(env_ids: Array, size: int) -> Array | EllipsisType:
+    """For arrays with a row for each env. All envs in order give a view, which is far quicker."""
+    return ... if len(env_ids) == size and env_ids.tobytes() == _in_order(size) else env_ids
+
+
+@functools.lru_cache(maxsize=16)
+def _in_order(size: int) -> bytes:
+    return np.arange(size).tobytes()
 
 
 class Columns:
@@ -32,14 +44,15 @@ class Columns:
             store = stores[index]
             is_like = type(leaf) is np.ndarray and type(store) is np.ndarray
             if not (is_like and leaf.dtype == store.dtype and not leaf.dtype.hasobject):
-                stores[index], leaf = self._fit(store, leaf)
-            if leaf.shape[1:] != stores[index].shape[len(self._shape) :]:
-                expected = tuple(stores[index].shape[len(self._shape) :])
+                store, leaf = self._fit(store, leaf)
+                stores[index] = store
+            if leaf.shape[1:] != store.shape[len(self._shape) :]:
+                expected = tuple(store.shape[len(self._shape) :])
                 raise BadValueError(
                     f"a row of {self._name} has the shape {tuple(leaf.shape[1:])}, "
                     f"but earlier ones had {expected}"
                 )
-            stores[index][at] = leaf
+            store[at] = leaf
         self.stores = stores  # last, so that an interrupt leaves none half made
 
     def get(self, at: object) -> list[Any]:
@@ -81,15 +94,17 @@ class Columns:
 class _Given(NamedTuple):
     env_ids: Array | None
     obs: object
-    infos: Infos
+    infos: Infos  # always whole, as only its length may tell a column from another value
+    obs_ids: Array | None = None  # those of `env_ids` whose observations are left
 
 
 class Latest:
-    """Each env's latest observation and info. It holds copies of whole batches, until asked."""
+    """Each env's latest observation and info. It holds copies of batches, until asked."""
 
     def __init__(self) -> None:
         self._of_all: _Given | None = None
         self._of_each: dict[int, _Given] = {}  # newer than `_of_all`
+        self._new_rows = 0  # since `_compact`
 
     def note(self, env_ids: Array | None, obs: object, infos: Infos) -> None:
         """No ids means all envs, in order."""
@@ -97,8 +112,11 @@ class Latest:
         if env_ids is None:
             self._of_all, self._of_each = _Given(None, obs, infos or {}), {}
         else:
-            given = _Given(env_ids.copy(), obs, infos or {})
+            given = _Given(ids := env_ids.copy(), obs, infos or {}, ids)
             self._of_each.update(dict.fromkeys(env_ids.tolist(), given))
+            self._new_rows += 0 if obs is None else len(env_ids)
+            if self._new_rows > 8 * len(self._of_each):
+                self._compact()
 
     def update(self, newer: Latest) -> None:
         self._of_each |= newer.by_env()
@@ -112,7 +130,7 @@ class Latest:
     def obs(self, tree: Tree, size: int) -> object:
         if self._of_all is not None and not self._of_each:
             return self._of_all.obs
-        found = self._find(range(size))
+        found = self._find(range(size), in_obs=True)
         return join_obs(tree, [take_obs(tree, given.obs, np.array([at])) for given, at in found])
 
     def each_info(self, env_ids: Sequence[int]) -> list[Infos]:
@@ -135,14 +153,34 @@ class Latest:
             for x, rows in pairs
         ]
 
-    def _find(self, env_ids: Sequence[int]) -> Iterator[tuple[_Given, int]]:
+    def _find(self, env_ids: Sequence[int], in_obs: bool = False) -> Iterator[tuple[_Given, int]]:
         places: dict[int, dict[int, int]] = {}  # for each batch, each env's row
         for env_id in env_ids:
             given = self._of_each.get(env_id, self._of_all)
             assert given is not None
-            if given.env_ids is not None and id(given) not in places:
-                places[id(given)] = {x: at for at, x in enumerate(given.env_ids.tolist())}
-            yield given, env_id if given.env_ids is None else places[id(given)][env_id]
+            ids = given.obs_ids if in_obs else given.env_ids
+            if ids is not None and id(given) not in places:
+                places[id(given)] = {x: at for at, x in enumerate(ids.tolist())}
+            yield given, env_id if ids is None else places[id(given)][env_id]
+
+    def _compact(self) -> None:
+        """Drop outdated observations, or each idle env could keep a whole batch alive.
+
+        A tuple may hold rows or leaves, so a batch that has one stays whole.
+        """
+        sharers: dict[int, list[int]] = {}
+        for env_id, given in self._of_each.items():
+            sharers.setdefault(id(given), []).append(env_id)
+        for env_ids in sharers.values():
+            given = self._of_each[env_ids[0]]
+            if given.obs_ids is None or 2 * len(env_ids) > (size := len(given.obs_ids)):
+                continue
+            found = (tree := Tree.of(outline_of(given.obs))).flatten(given.obs, "observation")
+            if all(hasattr(leaf, "shape") and row_count(leaf) == size for leaf in found):
+                at = np.array([at for _, at in self._find(env_ids, in_obs=True)])
+                fewer = given._replace(obs=take_obs(tree, given.obs, at), obs_ids=given.obs_ids[at])
+                self._of_each.update(dict.fromkeys(env_ids, fewer))
+        self._new_rows = 0
 
 
 def _arrays_copied(infos: Infos) -> Infos:
@@ -153,6 +191,6 @@ def _arrays_copied(infos: Infos) -> Infos:
         key: x.copy() if type(x) is np.ndarray else _arrays_copied(x) for key, x in infos.items()
     }
     if type(finals := own.get("final_obs")) is np.ndarray and finals.dtype.hasobject:
-        for at in np.flatnonzero(own.get("_final_obs", ())):
+        for at in np.asarray(own.get("_final_obs", ())).nonzero()[0].tolist():
             finals[at] = copied(finals[at])
     return own

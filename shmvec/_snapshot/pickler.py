@@ -35,6 +35,7 @@ from shmvec._snapshot import (
     libraries,
     names,
     sets,
+    simulators,
     views,
 )
 from shmvec._snapshot.blobs import Blobs
@@ -93,7 +94,7 @@ class StatePickler(views.ViewPickler):
             return ("bytes", self._blobs.put(obj)) if len(obj) >= LARGE_BYTES else None
         if type(obj) is Memory and len(obj.content) >= LARGE_BYTES and not self._region_of(obj):
             if id(obj) not in self._stored:  # the number tells two equal arrays apart
-                key = self._blobs.put(obj.content.data)
+                key = self._blobs.put_array(obj.content)
                 self._stored[id(obj)] = "array", key, len(self._stored)
             return self._stored[id(obj)]
         if id(obj) in self._names:
@@ -218,7 +219,7 @@ class StatePickler(views.ViewPickler):
             return libraries.reduce_renderer(obj)
         elif kind.__name__ == "Surface" and package_of_class(kind) == "pygame":
             return libraries.reduce_surface(obj)
-        return files.reduce(obj, self._live)
+        return simulators.reduce(obj, _LOADING, self._blobs) or files.reduce(obj, self._live)
 
     def _home_of_sentinel(self, obj: object) -> tuple[object, ...] | None:
         for module in ("__main__", getattr(type(obj), "__module__", "")):

@@ -30,7 +30,8 @@ class Control:
 class Server:
     def __init__(self, wiring: Wiring, control: Control, worker: int, generation: int) -> None:
         name, wire = wiring.semaphore_name(worker, generation), wiring.wires[worker]
-        posix_ipc.Semaphore(name, posix_ipc.O_CREX).close()
+        if name:
+            posix_ipc.Semaphore(name, posix_ipc.O_CREX).close()
         self.tally, self.block = control.tally, control.block(worker)
         self._worker, self._cores, lines = worker, control.cores, control.lines
         self._transfer = activity.mark_of(activity.TRANSFER, wire.env_ids[0])
