@@ -10,6 +10,7 @@ from pathlib import Path
 
 from shmvec._base.errors import ResourceError
 
+_FORKED = 0x40  # among a task's flags
 _FEW_WORKERS = 16  # to ask what the machine allows takes as long as to start one
 
 
@@ -66,6 +67,12 @@ def private_bytes(pid: int) -> int:
 def is_running(pid: int) -> bool:
     """Return whether a process is on a core or waits for one, if the platform tells."""
     return _read(Path(f"/proc/{pid}/stat")).rpartition(")")[2].startswith(" R")
+
+
+def is_a_fork() -> bool:
+    """Return whether Linux says that this process was forked, and has run no new program since."""
+    fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    return bool(fields and int(fields[6]) & _FORKED)
 
 
 def require_room(num_workers: int, bytes_each: int) -> None:

@@ -109,7 +109,8 @@ def test_a_fork_does_not_wait_for_its_parents_team():
     if not (pid := os.fork()):
         signal.alarm(20)
         fresh = another_copy("a")
-        with pool(context="forkserver") as envs:
+        pool().close()
+        with pool() as envs:
             until = time.monotonic() + 0.3
             while time.monotonic() < until:
                 compute(fresh), envs.step(ACTIONS)

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shmvec._base.machine import is_a_fork
 from shmvec._base.thread_limits import loaded_libraries
 
 if TYPE_CHECKING:
@@ -85,8 +86,9 @@ def lost_in_fork(modules: Iterable[str]) -> str | None:
 def end_idle_pools(libraries: Sequence[LibController]) -> None:
     """End the pools that have no fork handler to do it. Each starts again when it is needed."""
     for library in (each for each in libraries if each.user_api == "openmp"):
-        with contextlib.suppress(AttributeError):  # before OpenMP 5
-            library.dynlib.omp_pause_resource_all(1)
+        if not is_a_fork():  # which would wait for ever on the threads that its parent had
+            with contextlib.suppress(AttributeError):  # before OpenMP 5
+                library.dynlib.omp_pause_resource_all(1)
     with contextlib.suppress(KeyError, AttributeError):
         opencv = sys.modules["cv2"]
         count = opencv.getNumThreads()

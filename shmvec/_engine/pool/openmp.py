@@ -22,13 +22,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from shmvec._base.machine import process_ceiling
+from shmvec._base.machine import is_a_fork, process_ceiling
 
 _Result = TypeVar("_Result")
 _Calls = Sequence[Callable[[], object]]
 _CALL = operator.methodcaller("__call__")
 _COPY = re.compile(rb"/.*/libgomp[-.][^/\n]*$", re.MULTILINE)  # many wheels bring their own
-_FORKED = 0x40  # among a task's flags, until it runs a new program
 _SOFT_PAUSE = 1
 
 
@@ -97,7 +96,7 @@ class Team:
 
 def teams() -> Iterator[Team]:
     """Yield one for each copy that is loaded. It may turn out to have no threads."""
-    if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED:
+    if is_a_fork():
         return  # a region would wait for ever on the threads that the parent had
     maps = Path("/proc/self/maps").read_bytes().splitlines()
     for path in set(_COPY.findall(b"\n".join(line for line in maps if b"libgomp" in line))):
