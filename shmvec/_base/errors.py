@@ -125,6 +125,16 @@ def from_signal_handler(error: BaseException) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def unless_os_refuses() -> Iterator[None]:
+    """Suppress an `OSError`, but not a signal handler's, as which a `TimeoutError` would count."""
+    try:
+        yield
+    except OSError as error:
+        if from_signal_handler(error):
+            raise
+
+
 def name_envs(env_ids: Iterable[int]) -> str:
     """Return "env 3" or "envs 0, 1, 2" for a message, and a range where a list would be long."""
     ids = sorted(env_ids)

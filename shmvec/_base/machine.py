@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from shmvec._base.errors import ResourceError
+from shmvec._base.errors import ResourceError, unless_os_refuses
 
 _FORKED = 0x40  # among a task's flags
 _FEW_WORKERS = 16  # to ask what the machine allows takes as long as to start one
@@ -115,10 +115,9 @@ def _numbers(path: Path) -> list[int]:
 
 
 def _read(path: Path) -> str:
-    try:
+    with unless_os_refuses():
         return path.read_text(errors="replace")
-    except OSError:
-        return ""
+    return ""
 
 
 def split_evenly(num_envs: int, num_workers: int) -> list[range]:

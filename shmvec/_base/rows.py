@@ -23,7 +23,7 @@ from shmvec._base.trees import Array, Tree
 StepResult: TypeAlias = tuple[Any, Array, Array, Array, Infos]
 ResetResult: TypeAlias = tuple[Any, Infos]
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
-_MASKS = ("restarted", "idle", "stopped", "spans_reset")
+_MASKS = ("restarted", "idle", "stopped", "spans_reset")  # `_tell` names each again, for speed
 
 
 class Unbatched(NamedTuple):

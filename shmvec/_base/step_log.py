@@ -24,7 +24,7 @@ class _Steps(NamedTuple):
 
     columns: list[Any]  # ids, rewards, the two flags, then the leaves of `next_obs` and of the sent
     is_linked: Array  # it starts from where the env's step before it, in this log, has led
-    obs: list[Any]  # of the others, if there are any
+    obs: list[Any]  # where the steps that are not linked began, if there are any
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,7 +32,7 @@ class _Run:
     """Lock-steps of plain rows, each like the one before. They need no book-keeping by env."""
 
     kinds: list[object]  # of the columns
-    everyone: Array  # true for each
+    everyone: Array  # their `is_linked`, which is true throughout
     sent: list[Any] | None = None  # if every env is at an action
 
 
@@ -187,7 +187,12 @@ class StepLog(Stage):
             before[by_env[1:]] = by_env[:-1]
             (others,) = (~is_linked).nonzero()
             pairs = zip(columns[_SCALARS:], obs, strict=False)
-            obs = [leaves.put_leaf(leaves.take_leaf(x, before), others, y) for x, y in pairs]
+            obs = [
+                leaves.put_leaf(
+                    leaves.take_leaf(x.detach() if is_tensor(x) else x, before), others, y
+                )
+                for x, y in pairs
+            ]
         return [*columns[:_SCALARS], *obs, *columns[_SCALARS:]]
 
     def _built(self, columns: list[Any]) -> Transitions:

@@ -45,7 +45,7 @@ def limit_loaded_libraries(libraries: Sequence[LibController] | None = None) -> 
         for library in loaded_libraries() if libraries is None else libraries:
             if f"{library.internal_api.upper()}_NUM_THREADS" in {*limits, "OPENMP_NUM_THREADS"}:
                 library.set_num_threads(1)
-                # For that OpenBLAS has started its pool again, which would spin until a fork.
+                # That call restarts OpenBLAS's pool, which would spin until a fork.
                 getattr(library.dynlib, "blas_thread_shutdown_", int)()
                 if library.user_api == "openmp":
                     _openmp_setters.append(library.set_num_threads)

@@ -123,7 +123,7 @@ def _save_one(
     is_new = bool(beneath) and seat.is_unstarted
     entries, tied = layers.entries_of(own, None if is_new else seat.run), list[ties.Tie]()
     if beneath:
-        cast(Origins, saving.blobs.origins).forget_memory()
+        cast(Origins, saving.blobs.origins).forget_mappings()
         entries, tied = ties.untie(entries, own, beneath)
     may_use_torch = beneath or not saving.check  # a self-contained env does not
     beside = seat.save() | {

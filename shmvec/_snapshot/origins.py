@@ -1,8 +1,8 @@
 """Tell that two large arrays have the same bytes, without reading them.
 
-They have if they are the same memory. They also have if each is a private mapping of one place in a
-file of ours, and Linux says that neither has been written to. That is how envs get what a factory
-captures, and what a restore gives to several.
+They have if each is a private mapping of one place in a file of ours, and Linux says that neither
+has been written to. That is how envs get what a factory captures, and what a restore gives to
+several. One address proves nothing: a `__getstate__` may fill one buffer for each env in turn.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import bisect
 import mmap
 import os
 import re
-import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,25 +34,19 @@ class Origins:
 
     def __init__(self) -> None:
         self._in_files: dict[tuple[bytes, int, int], bytes] = {}
-        self._in_memory: dict[tuple[int, int], tuple[bytes, weakref.ref[Array]]] = {}
         self._mappings: list[_Mapping] | None = None
 
-    def forget_memory(self) -> None:
-        """Once an env's own code has run, as it may have written anywhere."""
-        self._in_memory, self._mappings = {}, None
+    def forget_mappings(self) -> None:
+        """Once an env's hooks have run, which may have ended one."""
+        self._mappings = None
 
     def key_of(self, content: Array, read: Callable[[memoryview], bytes]) -> bytes:
         """Return what `read` gives for these bytes, or gave for the same ones."""
-        if (place := self._place_in_file(content)) is not None:
-            if place not in self._in_files:
-                self._in_files[place] = read(content.data)
-            return self._in_files[place]
-        span = content.ctypes.data, len(content)
-        known = self._in_memory.get(span)
-        if known is None or known[1]() is None:  # then another may have its address
-            owner = content.base if isinstance(content.base, np.ndarray) else content
-            known = self._in_memory[span] = read(content.data), weakref.ref(owner)
-        return known[0]
+        if (place := self._place_in_file(content)) is None:
+            return read(content.data)
+        if place not in self._in_files:
+            self._in_files[place] = read(content.data)
+        return self._in_files[place]
 
     def _place_in_file(self, content: Array) -> tuple[bytes, int, int] | None:
         if self._mappings is None:

@@ -31,7 +31,8 @@ INFOS: Final = "infos"
 MASKS: Final = "masks"  # `idle` and `restarted`, where the shard has layers of ours that know them
 _SCALARS = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
-_FEW_COLUMNS, _WORTH_A_COPY = 8, range(4097, 1 << 17)
+_FEW_COLUMNS = 8
+_WORTH_A_COPY = range(4097, 1 << 17)  # items: the core takes fewer, and more outweigh the writer
 
 
 class ShardFacts(NamedTuple):

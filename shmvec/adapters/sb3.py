@@ -74,6 +74,7 @@ class SubprocVecEnv(SourceVecEnv):
             self.metadata["render_fps"] = first.metadata["render_fps"]
 
     def step(self, actions: object) -> StepResult:
+        """Step every env with its action."""
         # One call of the pool is quicker than two. A half that a user has replaced still runs.
         first = getattr(self.step_async, "__func__", None)
         if self.waiting or (first, getattr(self.step_wait, "__func__", None)) != _OWN_HALVES:

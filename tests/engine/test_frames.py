@@ -160,13 +160,30 @@ def test_every_frame_is_right_and_stays_so_while_it_is_held(kind, options):
             check(batch.obs, batch.env_ids)
 
 
-def test_envs_that_may_share_a_buffer_keep_their_own_last_frames():
-    with cameras(4, OneScreen) as envs:
-        envs.reset()
-        counts = np.ones(4, int)
-        assert lent_share(envs, counts, 2, rounds=10) == 0
+def test_idle_envs_that_share_a_buffer_keep_their_own_last_frames():
+    with cameras(6, OneScreen, self_contained=True) as envs:
+        envs.reset()  # envs 1 and 4 stay as they are then, and 2 and 5 after one step
+        counts = np.ones(6, int)
+        for env_ids in [[0, 2, 3, 5], *[[0, 3]] * 30]:
+            envs.send(np.zeros(len(env_ids), int), env_ids)
+            batch = envs.recv()
+            counts[env_ids] += 1
+            assert shows(batch.obs, batch.env_ids, counts)
         counts[0] += 1
-        assert shows(envs.reset(options={"reset_mask": np.arange(4) == 0})[0], range(4), counts)
+        assert shows(envs.reset(options={"reset_mask": np.arange(6) == 0})[0], range(6), counts)
+
+
+@pytest.mark.parametrize("way", ["lock-step", "first-k"])
+def test_a_call_that_draws_over_the_last_frame_changes_no_repeat_or_snapshot(way):
+    with cameras(4) as envs:
+        envs.reset()
+        envs.step([0] * 4) if way == "lock-step" else (envs.send([0] * 4), envs.recv())
+        envs.call("show")
+        batch = envs.restore(envs.snapshot())
+        assert shows(batch[0], range(4), [2] * 4)
+        envs.call("show")
+        obs, _ = envs.reset(options={"reset_mask": np.arange(4) == 0})
+        assert shows(obs, range(4), [5, 2, 2, 2])
 
 
 @pytest.mark.parametrize("way", ["lock-step", "first-k"])

@@ -87,6 +87,18 @@ def test_a_team_is_parked_while_envs_step_and_stays_the_same():
     assert output_of(script) == ["True"] * 5
 
 
+def test_a_team_that_was_ended_is_not_started_again():
+    script = """
+    with pool() as envs:
+        until_parked(envs)
+        gomp.omp_pause_resource_all(1)
+        before = threads()
+        envs.step(ACTIONS)
+        print(threads() == before)
+    """
+    assert output_of(script) == ["True"]
+
+
 @pytest.mark.slow
 def test_no_interrupt_leaves_the_caller_in_a_region():
     script = """

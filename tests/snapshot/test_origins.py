@@ -73,9 +73,38 @@ class Borrower(Counter):
         self.name = int(state[0])
 
 
+class Simulator:
+    def __init__(self, name):
+        self.name = name
+
+    def __getstate__(self):
+        one_for_the_process()[0] = self.name
+        return one_for_the_process()[:-1]
+
+    def __setstate__(self, state):
+        self.name = int(state[0])
+
+
+class Owner(Counter):
+    def __init__(self, name):
+        super().__init__()
+        self.simulator = Simulator(name)
+
+    def names(self):
+        return self.simulator.name
+
+
 def test_hooks_may_fill_one_buffer_in_turn():
     factories = [functools.partial(Borrower, name) for name in (1, 2)]
     with shmvec.AsyncVectorEnv(factories, num_workers=1) as envs:
         envs.reset()
         envs.restore(envs.snapshot(), [1, 0])
         assert envs.get_attr("name") == (2, 1)
+
+
+def test_pickles_may_fill_one_buffer_in_turn():
+    factories = [functools.partial(Owner, name) for name in (1, 2)]
+    with shmvec.AsyncVectorEnv(factories, num_workers=1) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(check=False), [1, 0])
+        assert envs.call("names") == (2, 1)

@@ -57,7 +57,7 @@ LISTED: Final = (
 _OWN_PACKAGES = {name.partition(".")[0] for name in LISTED} | {"Box2D", "mujoco", "numpy", "pygame"}
 _ATOMS = script.ATOMS | {EnvSpec}  # a spec only describes
 _CONTAINERS = frozenset({list, tuple, dict})
-# By listed code.
+# What listed code only reads.
 _ONLY_READ = (*_CONTAINERS, np.ndarray, np.generic, np.dtype, Space, enum.Enum, PurePath)
 
 

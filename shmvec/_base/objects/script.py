@@ -63,7 +63,7 @@ def is_module_space(space: dict[object, object]) -> bool:
     return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is space
 
 
-class Holdings:
+class ModuleObjects:
     """What imported modules hold: the libraries, and with `own` the user's modules too.
 
     It looks only once it is asked, as that writes to nearly every page of the process.

@@ -99,7 +99,7 @@ class Captures:
         self.obstacle = self.obstacle or Doubt("", f"what a factory captures {problem}", "")
 
     def _pack_all(self, factories: dict[int, Factory], may_regroup: bool) -> None:
-        modules, private = script.Holdings(own=True), _ScriptCaptures(list(factories.values()))
+        modules, private = script.ModuleObjects(own=True), _ScriptCaptures(list(factories.values()))
         for key, factory in factories.items():
             file = pickling.LimitedFile(self._budget)
             try:
@@ -166,7 +166,7 @@ class _Copier(FaithfulPickler):
         self,
         file: io.BytesIO,
         captures: Captures,
-        modules: script.Holdings,
+        modules: script.ModuleObjects,
         private: _ScriptCaptures,
     ) -> None:
         super().__init__(file)

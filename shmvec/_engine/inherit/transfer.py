@@ -48,7 +48,7 @@ class _AlreadyThere(NamedTuple):
 
     known: pickling.Known
     own_modules: list[str]
-    libraries: script.Holdings
+    libraries: script.ModuleObjects
     anchors: dict[int, Path]  # by `id`: what stays as its import made it
 
 
@@ -67,7 +67,7 @@ class Transfer:
         there = _AlreadyThere(
             pickling.Known({}, known.script),
             libraries.own_modules if libraries else [],
-            script.Holdings(own=False),
+            script.ModuleObjects(own=False),
             dict(libraries.objects) if libraries else {},
         )
         values = dict(self._own_data(survey.words, there))

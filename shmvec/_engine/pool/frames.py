@@ -6,7 +6,7 @@ writes to its home slot, and rows that do not lie side by side are copied.
 
 Claim rule: a row is in use while it is in the pipe, or in the ring's `claims`, or on loan. A worker
 reads straight into `claims`, so no kill can come between the two, and it holds no lock. An env
-keeps its claim, also across a failure or a restart, until a row of its own has been delivered.
+keeps its claim until its next request, as a repeat may need that row.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._base.trees import Array, Tree
-from shmvec._engine.core.words import LAP, QUEUE, SLOT_SHIFT
+from shmvec._base.trees import Array, Ids, Tree
+from shmvec._engine.core.words import LAP, QUEUE
 from shmvec._engine.pool.lending import Lender
 from shmvec._engine.pool.line import Line
-from shmvec._engine.wire.ring import LEND_BYTES, Ring, batch_bytes
+from shmvec._engine.wire.ring import HOME_SLOT, Ring, batch_bytes
 
+_LARGE_BYTES = 16 * 1024  # a smaller frame is copied sooner than it is claimed
 _CLAIM_BYTES = 8
 _WRITING_SECONDS = 0.002  # to wait for a row that has been claimed
 
 
-def are_large(observations: Tree) -> bool:
-    """Return whether a copy of a few rows costs more than their claims."""
-    return any(batch_bytes(leaf, 4) >= LEND_BYTES for leaf in observations.leaves)
+def is_worth_it(observations: Tree, slots: int) -> bool:
+    return slots > 1 and any(batch_bytes(leaf, 1) >= _LARGE_BYTES for leaf in observations.leaves)
 
 
 class FrameQueue:
@@ -41,7 +41,8 @@ class FrameQueue:
         import fcntl  # not at the top: Windows lacks both, and must get as far as our own message
         import termios
 
-        self.is_open = False  # while it is, a lock-step must keep out of the slots
+        self._is_open = False  # while it is, a lock-step must keep out of the slots
+        self._lock_step_slot = HOME_SLOT  # the latest
         self._line, self._lender = line, lender
         self._line_up, self._scatter = line.transport.core.line_up, line.transport.core.scatter
         self._frames, self._claims = ring.frames, ring.claims
@@ -51,24 +52,29 @@ class FrameQueue:
         self._count_unread = fcntl.ioctl, termios.FIONREAD
         self._size, self._slots = ring.layout.num_envs, ring.layout.slots
         self._last = [0] * self._slots  # the last claim that was offered in each
-        self._delivered = (
-            0  # the greatest claim that has been read; all before it have left the pipe
-        )
+        self._delivered = 0  # the greatest claim seen; all before it have left the pipe
         self._spare = 0  # rows in the pipe that no request awaits, at least
 
-    def offer(self, count: int) -> int:
-        """See to it that the pipe has a row for so many more requests, and return their flags."""
-        self._spare -= count
+    def slot_for(self, env_ids: Ids) -> int:
+        """Make ready for a request, and see to it that the pipe has a row for each of its envs."""
+        if env_ids is None:
+            self._lock_step_slot = HOME_SLOT if self._is_open else self._lender.choose()
+            return self._lock_step_slot
+        if not self._is_open:  # each env has its row of the lock-step
+            self._claims[:] = self._lock_step_slot * self._size + np.arange(self._size)
+            self._is_open = True
+        self._scatter(self._claims, self._zeros[: len(env_ids)], env_ids)
+        self._spare -= len(env_ids)
         if self._spare < 0:
-            self._refill(count)
-        return QUEUE << SLOT_SHIFT
+            self._refill(len(env_ids))
+        return QUEUE
 
     def _refill(self, count: int) -> None:
         ioctl, request = self._count_unread
         ioctl(self._reader, request, self._unread)
         unread, size, last = self._unread[0] // _CLAIM_BYTES, self._size, max(self._last)
         self._spare = unread - count - self._line.ledger.table.owed
-        # A worker that is being replaced may still write to the slot of a lock-step.
+        # A worker that is being replaced may still write to the row that it had.
         if self._spare >= 0 or not self._line.transport.is_whole:
             return
         claimed = {claim % LAP // size for claim in self._claims.tolist()}
@@ -76,7 +82,7 @@ class FrameQueue:
             in_pipe = unread and self._last[slot] > self._delivered
             if not in_pipe and slot not in claimed and self._lender.is_free(slot):
                 first = last - last % LAP + slot * size + LAP * (slot * size <= last % LAP)
-                self.is_open, self._last[slot] = True, first + size - 1
+                self._last[slot] = first + size - 1
                 self._spare += size
                 try:  # noqa: SIM105 - `suppress` would double the cost
                     os.write(self._writer, array.array("q", range(first, first + size)))
@@ -110,13 +116,10 @@ class FrameQueue:
         rows = [claim % LAP or x for claim, x in zip(claims, env_ids.tolist(), strict=True)]
         return [None if frames is None else frames.take(rows, 0) for frames in self._frames]
 
-    def end_claims(self, env_ids: Array) -> None:
-        self._scatter(self._claims, self._zeros[: len(env_ids)], env_ids)
-
-    def close(self) -> None:
-        """Take every row back, once all envs have answered a lock-step."""
-        with contextlib.suppress(BlockingIOError):
-            while os.read(self._reader, 1 << 16):
-                pass
-        self._claims[:] = self._spare = 0
-        self.is_open = False
+    def take_back(self) -> None:
+        """Give the slots back to lock-step, once all envs have answered one."""
+        if self._is_open:
+            with contextlib.suppress(BlockingIOError):
+                while os.read(self._reader, 1 << 16):
+                    pass
+            self._spare, self._is_open = 0, False

@@ -22,6 +22,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from shmvec._base.errors import unless_os_refuses
 from shmvec._base.machine import is_a_fork, process_ceiling
 
 _Result = TypeVar("_Result")
@@ -39,7 +40,7 @@ class Team:
         self._gomp = gomp = ctypes.PyDLL(path, os.RTLD_NOLOAD)
         self._end = partial(ctypes.CDLL(path, os.RTLD_NOLOAD).GOMP_parallel_end)
         self._dismiss = partial(gomp.omp_pause_resource_all, _SOFT_PAUSE)  # since GCC 9
-        self._leader = threading.get_native_id()
+        self._leader, self._members = threading.get_native_id(), set[int]()
         self.size: int = gomp.omp_get_max_threads()
         libc, semaphore = ctypes.PyDLL(None), (ctypes.c_int64 * 8)()
         self._core = libc.sched_getcpu
@@ -50,7 +51,7 @@ class Team:
         self._to_wake = (*[partial(libc.sem_post, semaphore)] * (self.size - 1), self._end)
 
     def asleep_during(self, call: Callable[[], _Result]) -> _Result:
-        if not self._is_at_hand():
+        if not (self._is_at_hand() and self._is_alive()):
             return call()
         return _between(self._to_sleep, partial(self._and_back, call), self._to_wake)
 
@@ -61,9 +62,9 @@ class Team:
             return False
         if gomp.omp_get_dynamic() or gomp.omp_get_proc_bind():  # a region may resize, or pin
             return False
-        if self.size > process_ceiling():  # libgomp exits if it cannot start a thread
+        existing, members = set(thread_ids()), self._members
+        if not _has_room(self.size + len(existing)):  # libgomp exits if it cannot start a thread
             return False
-        existing, members = set(thread_ids()), set[int]()
         try:
             self._run(lambda: members.add(threading.get_native_id()), self.size)
         finally:
@@ -76,7 +77,7 @@ class Team:
         """Return to the core that we had. On a teammate's, the two would spin in turn."""
         core, result = self._core(), call()
         if self._core() != core and core in (allowed := os.sched_getaffinity(0)):
-            with contextlib.suppress(OSError):  # one C call, so the pin is always lifted
+            with unless_os_refuses():  # one C call, so the pin is always lifted
                 deque(map(os.sched_setaffinity, (0, 0), ({core}, allowed)), 0)
         return result
 
@@ -87,6 +88,14 @@ class Team:
             and gomp.omp_get_max_threads() == self.size
             and not gomp.omp_get_level()
         )
+
+    def _is_alive(self) -> bool:
+        """The user may have ended threads, as before a fork, and a region would start new ones."""
+        try:
+            deque(map(os.sched_getscheduler, self._members), 0)
+        except ProcessLookupError:
+            return False
+        return True
 
     def _run(self, work: Callable[[], object], size: int) -> None:
         """On every thread but the caller's, where a callback would swallow a Ctrl-C."""
@@ -100,8 +109,16 @@ def teams() -> Iterator[Team]:
         return  # a region would wait for ever on the threads that the parent had
     maps = Path("/proc/self/maps").read_bytes().splitlines()
     for path in set(_COPY.findall(b"\n".join(line for line in maps if b"libgomp" in line))):
-        with contextlib.suppress(OSError, AttributeError):  # deleted, or too old
+        with unless_os_refuses(), contextlib.suppress(AttributeError):  # deleted, or too old
             yield Team(os.fsdecode(path))
+
+
+def _has_room(threads: int) -> bool:
+    """The ceiling does not know what other programs use, so this leaves a wide margin."""
+    import resource
+
+    is_unlimited = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    return is_unlimited and 4 * threads < process_ceiling()
 
 
 def thread_ids() -> list[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
 
+from shmvec._base.errors import unless_os_refuses
 from shmvec._base.machine import usable_cores
 from shmvec._engine.pool import openmp
 from shmvec._engine.transport.base import Events
@@ -59,10 +59,12 @@ class Parking:
 
     def _look(self) -> None:
         self._waited = self._cost = 0.0
-        try:
-            rest, self.teams = next(self._watch)
-        except (StopIteration, OSError):  # an interrupt has ended it, or /proc cannot be read
-            rest, self._watch = _SHORT_REST_SECONDS, _watch(self._num_workers)
+        step = None
+        with unless_os_refuses():  # /proc may be unreadable
+            step = next(self._watch, None)
+        if step is None:  # that or an interrupt has ended it
+            step, self._watch = (_SHORT_REST_SECONDS, []), _watch(self._num_workers)
+        rest, self.teams = step
         self.due = monotonic() + rest
 
 
@@ -89,6 +91,6 @@ def _watch(num_workers: int) -> Iterator[tuple[float, list[openmp.Team]]]:
 def _cpu_seconds() -> dict[int, float]:
     seconds = {}
     for thread in openmp.thread_ids():
-        with contextlib.suppress(OSError):  # it has just ended
+        with unless_os_refuses():  # it has just ended
             seconds[thread] = time.clock_gettime(~thread << 3 | 6)  # Linux's id of a thread's clock
     return seconds

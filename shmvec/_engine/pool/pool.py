@@ -23,11 +23,10 @@ from shmvec._engine.core.words import (
     ENCODING_SHIFT,
     HOLD_RESET,
     REPORT_FAULTS,
-    SLOT_MASK,
     SLOT_SHIFT,
 )
 from shmvec._engine.pool import reports, startup
-from shmvec._engine.pool.frames import FrameQueue, are_large
+from shmvec._engine.pool.frames import FrameQueue, is_worth_it
 from shmvec._engine.pool.hangs import HangWatch
 from shmvec._engine.pool.history import Record
 from shmvec._engine.pool.jobs import Call, Drive, Jobs, Outcome, Posted, Work
@@ -39,11 +38,10 @@ from shmvec._engine.pool.requests import Splitter
 from shmvec._engine.pool.stats import Facts, Stats, summarise
 from shmvec._engine.pool.turns import Begun, Turns, operation, operation_at_any_time
 from shmvec._engine.wire.actions import NOT_IN_RING, ActionRing
-from shmvec._engine.wire.messages import Attach, Reset, Run, Step
+from shmvec._engine.wire.messages import Attach, Reset, Step
 from shmvec._engine.wire.reader import Reader
 from shmvec._engine.wire.ring import HOME_SLOT, Layout, Ring, ring_bytes
 from shmvec._engine.worker.building import Description
-from shmvec._engine.worker.seat import keep_to_themselves
 
 _LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn of a death or hang
 _NAMES = {Steps: "step", Resets: "reset", Call: "call"}
@@ -105,12 +103,14 @@ class Pool:
         )
         observations = Tree(space := space if form.checked or Tree(space).is_leaf else None)
         slots = slot_count(observations, self.num_envs, form.copy)
+        shared = form.shared and transport.shares_memory
         layout = Layout(
             *(self.num_envs, observations, Tree(form.action_space), slots, form.autoreset.value),
-            shared=form.shared and transport.shares_memory,
+            shared=shared,
             checked=form.checked,
             restarts=options.on_error == "restart",
-            queues=slots > 1 and form.copy and form.shared and self._may_queue(observations),
+            queues=bool(shared and form.copy and transport.free_rows)
+            and is_worth_it(observations, slots),
         )
         ring = Ring(layout, transport.create_ring(ring_bytes(layout)) if layout.shared else None)
         self._actions, self._lends = ActionRing(transport.core, ring), slots > 1
@@ -126,23 +126,6 @@ class Pool:
             inbox.watch = HangWatch(transport, ledger, ring.meters, timeout, build_seconds)
             inbox.recovery.has_threads = bool(options.threaded)
             line.is_guarded, line.longest_poll = True, inbox.watch.interval
-
-    def _may_queue(self, observations: Tree) -> bool:
-        """A claimed row is soon reused, so each env must be left with its own last observation."""
-        line, ledger, options = self._line, self._ledger, self.options
-        if not (line.transport.free_rows and are_large(observations)):
-            return False
-        if self.num_workers == self.num_envs or options.self_contained is not None:
-            return self.num_workers == self.num_envs or bool(options.self_contained)
-        request = ledger.new_id()
-        line.ask(
-            {
-                worker: Run(request, [*group], keep_to_themselves, [None] * len(group), None)
-                for worker, group in enumerate(self.groups)
-            }
-        )
-        line.wait(lambda: len(ledger.asked))
-        return not any(ledger.take_answers().values())
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 
@@ -207,7 +190,7 @@ class Pool:
         require_reset(kept & ledger.never_reset, NEVER_RESET)
         self._line.discard()
         require_reset(kept.union(request.in_part) & ledger.needs_reset)
-        self._post_resets(None, arguments, pickled, self._lock_step_slot())
+        self._post_resets(None, arguments, pickled, 0)
         return True if request.mask is None else request.mask.copy()
 
     def _finish(self, handle: object, deadline: float | None) -> Rows | Outcome | None:
@@ -240,8 +223,7 @@ class Pool:
         index = self._idle(self._ledger.everyone if env_ids is None else env_ids)
         arguments = resets.for_envs(index.tolist())
         pickled = self._splitter.pickled_resets(arguments)
-        slot = self._queue.offer(len(index)) if self._queue else 0
-        self._post_resets(index, arguments, pickled, _flags(terms) | slot)
+        self._post_resets(index, arguments, pickled, _flags(terms))
 
     @operation
     def take(
@@ -333,9 +315,11 @@ class Pool:
 
     # The one way of every step and reset, out and back. No ids means a lock-step.
 
-    def _lock_step_slot(self) -> int:
-        is_taken = self._queue and self._queue.is_open
-        return (HOME_SLOT if is_taken else self._lender.choose()) << SLOT_SHIFT
+    def _slot_for(self, env_ids: Ids) -> int:
+        """Just before a request is entered, return the flags of where its observations go."""
+        if self._queue is not None:
+            return self._queue.slot_for(env_ids) << SLOT_SHIFT
+        return self._lender.choose() << SLOT_SHIFT if env_ids is None else HOME_SLOT
 
     def _post_steps(self, actions: object, env_ids: Ids, terms: Terms, waits: bool = False) -> None:
         line, ledger, flags = self._line, self._ledger, 0 if terms is USUAL else _flags(terms)
@@ -344,13 +328,8 @@ class Pool:
                 line.require_all_idle()
                 line.discard()
                 require_reset(ledger.needs_reset)
-            if self._lends:
-                flags |= self._lock_step_slot()
-        else:
-            if ledger.needs_reset:
-                require_reset(ledger.needs_reset.intersection(env_ids.tolist()))
-            if self._queue:
-                flags |= self._queue.offer(len(env_ids))
+        elif ledger.needs_reset:
+            require_reset(ledger.needs_reset.intersection(env_ids.tolist()))
         if line.inbox.must_warn_of_waiting:
             self._warn_of_waiting()
         encoding = self._actions.write(actions, env_ids)
@@ -361,6 +340,8 @@ class Pool:
             encoding = self._actions.write(actions, env_ids)
         if encoding != NOT_IN_RING:
             line.working = True
+            if self._lends:
+                flags |= self._slot_for(env_ids)
             command = ledger.enter(env_ids, flags | encoding << ENCODING_SHIFT)
             if waits and line.parking.teams:
                 line.poll(len(ledger.groups), None, True, command)
@@ -370,7 +351,7 @@ class Pool:
         ids = ledger.everyone if env_ids is None else env_ids.tolist()
         shares = self._splitter.pickled_steps(self._actions, actions, ids)
         line.working = True
-        command = ledger.enter(env_ids, flags)
+        command = ledger.enter(env_ids, flags | self._slot_for(env_ids))
         for worker, own, packed in shares:
             line.transport.send(worker, Step(command, None if env_ids is None else own, packed))
 
@@ -388,7 +369,7 @@ class Pool:
         ledger.note_resets(ids, pickled)
         for env_id, kwargs in zip(ids, arguments, strict=True):
             line.history.note_seed(env_id, kwargs and kwargs.get("seed"))
-        command = ledger.enter(env_ids, flags)
+        command = ledger.enter(env_ids, flags | self._slot_for(env_ids))
         for worker, own, each in self._splitter.resets(ids, pickled):
             line.transport.send(
                 worker, Reset(command, None if env_ids is None else own, each, anew)
@@ -401,7 +382,7 @@ class Pool:
         try:
             if env_ids is not None:
                 lent = queue.hand_over(env_ids, not all_or_none) if queue else None
-            elif slot := ledger.lock_step >> SLOT_SHIFT & SLOT_MASK:
+            elif self._lends and (slot := ledger.slot) != HOME_SLOT:
                 lent = self._lender.hand_over(slot)
             rows = self._reader.read(env_ids, lent, ledger.extras)
         except Exception as error:
@@ -410,10 +391,8 @@ class Pool:
             lost = env_ids if all_or_none else as_ids(bad)
             ledger.remove(lost)
             self._line.fail(blame(error, bad, ledger.everyone if lost is None else lost.tolist()))
-        if queue and env_ids is not None:
-            queue.end_claims(env_ids)
-        elif queue and queue.is_open:
-            queue.close()
+        if queue and env_ids is None:
+            queue.take_back()
         ledger.remove(env_ids)
         return rows
 

@@ -75,7 +75,7 @@ class ShmTransport(Transport):
         self._relay: Relay | None = None
         self._selector: selectors.DefaultSelector
         self._select_due = 0.0
-        self._asks_all = False  # then a worker's silence shows its exit
+        self._asks_all = False  # the latest request is a lock-step, so an exit shows as silence
         self._untrimmed: set[int] = set()  # workers whose spill files of requests hold memory
         self._status_changed = False
         self._forking = False

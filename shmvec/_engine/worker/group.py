@@ -122,6 +122,7 @@ class Group:
                 return self.loop.reset(request)
             case Run(request_id, env_ids, function, arguments, shared, runs_envs):
                 self._request_id, members = request_id, [self._members[x] for x in env_ids]
+                self.loop.writer.bring_home(members)
                 if runs_envs:
                     results = crew.drive(self, members, function, cast(crew.Order, shared))
                 else:

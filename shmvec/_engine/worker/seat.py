@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shmvec._base.envs.generators import Entropy
-from shmvec._base.envs.layers import layers_of
-from shmvec._base.envs.self_contained import doubt_about
 from shmvec._base.objects import pickling
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import Result, Revival, Revive
@@ -122,11 +120,6 @@ def call_envs(
 
     pairs = zip(seats, arguments, strict=True)
     return [seat.attempt(label, functools.partial(one, seat, own)) for seat, own in pairs]
-
-
-def keep_to_themselves(seats: list[Seat], _arguments: object, _shared: None) -> list[Result]:
-    doubts = [doubt_about(layers_of(seat.env, beneath_hooks=True)) for seat in seats]
-    return [doubt for doubt in doubts if doubt]
 
 
 def set_options(seats: list[Seat], options: Sequence[bytes | None], _shared: None) -> list[Result]:

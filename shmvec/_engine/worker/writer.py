@@ -84,7 +84,9 @@ class RowWriter:
                 "reset" if activity.read_mark(self._mark[0])[0] == activity.RESET else "step"
             )
         self._extras.pop(member.env_id, None)
-        self._failures.append(Failure(member.env_id, operation, error))
+        self._failures.append(failure := Failure(member.env_id, operation, error))
+        if failure.env_intact and self._ring.layout.queues and member.slot != HOME_SLOT:
+            failure.env_intact = member not in self._sharing()  # its last row may have been reused
 
     def write_step(self, stepper: Stepper, member: Member, command: int, result: object) -> None:
         obs, reward, terminated, truncated, info = cast(tuple[object, ...], result)
@@ -112,25 +114,38 @@ class RowWriter:
             raise TypeError(f"reset() must return (observation, info), not {type(result).__name__}")
         self._show(member, slot, *result)
 
-    def repeat(self, members: list[Member], slot: int) -> None:
-        """Write these envs' last observations again.
+    def bring_home(self, members: Sequence[Member]) -> None:
+        """Copy these envs' last observations to the home slot, before a job or a repeat.
 
-        The object that an env returned may have changed since, and a row that was lent may have
-        been edited by the caller. So a lent row is the source only where envs share a buffer.
+        A job may change the object that an env returned, and the caller may have edited a row
+        that was lent. So a lent row is the source only where envs share a buffer.
         """
+        away = [each for each in members if each.slot not in (None, HOME_SLOT)]
+        sharing = self._sharing() if away else set()
+        for member in away:
+            if self._checked or self._is_plain(member.obs):
+                with contextlib.suppress(BadValueError):  # reported when it was written
+                    own = member not in sharing
+                    values = self._values(member, member.obs) if own else self._written(member)
+                    for rows, value in zip(self._slots[HOME_SLOT], values, strict=True):
+                        if rows is not None:
+                            _copy(rows[member.row, ...], cast(Array, value))
+                    member.slot = HOME_SLOT
+
+    def repeat(self, members: list[Member], slot: int) -> None:
+        """Write these envs' last observations again."""
         ring = self._ring
-        owners = Counter(address for each in self._members for address in self._addresses(each))
+        self.bring_home(members)
         for member in members:
-            shared, row = any(owners[at] > 1 for at in self._addresses(member)), member.row
-            if member.slot is not None and (shared or member.slot == HOME_SLOT):
-                for source, place in zip(self._slots[member.slot], self._slots[slot], strict=True):
+            row = member.row
+            if member.slot == HOME_SLOT:
+                for source, place in zip(self._written(member), self._slots[slot], strict=True):
                     if place is not None:
-                        place[row] = source[row]
+                        place[row] = source
                 if not self._tree.is_fixed:
                     self._add(member, messages.OBS, self._last_extras[member.env_id, messages.OBS])
             else:
                 self._observation(member, slot, member.obs)
-            member.slot = slot if shared or member.slot == slot else None
             if self._final(member) is not None:  # what is left of that row is an episode's start
                 ring.first[row], ring.terminated[row], ring.truncated[row] = True, False, False
             self._last_extras.pop((member.env_id, messages.FINAL), None)
@@ -141,10 +156,10 @@ class RowWriter:
         ring, row, last = self._ring, member.row, self._last_extras
         obs, final = member.obs, self._final(member)
         ended = bool(member.reset_due or ring.terminated[row] or ring.truncated[row])
-        if member.slot is not None and (member.slot == HOME_SLOT or self._shares_buffer(member)):
+        if member.slot == HOME_SLOT:
             is_fixed = self._tree.is_fixed
             loose = iter(() if is_fixed else pickling.loads(last[member.env_id, messages.OBS]))
-            leaves = [next(loose) if x is None else x[row].copy() for x in self._slots[member.slot]]
+            leaves = [next(loose) if x is None else x[row].copy() for x in self._slots[HOME_SLOT]]
             obs = self._tree.unflatten(leaves)
         info = self._info_in(row, last.get((member.env_id, messages.INFO)))
         if isinstance(member.driver, LostEpisode) and member.driver.last_info is not None:
@@ -184,10 +199,24 @@ class RowWriter:
         has_ended = ring.terminated[row] or ring.truncated[row]
         return ring.open_ending(*ending) if ending and has_ended else None
 
-    def _shares_buffer(self, member: Member) -> bool:
-        """A neighbour is enough to tell."""
-        others = [each for each in self._members[:2] if each is not member][:1]
-        return any(self._addresses(member) & self._addresses(each) for each in others)
+    def _sharing(self) -> set[Member]:
+        """Return the envs whose last observations lie where another's does."""
+        own = {member: self._addresses(member) for member in self._members}
+        owners = Counter(address for addresses in own.values() for address in addresses)
+        return {member for member in own if any(owners[at] > 1 for at in own[member])}
+
+    def _written(self, member: Member) -> list[Array | None]:
+        if member.slot == QUEUE:
+            leaves, row = self._ring.frames, self._ring.claims.item(member.row) % LAP or member.row
+        else:
+            leaves, row = self._slots[member.slot or HOME_SLOT], member.row
+        return [None if rows is None else rows[row, ...] for rows in leaves]
+
+    def _values(self, member: Member, obs: object) -> list[object]:
+        """Return an observation's leaves, checked."""
+        what = f"env {member.env_id}: observation"
+        pairs = zip(self._tree.leaves, self._tree.flatten(obs, what), strict=True)
+        return [x if leaf.dtype is None else checked(x, leaf, what) for leaf, x in pairs]
 
     def _info_in(self, row: int, pickled: bytes | None) -> object:
         schema_id = self._ring.info_schemas[row]
@@ -202,8 +231,6 @@ class RowWriter:
         return {}
 
     def _addresses(self, member: Member) -> set[int]:
-        if self._ring.layout.queues:  # no env changes another's buffer, and any row may be reused
-            return set()
         try:
             leaves = self._tree.flatten(member.obs, "observation")
         except BadValueError:  # reported when it was written
@@ -211,7 +238,7 @@ class RowWriter:
         return {leaf.ctypes.data for leaf in leaves if isinstance(leaf, np.ndarray)}
 
     def _show(self, member: Member, slot: int, obs: object, info: object) -> None:
-        member.obs, member.slot = obs, None if slot == QUEUE else slot
+        member.obs, member.slot = obs, slot
         self._observation(member, slot, obs)
         self._info(member, info)
 
@@ -226,9 +253,7 @@ class RowWriter:
         if not (self._checked or self._is_plain(obs)):
             self._add(member, messages.OBS, self._dumps(member, obs, "observation"))
             return
-        what = f"env {member.env_id}: observation"
-        pairs = zip(self._tree.leaves, self._tree.flatten(obs, what), strict=True)
-        values = [x if leaf.dtype is None else checked(x, leaf, what) for leaf, x in pairs]
+        values = self._values(member, obs)
         row = self._claim(member.row) if slot == QUEUE else member.row
         leaves, loose = self._ring.frames if slot == QUEUE else self._slots[slot], []
         for rows, value in zip(leaves, values, strict=True):

@@ -1,6 +1,6 @@
 """Step a source for one `collect`. Single envs make no autoreset, so their resets are sent here.
 
-Rows may be lent by the pool, so none is held while the next are awaited.
+Rows may be lent by the pool, so none is held while the next step is awaited.
 """
 
 from __future__ import annotations

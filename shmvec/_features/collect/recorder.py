@@ -99,7 +99,7 @@ class Recorder:
         self.valid = np.ones((steps, size), np.bool_)
         self.first = np.zeros((steps + 1, size), np.bool_)
         self.endings: list[Endings] = []
-        self._spare: tuple[Places, list[Array]] | None = None  # the latest of these envs
+        self._given: tuple[Places, list[Array]] | None = None  # the latest of these envs
         self._start_rewards, self._latest = start.rewards, Latest()
         self._latest.note(None, None, batching.merge(size, enumerate(start.infos)))
         self.obs.put(0, start.obs)
@@ -108,7 +108,7 @@ class Recorder:
 
     def decide(self, policy: Policy, t: Steps, places: Places) -> Decision:
         form, at = self.form, t if places is None else (t, places)
-        given = form.observations.unflatten(self._take_spare(places) or self.obs.get(at))
+        given = form.observations.unflatten(self._take_given(places) or self.obs.get(at))
         arguments = [self._as_batch(given, t, places) if form.takes_batch else given]
         if form.memory is not None:
             arguments.append(form.memory.unflatten(self.memory.get(at)))
@@ -149,11 +149,11 @@ class Recorder:
         """This comes before the rest of their rows is noted."""
         found = self.form.observations.flatten(obs, "observation")
         self.obs.put(t if places is None else (t, places), found)
-        if places is not None and self._spare is not None and self._spare[0] is None:
-            for whole, starts in zip(self._spare[1], found, strict=True):
+        if places is not None and self._given is not None and self._given[0] is None:
+            for whole, starts in zip(self._given[1], found, strict=True):
                 whole[places] = starts
         elif self.form.owns_obs:
-            self._spare = places, found
+            self._given = places, found
 
     def note_steps(self, t: Steps, places: Places, rows: Rows) -> Array | None:
         """Take the results of step `t`, and return the envs whose episodes it ended, if any."""
@@ -181,15 +181,15 @@ class Recorder:
         self._latest.note(places, None, rows.public_infos())
 
     def end(self, t: int) -> Position:
-        self._spare = None
+        self._given = None
         rewards, infos = self._rewards_before(t, None), self._latest.each_info(range(self.size))
         return Position(self.obs.get(t), self.memory.get(t), self.first[t].copy(), rewards, infos)
 
-    def _take_spare(self, places: Places) -> list[Array] | None:
-        spare, self._spare = self._spare, None
-        if spare is None or places is None or spare[0] is None:
-            return spare[1] if spare and spare[0] is places else None
-        return spare[1] if spare[0].tobytes() == places.tobytes() else None
+    def _take_given(self, places: Places) -> list[Array] | None:
+        given, self._given = self._given, None
+        if given is None or places is None or given[0] is None:
+            return given[1] if given and given[0] is places else None
+        return given[1] if given[0].tobytes() == places.tobytes() else None
 
     def _note_other_actions(self, at: object, actions: object, count: int) -> object:
         split = self.form.split

@@ -126,7 +126,7 @@ class _Labelled(Schedule):
         return rows
 
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
-        self.send(actions, np.arange(len(self._counts)))
+        self.send(actions, range(len(self._counts)))  # so that what is beneath gets a copy
         return self._padded()
 
     def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:

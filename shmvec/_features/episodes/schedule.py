@@ -130,7 +130,7 @@ class Schedule:
         if lost:
             self._report_lost(lost)
 
-    def collect(self, count: int, timeout: float | None) -> tuple[Rows, list[int]]:
+    def receive(self, count: int, timeout: float | None) -> tuple[Rows, list[int]]:
         """Return so many of the rows in flight, or fewer at the timeout, and the ended envs."""
         rows, ended = self._receive(count, timeout)
         self._in_flight[rows.env_ids] = False

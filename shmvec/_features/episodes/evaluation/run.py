@@ -63,7 +63,7 @@ class Run:
         if given.keep_steps:
             self._steps = EpisodeSteps(envs.single_observation_space, envs.single_action_space)
         self.pool = cast(Members, members_of(envs)).pool
-        self._has_begun = False
+        self._has_begun, self.size = False, 0
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -105,7 +105,7 @@ class Run:
 
     def take(self, count: int, timeout: float | None) -> tuple[Rows, list[int]]:
         """Enter the episodes that some rows end. Return the other rows, and the ended envs."""
-        rows, over = self.schedule.collect(count, timeout)
+        rows, over = self.schedule.receive(count, timeout)
         if self._steps is not None:
             self._steps.on_rows(rows)
         if not over:
