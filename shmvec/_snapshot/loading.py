@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import pickle
 from collections.abc import Sequence
@@ -30,7 +29,7 @@ class Loading:
         self.tables: dict[object, dict[str | None, object]] = {}  # see constants.py
         self.wholes: dict[object, str | None] = {}
         self._arrays: dict[int, Array] = {}
-        self._bytes = functools.cache(reader.get)
+        self._bytes: dict[int, bytes] = {}
 
     def unpickler(self, file: io.BytesIO) -> pickle.Unpickler:
         return Unpickler(file, self)
@@ -45,8 +44,12 @@ class Loading:
                 return names.named(name)
             case "layer", at:
                 return self.layers[at]
-            case "bytes", key:
-                return self._bytes(key)
+            case "bytes", key:  # a copy: numpy makes them the memory of an array of a subclass
+                return bytes(memoryview(self.reader.get(key)))
+            case "bytes", key, number:
+                if number not in self._bytes:
+                    self._bytes[number] = bytes(memoryview(self.reader.get(key)))
+                return self._bytes[number]
             case "array", key, number:
                 if number not in self._arrays:
                     self._arrays[number] = self.reader.array(key)

@@ -78,6 +78,7 @@ class StatePickler(views.ViewPickler):
         self._constants = constants.named_by(tuple(map(type, layers)))
         self._wholes: dict[object, str | None] = {}
         self._stored: dict[int, tuple[object, ...]] = {}
+        self._kept_alive: list[bytes] = []  # so that no other takes the `id` of one that is stored
         self._spaces: dict[int, Call] = {}
         self._sets: dict[int, AbstractSet[object]] = {}  # those that it has saved, by `id`
         self._addresses: set[int] = set()  # numbers that may be an object's `id`
@@ -91,7 +92,10 @@ class StatePickler(views.ViewPickler):
                 self._addresses.add(obj)
             return None
         if type(obj) is bytes:
-            return ("bytes", self._blobs.put(obj)) if len(obj) >= LARGE_BYTES else None
+            if len(obj) >= LARGE_BYTES and id(obj) not in self._stored:
+                self._stored[id(obj)] = "bytes", self._blobs.put(obj), len(self._stored)
+                self._kept_alive.append(obj)
+            return self._stored.get(id(obj))
         if type(obj) is Memory and len(obj.content) >= LARGE_BYTES and not self._region_of(obj):
             if id(obj) not in self._stored:  # the number tells two equal arrays apart
                 key = self._blobs.put_array(obj.content)

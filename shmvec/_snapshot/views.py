@@ -116,7 +116,7 @@ class ViewPickler(FaithfulPickler):
             raise TypeError(f"it is {reason}")
         is_copied = kind in _COPIED_VIEWS
         # An array of a subclass pickles itself, and so cannot join a region.
-        is_subclass = issubclass(kind, np.ndarray) and kind not in (np.ndarray, np.memmap)
+        is_subclass = issubclass(kind, np.ndarray) and kind is not np.ndarray and not reason
         if is_subclass and (array := cast(Array, obj)).size:
             self._detached.append(array)
             is_copied = self._region_of(array) is not None

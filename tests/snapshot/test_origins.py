@@ -2,11 +2,13 @@
 
 import functools
 import mmap
+import os
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import shmvec
 from tests.support.envs import Counter
@@ -108,3 +110,45 @@ def test_pickles_may_fill_one_buffer_in_turn():
         envs.reset()
         envs.restore(envs.snapshot(check=False), [1, 0])
         assert envs.call("names") == (2, 1)
+
+
+class Adder(Counter):
+    self_contained = True
+
+    def __init__(self, *arrays):
+        super().__init__()
+        self.arrays = arrays
+
+    def add(self):
+        self.arrays[0][-1] += 1
+        return [int(each.ravel()[-1]) for each in self.arrays]
+
+
+def copy_on_write():
+    np.save("zeros.npy", np.zeros(SIZE // 8))
+    return np.load("zeros.npy", mmap_mode="c")
+
+
+def lent_row():
+    class Blank(Counter):
+        observation_space = spaces.Box(0, 9, (SIZE // 8,), np.float64)
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(SIZE // 8), {}
+
+    with shmvec.AsyncVectorEnv([Blank], num_workers=1) as envs:
+        obs = envs.reset()[0]
+    assert not obs.flags.owndata
+    return obs[0]
+
+
+@pytest.mark.parametrize("make", [lambda: np.ma.zeros(SIZE // 8), copy_on_write, lent_row])
+def test_each_env_has_its_own_of_an_unusual_array(make):
+    first = make()
+    second, size = first.copy(), os.cpu_count() + 1
+    with shmvec.AsyncVectorEnv([lambda: Adder(first, second)] * size) as envs:
+        envs.reset()
+        state = envs.snapshot()
+        for _ in range(2):
+            assert envs.call("add") == ([1, 0],) * size
+            envs.restore(state)

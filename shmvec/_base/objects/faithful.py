@@ -85,6 +85,10 @@ class FaithfulPickler(pickling.Pickler):
         return _typed_storage, (memory.storage, parts["dtype"])
 
 
+class Segment(mmap.mmap):
+    """A pool's shared memory. An array in it that a user holds was lent, and is the user's own."""
+
+
 class Memory:
     """The bytes behind some arrays or tensors. It unpickles as a writable array."""
 
@@ -148,12 +152,24 @@ def tie_to_other_processes(obj: object) -> str | None:
         return "a pipe"
     if is_tensor(found):
         return "a shared tensor" if found.device.type == "cpu" and found.is_shared() else None
-    if issubclass(type(found), np.ndarray):
-        while isinstance(found, np.ndarray | memoryview):
-            found = found.base if isinstance(found, np.ndarray) else found.obj
-        if isinstance(found, mmap.mmap) or hasattr(found, "_wrapper"):  # as a RawArray has
-            return "shared or mapped memory"
+    memory = _memory_beneath(obj)
+    is_mapped = isinstance(memory, mmap.mmap) and not isinstance(memory, Segment)
+    if (is_mapped and not is_copied_on_write(obj)) or hasattr(memory, "_wrapper"):  # a RawArray's
+        return "shared or mapped memory"
     return None
+
+
+def is_copied_on_write(obj: object) -> bool:
+    """Return whether an array is a private mapping of a file, which only a `repr` tells."""
+    memory = _memory_beneath(obj)
+    return isinstance(memory, mmap.mmap) and "ACCESS_COPY" in mmap.mmap.__repr__(memory)
+
+
+def _memory_beneath(obj: object) -> object:
+    found: object = obj if issubclass(type(obj), np.ndarray) else None
+    while isinstance(found, np.ndarray | memoryview):
+        found = found.base if isinstance(found, np.ndarray) else found.obj
+    return found
 
 
 def _writable(content: bytes) -> Array:

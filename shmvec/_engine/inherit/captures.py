@@ -15,6 +15,8 @@ import types
 from collections.abc import Collection, Sequence
 from typing import cast
 
+import numpy as np
+
 from shmvec._base.envs.self_contained import Doubt
 from shmvec._base.errors import from_signal_handler
 from shmvec._base.objects import pickling, script
@@ -22,6 +24,7 @@ from shmvec._base.objects.array_file import LARGE_BYTES, ArrayFile, Place
 from shmvec._base.objects.faithful import (
     FaithfulPickler,
     Memory,
+    is_copied_on_write,
     is_users_class,
     reduce_function,
     tie_to_other_processes,
@@ -161,6 +164,18 @@ def _itself(obj: object) -> object:
     return obj
 
 
+def _with_own_bytes(parts: tuple[object, ...]) -> tuple[object, ...]:
+    """numpy makes the bytes in an array's state its memory, so no two copies may share them."""
+    return tuple(
+        pickling.Call(bytes, pickling.Call(memoryview, x))
+        if type(x) is bytes
+        else _with_own_bytes(x)
+        if type(x) is tuple
+        else x
+        for x in parts
+    )
+
+
 class _Copier(FaithfulPickler):
     def __init__(
         self,
@@ -202,7 +217,11 @@ class _Copier(FaithfulPickler):
                 raise
             self._captures.note_obstacle(f"cannot be copied: a {type(obj).__name__} ({error})")
             return _itself, (_Same(obj),)
-        return (_itself, (_Same(obj),)) if isinstance(reduced, str) else reduced
+        if isinstance(reduced, str):
+            return _itself, (_Same(obj),)
+        if issubclass(type(obj), np.ndarray) and type(reduced) is tuple:
+            return _with_own_bytes(reduced)
+        return reduced
 
     def ignores_hooks(self, kind: type) -> bool:
         """A fork would ignore them too. A library's are trusted, as it may have C state."""
@@ -218,6 +237,9 @@ class _Copier(FaithfulPickler):
             is_local = "<" in obj.__qualname__ and not self._is_a_modules(obj)
             return not (is_local or obj in self._private.unpinned)
         if kind is object or issubclass(kind, _CODE) or self._is_a_modules(obj):
+            return True
+        if is_copied_on_write(obj):  # it may be larger than the memory, and a fork copies it free
+            self._captures.note_obstacle("is a copy-on-write mapping")
             return True
         is_file = issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
         is_handle = is_file or str(kind.__module__).partition(".")[0] in _HANDLES

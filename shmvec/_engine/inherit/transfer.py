@@ -26,6 +26,7 @@ from shmvec._base.objects.array_file import LARGE_BYTES, ArrayFile, Place
 from shmvec._base.objects.faithful import (
     FaithfulPickler,
     Memory,
+    is_copied_on_write,
     is_sentinel,
     is_users_class,
     reduce_function,
@@ -183,7 +184,7 @@ def _outline(value: object, depth: int = 0) -> object:
     if script.is_plain_atom(value):
         return repr(value)
     if kind.__module__.startswith("multiprocessing") or (
-        tie_to_other_processes(value) and kind.__name__ != "memmap"
+        (tie_to_other_processes(value) or is_copied_on_write(value)) and kind.__name__ != "memmap"
     ):
         return id(value), "of one process"
     if kind is np.ndarray or issubclass(kind, np.generic) or (is_tensor(value) and value.is_cpu):  # type: ignore[attr-defined]
@@ -244,7 +245,7 @@ class _Sender(FaithfulPickler):
         return self._there.anchors.get(id(obj))
 
     def reducer_override(self, obj: object) -> pickling.Reduction:
-        if reason := tie_to_other_processes(obj):
+        if reason := "mapped memory" if is_copied_on_write(obj) else tie_to_other_processes(obj):
             raise TypeError(f"it holds {reason}, which belongs to this process")
         reduced = super().reducer_override(obj)
         if type(obj) is not types.FunctionType or reduced is NotImplemented:

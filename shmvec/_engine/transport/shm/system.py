@@ -17,6 +17,7 @@ import posix_ipc
 
 from shmvec._base.errors import ResourceError, acquire
 from shmvec._base.machine import memory_ceiling
+from shmvec._base.objects.faithful import Segment
 
 _ONE = (1).to_bytes(8, sys.byteorder)
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -96,7 +97,7 @@ def reserve(descriptor: int, size: int, features: Features) -> mmap.mmap:
         os.ftruncate(descriptor, size)
         if features.fallocate:
             os.posix_fallocate(descriptor, 0, size)
-        return mmap.mmap(descriptor, size)
+        return Segment(descriptor, size)
     except OSError as error:
         raise ResourceError(
             f"shmvec needs {_megabytes(size)} ({size} bytes) of shared memory: {error.strerror}. "
