@@ -163,11 +163,12 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
 
     def step_async(self, actions: object) -> None:
         """Begin a `step`."""
-        self._in_halves().begin(Steps(actions))
+        self.__shmvec__.source.begin(Steps(actions))  # type: ignore[attr-defined]
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """Finish a `step_async`, or raise `multiprocessing.TimeoutError`."""
-        return cast(Rows, self._in_halves().finish("step", timeout)).as_step()
+        rows: Rows = self.__shmvec__.source.finish("step", timeout)  # type: ignore[attr-defined]
+        return rows.as_step()
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of each env, found through its wrappers, or read an attribute."""

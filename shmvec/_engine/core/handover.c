@@ -208,7 +208,7 @@ typedef struct {
     Word *tally;
     Ids worker_of;
     Py_ssize_t workers, wanted;
-    int bell, left_some;
+    int bell, left_some, by_groups;
     PyObject *on_idle;
     Spinner spinner;
 } Hub;
@@ -285,7 +285,8 @@ static PyObject *Hub_post_steps(Hub *self, PyObject *const *args, Py_ssize_t cou
     if (read_command(args, count, self->worker_of.count, &command, &ids) < 0) return NULL;
     for (npy_intp at = 0; ids.items && at < ids.count; at++)
         stage(&self->lines[self->worker_of.items[ids.items[at]]], command | ids.items[at]);
-    self->left_some |= !ids.items && self->workers > FAN;
+    self->by_groups = !ids.items;
+    self->left_some |= self->by_groups && self->workers > FAN;
     for (npy_intp at = self->workers; at--;) {
         Line *line = &self->lines[at];
         if (!ids.items) stage(line, command | WHOLE_GROUP);
@@ -346,7 +347,9 @@ static PyObject *Hub_wait(Hub *self, PyObject *const *args, Py_ssize_t count) {
     if (has_replies(self)) return Py_NewRef(Py_True);
     int outcome = MISSED, spins = args[1] == Py_True;
     PyThreadState *thread = PyEval_SaveThread();
-    if (spins) {
+    if (spins && self->by_groups) { /* a worker that has answered then yields anyway */
+        outcome = spin(&self->spinner, has_replies, last_reply_time, self);
+    } else if (spins) {
         STORE(self->tally[SPINS_ON], own_core(), relaxed);
         STORE(self->tally[AWAITED], self->wanted - unread(self), release);
         outcome = spin(&self->spinner, has_replies, last_reply_time, self);

@@ -157,8 +157,10 @@ class Pool:
     @operation_at_any_time
     def finish(self, name: str, timeout: float | None) -> Rows | Outcome:
         """After a timeout it can be waited for again. Any other request then discards it."""
-        begun = self.turns.begun
-        deadline = None if timeout is None else deadline_of(check_timeout(timeout))
+        if (begun := self.turns.begun) is _STEPPING and name == "step" and timeout is None:
+            self.turns.begun = None
+            return self._finish_lock_step(None)  # type: ignore[return-value]
+        deadline = deadline_of(check_timeout(timeout))
         if begun is None or begun.name != name:
             raise NotInFlightError(f"`{name}_wait` needs a call to `{name}_async` first", name)
         self.turns.begun = None
@@ -378,12 +380,8 @@ class Pool:
     def _deliver(self, env_ids: Ids, all_or_none: bool) -> Rows:
         """If some rows cannot be read, the others stay for the next call, unless `all_or_none`."""
         ledger, self._line.working = self._ledger, True
-        queue, lent = self._queue, None
         try:
-            if env_ids is not None:
-                lent = queue.hand_over(env_ids, not all_or_none) if queue else None
-            elif self._lends and (slot := ledger.slot) != HOME_SLOT:
-                lent = self._lender.hand_over(slot)
+            lent = self._lent(env_ids, not all_or_none) if self._lends else None
             rows = self._reader.read(env_ids, lent, ledger.extras)
         except Exception as error:
             if not (bad := lost_envs(error)):
@@ -391,10 +389,17 @@ class Pool:
             lost = env_ids if all_or_none else as_ids(bad)
             ledger.remove(lost)
             self._line.fail(blame(error, bad, ledger.everyone if lost is None else lost.tolist()))
-        if queue and env_ids is None:
-            queue.take_back()
         ledger.remove(env_ids)
         return rows
+
+    def _lent(self, env_ids: Ids, may_sort: bool) -> list[Array | None] | None:
+        """Return the observations' leaves, unless they are to be gathered from the home slot."""
+        if env_ids is not None:
+            return self._queue.hand_over(env_ids, may_sort) if self._queue else None
+        if self._queue:
+            self._queue.take_back()
+        slot = self._ledger.slot
+        return None if slot == HOME_SLOT else self._lender.hand_over(slot)
 
     def _fail(self, env_ids: Ids) -> NoReturn:
         ledger = self._ledger
