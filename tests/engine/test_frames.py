@@ -160,6 +160,38 @@ def test_every_frame_is_right_and_stays_so_while_it_is_held(kind, options):
             check(batch.obs, batch.env_ids)
 
 
+def test_unknown_neighbours_keep_their_last_frames_whatever_the_caller_does():
+    with cameras(4, OneScreen) as envs:
+        envs.reset()
+        envs.send([0] * 4)
+        envs.recv().obs[...] = 254
+        obs, _ = envs.reset(options={"reset_mask": np.arange(4) == 0})
+        assert shows(obs, range(4), [3, 2, 2, 2])
+
+
+def test_a_call_leaves_a_row_alone_that_found_no_free_slot():
+    with cameras(4) as envs:
+        held = [envs.reset()[0], *(envs.step([0] * 4)[0] for _ in range(3))]
+        envs.send([0] * 4)
+        envs.call("show")
+        batch = envs.recv()
+        assert shows(batch.obs, batch.env_ids, [len(held) + 1] * 4)
+
+
+def test_a_constant_that_all_envs_show_makes_no_frame_shared():
+    class WithMap(Camera):
+        self_contained, chart = True, frame(0, 0)
+        observation_space = spaces.Dict(image=IMAGE, chart=IMAGE)
+
+        def show(self):
+            return {"image": super().show(), "chart": self.chart}
+
+    with cameras(4, WithMap) as envs:
+        envs.reset()[0]["image"][...] = 254
+        obs, _ = envs.reset(options={"reset_mask": np.arange(4) == 0})
+        assert shows(obs["image"], range(4), [2, 1, 1, 1])
+
+
 def test_idle_envs_that_share_a_buffer_keep_their_own_last_frames():
     with cameras(6, OneScreen, self_contained=True) as envs:
         envs.reset()  # envs 1 and 4 stay as they are then, and 2 and 5 after one step

@@ -213,7 +213,7 @@ static int put_view(Stepper *self, Turn turn, PyObject *obs, PyObject *info) {
         done = put_tree(self->outline, obs, self->kept, &(int){0}, row);
     }
     if (done <= 0) return done;
-    PyObject *slot = PyLong_FromLong(turn.slot);
+    PyObject *slot = PyLong_FromLong(queues && !self->claims[turn.row] ? 0 : turn.slot);
     int failed = !slot || PyObject_SetAttr(turn.member, names.obs, obs) < 0 ||
                  PyObject_SetAttr(turn.member, names.slot, slot) < 0;
     Py_DecRef(slot);

@@ -86,7 +86,8 @@ class RowWriter:
         self._extras.pop(member.env_id, None)
         self._failures.append(failure := Failure(member.env_id, operation, error))
         if failure.env_intact and self._ring.layout.queues and member.slot != HOME_SLOT:
-            failure.env_intact = member not in self._sharing()  # its last row may have been reused
+            # Its last row may have been reused.
+            failure.env_intact = self._shared_addresses().isdisjoint(self._addresses(member))
 
     def write_step(self, stepper: Stepper, member: Member, command: int, result: object) -> None:
         obs, reward, terminated, truncated, info = cast(tuple[object, ...], result)
@@ -121,14 +122,14 @@ class RowWriter:
         that was lent. So a lent row is the source only where envs share a buffer.
         """
         away = [each for each in members if each.slot not in (None, HOME_SLOT)]
-        sharing = self._sharing() if away else set()
+        shared = self._shared_addresses() if away else set()
         for member in away:
             if self._checked or self._is_plain(member.obs):
                 with contextlib.suppress(BadValueError):  # reported when it was written
-                    own = member not in sharing
-                    values = self._values(member, member.obs) if own else self._written(member)
-                    for rows, value in zip(self._slots[HOME_SLOT], values, strict=True):
-                        if rows is not None:
+                    own, written = self._values(member, member.obs), self._written(member)
+                    for at, address in enumerate(self._addresses(member)):
+                        if (rows := self._slots[HOME_SLOT][at]) is not None:
+                            value = written[at] if address in shared else own[at]
                             _copy(rows[member.row, ...], cast(Array, value))
                     member.slot = HOME_SLOT
 
@@ -199,11 +200,10 @@ class RowWriter:
         has_ended = ring.terminated[row] or ring.truncated[row]
         return ring.open_ending(*ending) if ending and has_ended else None
 
-    def _sharing(self) -> set[Member]:
-        """Return the envs whose last observations lie where another's does."""
-        own = {member: self._addresses(member) for member in self._members}
-        owners = Counter(address for addresses in own.values() for address in addresses)
-        return {member for member in own if any(owners[at] > 1 for at in own[member])}
+    def _shared_addresses(self) -> set[int | None]:
+        """Return where a leaf of more than one env's last observation lies."""
+        owners = Counter(address for each in self._members for address in {*self._addresses(each)})
+        return {address for address, count in owners.items() if count > 1 and address}
 
     def _written(self, member: Member) -> list[Array | None]:
         if member.slot == QUEUE:
@@ -230,16 +230,18 @@ class RowWriter:
                 }
         return {}
 
-    def _addresses(self, member: Member) -> set[int]:
+    def _addresses(self, member: Member) -> list[int | None]:
         try:
             leaves = self._tree.flatten(member.obs, "observation")
         except BadValueError:  # reported when it was written
-            return set()
-        return {leaf.ctypes.data for leaf in leaves if isinstance(leaf, np.ndarray)}
+            return []
+        return [leaf.ctypes.data if isinstance(leaf, np.ndarray) else None for leaf in leaves]
 
     def _show(self, member: Member, slot: int, obs: object, info: object) -> None:
         member.obs, member.slot = obs, slot
         self._observation(member, slot, obs)
+        if slot == QUEUE and not self._ring.claims[member.row]:
+            member.slot = HOME_SLOT
         self._info(member, info)
 
     def _is_plain(self, obs: object) -> bool:
