@@ -1,8 +1,10 @@
 """Large frames in first-k and in restart mode, which nobody copies in the caller."""
 
+import ctypes
 import mmap
 import os
 import random
+import threading
 
 import gymnasium
 import numpy as np
@@ -77,6 +79,14 @@ class OneScreen(Camera):
         return self.screen
 
 
+SHARED = {"image": frame(0, 0)}
+
+
+def fill_shared(image, env_id):
+    SHARED["image"][:], SHARED["id"] = image, env_id
+    return SHARED
+
+
 def half_readable():
     """Return a frame whose reader is killed halfway through."""
     with open(f"frame-{os.getpid()}", "w+b") as file:
@@ -123,6 +133,7 @@ def test_recv_lends_most_batches(kind, k):
     [
         (Camera, {}),
         (Camera, {"num_workers": 6, "on_error": "restart"}),
+        (OneScreen, {}),
         (Nested, {}),
         (Mirrored, {"threaded": True}),
     ],
@@ -160,13 +171,100 @@ def test_every_frame_is_right_and_stays_so_while_it_is_held(kind, options):
             check(batch.obs, batch.env_ids)
 
 
-def test_unknown_neighbours_keep_their_last_frames_whatever_the_caller_does():
-    with cameras(4, OneScreen) as envs:
+def stepped(envs, way, actions):
+    if way == "lock-step":
+        return envs.step(actions)[0]
+    envs.send(actions)
+    return envs.recv().obs
+
+
+def repeated(envs):
+    """Reset env 0 alone."""
+    return envs.reset(options={"reset_mask": np.arange(envs.num_envs) == 0})[0]
+
+
+@pytest.mark.parametrize("way", ["lock-step", "first-k"])
+@pytest.mark.parametrize("options", [{}, {"on_error": "restart"}, {"num_workers": 0}])
+def test_unknown_neighbours_keep_their_last_frames_whatever_the_caller_does(way, options):
+    with cameras(4, OneScreen, **options) as envs:
         envs.reset()
-        envs.send([0] * 4)
-        envs.recv().obs[...] = 254
-        obs, _ = envs.reset(options={"reset_mask": np.arange(4) == 0})
-        assert shows(obs, range(4), [3, 2, 2, 2])
+        stepped(envs, way, [0] * 4)[...] = 254
+        assert shows(repeated(envs), range(4), [3, 2, 2, 2])
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        lambda shared: shared,
+        dict,
+        lambda shared: shared | {"image": shared["image"][:]},
+        lambda shared: shared | {"image": shared["image"].copy()},
+    ],
+    ids=["one dict", "one image", "a new view", "a new image"],
+)
+def test_unknown_neighbours_may_share_any_part_of_an_observation(shown):
+    class Shares(Camera):
+        observation_space = spaces.Dict(image=IMAGE, id=spaces.Discrete(99))
+
+        def show(self):
+            return shown(fill_shared(super().show(), self.env_id))
+
+    with cameras(4, Shares) as envs:
+        envs.reset()
+        envs.step([0] * 4)[0]["image"][...] = 254
+        obs = repeated(envs)
+        assert shows(obs["image"], range(4), [3, 2, 2, 2])
+        assert obs["id"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("way", ["lock-step", "first-k"])
+@pytest.mark.parametrize("says", [False, True])
+def test_a_repeat_shows_what_the_step_returned_although_a_thread_draws_on(way, says, tmp_path):
+    for name in "go", "done":
+        os.mkfifo(tmp_path / name)
+
+    class Live(Camera):
+        self_contained = says
+
+        def draw(self):
+            (tmp_path / "go").read_text()
+            self.buffer[:] = 254
+            (tmp_path / "done").write_text("")
+
+        def step(self, action):
+            if self.env_id == 1:
+                threading.Thread(target=self.draw, daemon=True).start()
+            return super().step(action)
+
+    with cameras(2, Live, self_contained=False if says else None) as envs:
+        envs.reset()
+        stepped(envs, way, [0, 0])
+        (tmp_path / "go").write_text("")
+        (tmp_path / "done").read_text()
+        assert shows(repeated(envs), range(2), [3, 2])
+
+
+def test_a_call_does_not_read_the_frame_of_an_env_that_has_failed():
+    class Frees(Camera):
+        self_contained = True
+
+        def reset(self, *, seed=None, options=None):
+            self.memory = mmap.mmap(-1, self.buffer.nbytes)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+            pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8))
+            self.buffer = np.ctypeslib.as_array(pointer, SHAPE)
+            return super().reset()
+
+        def step(self, action):
+            if action == RAISE:  # unreadable from here on
+                ctypes.CDLL(None).mprotect(self.buffer.ctypes, ctypes.c_size_t(len(self.memory)), 0)
+            return super().step(action)
+
+    with cameras(2, Frees) as envs:
+        envs.reset()
+        with pytest.raises(ValueError, match="asked to"):
+            envs.step([RAISE, 0])
+        assert envs.get_attr("count") == (1, 2)
 
 
 def test_a_call_leaves_a_row_alone_that_found_no_free_slot():
@@ -187,9 +285,11 @@ def test_a_constant_that_all_envs_show_makes_no_frame_shared():
             return {"image": super().show(), "chart": self.chart}
 
     with cameras(4, WithMap) as envs:
-        envs.reset()[0]["image"][...] = 254
-        obs, _ = envs.reset(options={"reset_mask": np.arange(4) == 0})
+        for leaf in envs.reset()[0].values():
+            leaf[...] = 254
+        obs = repeated(envs)
         assert shows(obs["image"], range(4), [2, 1, 1, 1])
+        assert (obs["chart"] == WithMap.chart).all()
 
 
 def test_idle_envs_that_share_a_buffer_keep_their_own_last_frames():
@@ -209,7 +309,7 @@ def test_idle_envs_that_share_a_buffer_keep_their_own_last_frames():
 def test_a_call_that_draws_over_the_last_frame_changes_no_repeat_or_snapshot(way):
     with cameras(4) as envs:
         envs.reset()
-        envs.step([0] * 4) if way == "lock-step" else (envs.send([0] * 4), envs.recv())
+        stepped(envs, way, [0] * 4)
         envs.call("show")
         batch = envs.restore(envs.snapshot())
         assert shows(batch[0], range(4), [2] * 4)

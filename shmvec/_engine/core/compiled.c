@@ -57,8 +57,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmvec._engin
 
 PyMODINIT_FUNC PyInit_compiled(void) {
     import_array();
-    if (!(INTERN(driver) && INTERN(reset_due) && INTERN(obs) && INTERN(slot) && INTERN(step) &&
-          INTERN(reset) && INTERN(gauss_next)))
+    if (!(INTERN(driver) && INTERN(reset_due) && INTERN(obs) && INTERN(slot) && INTERN(kept_row) &&
+          INTERN(step) && INTERN(reset) && INTERN(gauss_next)))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (!module || PyModule_AddIntConstant(module, "STAMP", STAMP) < 0 ||

@@ -35,7 +35,7 @@ typedef _Atomic int64_t Word;
 /* ---- compiled.c ---- */
 
 extern struct Names {
-    PyObject *driver, *reset_due, *obs, *slot, *step, *reset, *gauss_next;
+    PyObject *driver, *reset_due, *obs, *slot, *kept_row, *step, *reset, *gauss_next;
 } names;
 extern PyTypeObject *TableType, *StreamsType, *StepperType;
 extern PyType_Spec Table_spec, Streams_spec, Stepper_spec, Port_spec, Hub_spec;

@@ -16,7 +16,7 @@ struct Stepper {
     npy_bool *terminated, *truncated, *first, *has_final;
     int64_t *schemas, *claims, *arrivals;
     Py_ssize_t first_id, first_row, stop_row, ring_rows, quota;
-    int free_rows, checked, next_step, same_step, unusual;
+    int free_rows, checked, copies_home, next_step, same_step, unusual;
 };
 
 typedef struct {
@@ -58,6 +58,7 @@ static int read_plan(Stepper *self, PyObject *plan) {
     self->first_id = id_field(self, plan, "first_id");
     self->first_row = id_field(self, plan, "first_row");
     self->checked = field(self, plan, "checked", &PyBool_Type) == Py_True;
+    self->copies_home = field(self, plan, "copies_home", &PyBool_Type) == Py_True;
     self->next_step = field(self, plan, "next_step", &PyBool_Type) == Py_True;
     self->same_step = field(self, plan, "same_step", &PyBool_Type) == Py_True;
     self->observations = field(self, plan, "observations", &PyTuple_Type);
@@ -199,25 +200,53 @@ static npy_intp claim(Stepper *self, npy_intp row) {
     return place < Py_SIZE(self->observations) * self->ring_rows ? place : refuse("claims");
 }
 
-/* Write what the env shows: its observation and its info. */
-static int put_view(Stepper *self, Turn turn, PyObject *obs, PyObject *info) {
+/* Return whether nothing else refers to a value that `put_tree` took, so that none can change it.
+ */
+static int is_ours(PyObject *outline, PyObject *value) {
+    if (!value) return 0;
+    if (outline == Py_None && !PyArray_Check(value)) return 1;
+    int ours = Py_REFCNT(value) == 1;
+    if (outline == Py_None) return ours && PyArray_CHKFLAGS((Array *)value, NPY_ARRAY_OWNDATA);
+    PyObject *key, *child;
+    if (PyTuple_CheckExact(outline))
+        for (Py_ssize_t at = 0; ours && at < Py_SIZE(outline); at++)
+            ours = is_ours(PyTuple_GetItem(outline, at), PyTuple_GetItem(value, at));
+    else
+        for (Py_ssize_t at = 0; ours && PyDict_Next(outline, &at, &key, &child);)
+            ours = is_ours(child, PyDict_GetItem(value, key));
+    return ours;
+}
+
+static int set_number(PyObject *member, PyObject *name, npy_intp value) {
+    PyObject *number = PyLong_FromSsize_t(value);
+    int failed = !number || PyObject_SetAttr(member, name, number) < 0;
+    Py_DecRef(number);
+    return failed ? -1 : 1;
+}
+
+/* Write what the env shows: the observation and the info, which are the ends of its result. */
+static int put_view(Stepper *self, Turn turn, PyObject *result) {
+    PyObject *obs = PyTuple_GetItem(result, 0);
     int queues = turn.slot == QUEUE;
     PyObject *leaves = queues ? self->frames : PyTuple_GetItem(self->observations, turn.slot);
     if (leaves == Py_None || !(self->checked || PyArray_CheckExact(obs))) return 0;
-    int done = put_info_row(self, turn.row, info);
+    int done = put_info_row(self, turn.row, PyTuple_GetItem(result, Py_SIZE(result) - 1));
     if (done <= 0) return done;
     npy_intp row = queues ? claim(self, turn.row) : turn.row;
     done = row < 0 ? -1 : put_tree(self->outline, obs, leaves, &(int){0}, row);
+    int slot = queues && !self->claims[turn.row] ? 0 : turn.slot;
     if (done > 0 && self->kept != Py_None) {
         row = 2 * turn.row + !(self->arrivals[turn.row] & 1);
         done = put_tree(self->outline, obs, self->kept, &(int){0}, row);
+        if (done > 0 && slot) done = set_number(turn.member, names.kept_row, row);
+    } else if (done > 0 && slot && self->copies_home &&
+               !(Py_REFCNT(result) == 1 && is_ours(self->outline, obs))) {
+        leaves = PyTuple_GetItem(self->observations, slot = 0);
+        done = put_tree(self->outline, obs, leaves, &(int){0}, turn.row);
     }
     if (done <= 0) return done;
-    PyObject *slot = PyLong_FromLong(queues && !self->claims[turn.row] ? 0 : turn.slot);
-    int failed = !slot || PyObject_SetAttr(turn.member, names.obs, obs) < 0 ||
-                 PyObject_SetAttr(turn.member, names.slot, slot) < 0;
-    Py_DecRef(slot);
-    return failed ? -1 : 1;
+    if (PyObject_SetAttr(turn.member, names.obs, obs) < 0) return -1;
+    return set_number(turn.member, names.slot, slot);
 }
 
 static int as_flag(PyObject *value) {
@@ -241,7 +270,7 @@ static int put_step(Stepper *self, Turn turn, int64_t word, PyObject *result) {
     put_scalars(self, turn.row, reward, ends, cuts, 0);
     UPDATE(self->reward_types[turn.row], kind);
     if (!(ends || cuts) || !self->same_step || word & HOLD_RESET) {
-        int done = put_view(self, turn, obs, info);
+        int done = put_view(self, turn, result);
         int due = done > 0 && (ends || cuts) && self->next_step;
         return due && PyObject_SetAttr(turn.member, names.reset_due, Py_True) < 0 ? -1 : done;
     }
@@ -286,7 +315,7 @@ static int reset_env(Stepper *self, Turn turn, PyObject *kwargs) {
     if (!result) return -1;
     int done = PyObject_SetAttr(turn.member, names.reset_due, Py_False);
     if (!done && PyTuple_CheckExact(result) && Py_SIZE(result) == 2)
-        done = put_view(self, turn, PyTuple_GetItem(result, 0), PyTuple_GetItem(result, 1));
+        done = put_view(self, turn, result);
     if (!done) {
         self->unusual = 1;
         done = drop(PyObject_CallMethod(self->writer, "write_reset", "OiO", turn.member, turn.slot,

@@ -33,6 +33,7 @@ class Seat(Protocol):
     reset_due: bool
     obs: object  # its last observation
     slot: int | None  # where that was written
+    kept_row: int
 
 
 _Seat = TypeVar("_Seat", bound=Seat, contravariant=True)
@@ -80,6 +81,7 @@ class Plan(Generic[_Seat]):
     free_rows: int
     kept: tuple[Array, ...] | None
     arrivals: Array
+    copies_home: bool  # whether a lent observation is written to the home slot too
     outline: Outline
     finals: Array | None  # where a final observation goes, if the ring can take it
     checked: bool  # if not, only an array may pass through the ring as an observation

@@ -6,7 +6,7 @@ writes to its home slot, and rows that do not lie side by side are copied.
 
 Claim rule: a row is in use while it is in the pipe, or in the ring's `claims`, or on loan. A worker
 reads straight into `claims`, so no kill can come between the two, and it holds no lock. An env
-keeps its claim until its next request, as a repeat may need that row.
+keeps its claim until its next request.
 """
 
 from __future__ import annotations
@@ -19,8 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._base.envs.layers import layers_of
-from shmvec._base.envs.self_contained import doubt_about
 from shmvec._base.trees import Array, Ids, Tree
 from shmvec._engine.core.words import LAP, QUEUE
 from shmvec._engine.pool.lending import Lender
@@ -34,10 +32,6 @@ _WRITING_SECONDS = 0.002  # to wait for a row that has been claimed
 
 def is_worth_it(observations: Tree, slots: int) -> bool:
     return slots > 1 and any(batch_bytes(leaf, 1) >= _LARGE_BYTES for leaf in observations.leaves)
-
-
-def is_self_contained(env: object) -> bool:
-    return doubt_about(layers_of(env, beneath_hooks=True)) is None
 
 
 class FrameQueue:

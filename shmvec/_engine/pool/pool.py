@@ -26,7 +26,7 @@ from shmvec._engine.core.words import (
     SLOT_SHIFT,
 )
 from shmvec._engine.pool import reports, startup
-from shmvec._engine.pool.frames import FrameQueue, is_self_contained, is_worth_it
+from shmvec._engine.pool.frames import FrameQueue, is_worth_it
 from shmvec._engine.pool.hangs import HangWatch
 from shmvec._engine.pool.history import Record
 from shmvec._engine.pool.jobs import Call, Drive, Jobs, Outcome, Posted, Work
@@ -111,32 +111,22 @@ class Pool:
             restarts=options.on_error == "restart",
             queues=bool(shared and form.copy and transport.free_rows)
             and is_worth_it(observations, slots),
+            trusts_classes=options.self_contained is not False,
         )
         ring = Ring(layout, transport.create_ring(ring_bytes(layout)) if layout.shared else None)
         self._actions, self._lends = ActionRing(transport.core, ring), slots > 1
         self._lender = Lender(ring, form.copy, layout.shared and not transport.in_process)
-        self._queue: FrameQueue | None = None
+        self._queue = FrameQueue(line, ring, self._lender) if layout.queues else None
         self._reader = Reader(transport.core, ring, space, form.batched)
         line.history.ring, line.history.columns = ring, self._reader.columns
         line.ask(dict.fromkeys(range(len(self.groups)), Attach(ledger.new_id(), layout)))
         line.wait(lambda: len(ledger.asked))
-        if layout.queues and self._keep_their_frames():
-            self._queue = FrameQueue(line, ring, self._lender)
         line.clock.restart()
         inbox.recovery.restarts = line.is_guarded = layout.restarts
         if (timeout := options.step_timeout) is not None:
             inbox.watch = HangWatch(transport, ledger, ring.meters, timeout, build_seconds)
             inbox.recovery.has_threads = bool(options.threaded)
             line.is_guarded, line.longest_poll = True, inbox.watch.interval
-
-    def _keep_their_frames(self) -> bool:
-        """Return whether no env overwrites another's observation. If one may, first-k copies."""
-        if self.num_workers == self.num_envs or self.options.self_contained:
-            return True
-        ids = list(self._ledger.everyone)
-        posted = self._jobs.post(Call(is_self_contained, ids, [()] * len(ids), "construction"))
-        answers = cast(Outcome, self._jobs.finish(posted, None)).values
-        return self.options.self_contained is None and all(answers)
 
     # Lock-step: every env takes part, and the batch is one slot of the ring.
 

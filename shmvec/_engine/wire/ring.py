@@ -49,7 +49,8 @@ class Layout:
     shared: bool  # if not, each end has a ring of its own and replies carry copies of the rows
     checked: bool  # if not, values that do not fit their space pass by the side channel
     restarts: bool  # whether an env that crashes is rebuilt
-    queues: bool  # whether first-k may write its observations to rows that it claims
+    queues: bool  # whether first-k writes its observations to rows that it claims
+    trusts_classes: bool  # whether an env's classes may say that it is self-contained
 
 
 class Ring:

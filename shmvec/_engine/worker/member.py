@@ -30,6 +30,7 @@ class Member:
         "driver",
         "env",
         "env_id",
+        "kept_row",
         "meter",
         "obs",
         "options",
@@ -48,6 +49,7 @@ class Member:
         self.restored: LatestRow | None = None  # until it has been shown
         self.obs: object = None  # its last observation
         self.slot: int | None = None  # where that was written
+        self.kept_row = 0  # in restart mode, where a lent one was written too
         self.reset_due = False
         self.meter: Array
 

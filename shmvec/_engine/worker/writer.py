@@ -1,4 +1,8 @@
-"""What a row is: check what an env returned, and write it to the ring or add it to a reply."""
+"""What a row is: check what an env returned, and write it to the ring or add it to a reply.
+
+Last-observation rule: a repeat or a snapshot never reads a lent row, as the caller may have edited
+it. It reads the object that the env returned if the env is self-contained, and else a second copy.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,13 @@ import contextlib
 import inspect
 import os
 import reprlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from shmvec._base.envs.layers import layers_of
+from shmvec._base.envs.self_contained import doubt_about
 from shmvec._base.errors import BadValueError, SnapshotError
 from shmvec._base.objects import pickling
 from shmvec._base.trees import Array, as_number, checked
@@ -46,6 +51,7 @@ class RowWriter:
     ) -> None:
         self.formats: list[InfoFormat] = []  # those that have been announced to the caller
         self.kept = ring.kept if ring.layout.shared else []  # or else the caller sees to it
+        self.copies_home = not self.kept and ring.layout.slots > 1 and not _trusts(ring, members)
         self._ring, self._slots, self._members = ring, slots, members
         self._mark, self._host = mark, host
         self._tree, self._checked = ring.layout.observations, ring.layout.checked
@@ -85,9 +91,8 @@ class RowWriter:
             )
         self._extras.pop(member.env_id, None)
         self._failures.append(failure := Failure(member.env_id, operation, error))
-        if failure.env_intact and self._ring.layout.queues and member.slot != HOME_SLOT:
-            # Its last row may have been reused.
-            failure.env_intact = self._shared_addresses().isdisjoint(self._addresses(member))
+        if not failure.env_intact and member.slot != HOME_SLOT:
+            member.slot = None  # it may have freed the memory of its last observation
 
     def write_step(self, stepper: Stepper, member: Member, command: int, result: object) -> None:
         obs, reward, terminated, truncated, info = cast(tuple[object, ...], result)
@@ -116,21 +121,14 @@ class RowWriter:
         self._show(member, slot, *result)
 
     def bring_home(self, members: Sequence[Member]) -> None:
-        """Copy these envs' last observations to the home slot, before a job or a repeat.
-
-        A job may change the object that an env returned, and the caller may have edited a row
-        that was lent. So a lent row is the source only where envs share a buffer.
-        """
-        away = [each for each in members if each.slot not in (None, HOME_SLOT)]
-        shared = self._shared_addresses() if away else set()
-        for member in away:
+        """Copy these envs' last observations to the home slot, before a job can draw over them."""
+        for member in members:
+            if member.slot in (None, HOME_SLOT):
+                continue
             if self._checked or self._is_plain(member.obs):
                 with contextlib.suppress(BadValueError):  # reported when it was written
-                    own, written = self._values(member, member.obs), self._written(member)
-                    for at, address in enumerate(self._addresses(member)):
-                        if (rows := self._slots[HOME_SLOT][at]) is not None:
-                            value = written[at] if address in shared else own[at]
-                            _copy(rows[member.row, ...], cast(Array, value))
+                    values = _row(self.kept, member.kept_row) or self._values(member, member.obs)
+                    _put(self._slots[HOME_SLOT], member.row, values)
                     member.slot = HOME_SLOT
 
     def repeat(self, members: list[Member], slot: int) -> None:
@@ -140,9 +138,7 @@ class RowWriter:
         for member in members:
             row = member.row
             if member.slot == HOME_SLOT:
-                for source, place in zip(self._written(member), self._slots[slot], strict=True):
-                    if place is not None:
-                        place[row] = source
+                _put(self._slots[slot], row, _row(self._slots[HOME_SLOT], row))
                 if not self._tree.is_fixed:
                     self._add(member, messages.OBS, self._last_extras[member.env_id, messages.OBS])
             else:
@@ -200,18 +196,6 @@ class RowWriter:
         has_ended = ring.terminated[row] or ring.truncated[row]
         return ring.open_ending(*ending) if ending and has_ended else None
 
-    def _shared_addresses(self) -> set[int | None]:
-        """Return where a leaf of more than one env's last observation lies."""
-        owners = Counter(address for each in self._members for address in {*self._addresses(each)})
-        return {address for address, count in owners.items() if count > 1 and address}
-
-    def _written(self, member: Member) -> list[Array | None]:
-        if member.slot == QUEUE:
-            leaves, row = self._ring.frames, self._ring.claims.item(member.row) % LAP or member.row
-        else:
-            leaves, row = self._slots[member.slot or HOME_SLOT], member.row
-        return [None if rows is None else rows[row, ...] for rows in leaves]
-
     def _values(self, member: Member, obs: object) -> list[object]:
         """Return an observation's leaves, checked."""
         what = f"env {member.env_id}: observation"
@@ -229,13 +213,6 @@ class RowWriter:
                     for key, kind, column in schema.format_in(self._ring.info_rows).fields
                 }
         return {}
-
-    def _addresses(self, member: Member) -> list[int | None]:
-        try:
-            leaves = self._tree.flatten(member.obs, "observation")
-        except BadValueError:  # reported when it was written
-            return []
-        return [leaf.ctypes.data if isinstance(leaf, np.ndarray) else None for leaf in leaves]
 
     def _show(self, member: Member, slot: int, obs: object, info: object) -> None:
         member.obs, member.slot = obs, slot
@@ -257,16 +234,16 @@ class RowWriter:
             return
         values = self._values(member, obs)
         row = self._claim(member.row) if slot == QUEUE else member.row
-        leaves, loose = self._ring.frames if slot == QUEUE else self._slots[slot], []
-        for rows, value in zip(leaves, values, strict=True):
-            if rows is None:
-                loose.append(value)
-            else:
-                _copy(rows[row, ...], cast(Array, value))
-        for kept, rows in zip(self.kept, leaves, strict=False):
-            if kept is not None:
-                kept[self._ring.kept_row(member.row, 1)] = rows[row]
+        leaves = self._ring.frames if slot == QUEUE else self._slots[slot]
+        _put(leaves, row, values)
+        if self.kept:
+            member.kept_row = int(self._ring.kept_row(member.row, 1))
+            _put(self.kept, member.kept_row, _row(leaves, row))
+        elif self.copies_home and slot != HOME_SLOT:
+            _put(self._slots[HOME_SLOT], member.row, _row(leaves, row))
+            member.slot = HOME_SLOT
         if not self._tree.is_fixed:
+            loose = [value for rows, value in zip(leaves, values, strict=True) if rows is None]
             self._add(member, messages.OBS, self._dumps(member, loose, "observation"))
 
     def _claim(self, row: int) -> int:
@@ -367,6 +344,22 @@ def _as_mapping(member: Member, info: object) -> Mapping[object, object]:
     if info is None:
         return {}
     raise BadValueError(f"env {member.env_id}: info is {reprlib.repr(info)}; expected a dict")
+
+
+def _trusts(ring: Ring, members: list[Member]) -> bool:
+    """Return whether each env's last observation stays as it is until that env runs again."""
+    doubts = (doubt_about(layers_of(each.env, beneath_hooks=True)) for each in members)
+    return ring.layout.trusts_classes and not any(doubts)
+
+
+def _row(leaves: Sequence[Array | None], row: int) -> list[object]:
+    return [None if rows is None else rows[row, ...] for rows in leaves]
+
+
+def _put(leaves: Sequence[Array | None], row: int, values: Sequence[object]) -> None:
+    for rows, value in zip(leaves, values, strict=True):
+        if rows is not None:
+            _copy(rows[row, ...], cast(Array, value))
 
 
 def _copy(place: Array, value: Array) -> None:
