@@ -107,7 +107,7 @@ def plan(**changes):
         free_rows=-1,
         kept=(zeros(2 * N, 3, dtype=float),),
         arrivals=zeros(N),
-        copies_home=False,
+        doubted=set(),
         outline=None,
         finals=zeros(N, 3, dtype=float),
         checked=True,

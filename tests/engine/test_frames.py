@@ -184,12 +184,66 @@ def repeated(envs):
 
 
 @pytest.mark.parametrize("way", ["lock-step", "first-k"])
-@pytest.mark.parametrize("options", [{}, {"on_error": "restart"}, {"num_workers": 0}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"on_error": "restart"},
+        {"num_workers": 0},
+        {"shared_memory": False},
+        {"shared_memory": False, "on_error": "restart"},
+    ],
+)
 def test_unknown_neighbours_keep_their_last_frames_whatever_the_caller_does(way, options):
     with cameras(4, OneScreen, **options) as envs:
         envs.reset()
         stepped(envs, way, [0] * 4)[...] = 254
         assert shows(repeated(envs), range(4), [3, 2, 2, 2])
+
+
+@pytest.mark.parametrize("way", ["lock-step", "first-k"])
+def test_unknown_neighbours_keep_their_last_frames_in_a_worker_that_was_replaced(way):
+    class Hangs(OneScreen):
+        def step(self, action):
+            if action:
+                threading.Event().wait()
+            return super().step(action)
+
+    with cameras(4, Hangs, num_workers=1, step_timeout=1) as envs:
+        envs.reset()
+        with pytest.raises(shmvec.StepTimeoutError):
+            envs.step([1, 0, 0, 0])
+        envs.reset()
+        stepped(envs, way, [0] * 4)[...] = 254
+        assert shows(repeated(envs), range(4), [3, 2, 2, 2])
+
+
+def test_neighbours_keep_their_last_frames_after_a_setting_has_made_them_unknown():
+    def make():
+        env = gymnasium.make("CartPole-v1")
+        return gymnasium.wrappers.TransformObservation(env, np.copy, IMAGE)
+
+    def on_one_screen(env_id):
+        return lambda obs: fill_shared(frame(env_id, 1), env_id)["image"]
+
+    with shmvec.AsyncVectorEnv([make] * 4, num_workers=1) as envs:
+        envs.set_attr("func", [on_one_screen(env_id) for env_id in range(4)])
+        envs.reset()
+        envs.step([0] * 4)
+        assert shows(repeated(envs), range(4), [1] * 4)
+
+
+def test_an_env_that_cannot_say_whether_it_is_self_contained_is_not():
+    class Unsure(OneScreen):
+        @property
+        def self_contained(self):
+            raise RuntimeError("not connected")
+
+    for options in {}, {"num_workers": None}:
+        with cameras(4, Unsure, **options) as envs:
+            envs.reset()
+            envs.step([0] * 4)
+            assert shows(repeated(envs), range(4), [3, 2, 2, 2])
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def doubt_about(layers: Sequence[object]) -> Doubt | None:
 
 def _says_so(layer: object) -> bool:
     """The class's word may be a property, and an instance may take it back."""
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(Exception):
         return object.__getattribute__(layer, "self_contained") is True
     return False
 

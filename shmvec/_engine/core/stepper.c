@@ -7,7 +7,7 @@
 struct Stepper {
     Keeper keeper;
     PyObject *members, *observations, *outline, *finals, *actions, *action_outline, *reward_kinds;
-    PyObject *frames, *kept, *formats, *streams, *writer;
+    PyObject *frames, *kept, *doubted, *formats, *streams, *writer;
     PyObject *action_leaves[ENCODING_MASK + 1]; /* those of `actions` that have been checked */
     Word *mark;
     Array *meters;
@@ -16,7 +16,7 @@ struct Stepper {
     npy_bool *terminated, *truncated, *first, *has_final;
     int64_t *schemas, *claims, *arrivals;
     Py_ssize_t first_id, first_row, stop_row, ring_rows, quota;
-    int free_rows, checked, copies_home, next_step, same_step, unusual;
+    int free_rows, checked, next_step, same_step, unusual;
 };
 
 typedef struct {
@@ -58,12 +58,12 @@ static int read_plan(Stepper *self, PyObject *plan) {
     self->first_id = id_field(self, plan, "first_id");
     self->first_row = id_field(self, plan, "first_row");
     self->checked = field(self, plan, "checked", &PyBool_Type) == Py_True;
-    self->copies_home = field(self, plan, "copies_home", &PyBool_Type) == Py_True;
     self->next_step = field(self, plan, "next_step", &PyBool_Type) == Py_True;
     self->same_step = field(self, plan, "same_step", &PyBool_Type) == Py_True;
     self->observations = field(self, plan, "observations", &PyTuple_Type);
     self->frames = field(self, plan, "frames", NULL);
     self->kept = field(self, plan, "kept", NULL);
+    self->doubted = field(self, plan, "doubted", &PySet_Type);
     PyObject *free_rows = field(self, plan, "free_rows", &PyLong_Type);
     self->free_rows = free_rows ? (int)PyLong_AsLong(free_rows) : -1;
     self->outline = field(self, plan, "outline", NULL);
@@ -239,7 +239,7 @@ static int put_view(Stepper *self, Turn turn, PyObject *result) {
         row = 2 * turn.row + !(self->arrivals[turn.row] & 1);
         done = put_tree(self->outline, obs, self->kept, &(int){0}, row);
         if (done > 0 && slot) done = set_number(turn.member, names.kept_row, row);
-    } else if (done > 0 && slot && self->copies_home &&
+    } else if (done > 0 && slot && PySet_Size(self->doubted) &&
                !(Py_REFCNT(result) == 1 && is_ours(self->outline, obs))) {
         leaves = PyTuple_GetItem(self->observations, slot = 0);
         done = put_tree(self->outline, obs, leaves, &(int){0}, turn.row);

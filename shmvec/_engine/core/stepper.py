@@ -81,7 +81,7 @@ class Plan(Generic[_Seat]):
     free_rows: int
     kept: tuple[Array, ...] | None
     arrivals: Array
-    copies_home: bool  # whether a lent observation is written to the home slot too
+    doubted: set[int]  # unless it is empty, a lent observation is written to the home slot too
     outline: Outline
     finals: Array | None  # where a final observation goes, if the ring can take it
     checked: bool  # if not, only an array may pass through the ring as an observation

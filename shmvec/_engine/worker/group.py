@@ -223,6 +223,7 @@ class Group:
         except Exception as error:
             self._close(member)
             member.env = member.base_driver = member.driver = Unbuilt(error)
+        self.loop.writer.judge(member)
 
     def _close(self, member: Member) -> None:
         env, driver = member.env, member.base_driver

@@ -64,7 +64,7 @@ class Loop:
             free_rows=host.free_rows,
             kept=tuple(writer.kept) if is_fixed and writer.kept else None,
             arrivals=ring.arrivals,
-            copies_home=writer.copies_home,
+            doubted=writer.doubted,
             outline=layout.observations.outline,
             finals=ring.finals,
             actions=ActionViews(ring),

@@ -65,6 +65,7 @@ class Seat:
             result = self.apply(function, arguments)
         if is_setting:
             member.note_setting()
+            self._group.loop.writer.judge(member)
         return result
 
     def set_options(self, options: bytes | None) -> None:

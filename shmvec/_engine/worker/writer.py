@@ -51,7 +51,7 @@ class RowWriter:
     ) -> None:
         self.formats: list[InfoFormat] = []  # those that have been announced to the caller
         self.kept = ring.kept if ring.layout.shared else []  # or else the caller sees to it
-        self.copies_home = not self.kept and ring.layout.slots > 1 and not _trusts(ring, members)
+        self.doubted: set[int] = set()  # while it has an env id, the whole group makes that copy
         self._ring, self._slots, self._members = ring, slots, members
         self._mark, self._host = mark, host
         self._tree, self._checked = ring.layout.observations, ring.layout.checked
@@ -60,6 +60,17 @@ class RowWriter:
         self._new_schemas: list[InfoSchema] = []
         self._info_bytes = 0  # the widest info row so far
         self._last_extras: dict[tuple[int, str], Any] = {}  # each env's latest of each key
+        for member in members:
+            self.judge(member)
+
+    def judge(self, member: Member) -> None:
+        """Apply the last-observation rule to an env that is new, or that a setting has changed."""
+        layout = self._ring.layout
+        if layout.shared and layout.slots > 1 and not self.kept:
+            self.doubted.add(member.env_id)
+            layers = layers_of(member.env, beneath_hooks=True)
+            if layout.trusts_classes and layers and doubt_about(layers) is None:
+                self.doubted.remove(member.env_id)
 
     def reply(self, word: int) -> Reply:
         """Return the word as a ticket if the ring holds all, and else a `Done`."""
@@ -125,11 +136,13 @@ class RowWriter:
         for member in members:
             if member.slot in (None, HOME_SLOT):
                 continue
-            if self._checked or self._is_plain(member.obs):
-                with contextlib.suppress(BadValueError):  # reported when it was written
+            if not (self._checked or self._is_plain(member.obs)):
+                continue
+            with contextlib.suppress(BadValueError):  # reported when it was written
+                if self._ring.layout.shared:  # a private ring's one slot is its home
                     values = _row(self.kept, member.kept_row) or self._values(member, member.obs)
                     _put(self._slots[HOME_SLOT], member.row, values)
-                    member.slot = HOME_SLOT
+                member.slot = HOME_SLOT
 
     def repeat(self, members: list[Member], slot: int) -> None:
         """Write these envs' last observations again."""
@@ -239,7 +252,7 @@ class RowWriter:
         if self.kept:
             member.kept_row = int(self._ring.kept_row(member.row, 1))
             _put(self.kept, member.kept_row, _row(leaves, row))
-        elif self.copies_home and slot != HOME_SLOT:
+        elif self.doubted and slot != HOME_SLOT:
             _put(self._slots[HOME_SLOT], member.row, _row(leaves, row))
             member.slot = HOME_SLOT
         if not self._tree.is_fixed:
@@ -344,12 +357,6 @@ def _as_mapping(member: Member, info: object) -> Mapping[object, object]:
     if info is None:
         return {}
     raise BadValueError(f"env {member.env_id}: info is {reprlib.repr(info)}; expected a dict")
-
-
-def _trusts(ring: Ring, members: list[Member]) -> bool:
-    """Return whether each env's last observation stays as it is until that env runs again."""
-    doubts = (doubt_about(layers_of(each.env, beneath_hooks=True)) for each in members)
-    return ring.layout.trusts_classes and not any(doubts)
 
 
 def _row(leaves: Sequence[Array | None], row: int) -> list[object]:
