@@ -16,6 +16,9 @@ from shmvec._base.errors import acquire
 from shmvec._base.trees import Array
 
 LARGE_BYTES: Final = 1 << 16
+# Shared observations start this far into a page. numpy's large arrays start at 16, and on AMD's
+# Zen 3 a copy from 0 to there takes eight times as long.
+LEAD_BYTES: Final = 64
 
 
 class Place(NamedTuple):

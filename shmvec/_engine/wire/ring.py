@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shmvec._base.objects import pickling
+from shmvec._base.objects.array_file import LEAD_BYTES
 from shmvec._base.trees import Array, Leaf, Tree
 from shmvec._engine.core.words import RESETS, STEPS
 
@@ -200,8 +201,9 @@ def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], 
     for name, (row_shape, dtype) in fields.items():
         shape = (rows[name], *row_shape)
         # A field that may be lent has its pages to itself, so that a fork can swap them.
-        unit = mmap.PAGESIZE if _bytes(shape, dtype) >= LEND_BYTES else _CACHE_LINE
-        size += -size % unit
+        is_large = _bytes(shape, dtype) >= LEND_BYTES
+        unit = mmap.PAGESIZE if is_large else _CACHE_LINE
+        size += -size % unit + LEAD_BYTES * is_large
         offsets[name] = (size, shape, dtype)
         size += _bytes(shape, dtype)
         size += -size % unit

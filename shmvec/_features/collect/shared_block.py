@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec._base.errors import acquire
-from shmvec._base.objects.array_file import map_file
+from shmvec._base.objects.array_file import LEAD_BYTES, map_file
 from shmvec._base.trees import Array, Tree
 
 _JOURNAL_BYTES = 1 << 40
@@ -58,7 +58,8 @@ def block_bytes(tree: Tree, shape: tuple[int, int]) -> list[int]:
 def stores_in(descriptor: int, tree: Tree, shape: tuple[int, int], private: bool) -> list[Any]:
     """Return an array for each leaf, or None for one of no fixed shape."""
     sizes = block_bytes(tree, shape)
-    memory = map_file(descriptor, sum(sizes) + 1, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    memory = map_file(descriptor, LEAD_BYTES + sum(sizes), flags)[LEAD_BYTES:]
     stores: list[Array | None] = []
     for leaf, size in zip(tree.leaves, sizes, strict=True):
         own, memory = memory[:size], memory[size:]
