@@ -42,7 +42,6 @@ class FrameQueue:
         import termios
 
         self._is_open = False  # while it is, a lock-step must keep out of the slots
-        self._lock_step_slot = HOME_SLOT  # the latest
         self._line, self._lender = line, lender
         self._line_up, self._scatter = line.transport.core.line_up, line.transport.core.scatter
         self._frames, self._claims = ring.frames, ring.claims
@@ -58,10 +57,9 @@ class FrameQueue:
     def slot_for(self, env_ids: Ids) -> int:
         """Make ready for a request, and see to it that the pipe has a row for each of its envs."""
         if env_ids is None:
-            self._lock_step_slot = HOME_SLOT if self._is_open else self._lender.choose()
-            return self._lock_step_slot
-        if not self._is_open:  # each env has its row of the lock-step
-            self._claims[:] = self._lock_step_slot * self._size + np.arange(self._size)
+            return HOME_SLOT if self._is_open else self._lender.choose()
+        if not self._is_open:
+            self._claims[:] = 0
             self._is_open = True
         self._scatter(self._claims, self._zeros[: len(env_ids)], env_ids)
         self._spare -= len(env_ids)

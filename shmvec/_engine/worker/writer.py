@@ -51,7 +51,7 @@ class RowWriter:
     ) -> None:
         self.formats: list[InfoFormat] = []  # those that have been announced to the caller
         self.kept = ring.kept if ring.layout.shared else []  # or else the caller sees to it
-        self.doubted: set[int] = set()  # while it has an env id, the whole group makes that copy
+        self.doubted: set[int] = set()  # env ids; with any, the whole group makes second copies
         self._ring, self._slots, self._members = ring, slots, members
         self._mark, self._host = mark, host
         self._tree, self._checked = ring.layout.observations, ring.layout.checked

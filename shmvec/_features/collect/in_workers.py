@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._base.objects.array_file import LEAD_BYTES
 from shmvec._base.source import Source
 from shmvec._engine import Drive, Pool, nameless_file
 from shmvec._features.collect import policies, shared_block, worker
@@ -48,7 +47,7 @@ def run(
     # A user's wrapper may give tensors, which stay what they are. The file then has only journals.
     has_users = any(stage.runs_users_code for stage in source.spec.stages)
     form, shape = tasks[0].form, (0 if has_users else tasks[0].steps + 1, pool.num_envs)
-    size = LEAD_BYTES + sum(shared_block.block_bytes(form.observations, shape))
+    size = shared_block.file_bytes(form.observations, shape)
     with nameless_file(pool.options, size) as descriptor:
         block = None if descriptor is None else BlockFile.of(descriptor, shape)
         tasks = [task._replace(noise=noise, block=block) for task in tasks]

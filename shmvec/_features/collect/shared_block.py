@@ -55,13 +55,16 @@ def block_bytes(tree: Tree, shape: tuple[int, int]) -> list[int]:
     return [size + -size % 64 for size in sizes]
 
 
+def file_bytes(tree: Tree, shape: tuple[int, int]) -> int:
+    return LEAD_BYTES + sum(block_bytes(tree, shape))
+
+
 def stores_in(descriptor: int, tree: Tree, shape: tuple[int, int], private: bool) -> list[Any]:
     """Return an array for each leaf, or None for one of no fixed shape."""
-    sizes = block_bytes(tree, shape)
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-    memory = map_file(descriptor, LEAD_BYTES + sum(sizes), flags)[LEAD_BYTES:]
+    memory = map_file(descriptor, file_bytes(tree, shape), flags)[LEAD_BYTES:]
     stores: list[Array | None] = []
-    for leaf, size in zip(tree.leaves, sizes, strict=True):
+    for leaf, size in zip(tree.leaves, block_bytes(tree, shape), strict=True):
         own, memory = memory[:size], memory[size:]
         stores.append(
             None if leaf.dtype is None else np.ndarray((*shape, *leaf.shape), leaf.dtype, own)
