@@ -67,6 +67,8 @@ class Spec(NamedTuple):
     reset_obstacle: str | None = None  # to `send_reset` between lock-steps
     worker_obstacle: str | None = None  # to running its stages in the workers
     reward_obstacle: str | None = None  # to knowing what the envs paid
+    agents: int = 0  # if a row is a whole game: how many it has; see agents.py
+    takes_turns: bool = False  # whether they move one at a time
 
 
 class Source(Protocol):
