@@ -210,6 +210,12 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         frames = Members(self._pool).call("render", (), {}, 0 if env_ids is None else env_ids)
         return np.stack(frames) if self.render_mode == "rgb_array" else None
 
+    def xla(self) -> tuple[Any, ...]:
+        """Return EnvPool's `handle, recv, send, step`, for use inside `jax.jit` and `scan`."""
+        from shmvec.adapters import _xla  # it needs JAX
+
+        return _xla.interface(self)
+
     def stats(self, reset: bool = False) -> Stats:
         """See `shmvec.AsyncVectorEnv.stats`."""
         return self._pool.stats(reset)
