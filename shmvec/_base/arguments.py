@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 import operator
@@ -14,7 +15,9 @@ from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._base.checks import MAX_ENVS, check_env_ids
-from shmvec._base.leaves import as_numpy, take_leaf
+from shmvec._base.containers import is_array
+from shmvec._base.errors import BadValueError
+from shmvec._base.leaves import as_numpy, as_plain, take_leaf
 from shmvec._base.trees import Array, Column, Tree, is_tensor, name_path, walk
 
 EnvIds: TypeAlias = int | Iterable[int] | None
@@ -161,6 +164,25 @@ class ActionSplitter:
             found = "far too many" if len(batch) == count + MAX_ENVS else len(batch)
             raise ValueError(f"{name} holds {found} actions for {count} envs")
         return batch
+
+
+def plain_actions(split: ActionSplitter, actions: object, count: int) -> object:
+    """Check a policy's actions, and return them with numpy's arrays in the place of any other's."""
+    if not (type(actions) is np.ndarray and actions.dtype.kind in "biuf"):
+        with contextlib.suppress(BadValueError):  # the check says more
+            actions = split.tree.map(_plain_leaf, actions)
+    check_policys_actions(split, actions, count)
+    return actions
+
+
+def _plain_leaf(leaf: object) -> object:
+    if is_array(leaf):
+        return as_plain(leaf)
+    if type(leaf) is list or type(leaf) is tuple:  # as from a policy that goes row by row
+        is_foreign = [is_array(x) and not isinstance(x, np.generic) for x in leaf]
+        pairs = zip(leaf, is_foreign, strict=True)
+        return type(leaf)([as_plain(x)[()] if converts else x for x, converts in pairs])
+    return leaf
 
 
 def check_policys_actions(split: ActionSplitter, actions: object, count: int) -> None:

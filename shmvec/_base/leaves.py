@@ -15,13 +15,28 @@ from shmvec._base.trees import Array, Column, Tree, is_tensor, walk
 
 _Value = TypeVar("_Value")
 _Leaf = TypeVar("_Leaf", bound=Column)
+_NUMPYS_FLOATS = ("torch.float16", "torch.float32", "torch.float64")
 
 
 def as_numpy(values: object) -> Array:
-    """A wrapper beneath may have turned a batch's arrays into torch's, on any device."""
+    """Convert any library's array, on any device. Floats that numpy lacks become float32."""
     if type(values) is np.ndarray:
         return values
-    return np.asarray(cast(Any, values).detach().cpu() if is_tensor(values) else values)
+    if not is_tensor(values):
+        return np.asarray(values)
+    tensor = cast(Any, values).detach().cpu()
+    is_foreign = tensor.is_floating_point() and not str(tensor.dtype).startswith(_NUMPYS_FLOATS)
+    return np.asarray(tensor.float() if is_foreign else tensor)
+
+
+def as_plain(values: object) -> Array:
+    """The same, but also for the dtypes that JAX adds to numpy, such as bfloat16."""
+    array = as_numpy(values)
+    return array.astype(np.float32) if is_added_float(array.dtype) else array
+
+
+def is_added_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ == "ml_dtypes" and "float" in dtype.name
 
 
 def copied(value: _Value) -> _Value:

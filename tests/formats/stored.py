@@ -14,6 +14,9 @@ FOLDER = Path(__file__).parent
 SAMPLES = FOLDER / "samples"  # of the other formats: logs, statistics and the states of passes
 SCRIPT = "script"  # the name of the sample that script.py makes
 
+# Of a rollout, which a sample's future lacks if it is older than they are.
+NEWER_FIELDS = {"first", "scores", "active", "agent_terminated", "agent_truncated", "takes_turns"}
+
 
 def samples(names):
     files = [file for name in names for file in sorted(FOLDER.glob(f"v*/{name}.snapshot"))]
@@ -38,8 +41,9 @@ def plain(value):
 def assert_alike(ours, theirs, is_exact, where="results"):
     assert type(ours) is type(theirs), where
     if isinstance(ours, dict):
-        assert ours.keys() == theirs.keys(), where
-        for key in ours:
+        newer = NEWER_FIELDS if "episode_returns" in theirs else set()
+        assert ours.keys() - newer <= theirs.keys() <= ours.keys(), where
+        for key in theirs:
             assert_alike(ours[key], theirs[key], is_exact, f"{where}[{key!r}]")
     elif isinstance(ours, list):
         assert len(ours) == len(theirs), where

@@ -94,6 +94,23 @@ def assert_is_part_of(rollout, expected, start):
     return stop
 
 
+def forward_sums(rollout, values, final_values, gamma, lam):
+    """GAE by its definition: each row's discounted errors, up to its episode's end."""
+    ends = np.argwhere(rollout.terminated | rollout.truncated).tolist()
+    finals = dict(zip(map(tuple, ends), final_values, strict=True))
+    found = np.zeros(rollout.valid.shape)
+    for start, env in np.argwhere(rollout.valid).tolist():
+        for t in range(start, len(found)):
+            if not rollout.valid[t, env]:
+                break
+            after = 0 if rollout.terminated[t, env] else finals.get((t, env), values[t + 1, env])
+            error = rollout.rewards[t, env] + gamma * after - values[t, env]
+            found[start, env] += (gamma * lam) ** (t - start) * error
+            if (t, env) in finals:
+                break
+    return found
+
+
 def fields(rollout):
     rollout.final_infos.get("episode", {}).pop("t", None)
     return {each.name: getattr(rollout, each.name) for each in dataclasses.fields(rollout)}

@@ -14,6 +14,11 @@ from shmvec._base.errors import FactoryNotPortableError, ShmvecError
 Factory: TypeAlias = Callable[[], object]
 _Made = TypeVar("_Made")
 
+_REPORTERS = (
+    ("gymnasium", "RecordEpisodeStatistics"),
+    ("stable_baselines3", "Monitor"),
+    ("shmvec", "AtariGame"),
+)
 ONE_PER_PROCESS_HINT = (
     "Another env was already built in the same process, and some simulators allow only one per "
     "process. If this is one of them, pass num_workers=num_envs."
@@ -29,15 +34,24 @@ class Description(NamedTuple):
     render_mode: Any
     kind: str  # "vector", "game" or "single"
     layers: tuple[str, ...]  # the names of their classes
+    reports_scores: bool  # whether one of them is known to give `info["episode"]`
 
 
 def describe(env: object) -> Description:
     is_game = hasattr(type(env), "state") and callable(getattr(env, "action_space", None))
-    fields = {name: getattr(env, name, None) for name in Description._fields[:-2]}
+    fields = {name: getattr(env, name, None) for name in Description._fields[:-3]}
     if is_game:  # its spaces are methods
         fields |= {"observation_space": None, "action_space": None}
     kind = "vector" if isinstance(env, VectorEnv) else "game" if is_game else "single"
-    return Description(**fields, kind=kind, layers=tuple(type(x).__name__ for x in layers_of(env)))
+    names = tuple(type(x).__name__ for x in layers_of(env))
+    reports = any(map(_reports_scores, layers_of(env, beneath_hooks=True)))
+    return Description(**fields, kind=kind, layers=names, reports_scores=reports)
+
+
+def _reports_scores(layer: object) -> bool:
+    kinds = {(x.__module__.partition(".")[0], x.__name__) for x in type(layer).__mro__}
+    is_reporter = not kinds.isdisjoint(_REPORTERS)
+    return is_reporter and getattr(layer, "_stats_key", "episode") == "episode"
 
 
 def load_factory(load: Callable[..., _Made], source: object) -> _Made:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from shmvec._base import infos
+from shmvec._base.containers import closed
 from shmvec._base.errors import BadValueError
+from shmvec._base.infos import Infos
 from shmvec._base.leaves import join_leaves, join_rewards
 from shmvec._base.store import Columns
 from shmvec._base.trees import Array, Tree, is_tensor
+from shmvec._engine import Description
 from shmvec._features.collect.recorder import Endings, Position, Recorder
 from shmvec._features.collect.rollout import Rollout
 
@@ -24,47 +27,91 @@ class Totals:
 
     returns: Array
     lengths: Array
+    is_whole: Array  # whether it was seen from its start
 
-    def add(self, rewards: Array, valid: Array, ended: Array) -> tuple[Array, Array]:
-        """Add a block's steps in order, and return the totals of the episodes that ended."""
+    def add(self, rewards: Array, valid: Array, ended: Array) -> tuple[Array, Array, Array]:
+        """Add a block's steps in order, and return all three for the episodes that ended."""
         if rewards.ndim - 1 > self.returns.ndim:
             self.returns = np.zeros(rewards.shape[1:])  # no step has paid yet
-        returns, lengths = [self.returns[:0]], [self.lengths[:0]]
+        found = [(self.returns[:0], self.lengths[:0], self.is_whole[:0])]
         rewards = rewards.reshape(*rewards.shape, *[1] * (self.returns.ndim + 1 - rewards.ndim))
         for t, has_ends in enumerate(np.count_nonzero(ended, 1).tolist()):
             self.returns += rewards[t]
             self.lengths += valid[t]
             if has_ends:
-                returns.append(self.returns[ended[t]])
-                lengths.append(self.lengths[ended[t]])
-                self.returns[ended[t]], self.lengths[ended[t]] = 0, 0
-        return np.concatenate(returns), np.concatenate(lengths)
+                at = ended[t]
+                found.append((self.returns[at], self.lengths[at], self.is_whole[at]))
+                self.returns[at], self.lengths[at], self.is_whole[at] = 0, 0, True
+        returns, lengths, is_whole = map(np.concatenate, zip(*found, strict=True))
+        return returns, lengths, is_whole
 
 
-def assemble(parts: Sequence[Recorder], obs: list[Any], totals: Totals) -> Rollout:
+class Scorer:
+    """Where an env reports scores, its episodes may be less than games, as with Atari's lives.
+
+    So once one has, or is known to, only reports count for all envs with the same layers.
+    """
+
+    def __init__(self, envs: Sequence[Description], size: int) -> None:
+        numbers = {layers: at for at, layers in enumerate({each.layers: 0 for each in envs})}
+        if len(envs) == size:
+            self._kinds = np.array([numbers[each.layers] for each in envs])
+        else:  # shards
+            self._kinds = np.zeros(size, np.intp)
+        self.reports = np.zeros(size, np.bool_)
+        self._learn([at for at, each in enumerate(envs) if each.reports_scores])
+
+    def scores(self, env_ids: Array, last_infos: list[Infos], returns: Array, ok: Array) -> Array:
+        """All have an entry for each ended episode. `ok` are those whose returns are whole."""
+        told = [info.get("episode") for info in last_infos]
+        given = {at: x["r"] for at, x in enumerate(told) if isinstance(x, Mapping) and "r" in x}
+        self._learn(env_ids[list(given)])
+        counted = np.flatnonzero(ok & ~self.reports[env_ids]).tolist()
+        by_place = given | {at: returns[at] for at in counted}
+        found = [by_place[at] for at in sorted(by_place)]
+        return np.array(found, np.float64) if found else returns[:0]
+
+    def _learn(self, env_ids: Array | list[int]) -> None:
+        if not self.reports[env_ids].all():
+            self.reports |= np.isin(self._kinds, self._kinds[env_ids])
+
+
+def assemble(parts: Sequence[Recorder], obs: list[Any], totals: Totals, scorer: Scorer) -> Rollout:
     """`obs` has their observations, joined already."""
     form, trees = parts[0].form, [each.extras_tree or Tree.of({}) for each in parts]
     if any(each.outline != trees[0].outline for each in trees):
         raise BadValueError("the policy's extras have other keys in one worker than in another")
-    terminated, truncated, valid = (
+    terminated, truncated, valid, first = (
         np.concatenate([getattr(each, name) for each in parts], 1)
-        for name in ("terminated", "truncated", "valid")
+        for name in ("terminated", "truncated", "valid", "first")
     )
     own = [each.rewards if each.own_rewards is None else each.own_rewards for each in parts]
-    memory = _joined([each.memory for each in parts])
+    memory, ended = _joined([each.memory for each in parts]), terminated | truncated
     endings = [ending for each in parts for ending in each.endings]
-    final_obs, final_memory, final_infos = _finals(endings, obs, memory)
+    final_obs, final_memory, last_infos = _finals(endings, obs, memory)
     extras: Any = trees[0].unflatten(_joined([each.extras for each in parts]))
-    return Rollout(
+    actions = form.split.tree.unflatten(_joined([each.actions for each in parts]))
+    returns, lengths, is_whole = totals.add(join_rewards(own, 1), valid, ended)
+    is_real = valid[ended]  # a lost episode may have been reported too
+    reported = [info if real else {} for info, real in zip(last_infos, is_real, strict=True)]
+    rollout = Rollout(
         form.observations.unflatten(obs),
-        form.split.tree.unflatten(_joined([each.actions for each in parts])),
-        extras,
+        closed(actions, parts[0].actions_kinds),
+        cast("dict[str, Any]", closed(extras, parts[0].extras_kinds)),
         *(join_rewards([each.rewards for each in parts], 1), terminated, truncated, valid),
-        form.memory and form.memory.unflatten(memory),
+        form.as_memory(memory),
         form.observations.unflatten(final_obs),
-        form.memory and form.memory.unflatten(final_memory),
-        final_infos,
-        *totals.add(join_rewards(own, 1), valid, terminated | truncated),
+        form.as_memory(final_memory),
+        infos.merge(len(last_infos), enumerate(last_infos)),
+        *(returns, lengths, first),
+        scorer.scores(ended.nonzero()[1], reported, returns, is_whole & is_real),
+        takes_turns=form.takes_turns,
+    )
+    if not form.agents:
+        return rollout
+    active, *ends = np.concatenate([each.agents for each in parts], 2)
+    return dataclasses.replace(
+        rollout, active=active, agent_terminated=ends[0][1:], agent_truncated=ends[1][1:]
     )
 
 
@@ -89,7 +136,7 @@ def _joined(parts: Sequence[Columns]) -> list[Any]:
 
 def _finals(
     endings: list[Endings], obs: list[Any], memory: list[Any]
-) -> tuple[list[Any], list[Any], dict[str, Any]]:
+) -> tuple[list[Any], list[Any], list[Infos]]:
     steps, ids = (np.concatenate([np.arange(0), *(x[at] for x in endings)]) for at in (0, 1))
     order = np.lexsort((ids, steps))
     places, count, start = np.argsort(order), len(order), 0
@@ -101,5 +148,4 @@ def _finals(
         final_obs.put(at, each.obs)
         final_memory.put(at, each.memory)
     last_infos = [info for each in endings for info in each.infos]
-    merged = infos.merge(count, enumerate(last_infos[at] for at in order.tolist()))
-    return final_obs.stores, final_memory.stores, merged
+    return final_obs.stores, final_memory.stores, [last_infos[at] for at in order.tolist()]

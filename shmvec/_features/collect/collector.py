@@ -13,16 +13,17 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._base.arguments import ActionSplitter, checked_seed
 from shmvec._base.checks import check_count
+from shmvec._base.containers import Kinds, opened
 from shmvec._base.errors import ResetNeededError, ResourceError, SnapshotError
 from shmvec._base.infos import row_of
-from shmvec._base.leaves import copied
+from shmvec._base.leaves import as_numpy, copied, is_added_float
 from shmvec._base.machine import memory_ceiling
 from shmvec._base.rows import Rows, join
 from shmvec._base.source import NO_AUTORESET, Resets, Source, Spec
-from shmvec._base.trees import Tree, is_tensor, outline_of
+from shmvec._base.trees import Tree, is_tensor
 from shmvec._features.collect import in_workers as workers_way
 from shmvec._features.collect import loops, shared_block
-from shmvec._features.collect.assembly import Totals, assemble
+from shmvec._features.collect.assembly import Scorer, Totals, assemble
 from shmvec._features.collect.recorder import Form, Places, Policy, Position, Recorder, Steps
 from shmvec._features.collect.rollout import Rollout
 from shmvec._snapshot import layers as saving
@@ -90,7 +91,10 @@ class Collector:
             any(stage.converts_actions for stage in spec.stages),
             _gives_obs_away(envs, spec),
             *_memory_form(memory),
+            spec.agents,
+            spec.takes_turns,
         )
+        self._scorer = Scorer(self._pool.descriptions, envs.num_envs)
         self._position: Position | None = None
         self._totals: Totals
         self._row_counts = b""  # the pool's, as we left them
@@ -150,6 +154,8 @@ class Collector:
             "infos": position.infos,
             "returns": self._totals.returns,
             "lengths": self._totals.lengths,
+            "whole": self._totals.is_whole,
+            "reports": self._scorer.reports,
             "noise": self._noise,
             "pending": [state for each in self._stages if (state := each.save_held()) is not None],
         }
@@ -177,7 +183,12 @@ class Collector:
             holding = [each for each in self._stages if each.save_held() is not None]
             for stage, saved in zip(holding, own["pending"], strict=True):
                 stage.load_held(saved)
-            self._noise, self._totals = own["noise"], Totals(own["returns"], own["lengths"])
+            is_whole = own.get("whole", np.ones(len(own["first"]), np.bool_))
+            self._noise, self._totals = (
+                own["noise"],
+                Totals(own["returns"], own["lengths"], is_whole),
+            )
+            self._scorer.reports |= own.get("reports", False)
             self._stand_at(
                 Position(own["obs"], own["memory"], own["first"], own["rewards"], own["infos"])
             )
@@ -219,7 +230,7 @@ class Collector:
             self._position, recorder = None, Recorder(self._form, start, steps)
             self._in_the_caller(recorder)
             recorders, obs, end = [recorder], recorder.obs.stores, recorder.end(steps)
-        rollout = assemble(recorders, obs, self._totals)
+        rollout = assemble(recorders, obs, self._totals, self._scorer)
         for stage in self._stages:
             stage.learn_held(are_starts=False)
         self._stand_at(end)
@@ -258,7 +269,8 @@ class Collector:
         for info in each_env:  # a wrapper's restored infos have them
             for key in ("final_obs", "final_info"):
                 info.pop(key, None)
-        self._totals = Totals(np.zeros(size), np.zeros(size, np.int64))
+        is_whole = as_numpy(rows.first) | rows.ended() | (rows.idle is not None and rows.idle)
+        self._totals = Totals(np.zeros(size), np.zeros(size, np.int64), is_whole)
         memory = self._form.fresh_memory(size)
         self._stand_at(
             position := Position([*obs], memory, rows.first.copy(), np.zeros(size), each_env)
@@ -349,14 +361,16 @@ def _require_fit(envs: Envs, source: Source, by_first_k: bool, in_workers: bool)
         )
 
 
-def _memory_form(memory: object) -> tuple[Tree | None, list[Any]]:
-    """Return its tree, and one row of each leaf."""
+def _memory_form(memory: object) -> tuple[Tree | None, Kinds, list[Any]]:
+    """Return its tree, its containers, and one row of each leaf."""
+    kinds: Kinds = {}
     if memory is None:
-        return None, []
+        return None, kinds, []
     is_numbers = isinstance(memory, list) and all(np.isscalar(each) for each in memory)
-    given = np.array(memory) if is_numbers else memory
-    tree = Tree.of(outline_of(given, sequences=True))
-    rows = [copied(x) if is_tensor(x) else np.array(x) for x in tree.flatten(given, "memory")]
-    if not rows or any(getattr(each.dtype, "kind", "f") not in "biufc" for each in rows):
+    plain, outline = opened(np.array(memory) if is_numbers else memory, kinds)
+    tree = Tree.of(outline)
+    rows = [copied(x) if is_tensor(x) else np.array(x) for x in tree.flatten(plain, "memory")]
+    dtypes = [each.dtype for each in rows if not is_tensor(each)]
+    if not rows or not all(x.kind in "biufc" or is_added_float(x) for x in dtypes):
         raise TypeError(f"memory must be an array of numbers, or a tree of such, not {memory!r}")
-    return tree, rows
+    return tree, kinds, rows

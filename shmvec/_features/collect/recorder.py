@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
@@ -10,20 +9,22 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from shmvec._base import agents, leaves
 from shmvec._base import infos as batching
-from shmvec._base import leaves
-from shmvec._base.arguments import ActionSplitter, check_policys_actions
+from shmvec._base.arguments import ActionSplitter, plain_actions
 from shmvec._base.batch import Batch
+from shmvec._base.containers import Kinds, closed, is_array, opened
 from shmvec._base.errors import BadValueError
 from shmvec._base.infos import Infos
 from shmvec._base.rows import Rows
 from shmvec._base.store import Columns, Latest
-from shmvec._base.trees import Array, Tree, is_tensor, outline_of
+from shmvec._base.trees import Array, Path, Tree, is_tensor
 from shmvec._features.collect.rollout import Decision
 
 Policy: TypeAlias = Callable[..., object]
 Steps: TypeAlias = "int | Array"  # one for all envs, or one for each row
 Places: TypeAlias = "Array | None"  # among a recorder's envs; None means all
+_OF_AGENTS = agents.ACTIVE, agents.TERMINATED, agents.TRUNCATED
 
 
 class Form(NamedTuple):
@@ -35,7 +36,13 @@ class Form(NamedTuple):
     converts_actions: bool  # then a wrapper gets them as the policy gave them
     owns_obs: bool  # those of a row are arrays that nothing else reads or writes again
     memory: Tree | None
+    memory_kinds: Kinds
     fresh: list[Any]  # one row of each of its leaves
+    agents: int  # if a row is a whole game
+    takes_turns: bool
+
+    def as_memory(self, found: list[Any]) -> object:
+        return self.memory and closed(self.memory.unflatten(found), self.memory_kinds)
 
     def fresh_memory(self, count: int) -> list[Any]:
         return [
@@ -93,25 +100,30 @@ class Recorder:
         self.actions = Columns("the actions", (steps, size))
         self.extras = Columns("the extras", (steps, size))
         self.extras_tree: Tree | None = None
-        self.rewards = np.zeros((steps, size))
+        self.actions_kinds: Kinds = {}
+        self.extras_kinds: Kinds = {}
+        self.rewards = np.zeros((steps, size, *[form.agents] * bool(form.agents)))
         self.own_rewards: Array | None = None  # if wrappers may have changed them
         self.terminated, self.truncated = np.zeros((2, steps, size), np.bool_)
         self.valid = np.ones((steps, size), np.bool_)
         self.first = np.zeros((steps + 1, size), np.bool_)
+        self.agents = np.zeros((len(_OF_AGENTS), steps + 1, size, form.agents), np.bool_)
         self.endings: list[Endings] = []
         self._given: tuple[Places, list[Array]] | None = None  # the latest of these envs
         self._start_rewards, self._latest = start.rewards, Latest()
-        self._latest.note(None, None, batching.merge(size, enumerate(start.infos)))
+        self._latest.note(None, None, infos := batching.merge(size, enumerate(start.infos)))
         self.obs.put(0, start.obs)
         self.memory.put(0, start.memory)
         self.first[0] = start.first
+        if form.agents:
+            self._note_agents(0, infos, _OF_AGENTS[:1] if any(start.infos) else ())
 
     def decide(self, policy: Policy, t: Steps, places: Places) -> Decision:
         form, at = self.form, t if places is None else (t, places)
         given = form.observations.unflatten(self._take_given(places) or self.obs.get(at))
         arguments = [self._as_batch(given, t, places) if form.takes_batch else given]
         if form.memory is not None:
-            arguments.append(form.memory.unflatten(self.memory.get(at)))
+            arguments.append(form.as_memory(self.memory.get(at)))
         began = monotonic()
         answer = policy(*arguments)
         self.policy_seconds += monotonic() - began
@@ -124,12 +136,13 @@ class Recorder:
         if (
             type(actions) is np.ndarray
             and actions.shape[:1] == (count,)
+            and actions.dtype.kind in "biuf"
             and form.split.tree.is_leaf
         ):
             self.actions.put(at, [actions])
         else:
             actions = self._note_other_actions(at, actions, count)
-        if decision.extras or self.extras_tree is None or self.extras_tree.leaves:
+        if decision.extras is not None or self.extras_tree is None or self.extras_tree.leaves:
             self.extras.put(at, self._leaves_of_extras(decision.extras, count))
         if (decision.memory is None) != (form.memory is None):
             raise BadValueError(
@@ -137,13 +150,14 @@ class Recorder:
                 "a `memory`"
             )
         if form.memory is not None:
-            if outline_of(decision.memory, sequences=True) != form.memory.outline:
+            plain, outline = opened(decision.memory, {})
+            if outline != form.memory.outline:
                 raise BadValueError(
                     "the policy's memory is not nested like the collector's `memory`"
                 )
-            memory = _counted("memory", form.memory.flatten(decision.memory, "memory"), count)
+            memory = _counted("memory", form.memory.flatten(plain, "memory"), count)
             self.memory.put(t + 1 if places is None else (t + 1, places), memory)
-        return decision.actions if form.converts_actions else actions
+        return actions
 
     def note_obs(self, t: Steps, places: Places, obs: object) -> None:
         """This comes before the rest of their rows is noted."""
@@ -164,6 +178,8 @@ class Recorder:
         self.rewards = leaves.with_rewards(self.rewards, 2, at, rows.rewards)
         if self.form.takes_batch or places is not None or t + 1 == self.steps:  # or none reads them
             self._latest.note(places, None, rows.public_infos(with_finals=False))
+        if self.form.agents and np.count_nonzero(rows.stepped()):
+            self._note_agents(after, rows.infos, _OF_AGENTS)
         if rows.idle is not None or rows.restarted is not None or np.count_nonzero(rows.first):
             self.valid[at], self.first[after] = rows.stepped(), rows.first
             self._forget(*self._steps_and_places(t + 1, places, rows.first.nonzero()[0]))
@@ -179,6 +195,8 @@ class Recorder:
         places = rows.env_ids - self.first_id
         self.first[t, places] = True
         self._latest.note(places, None, rows.public_infos())
+        if self.form.agents:
+            self._note_agents((t, places), rows.infos, _OF_AGENTS[:1])
 
     def end(self, t: int) -> Position:
         self._given = None
@@ -191,26 +209,43 @@ class Recorder:
             return given[1] if given and given[0] is places else None
         return given[1] if given[0].tobytes() == places.tobytes() else None
 
-    def _note_other_actions(self, at: object, actions: object, count: int) -> object:
-        split = self.form.split
-        with contextlib.suppress(BadValueError):  # the check says more
-            plain = split.tree.map(lambda x: leaves.as_numpy(x) if is_tensor(x) else x, actions)
-            given, actions = split.tree.flatten(actions, "actions"), plain
-        check_policys_actions(split, actions, count)
-        pairs = zip(given, split.leaves(actions, count), strict=True)
-        self.actions.put(at, [own if is_tensor(own) else leaf for own, leaf in pairs])
-        return actions
+    def _note_agents(
+        self, at: Steps | tuple[Steps, Array], infos: Infos, keys: Sequence[str]
+    ) -> None:
+        for store, key in zip(self.agents, keys, strict=False):
+            if key not in infos:
+                raise BadValueError(f"a wrapper has dropped the games' infos[{key!r}]")
+            store[at] = leaves.as_numpy(infos[key])
+
+    def _note_other_actions(self, at: object, given: object, count: int) -> object:
+        """Return them in numpy's arrays. A wrapper that converts them gets torch's as they are."""
+        split, ends = self.form.split, [leaf.path for leaf in self.form.split.tree.leaves]
+        plain = opened(given, self.actions_kinds, lambda _, path: path in ends)[0]
+        actions = plain_actions(split, plain, count)
+        own = split.tree.flatten(plain, "actions")
+        pairs = zip(own, split.leaves(actions, count), strict=True)
+        self.actions.put(at, [each if is_array(each) else leaf for each, leaf in pairs])
+        is_foreign = any(
+            is_array(x) and type(x) is not np.ndarray and not is_tensor(x) for x in own
+        )
+        return given if self.form.converts_actions and not is_foreign else actions
 
     def _leaves_of_extras(self, extras: object, count: int) -> list[Any]:
+        def is_column(value: object, _: Path) -> bool:
+            """A list has an entry for each row, and so has a tuple of anything but batches."""
+            if type(value) is tuple:
+                return not all(getattr(x, "shape", ())[:1] == (count,) for x in value)
+            return isinstance(value, list)
+
         if extras is not None and not isinstance(extras, Mapping):
             raise TypeError(f"extras must be a dict with a row for each action, not {extras!r}")
-        outline = outline_of(extras or {})
+        plain, outline = opened({} if extras is None else extras, self.extras_kinds, is_column)
         self.extras_tree = tree = self.extras_tree or Tree.of(outline)
         if outline != tree.outline:
             raise BadValueError(
                 f"the policy's extras had the keys {tree.outline}, and now have {outline}"
             )
-        return _counted("extras", tree.flatten(extras, "extras"), count)
+        return _counted("extras", tree.flatten(plain, "extras"), count)
 
     def _note_endings(self, t: Steps, places: Places, rows: Rows, ended: Array) -> Array:
         tree, infos = self.form.observations, rows.public_infos()
