@@ -15,6 +15,7 @@ from shmvec._snapshot import names as _names
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
 from shmvec._vector.sharded import ShardedVectorEnv
+from shmvec.adapters._make_atari import make_atari
 
 __version__ = "0.3.0"
 
@@ -36,6 +37,7 @@ __all__ = [
     "check",
     "evaluate",
     "evaluate_async",
+    "make_atari",
     "make_vec",
     "read_log",
     "wrappers",

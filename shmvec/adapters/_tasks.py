@@ -9,9 +9,19 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
+from shmvec._base.arguments import Seed, seeds_for
 from shmvec._base.checks import check_count
 from shmvec._vector.make import find_spec, make_env
 from shmvec.adapters import _atari
+
+# EnvPool's options that have no counterpart here, with the one value that asks for nothing.
+_FIXED_OPTIONS = {
+    "thread_affinity_offset": -1,
+    "max_num_players": 1,
+    "gym_reset_return_info": True,
+    "zero_discount_on_life_loss": False,
+    "use_inter_area_resize": True,
+}
 
 
 class Task(NamedTuple):
@@ -28,13 +38,13 @@ def resolve(task: str | Callable[[], Any], options: dict[str, Any]) -> Task:
     """Options that are not ours go to `gymnasium.make`, whose env refuses those it lacks."""
     check_count("max_episode_steps", options.get("max_episode_steps"), minimum=1)
     if callable(task):
-        _refuse_unknown(options, {"max_episode_steps"}, "a factory")
+        refuse_unknown(options, {"max_episode_steps"}, "a factory")
         limit = options.get("max_episode_steps")
         return Task(functools.partial(_limited, task, limit), {"max_episode_steps": limit}, False)
-    if isinstance(task, str) and _atari.is_atari(task):
-        _refuse_unknown(options, _atari.OPTION_NAMES, task)
+    if isinstance(task, str) and (game := _atari.game_of(task)):
+        refuse_unknown(options, _atari.OPTION_NAMES, task)
         chosen = _atari.AtariOptions(**options)
-        factory = functools.partial(_atari.AtariTask, task, chosen)
+        factory = functools.partial(_atari.AtariGame, game, chosen)
         return Task(factory, dataclasses.asdict(chosen), True)
     spec = find_spec(task)
     config = {
@@ -44,7 +54,18 @@ def resolve(task: str | Callable[[], Any], options: dict[str, Any]) -> Task:
     return Task(functools.partial(make_env, spec, (), options), config | options, False)
 
 
-def _refuse_unknown(options: dict[str, Any], known: Set[str], what: str) -> None:
+def first_seeds(seed: Seed, num_envs: int) -> list[int | None]:
+    """EnvPool takes negative seeds, as unsigned."""
+    return [x % 2**32 if x and x < 0 else x for x in seeds_for(seed, range(num_envs))]
+
+
+def drop_fixed(options: dict[str, Any]) -> None:
+    for name, neutral in _FIXED_OPTIONS.items():
+        if options.pop(name, neutral) != neutral:
+            raise ValueError(f"shmvec supports only {name}={neutral}")
+
+
+def refuse_unknown(options: dict[str, Any], known: Set[str], what: str) -> None:
     unknown = sorted(options.keys() - known)
     if unknown:
         raise TypeError(f"unknown option {', '.join(unknown)} for {what}; it takes {sorted(known)}")

@@ -25,15 +25,6 @@ from shmvec.adapters import _atari, _tasks
 
 __all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
 
-# EnvPool's options that have no counterpart here, with the one value that asks for nothing.
-_FIXED_OPTIONS = {
-    "thread_affinity_offset": -1,
-    "max_num_players": 1,
-    "gym_reset_return_info": True,
-    "zero_discount_on_life_loss": False,
-    "use_inter_area_resize": True,
-}
-
 
 def make(task_id: str | Callable[[], Any], env_type: str, **config: Any) -> _EnvPool:  # noqa: ANN401
     """As `make_gymnasium`, with an `env_type` of "gymnasium" or "gym", which mean the same."""
@@ -74,9 +65,7 @@ def make_gymnasium(
     check_count("num_threads", num_threads, minimum=0)
     if batch_size > num_envs:
         raise ValueError(f"batch_size={batch_size} exceeds num_envs={num_envs}")
-    for name, neutral in _FIXED_OPTIONS.items():
-        if options.pop(name, neutral) != neutral:
-            raise ValueError(f"shmvec supports only {name}={neutral}")
+    _tasks.drop_fixed(options)
     workers = num_threads or None if num_workers is None else num_workers
     config = {"num_envs": num_envs, "batch_size": batch_size or num_envs}
     return _EnvPool(
@@ -118,11 +107,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         self._task = task
         self._everyone = list(range(self.num_envs))
         # Envs that have not been reset yet, and the seed for when they are.
-        seeds = arguments.seeds_for(config["seed"], self._everyone)
-        # EnvPool takes negative seeds, as unsigned.
-        self._unstarted = {
-            at: seed % 2**32 if seed and seed < 0 else seed for at, seed in enumerate(seeds)
-        }
+        self._unstarted = dict(enumerate(_tasks.first_seeds(config["seed"], self.num_envs)))
         self._submitted: list[int] = []
         self._elapsed = np.zeros(self.num_envs, np.int32)
         self.is_filler = np.zeros(self.num_envs, np.bool_)  # as in the Tianshou adapter
