@@ -28,6 +28,7 @@ from shmvec._base.trees import Array, Tree
 from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.dataset import Shard
 from shmvec._features.episodes.passes import Episode, EpisodeResult, Key, Pass
+from shmvec._features.episodes.true_scores import require_true_scores
 from shmvec._vector.bridge import source_of
 from shmvec._vector.face import Envs
 from shmvec._vector.wrapper import require_single_rows
@@ -67,6 +68,7 @@ class Schedule:
         if self.spec.gives_fewer:
             raise ValueError("these envs already follow a dataset, through another FiniteEpisodes")
         _check(rules)
+        require_true_scores(envs)
         self.shard, self._rules = Shard(dataset, rules.rank, rules.world_size), rules
         self._terms = Terms(autoreset=False, restart=rules.on_failure == "raise")
         self._space = envs.single_observation_space
