@@ -35,13 +35,23 @@ def reward(obs, actions, next_obs):
     return -(angle**2 + 0.1 * obs[:, 2] ** 2 + 0.001 * actions[:, 0] ** 2)
 
 
+def returns_of(envs, plans):
+    """Add up each env's rewards until its episode ends. Later ones are of another episode."""
+    returns, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
+    for actions in plans:
+        _, rewards, terminated, truncated, _ = envs.step(actions)
+        returns += rewards * running
+        running &= ~(terminated | truncated)
+    return returns
+
+
 def plan(imagined, obs, mean):
     """Improve each env's plan by the cross-entropy method. All plans step as one batch."""
     spread = np.full_like(mean, 1.5)
     for _ in range(ROUNDS):
         plans = np.clip(rng.normal(mean, spread, (HORIZON, len(obs), PLANS)), -2, 2)
         imagined.reset(options={"start_obs": obs.repeat(PLANS, 0)})
-        returns = sum(imagined.step(actions.reshape(-1, 1))[1] for actions in plans)
+        returns = returns_of(imagined, plans.reshape(HORIZON, -1, 1))
         best = np.argsort(-returns.reshape(len(obs), PLANS))[None, :, :ELITES]
         elites = np.take_along_axis(plans, best, 2)
         mean, spread = elites.mean(2, keepdims=True), elites.std(2, keepdims=True)
@@ -51,11 +61,12 @@ def plan(imagined, obs, mean):
 with shmvec.make_vec("Pendulum-v1", 10) as envs:
     imagined = ModelRollout(envs, fit(*collect(envs, 200)), reward_fn=reward, clip=True)
     obs, returns = envs.reset(seed=0)[0], np.zeros(10)
-    plans = np.zeros((HORIZON, 10, 1))
-    for _ in range(200):
+    plans, running = np.zeros((HORIZON, 10, 1)), np.ones(10, bool)
+    while running.any():
         plans = plan(imagined, obs, plans)
-        obs, rewards, *_ = envs.step(plans[0])
-        returns += rewards
+        obs, rewards, terminated, truncated, _ = envs.step(plans[0])
+        returns += rewards * running
+        running &= ~(terminated | truncated)
         plans = np.concatenate([plans[1:], np.zeros((1, 10, 1))])
 
 print(f"10 episodes, mean return {returns.mean():.1f}")

@@ -1,0 +1,11 @@
+from tests.adapters import require
+from tests.support import scripts
+
+require("stable_baselines3")
+
+
+def test_the_example_learns():
+    """Random play scores about 22."""
+    result = scripts.python(scripts.ROOT / "examples/train_with_sb3.py")
+    assert result.stderr == ""
+    assert float(result.stdout.split()[-1]) > 100
