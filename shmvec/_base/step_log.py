@@ -19,8 +19,8 @@ from shmvec._base.trees import Array, Column, Tree, is_tensor, outline_of
 _SCALARS = 4  # the columns before those of the observations
 
 
-class _Steps(NamedTuple):
-    """Those of one batch."""
+class Logged(NamedTuple):
+    """The steps of one batch."""
 
     columns: list[Any]  # ids, rewards, the two flags, then the leaves of `next_obs` and of the sent
     is_linked: Array  # it starts from where the env's step before it, in this log, has led
@@ -51,7 +51,7 @@ class StepLog(Stage):
         self._spaces = observation_space, action_space
         self._split, self._extras = ActionSplitter(action_space), Tree.of({})
         self._offered: tuple[list[Any], Tree] = [], self._extras
-        self._steps: list[_Steps] = []
+        self._steps: list[Logged] = []
         self._run: _Run | None = None
 
     def resize(self, size: int) -> None:
@@ -97,7 +97,7 @@ class StepLog(Stage):
             columns = [rows.env_ids, rows.rewards, rows.terminated, rows.truncated, *obs]
             if _kinds(columns + sent) == run.kinds:
                 self._steps.append(
-                    _Steps([*map(np.ndarray.copy, columns), *sent], run.everyone, [])
+                    Logged([*map(np.ndarray.copy, columns), *sent], run.everyone, [])
                 )
                 run.sent = None
                 return rows
@@ -121,7 +121,7 @@ class StepLog(Stage):
             columns = [x[at] if type(x) is np.ndarray else _taken(x, at) for x in columns]
             is_linked = self._is_linked[own := columns[0]]
             before = self.shown.get(others) if len(others := own[~is_linked]) else []
-            self._steps.append(_Steps(columns + self.sent.get(own), is_linked, before))
+            self._steps.append(Logged(columns + self.sent.get(own), is_linked, before))
         self.shown.put(envs, obs)
         if tree.is_fixed:  # objects must not be shared between `obs` and `next_obs`
             final = rows.with_final()
@@ -147,7 +147,7 @@ class StepLog(Stage):
     def load_state(self, state: Plain) -> None:
         self._run, end = None, _SCALARS + len(self.observations.leaves)
         self._steps = [
-            _Steps([*x[:_SCALARS], *x[end:]], np.zeros(len(x[0]), np.bool_), x[_SCALARS:end])
+            Logged([*x[:_SCALARS], *x[end:]], np.zeros(len(x[0]), np.bool_), x[_SCALARS:end])
             for x in state["steps"]
         ]
         self._extras = Tree.of(state["extras"])

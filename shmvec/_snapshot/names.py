@@ -85,6 +85,17 @@ CLASSES: Final = {
         {"shown": "_shown", "columns": "_columns", "playing": "_playing"},
         _LINKS + "game _agents _rows _mode _observations _actions",
     ),
+    "whole game": Own(
+        "shmvec.adapters._whole_game:WholeGame",
+        {"active": "_active"},
+        _LINKS + "game _agents _numbers",
+    ),
+    "turn game": Own(
+        "shmvec.adapters._turn_game:TurnGame",
+        {"playing": "_playing", "paid": "_paid", "at reset": "_at_reset", "adds up": "_adds_up"},
+        "_is_dict _tree",
+    ),
+    "joint game": Own("shmvec.adapters._joint_game:JointGame", {"shown": "_shown"}, "_blanks"),
     "replayable": Own(  # its hooks save its episode
         "shmvec.wrappers:Replayable",
         {},

@@ -27,7 +27,10 @@ def require_single_envs(envs: Sequence[Description]) -> None:
         if env.kind != "single":
             what, cure = {
                 "vector": ("a vector env", "shmvec.ShardedVectorEnv"),
-                "game": ("a PettingZoo game", "shmvec.adapters.pettingzoo.ParallelVectorEnv"),
+                "game": (
+                    "a PettingZoo game",
+                    "shmvec.adapters.pettingzoo.ParallelVectorEnv, JointVectorEnv or TurnVectorEnv",
+                ),
             }[env.kind]
             raise TypeError(f"env_fns[{env_id}] returned {what}. For those, use {cure}.")
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._base.arguments import EnvIds
-from shmvec._base.errors import NotInFlightError
+from shmvec._base.errors import BadValueError, NotInFlightError
 from shmvec._base.infos import Infos, row_of
 from shmvec._base.leaves import copied
 from shmvec._base.rows import Rows
@@ -26,6 +26,7 @@ from shmvec._vector.face import Envs
 from shmvec._vector.members import has_everywhere, members_of, peek
 from shmvec._vector.sharded import ShardMembers
 from shmvec.adapters._vec_env import SourceVecEnv
+from shmvec.adapters.pettingzoo import ParallelVectorEnv
 
 _MASKS = "action_masks"  # the method that MaskablePPO calls
 _SHOWN_MASK = "action_mask"
@@ -49,6 +50,11 @@ class _FromGymnasium(SourceVecEnv):
 
     def __init__(self, envs: Envs) -> None:
         self.gymnasium_envs, self._source = envs, kept_source(envs)
+        if self._source.spec.agents:
+            raise TypeError(
+                f"SB3 takes one reward for each row, but a {type(envs.unwrapped).__name__} has one "
+                "for each agent. Use ParallelVectorEnv if they move at once, or shmvec.Collector."
+            )
         self._core: Any = envs.unwrapped
         self._actions: object = None
         self._masks: Infos = {}  # the latest action masks
@@ -125,7 +131,10 @@ class _FromGymnasium(SourceVecEnv):
         actions, self._actions = self._actions, None
         if actions is None:
             raise NotInFlightError("`step_wait` needs a call to `step_async` first", "step")
-        return self._source.step(actions)
+        rows = self._source.step(actions)
+        if isinstance(self._core, ParallelVectorEnv):
+            _require_everyone(rows, self._core.possible_agents)
+        return rows
 
     def _shown(self, rows: Rows) -> object:
         """SB3 keeps an observation across the next step, which a vector env may write over.
@@ -170,3 +179,14 @@ class _FromGymnasium(SourceVecEnv):
         if not hasattr(self._core, "call" if everyone else "call_on"):
             raise TypeError(f"{type(self._core).__name__} cannot run {method} on the envs {rows}")
         return everyone
+
+
+def _require_everyone(rows: Rows, agents: list[object]) -> None:
+    """SB3 has no way to skip a row, and would learn from it."""
+    if len(padding := np.flatnonzero(rows.first if rows.idle is None else rows.first | rows.idle)):
+        game, at = divmod(int(padding[0]), len(agents))
+        raise BadValueError(
+            f"{agents[at]} of game {game} has left or has not joined yet, and SB3 would learn from "
+            "its padding as from a step. Wrap the game in supersuit.black_death_v3, which keeps "
+            "those who leave in play, or train with shmvec.Collector, which marks such rows."
+        )

@@ -23,6 +23,7 @@ from shmvec._base.source import Keywords
 from shmvec._base.trees import Column, Tree, as_number, checked, walk
 from shmvec._vector import in_shard
 from shmvec._vector.in_shard import then
+from shmvec.adapters._whole_game import check_kind, common_space
 
 _log = logging.getLogger("shmvec")
 _LABELS = ("active", "first", "restarted", "final_obs", "final_info", "final_state")
@@ -34,11 +35,11 @@ class Game:
 
     def __init__(self, factory: Callable[[], Any], mode: AutoresetMode) -> None:
         self.game = game = factory()
-        _check_kind(game)
+        check_kind(game, takes_turns=False)
         self._agents = agents = list(game.possible_agents)
         self._rows = {agent: row for row, agent in enumerate(agents)}
-        self.observation_space = _common_space(game, agents, "observation")
-        self.action_space = _common_space(game, agents, "action")
+        self.observation_space = common_space(game, agents, "observation")
+        self.action_space = common_space(game, agents, "action")
         self.render_mode = getattr(game, "render_mode", None)
         ours = {"autoreset_mode": mode, "possible_agents": agents}
         self.metadata = in_shard.ShardFacts(len(agents), {**getattr(game, "metadata", {}), **ours})
@@ -185,26 +186,3 @@ class Game:
         if any(infos.values()):
             batched = batching.merge(len(self._agents), sorted(infos.items()))
         return (*self._shown, *self._columns), in_shard.boxed(batched)
-
-
-def _check_kind(game: object) -> None:
-    if hasattr(game, "agent_iter"):
-        raise TypeError(
-            f"{game} is an AEC env, whose agents take turns. Use its parallel_env(), or convert "
-            "it with pettingzoo.utils.conversions.aec_to_parallel (turn_based_aec_to_parallel "
-            "for a turn-based game)."
-        )
-    if not getattr(game, "possible_agents", None):
-        raise TypeError(f"a factory must return a PettingZoo ParallelEnv with agents, not {game!r}")
-
-
-def _common_space(game: object, agents: list[Any], kind: str) -> object:
-    first, *others = (getattr(game, f"{kind}_space")(agent) for agent in agents)
-    for agent, space in zip(agents[1:], others, strict=True):
-        if space != first:
-            padding = "pad_observations_v0" if kind == "observation" else "pad_action_space_v0"
-            raise ValueError(
-                f"all agents need one {kind} space, but {agents[0]} has {first} and {agent} has "
-                f"{space}. Wrap the game in supersuit.{padding}."
-            )
-    return first

@@ -16,7 +16,7 @@ from gymnasium import wrappers as plain
 
 import shmvec
 from shmvec.adapters import envpool
-from shmvec.adapters.pettingzoo import ParallelVectorEnv
+from shmvec.adapters.pettingzoo import JointVectorEnv, ParallelVectorEnv, TurnVectorEnv
 from shmvec.wrappers import Replayable
 from tests.adapters import require
 from tests.support import listed, scripts
@@ -57,7 +57,7 @@ def sb3_monitors():
     return copies("CartPole-v1", Monitor)
 
 
-def games(title, name, *wrappers, conversion="aec_to_parallel_wrapper"):
+def games(title, name, *wrappers):
     """A game that is put in turns, wrapped as PettingZoo wraps its own, and converted back."""
 
     def build():
@@ -66,11 +66,39 @@ def games(title, name, *wrappers, conversion="aec_to_parallel_wrapper"):
         game = utils.conversions.parallel_to_aec_wrapper(Pair(name))
         for wrapper in wrappers:
             game = getattr(utils.wrappers, wrapper)(game)
-        return getattr(utils.conversions, conversion)(game)
+        return utils.conversions.aec_to_parallel_wrapper(game)
 
     return Proof(title, [build] * 3, ParallelVectorEnv, steps=30)
 
 
+def whole_games(module, pool=TurnVectorEnv, steps=30, **options):
+    """Random moves are often illegal, which ends a game of turns."""
+
+    def factories():
+        found = importlib.import_module(module)
+        return [partial(found.env if pool is TurnVectorEnv else found.parallel_env, **options)] * 2
+
+    return Proof(module.rpartition(".")[2], factories, pool, steps=steps)
+
+
+def mpe(name):
+    return whole_games(f"mpe2.{name}.{name}", JointVectorEnv, steps=5, max_cycles=3)
+
+
+MPE = (
+    *("collect_treasure", "simple", "simple_adversary", "simple_crypto", "simple_formation"),
+    *("simple_line", "simple_push", "simple_reference", "simple_speaker_listener"),
+    *("simple_spread", "simple_tag", "simple_world_comm"),
+)
+TIC_TAC_TOE = whole_games("pettingzoo.classic.tictactoe.tictactoe")
+POKER = {
+    f"rlcard.envs.{engine}": [whole_games(f"pettingzoo.classic.rlcard_envs.{name}")]
+    for engine, name in [
+        ("leducholdem", "leduc_holdem"),
+        ("limitholdem", "texas_holdem"),
+        ("nolimitholdem", "texas_holdem_no_limit"),
+    ]
+}
 IN_TURNS = games("in-turns", "MountainCar-v0", "AssertOutOfBoundsWrapper", "OrderEnforcingWrapper")
 PIXELS = (
     plain.AddRenderObservation,
@@ -127,21 +155,29 @@ PROOFS = {
         minigrid_wrappers("SymbolicObsWrapper", "ImgObsWrapper"),
         minigrid_wrappers("DirectionObsWrapper", "ImgObsWrapper"),
     ],
-    "pettingzoo.utils.conversions": [
-        IN_TURNS,
-        games("turn-based", "MountainCar-v0", conversion="turn_based_aec_to_parallel_wrapper"),
+    "mpe2": list(map(mpe, MPE)),
+    "pettingzoo.classic.connect_four": [
+        whole_games("pettingzoo.classic.connect_four.connect_four", steps=45)
     ],
+    "pettingzoo.classic.rlcard_envs": [each for (each,) in POKER.values()],
+    "pettingzoo.classic.rps": [whole_games("pettingzoo.classic.rps.rps", max_cycles=4)],
+    "pettingzoo.classic.tictactoe": [TIC_TAC_TOE],
+    "pettingzoo.utils.conversions": [IN_TURNS],
     "pettingzoo.utils.wrappers.assert_out_of_bounds": [IN_TURNS],
     "pettingzoo.utils.wrappers.clip_out_of_bounds": [
         games("clipped", "Pendulum-v1", "ClipOutOfBoundsWrapper")
     ],
     "pettingzoo.utils.wrappers.order_enforcing": [IN_TURNS],
+    "pettingzoo.utils.wrappers.terminate_illegal": [TIC_TAC_TOE],
+    **POKER,
     "stable_baselines3.common.atari_wrappers": [
         Proof("AtariWrapper", sb3_atari, restores=False, steps=60)
     ],
     "stable_baselines3.common.monitor": [Proof("Monitor", sb3_monitors)],
 }
 THROUGH_ADAPTERS = ("shmvec.adapters._atari", "shmvec.adapters._in_worker")  # by the last tests
+THROUGH_ADAPTERS += ("shmvec.adapters._joint_game", "shmvec.adapters._turn_game")  # by each game
+REFUSED = {"turn_based_aec_to_parallel_wrapper"}
 NEED_OPENCV = {"AddRenderObservation", "ResizeObservation", "GrayscaleObservation"}
 
 
@@ -162,7 +198,17 @@ def test_each_wrapper_has_a_proof(entry):
     from tests.engine import test_listed as core
 
     require_all_of(entry)
-    assert not listed.unproved_classes(entry, PROOFS[entry] + core.PROOFS.get(entry, []))
+    assert listed.unproved_classes(entry, PROOFS[entry] + core.PROOFS.get(entry, [])) <= REFUSED
+
+
+def test_an_mpe_game_renders_after_its_neighbour_is_rebuilt():
+    game = require("mpe2.simple_reference.simple_reference").parallel_env
+    with listed.on_cores(1):
+        envs = JointVectorEnv([partial(game, render_mode="rgb_array")] * 2, on_error="restart")
+    with envs:
+        envs.reset(seed=0)
+        assert envs.step({"agent_0": [999, 0], "agent_1": [0, 0]})[3].tolist() == [True, False]
+        assert envs.call_on([1], "render")[0].any()
 
 
 def run_with_opengl(code):

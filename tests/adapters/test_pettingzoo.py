@@ -21,7 +21,7 @@ from mpe2 import simple_adversary_v3, simple_spread_v4
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecMonitor
 
-from shmvec.adapters.pettingzoo import ParallelVectorEnv
+from shmvec.adapters.pettingzoo import JointVectorEnv, ParallelVectorEnv
 from shmvec.adapters.sb3 import as_vec_env
 
 
@@ -181,13 +181,28 @@ def test_state_render_and_first_k_by_game():
 def test_what_cannot_work_names_the_cure():
     for cls, factory, cure in [
         (ParallelVectorEnv, simple_adversary_v3.parallel_env, r"adversary_0.*pad_observations"),
-        (ParallelVectorEnv, simple_spread_v4.env, "aec_to_parallel"),
+        (ParallelVectorEnv, simple_spread_v4.env, "parallel_env"),
         (shmvec.AsyncVectorEnv, simple_spread_v4.parallel_env, "ParallelVectorEnv"),
     ]:
         with pytest.raises((TypeError, ValueError), match=cure):
             cls([factory])
     with pytest.raises(ValueError, match="autoreset_mode"):
         as_vec_env(gymnasium.vector.SyncVectorEnv(counters(1)))
+
+
+def test_sb3_is_given_no_padding():
+    def pool(cls, factory):
+        return cls([factory], autoreset_mode="SameStep", num_workers=0)
+
+    with pool(ParallelVectorEnv, Relay) as games:
+        (envs := as_vec_env(games)).reset()
+        with pytest.raises(shmvec.ShmvecError, match=r"c of game 0.*black_death"):
+            envs.step(np.zeros(3, int))
+    with pool(ParallelVectorEnv, lambda: require("supersuit").black_death_v3(knights())) as games:
+        (envs := as_vec_env(games)).reset()
+        assert sum(envs.step(np.zeros(4, int))[2].all() for _ in range(150))
+    with pool(JointVectorEnv, Relay) as games, pytest.raises(TypeError, match="ParallelVectorEnv"):
+        as_vec_env(games)
 
 
 def test_as_vec_env_equals_sb3s_own_class():
@@ -315,6 +330,8 @@ def test_gymnasium_records_a_video_of_games():
 
 
 class MaskedGame(Relay):
+    """All its agents play to the end, as SB3 needs."""
+
     def __init__(self, where):
         self.where, self.masks = where, dict(zip("abc", np.eye(9, dtype=np.int8), strict=False))
         if where != "infos":
@@ -324,11 +341,14 @@ class MaskedGame(Relay):
         return {x: {"action_mask": self.masks[x]} for x in self.agents if self.where == "infos"}
 
     def reset(self, **kwargs):
-        return super().reset(**kwargs)[0], self.infos()
+        self.turn, self.agents = 0, list("abc")
+        return self.seen(self.agents), self.infos()
 
     def step(self, actions):
         assert all(self.masks[agent][action] for agent, action in actions.items())
-        return *super().step(actions)[:4], self.infos()
+        self.turn += 1
+        self.agents *= self.turn < 4
+        return self.seen(actions), {}, dict.fromkeys(actions, not self.agents), {}, self.infos()
 
 
 @pytest.mark.parametrize("where", ["rows", "dict", "infos"])

@@ -341,7 +341,6 @@ async def later(*_):
         ({"env_fn": "CartPole-v1"}, TypeError, "function that returns an env"),
         ({"env_fn": dict}, TypeError, "must return an env"),
         ({"env_fn": fail}, RuntimeError, "not allowed"),
-        ({"env_fn": kind(agent_iter=None)}, TypeError, "AEC"),
         ({"env_fn": kind(step=later)}, TypeError, "async def"),
         ({"env_fn": Plain, "steps": -1}, ValueError, "steps"),
         ({"env_fn": Plain, "steps": None}, ValueError, "steps"),

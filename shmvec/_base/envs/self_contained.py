@@ -41,16 +41,27 @@ LISTED: Final = (
     "ale_py.env",
     "minigrid.envs",
     "minigrid.wrappers",
+    "mpe2",
+    "pettingzoo.classic.connect_four",  # but not chess or go, which keep tables in globals
+    "pettingzoo.classic.rlcard_envs",
+    "pettingzoo.classic.rps",
+    "pettingzoo.classic.tictactoe",
     "pettingzoo.utils.conversions",
     "pettingzoo.utils.wrappers.assert_out_of_bounds",
     "pettingzoo.utils.wrappers.clip_out_of_bounds",
     "pettingzoo.utils.wrappers.order_enforcing",
+    "pettingzoo.utils.wrappers.terminate_illegal",
+    "rlcard.envs.leducholdem",
+    "rlcard.envs.limitholdem",
+    "rlcard.envs.nolimitholdem",
     "stable_baselines3.common.atari_wrappers",
     "stable_baselines3.common.monitor",
     "shmvec._vector.in_shard",
     "shmvec.adapters._atari",
     "shmvec.adapters._game",
     "shmvec.adapters._in_worker",
+    "shmvec.adapters._joint_game",
+    "shmvec.adapters._turn_game",
     "shmvec.wrappers",
 )
 # What those are built from.
@@ -92,13 +103,23 @@ def doubt_about(layers: Sequence[object]) -> Doubt | None:
                 f"If it is, add `self_contained = True` to the class {name}, or pass "
                 "self_contained=True.",
             )
-        if (code := _patch_of(kind, seen) or _foreign_code_in(layer, seen)) is not None:
+        code = _patch_of(kind, seen) or _foreign_code_in(layer, seen)
+        if code is None and _package_of(kind) == "mpe2":
+            code = _unproved_in_mpe(layer)
+        if code is not None:
             return Doubt(
                 name,
                 f"{name} holds {code}, which is not known to be self-contained",
                 "If it is, pass self_contained=True.",
             )
     return None
+
+
+def _unproved_in_mpe(game: object) -> str | None:
+    if _package_of(scenario := getattr(game, "scenario", None)) != "mpe2":
+        return f"a {type(scenario).__qualname__}"
+    is_drawn = getattr(game, "render_mode", None) is not None  # any game's `close` frees all fonts
+    return "a font for its render_mode" if is_drawn else None
 
 
 def _says_so(layer: object) -> bool:

@@ -18,7 +18,7 @@ def check(env_fn: Factory, steps: int = 300, *, timeout: float = 30.0) -> CheckR
     It builds envs of its own, in processes of its own.
 
     Args:
-        env_fn: A function that builds an env, a PettingZoo parallel game or a vector env.
+        env_fn: A function that builds an env, a PettingZoo game or a vector env.
         steps: The length of each run. What only happens later is not seen.
         timeout: Seconds after which one call to the env counts as hung.
     """

@@ -31,6 +31,7 @@ _OF_A_RESET = ("observation", "info")
 _OF_A_STEP = ("observation", "reward", "terminated", "truncated", "info")
 _TRIES = 20  # of actions that raise, before the episode is given up
 _STDERR = 2
+_ENDED = False  # in the place of a mask: the agent's one action is None
 
 
 class Player:
@@ -49,6 +50,7 @@ class Player:
         _require_playable(self.env)
         self._set_globals = doubts.set_by_building(self.env, env_fn, before)
         self._is_game = callable(getattr(self.env, "action_space", None))
+        self._takes_turns = hasattr(self.env, "agent_iter")
         self._seed = seed
         self._spaces: dict[object, spaces.Space[object]] = {}  # by agent, or None for no game
         self._masks: dict[object, object] = {}  # of those who move next; none if a reset is due
@@ -58,8 +60,12 @@ class Player:
 
     def reset(self, seed: int | None = None, options: None = None) -> tuple[int, Info]:
         try:
-            obs, info = self.env.reset(seed=seed)
-            row = self._row(_OF_A_RESET, (obs, info), False)
+            started = self.env.reset(seed=seed)
+            if self._takes_turns:
+                row = self._turn(is_reset=True)
+            else:
+                obs, info = started
+                row = self._row(_OF_A_RESET, (obs, info), False)
         except Exception as error:
             row = Row(True, {}, error=repr(error))
         return 0, {ROW: [row]}
@@ -89,6 +95,10 @@ class Player:
 
     def _step(self) -> Info:
         try:
+            if self._takes_turns:
+                ((agent, mask),) = self._masks.items()
+                self.env.step(None if mask is _ENDED else actions.sample(self._space(agent), mask))
+                return {ROW: [self._turn(is_reset=False)]}
             if self._action is None:
                 chosen = {x: actions.sample(self._space(x), own) for x, own in self._masks.items()}
                 self._action = chosen if self._is_game else chosen[None]
@@ -101,6 +111,20 @@ class Player:
                 self._masks = {}
             row = Row(False, {}, error=repr(error))
         return {ROW: [row]}
+
+    def _turn(self, is_reset: bool) -> Row:
+        """One round of `agent_iter`, so a dead step is a step too."""
+        self._masks, self._errors, parts = {}, 0, {}
+        if self.env.agents:
+            agent, parts = (
+                self.env.agent_selection,
+                dict(zip(_OF_A_STEP, self.env.last(), strict=True)),
+            )
+            mask = actions.mask_in(parts["observation"], parts["info"])
+            self._masks = {agent: _ENDED if parts["terminated"] or parts["truncated"] else mask}
+            parts |= {"agent": agent, "rewards": self.env.rewards}
+        shown = () if self._is_timed else parts.items()
+        return Row(is_reset, dict(x for part in shown for x in fields_of(*part)), not self._masks)
 
     def _row(self, names: tuple[str, ...], result: tuple[Any, ...], is_over: bool) -> Row:
         """Take note of who moves next, and how they may."""
@@ -137,8 +161,6 @@ class Player:
 def _require_playable(env: object) -> None:
     if not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
         raise TypeError(f"env_fn must return an env, a game or a vector env, not {env!r}")
-    if hasattr(env, "agent_iter"):
-        raise TypeError(f"{env} is an AEC env, whose agents take turns. Check its parallel_env().")
     for layer in layers_of(env, beneath_hooks=True):
         if inspect.iscoroutinefunction(layer.step) or inspect.iscoroutinefunction(layer.reset):
             raise TypeError(

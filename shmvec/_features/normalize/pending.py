@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,27 +21,35 @@ class Pending:
 
     counts: Array
     sums: dict[Path, Array] = dataclasses.field(default_factory=dict)  # centre, sum and squares
+    blanks: dict[Path, Array] = dataclasses.field(default_factory=dict)  # of the counted rows
 
-    def add(self, rows: Array, values: dict[Path, Array]) -> None:
-        new = rows[self.counts[rows] == 0]
+    def add(self, rows: Array, values: dict[Path, Array], blank: Mapping[Path, Array]) -> None:
+        """`blank` marks the rows in which a leaf is that of an agent who is not in play."""
         for path, own in values.items():
+            at = rows
+            if path in blank:
+                self.blanks.setdefault(path, np.zeros_like(self.counts))
+                at, own = rows[~blank[path]], own[~blank[path]]
             if path not in self.sums:
                 self.sums[path] = np.zeros((3, len(self.counts), *own.shape[1:]))
             centre, total, squares = self.sums[path]
-            if len(new):
-                centre[new] = own[self.counts[rows] == 0]
-            deviations = own - centre[rows]
-            total[rows] += deviations
-            squares[rows] += deviations * deviations
+            if np.count_nonzero(is_new := self._counts_of(path)[at] == 0):
+                centre[at[is_new]] = own[is_new]
+            deviations = own - centre[at]
+            total[at] += deviations
+            squares[at] += deviations * deviations
+        for path, marks in blank.items():
+            self.blanks[path][rows] += marks
         self.counts[rows] += 1
 
     def move_into(self, scaler: Scaler, are_starts: bool) -> None:
-        seen = self.counts > 0
-        if seen.any() and not are_starts:
+        if self.counts.any() and not are_starts:
             scaler.only_starts = False
-        for path, sums in self.sums.items() if seen.any() else ():
+        for path, sums in self.sums.items():
+            if not (seen := self._counts_of(path) > 0).any():
+                continue
             centre, total, squares = sums[:, seen]
-            counts = self.counts[seen].reshape(-1, *[1] * (centre.ndim - 1))
+            counts = self._counts_of(path)[seen].reshape(-1, *[1] * (centre.ndim - 1))
             means, own = centre + total / counts, scaler.moments_of(path, centre.shape[1:])
             new = Moments(centre.shape[1:])
             new.count = int(counts.sum())
@@ -48,13 +57,19 @@ class Pending:
             within = np.maximum(squares - total * total / counts, 0)
             new.squares = (within + counts * (means - new.mean) ** 2).sum(0)
             own.merge(new)
-        self.counts[:], self.sums = 0, {}
+        self.counts[:], self.sums, self.blanks = 0, {}, {}
 
     def part(self, rows: slice) -> Pending:
-        return Pending(self.counts[rows], {path: x[:, rows] for path, x in self.sums.items()})
+        sums = {path: x[:, rows] for path, x in self.sums.items()}
+        return Pending(self.counts[rows], sums, {path: x[rows] for path, x in self.blanks.items()})
 
     def set_part(self, rows: slice, part: Pending) -> None:
         self.counts[rows] = part.counts
         for path, sums in part.sums.items():
             whole = self.sums.setdefault(path, np.zeros((3, len(self.counts), *sums.shape[2:])))
             whole[:, rows] = sums
+        for path, blanks in part.blanks.items():
+            self.blanks.setdefault(path, np.zeros_like(self.counts))[rows] = blanks
+
+    def _counts_of(self, path: Path) -> Array:
+        return self.counts - self.blanks[path] if path in self.blanks else self.counts

@@ -45,8 +45,10 @@ class Scaler:
             value = replaced(value, path, self._normalized(centred, moments))
         return value
 
-    def observe(self, obs: object, env_ids: Array, counted: Array | bool) -> object:
-        """Check a batch of observations, take in its `counted` rows, and normalise it."""
+    def observe(
+        self, obs: object, env_ids: Array, counted: Array | bool, blank: Mapping[Path, Array]
+    ) -> object:
+        """Check a batch, take in its `counted` rows but for `blank` leaves, and normalise it."""
         if counted is True and type(obs) is np.ndarray:
             quick = self.moments[()].standardize(obs, *self._constants)
             if quick is not None:
@@ -61,7 +63,8 @@ class Scaler:
                 rows -= moments.mean
                 scaled = self._normalized(rows, moments)
             else:  # it has then seen whatever variation these rows show
-                moments.update(rows if counted is True else rows[counted])
+                own = counted & ~blank[path] if path in blank else counted
+                moments.update(rows if own is True else rows[own])
                 rows -= moments.mean
                 scaled = self._scaled(rows, moments.var + self.epsilon)
             obs = replaced(obs, path, scaled)

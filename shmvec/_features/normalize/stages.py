@@ -11,11 +11,13 @@ from typing import Any, Protocol, cast
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
+from shmvec._base.agents import FINAL_OBS, FLAGS
+from shmvec._base.infos import Infos
 from shmvec._base.leaves import alike, as_numpy, with_rewards
 from shmvec._base.rows import Rows
 from shmvec._base.stage import Handle, Plain, Stage
 from shmvec._base.store import Columns, index_of
-from shmvec._base.trees import Array, Tree
+from shmvec._base.trees import Array, Path, Tree
 from shmvec._features.normalize.moments import require_finite
 from shmvec._features.normalize.pending import Pending
 from shmvec._features.normalize.statistics import Statistics
@@ -80,7 +82,7 @@ class _Scaling(Stage):
         return dict(vars(self.pending))
 
     def load_held(self, state: Plain) -> None:
-        self.pending = Pending(state["counts"], state["sums"])
+        self.pending = Pending(state["counts"], state["sums"], state.get("blanks", {}))
 
     def share(self, group: range) -> Stage:
         own = copy.copy(self)
@@ -93,16 +95,19 @@ class _Scaling(Stage):
         return self.save_held()
 
     def take_back(self, report: Plain, group: range) -> None:
-        part = Pending(report["counts"], report["sums"])
+        part = Pending(**{name: report[name] for name in vars(self.pending)})
         self.pending.set_part(slice(group.start, group.stop), part)
 
 
 class ScaleObservations(_Scaling):
     changes = ("obs", "infos")
 
-    def __init__(self, wrapper: _Public, space_beneath: object) -> None:
+    def __init__(
+        self, wrapper: _Public, space_beneath: object, takes_turns: bool, owners: Mapping[Path, int]
+    ) -> None:
+        """In a game whose agents move at once, `owners` has the agent of each leaf."""
         super().__init__(wrapper)
-        self._tree = Tree(space_beneath)
+        self._tree, self._takes_turns, self._owners = Tree(space_beneath), takes_turns, owners
 
     def resize(self, size: int) -> None:
         super().resize(size)
@@ -126,18 +131,38 @@ class ScaleObservations(_Scaling):
             for path in scaler.moments:
                 require_finite(scaler.leaf(obs, path)[None], [ids[at]], "final observation", path)
         is_still = public.frozen or self.is_held
-        obs = scaler.observe(rows.obs, ids, False if is_still else counted)
+        blank = self._blank_leaves(rows.infos) if self._owners else {}
+        obs = scaler.observe(rows.obs, ids, False if is_still else counted, blank)
         if scaler.only_starts and not is_still:
             scaler.only_starts = not rows.stepped().any()
         if self.is_held:
-            self._put_off(rows, counted, final)
+            self._put_off(rows, counted, final, blank)
         if rows.finals and finals:
             scaled = np.empty(len(ids), object)
             for at, last in finals.items():
                 scaled[at] = scaler.normalize(last)
             rows.finals = rows.finals | {"final_obs": scaled, "_final_obs": final}
+        if self._takes_turns:
+            rows.infos = self._with_last_views(rows.infos)
+            if rows.finals and (last_infos := rows.finals.get("final_info")):
+                rows.finals = rows.finals | {"final_info": self._with_last_views(last_infos)}
         rows.obs = obs
         return rows
+
+    def _blank_leaves(self, infos: Infos) -> dict[Path, Array]:
+        if not all(key in infos for key in FLAGS):  # as for padding
+            return {}
+        is_away = ~np.logical_or.reduce([as_numpy(infos[key]) for key in FLAGS])
+        return {path: is_away[:, agent] for path, agent in self._owners.items()}
+
+    def _with_last_views(self, infos: Infos) -> Infos:
+        """In a game of turns, the infos hold each agent's last observation."""
+        if FINAL_OBS not in infos:
+            return infos
+        normalize, column = self.public.statistics.normalize, infos[FINAL_OBS].copy()
+        for at in np.flatnonzero(infos[f"_{FINAL_OBS}"]):
+            column[at] = tuple(view and normalize(view) for view in column[at])
+        return infos | {FINAL_OBS: column}
 
     def on_restore(self, before: Mapping[str, object], obs: object) -> None:
         super().on_restore(before, obs)
@@ -164,7 +189,9 @@ class ScaleObservations(_Scaling):
         super().take_back(report, group)
         self.raw.put(slice(group.start, group.stop), report["leaves"])
 
-    def _put_off(self, rows: Rows, counted: Array | bool, final: Array | None) -> None:
+    def _put_off(
+        self, rows: Rows, counted: Array | bool, final: Array | None, blank: Mapping[Path, Array]
+    ) -> None:
         """An observation that ends an episode is no row of a rollout, unless it counts endings."""
         scaler, at = self.public.statistics.__shmvec__, rows.env_ids - self.first_id
         envs = index_of(at, len(self.pending.counts))
@@ -172,9 +199,8 @@ class ScaleObservations(_Scaling):
         if not self.public.frozen:
             goes_on = ~rows.ended() | self.counts_endings
             chosen = counted & (goes_on if final is None else goes_on | final)
-            self.pending.add(
-                at[chosen], {x: scaler.leaf(rows.obs, x)[chosen] for x in scaler.moments}
-            )
+            values = {x: scaler.leaf(rows.obs, x)[chosen] for x in scaler.moments}
+            self.pending.add(at[chosen], values, {x: y[chosen] for x, y in blank.items()})
 
 
 class ScaleRewards(_Scaling):
@@ -198,7 +224,7 @@ class ScaleRewards(_Scaling):
         counted = None if public.frozen else returns[stepped]
         if counted is not None and self.is_held:
             if len(counted):
-                self.pending.add(ids[stepped] - self.first_id, {(): counted})
+                self.pending.add(ids[stepped] - self.first_id, {(): counted}, {})
             counted = None
         scaled = public.statistics.__shmvec__.scale_rewards(wide, counted)
         if rows.idle is not None:

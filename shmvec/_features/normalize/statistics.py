@@ -40,7 +40,7 @@ class Statistics:
     @property
     def count(self) -> int:
         """The number of rows taken in."""
-        return next(iter(self.__shmvec__.moments.values())).count
+        return max(each.count for each in self.__shmvec__.moments.values())
 
     @property
     def mean(self) -> Any:  # noqa: ANN401 - as the space is
@@ -82,6 +82,8 @@ class Statistics:
         }
         if scaler.only_starts:
             header["only_starts"] = True
+        if len(set(counts := [each.count for each in scaler.moments.values()])) > 1:
+            header["counts"] = counts  # some agents of a game have played more than others
         arrays: dict[str, Any] = {"header": np.array(json.dumps(header))}
         for index, moments in enumerate(scaler.moments.values()):
             arrays |= {f"mean_{index}": moments.mean, f"squares_{index}": moments.squares}
@@ -130,8 +132,9 @@ class Statistics:
             ):
                 raise ValueError("the arrays are not statistics")
             moments = scaler.moments[tuple(keys)] = Moments(mean.shape)
-            moments.count, moments.mean, moments.squares = int(header["count"]), mean, squares
-        if loaded.count < 0:
+            count = header["counts"][index] if "counts" in header else header["count"]
+            moments.count, moments.mean, moments.squares = int(count), mean, squares
+        if min(each.count for each in scaler.moments.values()) < 0:
             raise ValueError("the count is negative")
         return loaded
 

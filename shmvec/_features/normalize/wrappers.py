@@ -10,7 +10,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from shmvec._base.agents import MASK, MOVER
 from shmvec._base.errors import is_number
+from shmvec._base.source import Spec
 from shmvec._base.trees import FIXED_SPACES, Path, name_path, walk
 from shmvec._features.normalize.stages import ScaleObservations, ScaleRewards
 from shmvec._features.normalize.statistics import FilePath, Statistics
@@ -46,7 +48,7 @@ class NormalizeObservation(Normalizer):
     Args:
         envs: Any Gymnasium vector env.
         keys: For a Dict or Tuple space, what to normalise: keys, indices, or tuples of them for
-            nested ones. By default, every Box with a float dtype.
+            nested ones. By default, every Box with a float dtype, but no game's action mask.
         clip: Results are limited to this size. None turns that off.
         epsilon: Added to the variance.
 
@@ -64,10 +66,17 @@ class NormalizeObservation(Normalizer):
         epsilon: float = 1e-8,
     ) -> None:
         super().__init__(envs)
-        beneath = envs.single_observation_space
-        self.statistics = Statistics("observation", _chosen_shapes(beneath, keys), clip, epsilon)
+        beneath, spec = envs.single_observation_space, self.__shmvec__.own.spec
+        shapes = _chosen_shapes(beneath, keys, spec)
+        self.statistics = Statistics("observation", shapes, clip, epsilon)
         self.single_observation_space = _bounded(beneath, self.statistics)
-        use_stage(self, ScaleObservations(self, beneath))
+        agents = (
+            envs.unwrapped.metadata["possible_agents"]
+            if spec.agents and not spec.takes_turns
+            else []
+        )
+        owners = {x: agents.index(x[0]) for x in shapes if x and x[0] in agents}
+        use_stage(self, ScaleObservations(self, beneath, spec.takes_turns, owners))
 
     def normalize(self, obs: object) -> Any:  # noqa: ANN401 - as the space is
         """Normalise one observation or a batch, without changing the statistics."""
@@ -105,9 +114,16 @@ class NormalizeReward(Normalizer):
         use_stage(self, ScaleRewards(self, gamma))
 
 
-def _chosen_shapes(space: object, keys: Iterable[Hashable] | None) -> dict[Path, tuple[int, ...]]:
+def _is_label(path: Path, spec: Spec) -> bool:
+    """Return whether a part of a game's observation means something only as it is."""
+    return bool(spec.agents) and (MASK in path or (spec.takes_turns and path == (MOVER,)))
+
+
+def _chosen_shapes(
+    space: object, keys: Iterable[Hashable] | None, spec: Spec
+) -> dict[Path, tuple[int, ...]]:
     """Return the path and shape of each leaf to normalise."""
-    leaves = dict(walk(space))
+    leaves = {path: leaf for path, leaf in walk(space) if not _is_label(path, spec)}
     if keys is None:
         chosen = [
             path
@@ -118,6 +134,8 @@ def _chosen_shapes(space: object, keys: Iterable[Hashable] | None) -> dict[Path,
         chosen = []
         for key in [keys] if isinstance(keys, str | int) else keys:
             prefix = key if isinstance(key, tuple) else (key,)
+            if _is_label(prefix, spec):
+                raise ValueError(f"keys holds {key!r}, which would lose its meaning. Leave it out.")
             below = [path for path in leaves if path[: len(prefix)] == prefix]
             if not below:
                 raise ValueError(f"keys holds {key!r}, which the observation space lacks: {space}")
