@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import scripts
 
-FRAMEWORKS = {"stable_baselines3", "tianshou", "torch", "ray", "ding", "pettingzoo"}
+FRAMEWORKS = {"stable_baselines3", "tianshou", "torch", "ray", "ding", "pettingzoo", "make_atari"}
 
 
 def snippets(frameworks):
