@@ -101,6 +101,7 @@ CLASSES: Final = {
         {},
         "env _unsaved _start _moves _obs _rewards _keeps_world _watch",
     ),
+    "atari game": Own("shmvec.adapters._atari:AtariGame", {}),  # it has hooks
     "face": Own("shmvec._vector.face:Face", {}),
     "wrapper": Own("shmvec._vector.wrapper:Wrapper", {"logic": "__shmvec__.state"}, "env"),
     "batch wrapper": Own("shmvec.wrappers:BatchWrapper", {}),
