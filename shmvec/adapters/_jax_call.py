@@ -4,28 +4,25 @@ Order rule: it has an ordered effect, so XLA hands a token from each call to the
 neither drop, merge nor swap them. Every transformation that could is refused.
 
 `io_callback` has such an effect too, but is slow, as it makes a JAX array of each argument.
-`buffer_callback` is fast, but has no order. On the CPU this is the one's order on the other's way.
+`buffer_callback` is fast, but has no order. This calls the handlers that jaxlib has for them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import core, effects
 from jax._src.interpreters import ad, batching, mlir, partial_eval
-from jax.interpreters.mlir import emit_python_callback
 
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Array, Tree, name_path
 from shmvec.adapters._jax_host import Column, Host
 from shmvec.adapters._jax_runs import call_from_xla
-
-if TYPE_CHECKING:
-    from jax._src.lib.mlir import ir
 
 
 class _Stepping(effects.Effect):  # type: ignore[misc]
@@ -76,44 +73,38 @@ def _shapes(*_: object, host: Host) -> tuple[list[core.ShapedArray], set[_Steppi
     return [core.ShapedArray(x.leaf.shape, x.leaf.dtype) for x in host.columns], {_STEPPING}
 
 
-def _on_the_cpu(ctx: mlir.LoweringRuleContext, *operands: ir.Value, host: Host) -> list[ir.Value]:
-    """The callback gets XLA's own buffers, which last only until it returns."""
-    count = len(operands)
+def _in_place(host: Host, _context: object, _token: object, *buffers: Array) -> tuple[()]:
+    """These are XLA's own, and last only until it returns: arguments, a token, and results."""
+    count = len(buffers) - len(host.columns) - 1
+    results = call_from_xla(host, [np.asarray(each).copy() for each in buffers[:count]])
+    for buffer, result in zip(buffers[count + 1 :], results, strict=True):
+        np.asarray(buffer)[...] = result
+    return ()
 
-    def callback(_context: object, _token: object, *buffers: object) -> tuple[()]:
-        results = call_from_xla(host, [np.asarray(each).copy() for each in buffers[:count]])
-        for buffer, result in zip(buffers[count + 1 :], results, strict=True):
-            np.asarray(buffer)[...] = result
-        return ()
 
-    ctx.module_context.add_host_callback(callback)
-    index = np.uint64(len(ctx.module_context.host_callbacks) - 1)
+def _by_copies(host: Host, token: object, *arguments: Array) -> tuple[object, ...]:
+    """XLA has copied the arguments from the device, and copies the results before it goes on."""
+    results = call_from_xla(host, [each.copy() for each in arguments])
+    return token, *map(np.ascontiguousarray, results)
+
+
+def _lower(
+    target: str,
+    callback: Callable[..., object],
+    ctx: mlir.LoweringRuleContext,
+    *operands: object,
+    host: Host,
+) -> list[object]:
+    module = ctx.module_context
+    module.add_keepalive(host)
+    module.add_host_callback(functools.partial(callback, host))
     with_tokens = ctx.replace(
         avals_in=[core.abstract_token, *ctx.avals_in],
         avals_out=[core.abstract_token, *ctx.avals_out],
     )
-    rule = jax.ffi.ffi_lowering("xla_buffer_python_cpu_callback", has_side_effect=True)
-    token, *results = rule(with_tokens, ctx.tokens_in.get(_STEPPING), *operands, index=index)
-    return _lowered(ctx, host, token, results)
-
-
-def _on_a_device(ctx: mlir.LoweringRuleContext, *operands: ir.Value, host: Host) -> list[ir.Value]:
-    """XLA copies the operands to the host, and the results back before it goes on."""
-
-    def callback(*arguments: Array) -> list[Array]:
-        return call_from_xla(host, [np.array(each) for each in arguments])
-
-    token, avals = ctx.tokens_in.get(_STEPPING), (ctx.avals_in, ctx.avals_out)
-    results, token, _ = emit_python_callback(
-        ctx, callback, token, list(operands), *avals, has_side_effect=True
-    )
-    return _lowered(ctx, host, token, results)
-
-
-def _lowered(
-    ctx: mlir.LoweringRuleContext, host: Host, token: ir.Value, results: Sequence[ir.Value]
-) -> list[ir.Value]:
-    ctx.module_context.add_keepalive(host)
+    rule, index = jax.ffi.ffi_lowering(target, has_side_effect=True), len(module.host_callbacks) - 1
+    token = ctx.tokens_in.get(_STEPPING)
+    token, *results = rule(with_tokens, token, *operands, index=np.uint64(index))
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({_STEPPING: token})))
     return list(results)
 
@@ -141,8 +132,10 @@ def _partly(trace: Any, *tracers: Any, host: Host) -> object:  # noqa: ANN401
 
 _primitive.def_impl(_eagerly)
 _primitive.def_effectful_abstract_eval(_shapes)
-mlir.register_lowering(_primitive, _on_a_device)
+_on_the_cpu = functools.partial(_lower, "xla_buffer_python_cpu_callback", _in_place)
+_on_a_gpu = functools.partial(_lower, "xla_ffi_python_gpu_callback", _by_copies)
 mlir.register_lowering(_primitive, _on_the_cpu, platform="cpu")
+mlir.register_lowering(_primitive, _on_a_gpu, platform="gpu")
 batching.fancy_primitive_batchers[_primitive] = _refuse_vmap
 ad.primitive_jvps[_primitive] = _refuse_grad
 partial_eval.custom_partial_eval_rules[_primitive] = _partly

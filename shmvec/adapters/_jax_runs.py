@@ -15,12 +15,14 @@ import contextlib
 import functools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
 from jax._src import config
+from jax._src.api_util import InternalFloatingPointError
 from jax._src.interpreters.pxla import ExecuteReplicated
 
 from shmvec._base.errors import ClosedError, ReentryError
@@ -28,6 +30,7 @@ from shmvec._base.trees import Array
 from shmvec.adapters._jax_host import Host
 
 _PATIENCE_SECONDS = 2.0  # of an interrupted caller, for a step that may hang
+_SETTINGS = (config.enable_x64, config.debug_nans, config.debug_infs)  # that a launch reads
 _runs: dict[Host, _Run] = {}
 
 
@@ -43,9 +46,9 @@ class _StoppedError(Exception):
 class _Run:
     def __init__(self, hosts: list[Host], execute: Callable[[], object]) -> None:
         self.is_stopped, self.over = False, threading.Event()
-        self._hosts = hosts
+        self._hosts, self._caller = hosts, threading.get_ident()
         self._moved: set[Host] = set()  # their envs have results that only this run knows
-        self._execute, self._x64 = execute, config.enable_x64.value
+        self._execute, self._settings = execute, [each(each.value) for each in _SETTINGS]
         self._results: list[object] = []
         self._errors: list[BaseException] = []
         self._asked: queue.SimpleQueue[Callable[[], list[Array]] | None] = queue.SimpleQueue()
@@ -91,9 +94,13 @@ class _Run:
             for host in self._hosts:
                 self._claim(host)
             # JAX keeps its settings and its tokens by thread, so a failure poisons only this one.
-            with config.enable_x64(self._x64):
+            with contextlib.ExitStack() as stack:
+                for setting in self._settings:
+                    stack.enter_context(setting)
                 self._results.append(jax.block_until_ready(self._execute()))
                 jax.effects_barrier()
+        except InternalFloatingPointError as error:  # JAX would run it again, to find the place
+            self.stop(FloatingPointError(f"invalid value ({error.ty}) encountered in {error.name}"))
         except BaseException as error:
             self.stop(error)
         finally:
@@ -121,7 +128,7 @@ class _Run:
     def call(self, host: Host, arguments: list[Array]) -> list[Array]:
         if not self.is_stopped:
             try:
-                if host.is_free_of_threads:
+                if host.is_free_of_threads and self._is_caller_waiting():
                     return self._call(host, arguments)
                 self._asked.put(functools.partial(self._call, host, arguments))
                 if (answer := self._answers.get()) is not None:
@@ -129,6 +136,11 @@ class _Run:
             except BaseException as error:
                 self.stop(error)
         raise _StoppedError
+
+    def _is_caller_waiting(self) -> bool:
+        """It may be in a signal handler, which must not have steps go on beside its snapshot."""
+        frame = sys._current_frames().get(self._caller)  # noqa: SLF001
+        return frame is not None and frame.f_code is _Run.until_over.__code__
 
 
 def call_from_xla(host: Host, arguments: list[Array]) -> list[Array]:

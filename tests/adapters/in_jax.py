@@ -1,11 +1,13 @@
 """The tests that use JAX in their own process. test_jax.py runs them, all in one."""
 
+import contextlib
 import dataclasses
 import gc
 import importlib.util
 import os
 import signal
 import threading
+import time
 from functools import partial
 
 import gymnasium
@@ -16,15 +18,18 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from jax.experimental import io_callback
+from jax.interpreters import mlir
 
 import shmvec
 from shmvec import wrappers
+from shmvec.adapters import _jax_call
 from shmvec.adapters import envpool as adapter
 from shmvec.adapters.jax import step_function
 from tests.support import leaks
 from tests.support.envs import (
     GATE,
     KILL,
+    NAP,
     RAISE,
     Counter,
     Faulty,
@@ -99,8 +104,22 @@ def steps_of(envs):
 # Values.
 
 
-@pytest.mark.parametrize(("mode", "is_wide"), [("NextStep", False), ("SameStep", True)])
-def test_nested_values_under_wrappers_are_those_of_a_plain_loop(mode, is_wide):
+@pytest.fixture
+def way(request):
+    """jaxlib has the GPU's handler for the CPU too, so that way is tested without a GPU."""
+    register = partial(mlir.register_lowering, _jax_call._primitive, platform="cpu")
+    if request.param == "by copies":
+        register(partial(_jax_call._lower, "xla_ffi_python_cpu_callback", _jax_call._by_copies))
+    yield
+    register(_jax_call._on_the_cpu)
+
+
+@pytest.mark.parametrize(
+    ("mode", "is_wide", "way"),
+    [("NextStep", False, "usual"), ("SameStep", True, "usual"), ("NextStep", True, "by copies")],
+    indirect=["way"],
+)
+def test_nested_values_under_wrappers_are_those_of_a_plain_loop(mode, is_wide, way):
     factories = [partial(Sampler, NESTED, NESTED)] * 3
     clipped = partial(gymnasium.wrappers.vector.ClipReward, max_reward=0.5)
     theirs = clipped(SyncVectorEnv(factories, autoreset_mode=mode))
@@ -219,7 +238,9 @@ def test_no_step_is_dropped_merged_swapped_or_repeated(envs):
     jax.jit(step).lower(ONES).compile()(ONES)
     with jax.disable_jit():
         scan(step)(np.ones((2, 2), int))
-    assert steps_of(envs) == [29, 29]
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jax.jit(lambda: jnp.log(-step(ONES)[1]))()
+    assert steps_of(envs) == [30, 30]
 
 
 def test_a_call_returns_only_once_its_steps_are_done(envs):
@@ -329,6 +350,25 @@ def test_ctrl_c_ends_an_endless_loop(num_workers):
         assert jax.jit(step)(np.array([3]))[0][0, 2:].tolist() == [1, 3]
 
 
+def test_no_step_goes_on_beside_a_signal_handler():
+    gate, main, counts = Gate("."), threading.get_ident(), []
+
+    def handler(*_):
+        while len(counts) < 9:
+            time.sleep(0.01)
+            with contextlib.suppress(shmvec.ShmvecError):  # while the step at the gate lasts
+                counts.extend(steps_of(envs))
+
+    with shmvec.AsyncVectorEnv([partial(Faulty, gate=gate.path, length=10**9)]) as envs:
+        envs.reset()
+        before = signal.signal(signal.SIGUSR1, handler)
+        thread = once_at(gate, lambda: signal.pthread_kill(main, signal.SIGUSR1))
+        obs = scan(step_function(envs))(np.array([[GATE]] + [[NAP]] * 20))[0]
+        thread.join(), signal.signal(signal.SIGUSR1, before)
+    assert len(set(counts)) == 1 and obs[:, 0, 2].tolist() == list(range(1, 22))
+
+
+@pytest.mark.filterwarnings("ignore:When the pool closed")
 def test_another_thread_is_refused_during_a_step_but_may_close():
     gate, refusals = Gate("."), []
     with shmvec.AsyncVectorEnv([partial(Faulty, gate=gate.path)]) as envs:

@@ -1,10 +1,9 @@
 """The JAX adapter. JAX runs only in other processes, as it changes how later pools start."""
 
+import contextlib
 import importlib.util
 import signal
 from pathlib import Path
-
-import pytest
 
 from tests.adapters import require
 from tests.support import leaks, scripts
@@ -37,7 +36,7 @@ FOR_EVER = """
 import sys, threading, jax, numpy as np, shmvec
 from shmvec.adapters.jax import step_function
 from tests.support.envs import GATE, Faulty
-envs = shmvec.AsyncVectorEnv([lambda: Faulty(gate="gate")])
+envs = shmvec.AsyncVectorEnv([lambda: Faulty(gate=sys.argv[1] + "/gate")])
 envs.reset()
 step = step_function(envs)
 def play(at):
@@ -53,17 +52,18 @@ else:
 """
 
 
-@pytest.mark.parametrize("caller", ["main", "daemon"])
-def test_the_interpreter_exits_during_a_loop(caller):
-    """The main thread gets a Ctrl-C in a step that hangs. The daemon's loop is going on."""
-    gate = Gate(".")
-    with scripts.start(FOR_EVER, caller, **SHARING) as script:
-        try:
-            with gate.hold() as held:
-                script.send_signal(signal.SIGINT) if caller == "main" else held.close()
-                stderr = script.communicate("\n", timeout=60)[1]
-        finally:
-            script.kill()
-    assert script.returncode == (-signal.SIGINT if caller == "main" else 0), stderr
-    assert "JaxRuntimeError" not in stderr
+def test_the_interpreter_exits_during_a_loop():
+    """A main thread gets a Ctrl-C in a step that hangs. A daemon thread's loop is going on."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for caller in ("main", "daemon"):
+            Path(caller).mkdir()
+            gate, script = Gate(caller), scripts.start(FOR_EVER, caller, **SHARING)
+            stack.enter_context(script), stack.callback(script.kill)
+            held = stack.enter_context(gate.hold())
+            script.send_signal(signal.SIGINT) if caller == "main" else held.close()
+            started[caller] = script
+        for caller, code in ("daemon", 0), ("main", -signal.SIGINT):
+            stderr = started[caller].communicate("\n", timeout=60)[1]
+            assert started[caller].returncode == code and "JaxRuntimeError" not in stderr, stderr
     assert not leaks.wait_until_gone([each.pid for each in leaks.live_descendants()], 30)
