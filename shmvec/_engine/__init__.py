@@ -2,9 +2,10 @@
 
 from shmvec._engine.core import HOW_TO_SWITCH
 from shmvec._engine.inherit.entropy import uncounted
+from shmvec._engine.pool.drives import Drive
 from shmvec._engine.pool.files import nameless_file
 from shmvec._engine.pool.history import Record
-from shmvec._engine.pool.jobs import Call, Drive, Job, Outcome, ResetOptions
+from shmvec._engine.pool.jobs import Call, Job, Outcome, ResetOptions
 from shmvec._engine.pool.options import PoolOptions, Threaded
 from shmvec._engine.pool.pool import Form, Pool, closed_on_error
 from shmvec._engine.pool.requests import SHOW_ROW

@@ -270,6 +270,7 @@ def test_training_goes_on_with_new_episodes_after_each_evaluation(fails):
     assert len(set(starts)) == 3 and train() == starts
 
 
+@pytest.mark.filterwarnings("ignore:this run will not go on exactly")
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_it_goes_on_from_a_state_of_the_bare_pool(way, mode):
     with shmvec.AsyncVectorEnv(counters(2, length=2), autoreset_mode=mode) as envs:

@@ -32,8 +32,10 @@ class DiesInItsSecondReset(Counter):
 def test_a_kill_in_the_last_reset_leaves_a_neighbour_its_last_observation():
     with shmvec.AsyncVectorEnv([DiesInItsSecondReset, lambda: Counter(1, 99)], **RESTART) as envs:
         collector = shmvec.Collector(envs, zeros, in_workers=True)
-        assert collector.collect(5).valid.all()
-        assert collector.collect(1).final_obs.tolist() == [[1, 1, 5, 0]]
+        assert collector.collect(3).valid.all()
+        rollout = collector.collect(2)
+    assert rollout.valid.tolist() == [[False, False], [True, True]]
+    assert rollout.final_obs.tolist() == rollout.obs[0].tolist() == [[0, 1, 3, 0], [1, 1, 3, 0]]
 
 
 class WritesInPlace(gymnasium.Env):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import random
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,19 @@ from gymnasium import spaces
 import shmvec
 from shmvec import wrappers
 from tests.support.compare import assert_same
-from tests.support.envs import HANG, KILL, NAP, RAISE, Counter, Faulty, Sampler, counters, misbehave
+from tests.support.envs import (
+    GATE,
+    HANG,
+    KILL,
+    NAP,
+    RAISE,
+    Counter,
+    Faulty,
+    Gate,
+    Sampler,
+    counters,
+    misbehave,
+)
 
 WAYS = {"lock-step": {}, "first-k": {"batch_size": 2}, "in-workers": {"in_workers": True}}
 
@@ -270,10 +283,9 @@ class Rollouts:
         Path(tmp_path, "my_agent.py").write_text(
             "import numpy as np\nWEIGHT = np.ones(1, int)\n"
             "class Agent:\n"
-            "    bias = calls = 0\n"
+            "    bias = 0\n"
             "    def __call__(self, obs):\n"
-            "        self.calls += 1\n"
-            "        return np.full(len(obs), WEIGHT[0] + Agent.bias + 100 * self.calls)\n"
+            "        return np.full(len(obs), WEIGHT[0] + Agent.bias)\n"
         )
         monkeypatch.syspath_prepend(tmp_path)
         import my_agent
@@ -281,12 +293,33 @@ class Rollouts:
         try:
             with shmvec.AsyncVectorEnv(counters(4), **options) as envs:
                 collector = shmvec.Collector(envs, my_agent.Agent(), in_workers=True)
-                assert (collector.collect(2).actions.T == [101, 201]).all()
+                assert (collector.collect(2).actions == 1).all()
                 my_agent.WEIGHT += 2
                 my_agent.Agent.bias = 10
-                assert (collector.collect(2).actions.T == [113, 213]).all()
+                assert (collector.collect(2).actions == 13).all()
         finally:
             del sys.modules["my_agent"]
+
+    def test_send_takes_the_policy_as_it_is_and_returns_at_once(self, options, tmp_path):
+        gate, weight = Gate(tmp_path), np.array([1])
+
+        def policy(obs):
+            return np.where(obs[:, :3].sum(1) == 1, GATE, weight)
+
+        with shmvec.AsyncVectorEnv(counters(4, Faulty, gate=gate.path), **options) as envs:
+            collector = shmvec.Collector(envs, policy, in_workers=True)
+            collector.send(3)
+            with gate.hold():
+                weight += 1
+                assert envs.stats().steps[0] == 0
+            assert collector.recv().actions.tolist() == [[GATE, 1, 1, 1], [1] * 4, [1] * 4]
+            collector.send(1)
+            assert (collector.recv().actions == 2).all()
+            collector.policy = lambda obs: zeros(obs) + NAP
+            collector.send(100_000)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                envs.close()
 
     def test_noise_differs_and_repeats(self, options):
         own = np.random.default_rng(0)

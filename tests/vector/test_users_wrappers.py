@@ -316,6 +316,7 @@ def twos(obs):
     return np.full(len(obs), 2)
 
 
+@pytest.mark.filterwarnings("ignore:this run will not go on exactly")
 def test_wrappers_give_the_same_rollouts_and_keep_the_same_state_in_the_workers():
     def run(way):
         with wrappers.RecordEpisodeStatistics(Clipped(mine := ForEachEnv(pool()))) as envs:

@@ -85,8 +85,20 @@ def set_attributes(obj: object, state: State | dict[str, object]) -> None:
         object.__setattr__(obj, name, value)
 
 
+def class_sent_as(token: int) -> type | None:
+    """In a worker too, which may read what it has pickled for the caller."""
+    received = (cls for cls, own in _received_classes.items() if own == token)
+    return _sent_classes.get(token) or next(received, None)
+
+
+def was_received(cls: type) -> bool:
+    return cls in _received_classes
+
+
 def _sent_class(token: int) -> type:
-    return _sent_classes[token]
+    if (cls := class_sent_as(token)) is None:
+        raise KeyError(token)
+    return cls
 
 
 def _known_object(number: int) -> type:

@@ -11,11 +11,10 @@ import numpy as np
 from shmvec._base.envs.generators import Entropy
 from shmvec._base.objects import pickling
 from shmvec._base.trees import Array
-from shmvec._engine.core.words import STEPS
 from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.wire import messages
 from shmvec._engine.wire.info_columns import InfoColumns, per_env
-from shmvec._engine.wire.messages import Extras, Revival
+from shmvec._engine.wire.messages import Extras, Report, Revival
 from shmvec._engine.wire.ring import Ring
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
@@ -50,8 +49,7 @@ class History:
         self.restarts: Counter[int] = Counter()
         self._faults: Counter[Hashable] = Counter()
         self._just_rebuilt: set[int] = set()
-        self._after_job: dict[int, object] = {}  # observations that are newer than the ring's
-        self._steps_at_fault: dict[int, float] = {}
+        self._after_job: dict[int, bytes] = {}  # observations that are newer than the ring's
         self._extras: dict[int, Extras] = {}  # of each env's latest row
         self._episode_over = np.zeros(len(factories), np.bool_)
 
@@ -131,21 +129,15 @@ class History:
         if self._just_rebuilt:
             self._just_rebuilt.difference_update(index.tolist())
 
-    def note_latest(self, env_ids: range, observations: Sequence[object]) -> None:
-        """Keep the observations with which a job that stepped the envs has ended."""
-        self._episode_over[env_ids.start : env_ids.stop] = False
-        self._after_job.update(zip(env_ids, observations, strict=False))
-
-    def note_progress(self, worker: int, env_ids: Sequence[int]) -> None:
-        for key in [*env_ids, ("worker", worker)] if env_ids else ():
-            self._faults.pop(key, None)
-        self._just_rebuilt.difference_update(env_ids)
-
-    def note_death_in_job(self, worker: int, group: range) -> None:
-        """No row has told of progress meanwhile, but the meters can."""
-        steps = self.ring.meters[:, STEPS]
-        self.note_progress(worker, [x for x in group if steps[x] > self._steps_at_fault.get(x, 0)])
-        self._steps_at_fault.update({env_id: steps[env_id] for env_id in group})
+    def note_report(self, worker: int, group: range, report: Report) -> None:
+        """Only a job's end is progress for its worker, as the next would begin it again."""
+        for env_id in report.made_progress:
+            self._faults.pop(env_id, None)
+        self._just_rebuilt.difference_update(report.made_progress)
+        if report.latest:
+            self._faults.pop(("worker", worker), None)
+            self._episode_over[group.start : group.stop] = False
+            self._after_job.update(zip(group, report.latest, strict=True))
 
     def allows_restart(self, worker: int, culprit: int | None) -> bool:
         """Count a fault against its env, or against its worker if no env was running."""
@@ -192,7 +184,7 @@ class History:
 
     def _last_obs(self, env_id: int) -> bytes:
         if env_id in self._after_job:
-            return pickling.dumps(self._after_job[env_id], "the last observation")
+            return pickling.dumps(pickling.loads(self._after_job[env_id]), "the last observation")
         layout, pickled = self.ring.layout, self._pickled(env_id, messages.OBS)
         if pickled is not None and not layout.checked:
             return pickled

@@ -10,7 +10,7 @@ from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.pool.recovery import Recovery
 from shmvec._engine.transport.base import Events, Transport
 from shmvec._engine.wire.failures import Failure
-from shmvec._engine.wire.messages import Answer, Done, Ended, Exited, Message, Waiting
+from shmvec._engine.wire.messages import Answer, Done, Ended, Exited, Message, Report, Waiting
 
 
 class Inbox:
@@ -53,6 +53,8 @@ class Inbox:
             case Answer(request, results, pid):
                 self.pids[worker] = pid
                 self._ledger.accept_answer(worker, request, results)
+                if results and type(results[0]) is Report:  # now, as its worker may die next
+                    self._history.note_report(worker, self._ledger.groups[worker], results[0])
             case Ended(command, env_id, step):
                 self._ledger.note_last_step(command, env_id, step)
             case Exited():

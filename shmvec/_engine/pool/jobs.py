@@ -1,4 +1,4 @@
-"""Run jobs beside the envs: calls, reset options, snapshots and rollouts all go this way."""
+"""Run jobs beside the envs: calls, reset options and snapshots all go this way."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from shmvec._base.errors import NotPicklableError, blame, from_signal_handler
 from shmvec._base.objects import pickling
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.history import Record
-from shmvec._engine.pool.ledger import Fault, as_ids
+from shmvec._engine.pool.ledger import Fault
 from shmvec._engine.pool.line import Line
 from shmvec._engine.pool.requests import Splitter
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import Result, Run
-from shmvec._engine.worker import crew, seat
+from shmvec._engine.worker import seat
 
 
 class Job(NamedTuple):
@@ -46,15 +46,7 @@ class ResetOptions(NamedTuple):
     options: Sequence[Mapping[str, Any] | None]
 
 
-class Drive(NamedTuple):
-    """`function(crew, task)` in every worker, which steps its envs. The first fault ends all."""
-
-    function: Callable[..., object]
-    tasks: Sequence[object]  # one for each worker
-    label: str
-
-
-Work: TypeAlias = Job | Call | ResetOptions | Drive
+Work: TypeAlias = Job | Call | ResetOptions
 
 
 @dataclasses.dataclass
@@ -81,7 +73,7 @@ class Jobs:
     def __init__(self, line: Line, splitter: Splitter) -> None:
         self._line, self._splitter = line, splitter
 
-    def post(self, work: Job | Call | ResetOptions) -> Posted:
+    def post(self, work: Work) -> Posted:
         """What a rebuilt env needs is noted first, as a worker may answer and then die."""
         line, history, setting = self._line, self._line.history, None
         if isinstance(work, Call):
@@ -130,20 +122,6 @@ class Jobs:
                 faults.append(result)
         return Outcome(values, [reports.faults(faults, lost=())] if faults else [])
 
-    def drive(self, drive: Drive) -> Outcome:
-        line, groups = self._line, self._line.ledger.groups
-        line.require_all_idle()
-        values: list[object] = [None] * len(groups)
-        orders = {at: crew.Order(task, drive.label, []) for at, task in enumerate(drive.tasks)}
-        while orders:
-            found = self._drive_once(drive.function, orders)
-            for worker, report in found.items():
-                values[worker] = report.value
-                self._absorb(worker, report)
-            again = [at for at, report in found.items() if report.crashes]
-            orders = {at: orders[at]._replace(carried=found[at].carried) for at in again}
-        return Outcome(values)
-
     def pickled(self, record: Record) -> Record:
         if "given" not in record:
             return record
@@ -155,52 +133,6 @@ class Jobs:
         plain = {id(each): dict(each or {}) for each in options}
         pickled = self._splitter.each_once([plain[id(x)] for x in options], "the reset options")
         return [data if each else None for data, each in zip(pickled, options, strict=True)]
-
-    def _drive_once(
-        self, function: Callable[..., object], orders: dict[int, crew.Order]
-    ) -> dict[int, crew.Report]:
-        line, ledger = self._line, self._line.ledger
-        line.wait(lambda: line.behind_with_jobs(orders))
-        line.working, request_id = True, ledger.new_id()
-        ledger.note_unseen_rows()
-
-        def faults() -> list[Any]:
-            answers = [x if type(x) is list else [x] for x in ledger.answers.values()]
-            return [each for answer in answers for each in answer if not isinstance(each, bytes)]
-
-        try:
-            line.ask(
-                {
-                    at: Run(request_id, [*ledger.groups[at]], function, (), order, True)
-                    for at, order in orders.items()
-                }
-            )
-            line.wait(lambda: int(len(ledger.answers) < len(orders) and not faults()))
-        finally:
-            if len(ledger.answers) < len(orders) and not line.closed_because:
-                line.transport.cancel(request_id)
-        found, answers = faults(), ledger.take_answers()
-        if found:
-            ledger.unsettle()
-            self._give_up(found)
-        return {at: pickling.loads(own[0]) for at, own in answers.items()}  # type: ignore[index,arg-type]
-
-    def _absorb(self, worker: int, report: crew.Report) -> None:
-        """Take note of what a worker's envs have done, and rebuild those that crashed."""
-        line = self._line
-        history, group = line.history, line.ledger.groups[worker]
-        if report.meters is not None:
-            history.ring.add_meters(as_ids(group), report.meters)
-        history.note_progress(worker, report.made_progress)
-        history.note_latest(group, report.latest)
-        for failure in report.crashes:
-            if not line.inbox.recovery.rebuild(worker, failure):
-                self._give_up([failure])
-
-    def _give_up(self, faults: Sequence[Fault]) -> None:
-        ledger = self._line.ledger
-        ledger.need_reset(ledger.everyone)
-        self._line.fail(reports.faults(faults, lost=ledger.everyone))
 
 
 def _load(result: bytes, env_id: int, label: str) -> Any:  # noqa: ANN401 - as `pickle.loads`

@@ -20,7 +20,7 @@ from shmvec._engine.pool.parking import Parking
 from shmvec._engine.pool.sleepers import Sleepers
 from shmvec._engine.pool.stats import Timekeeper
 from shmvec._engine.transport.base import Events
-from shmvec._engine.wire.messages import Query
+from shmvec._engine.wire.messages import Query, runs_envs
 
 _log = logging.getLogger("shmvec")
 _LONGEST_POLL_SECONDS = 3600.0
@@ -121,9 +121,15 @@ class Line:
             raise ClosedError(f"this vector env cannot be used: {self.closed_because}")
         if self.ledger.deaths:
             raise reports.deaths(self.ledger.deaths)
+        self.cancel_job()
         self.ledger.forget_all()
         self.inbox.recovery.after_interrupt()
         self.working = False
+
+    def cancel_job(self) -> None:
+        """One that steps the envs stops at its next step."""
+        if any(map(runs_envs, self.ledger.asked.values())):
+            self.transport.cancel(self.ledger.awaited_id)
 
     def _is_for_all(self, wanted: int) -> bool:
         """Otherwise envs step while the caller computes, and parking costs more than it saves."""

@@ -26,10 +26,11 @@ from shmvec._engine.core.words import (
     SLOT_SHIFT,
 )
 from shmvec._engine.pool import reports, startup
+from shmvec._engine.pool.drives import Drive, Driving
 from shmvec._engine.pool.frames import FrameQueue, is_worth_it
 from shmvec._engine.pool.hangs import HangWatch
 from shmvec._engine.pool.history import Record
-from shmvec._engine.pool.jobs import Call, Drive, Jobs, Outcome, Posted, Work
+from shmvec._engine.pool.jobs import Call, Jobs, Outcome, Posted, Work
 from shmvec._engine.pool.ledger import as_ids
 from shmvec._engine.pool.lending import Lender, slot_count
 from shmvec._engine.pool.line import AFTER_ERROR, NEVER_RESET, Line, require_reset
@@ -140,11 +141,15 @@ class Pool:
         return cast(Rows, self._finish(self._post(resets), None))
 
     @operation
-    def begin(self, request: Steps | Resets | Call) -> None:
+    def begin(self, request: Steps | Resets | Call | Drive) -> None:
         """Send it now, or in `finish` if earlier work may be stuck: only that has a timeout."""
         if type(request) is Steps and not (self._table.owed or self._ledger.unsettled):
             self._post_steps(request.actions, None, request.terms)
             self.turns.begun = _STEPPING
+            return
+        if isinstance(request, Drive):
+            driving = Driving(self._line, self._splitter, request)
+            self.turns.begun = Begun(request.name, None, driving, drive=request._replace(tasks=()))
             return
         name = _NAMES[type(request)]
         if self._has_caught_up(name, 0.0):
@@ -163,8 +168,9 @@ class Pool:
             return self._finish_lock_step(None)  # type: ignore[return-value]
         deadline = deadline_of(check_timeout(timeout))
         if begun is None or begun.name != name:
+            self._refuse_during_a_drive()
             raise NotInFlightError(f"`{name}_wait` needs a call to `{name}_async` first", name)
-        self.turns.begun = None
+        self._line.working, self.turns.begun = begun.drive is not None, None
         if (handle := begun.handle) is None and self._has_caught_up(name, deadline):
             handle = self._post(cast(Steps | Resets | Call, begun.request))
         if handle is None or (result := self._finish(handle, deadline)) is None:
@@ -173,6 +179,10 @@ class Pool:
                 multiprocessing.TimeoutError(f"`{name}_wait` timed out after {timeout} s")
             )
         return result
+
+    def _refuse_during_a_drive(self) -> None:
+        if self.turns.begun and self.turns.begun.drive:
+            self.turns.prepare(at_any_time=False)
 
     def _has_caught_up(self, name: str, deadline: float | None) -> bool:
         line = self._line
@@ -197,6 +207,8 @@ class Pool:
         return True if request.mask is None else request.mask.copy()
 
     def _finish(self, handle: object, deadline: float | None) -> Rows | Outcome | None:
+        if type(handle) is Driving:
+            return handle.finish()
         if type(handle) is Posted:
             return self._jobs.finish(handle, deadline)
         rows = self._finish_lock_step(deadline)
@@ -280,6 +292,7 @@ class Pool:
     @operation_at_any_time
     def discard(self) -> None:
         """Let what is in flight finish, and deliver none of it."""
+        self._refuse_during_a_drive()
         self.turns.begun = None
         self._line.discard()
 
@@ -423,8 +436,6 @@ class Pool:
 
     @operation
     def run(self, work: Work) -> Outcome:
-        if isinstance(work, Drive):
-            return self._jobs.drive(work)
         return cast(Outcome, self._jobs.finish(self._jobs.post(work), None))
 
     @operation
@@ -467,7 +478,7 @@ class Pool:
         begun = self.turns.begun
         self.turns.close(check_timeout(timeout), asked=True)
         self.turns.begun = None
-        return begun.name if begun and not begun.timed_out else None
+        return begun.name if begun and not (begun.timed_out or begun.drive) else None
 
     def _let_go(self) -> None:
         for name in ("_actions", "_lender", "_queue", "_reader", "_splitter", "_jobs"):

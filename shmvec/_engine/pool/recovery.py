@@ -27,6 +27,10 @@ from shmvec._engine.worker import activity
 
 _log = logging.getLogger("shmvec")
 _GAVE_UP = f"shmvec gave up after {MAX_RESTARTS_WITHOUT_PROGRESS} restarts without a good step."
+_NEVER_ENDED = (
+    f"shmvec gave up after {MAX_RESTARTS_WITHOUT_PROGRESS} restarts, each of which lost all of "
+    "that worker's steps in this call. Ask for fewer steps at a time, or step from the caller."
+)
 
 
 class Recovery:
@@ -139,11 +143,10 @@ class Recovery:
         at_work = {env_id: operation for operation, env_id in map(activity.read_mark, marks)}
         in_episodes = [each for each in at_work if at_work[each] in (activity.STEP, activity.RESET)]
         reported = self._ledger.owed(filter(self._ledger.reports_faults, in_episodes))
-        if worker in self._ledger.asked and runs_envs(self._ledger.asked[worker]):
-            self._history.note_death_in_job(worker, self._groups[worker])
-        culprit = next(iter(at_work)) if len(at_work) == 1 else None
+        in_job = worker in self._ledger.asked and runs_envs(self._ledger.asked[worker])
+        culprit = next(iter(at_work)) if len(at_work) == 1 and not in_job else None
         if not (reported or self._history.allows_restart(worker, culprit)):
-            add_note(error, _GAVE_UP)
+            add_note(error, _NEVER_ENDED if in_job else _GAVE_UP)
             return False
         _log.warning("Restarting worker %d: %s", worker, str(error))
         owed = self._ledger.owed(self._groups[worker])

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import NoReturn, Protocol, TypeVar, cast
 
 from shmvec._base.errors import BusyError, ReentryError, name_envs
+from shmvec._engine.pool.drives import Drive
 from shmvec._engine.pool.line import Line
 from shmvec._engine.transport.base import CutOff, Transport
 from shmvec._engine.wire.messages import Grace
@@ -34,6 +35,7 @@ class Begun:
     request: object  # only if it could not be sent yet
     handle: object = None  # once it has been
     timed_out: bool = False  # then it may be waited for again, or be dropped by another call
+    drive: Drive | None = None
 
 
 class _HasTurns(Protocol):
@@ -98,10 +100,15 @@ class Turns:
         )
 
     def prepare(self, at_any_time: bool) -> None:
+        drive = self.begun and self.begun.drive
+        if drive and not drive.is_wanted():
+            self.line.working = True
         if self.line.working or self.line.closed_because:
             self.begun = None
             self.line.start_afresh()
         if self.begun and not at_any_time:
+            if drive:
+                raise BusyError(drive.refusal, drive.name)
             if not self.begun.timed_out:
                 name = self.begun.name
                 message = f"a call to `{name}_async` is pending: call `{name}_wait` first"
@@ -145,6 +152,8 @@ class Turns:
     def _release(self, grace: Grace, asked: bool) -> None:
         if self.on_close is not None and (let_go := self.on_close()) is not None:
             let_go()
+        if self._transport is not None and hasattr(self.line, "transport"):
+            self.line.cancel_job()
         for name in ("transport", "inbox", "history"):
             vars(self.line).pop(name, None)
         self.line.ledger.remove(None)

@@ -14,6 +14,7 @@ from typing import Any, Final, NamedTuple, TypeAlias, get_args
 
 from shmvec._base.envs.generators import Entropy
 from shmvec._base.envs.self_contained import Doubt
+from shmvec._base.trees import Array
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.info_schema import InfoSchema
 from shmvec._engine.wire.ring import Layout
@@ -75,7 +76,17 @@ class Build(NamedTuple):
     judges: bool = False  # whether to stop at an env that is not known to be self-contained
 
 
-Result: TypeAlias = bytes | Failure | Doubt  # of one env; bytes are a pickle
+class Report(NamedTuple):
+    """Of a job that runs envs. With no `value`, it has paused until its `crashes` are rebuilt."""
+
+    value: bytes | None
+    crashes: list[Failure]
+    made_progress: list[int]
+    latest: list[bytes]  # each env's observation, at the end and in restart mode
+    meters: Array | None  # if the caller cannot see them
+
+
+Result: TypeAlias = bytes | Failure | Doubt | Report  # of one env; bytes are a pickle
 
 
 class Regroup(NamedTuple):

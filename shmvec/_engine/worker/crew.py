@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -13,14 +12,14 @@ from shmvec._base.arguments import ActionSplitter
 from shmvec._base.errors import from_signal_handler
 from shmvec._base.leaves import copied, take_obs
 from shmvec._base.objects import pickling
-from shmvec._base.rows import Rows
+from shmvec._base.rows import Rows, join
 from shmvec._base.trees import Array
 from shmvec._engine.core import Core
 from shmvec._engine.core.streams import Streams
 from shmvec._engine.core.words import ENCODING_SHIFT, HOLD_RESET, WHOLE_GROUP
 from shmvec._engine.wire.actions import NOT_IN_RING, ActionRing, unpack
 from shmvec._engine.wire.failures import Failure
-from shmvec._engine.wire.messages import Result
+from shmvec._engine.wire.messages import Report, Result
 from shmvec._engine.wire.reader import Reader
 from shmvec._engine.worker import activity
 from shmvec._engine.worker.member import LostEpisode, Member
@@ -33,36 +32,39 @@ _Result = TypeVar("_Result")
 
 
 class Order(NamedTuple):
-    task: object
+    task: bytes
     label: str
-    carried: list[bytes]
 
 
-class Report(NamedTuple):
-    """With `crashes`, the job is run again once those envs have been rebuilt."""
-
-    value: object
-    crashes: list[Failure]
-    carried: list[bytes]
-    made_progress: list[int]
-    latest: list[object]  # each env's observation, in restart mode
-    meters: Array | None  # if the caller cannot see them
+class Paused(NamedTuple):
+    request_id: int
+    crew: Crew
+    job: Generator[None, None, object]
 
 
 class _StoppedError(Exception):
-    """Ends the job, at its first request after a crash, a failure or a cancel."""
+    """Ends the job, at a failure or a cancel."""
 
 
 def drive(
     group: Group, members: list[Member], function: Callable[..., object], order: Order
 ) -> list[Result]:
-    formats, value = group.loop.writer.formats, None
+    """Run a job until it ends or pauses. The same request again lets it go on."""
+    formats, paused, group.paused = group.loop.writer.formats, group.paused, None
     formats.clear()  # each side must hear of every schema
     try:
-        crew = Crew(group, members, list(order.carried))
-        with contextlib.suppress(_StoppedError):
-            value = function(crew, order.task)
-        return [*crew.failures] or [_dumps(crew.report(value), "the rollout")]
+        if paused is None or paused.request_id != group.request_id:
+            crew = Crew(group, members)
+            job = cast("Generator[None, None, object]", function(crew, pickling.loads(order.task)))
+            paused = Paused(group.request_id, crew, job)
+        try:
+            next(paused.job)
+        except StopIteration as end:
+            return [paused.crew.report(_dumps(end.value, "the rollout"))]
+        except _StoppedError:
+            return [*paused.crew.failures]
+        group.paused = paused
+        return [paused.crew.report(None)]
     except Exception as error:
         if from_signal_handler(error):
             raise
@@ -72,18 +74,14 @@ def drive(
 
 
 class Crew:
-    """It steps all its envs together, and makes no autoreset. Ids are the pool's.
+    """It steps all its envs together, and makes no autoreset. Ids are the pool's."""
 
-    What the job puts into `carried` is there again if it is run again after a crash.
-    """
-
-    def __init__(self, group: Group, members: list[Member], carried: list[bytes]) -> None:
-        self.carried = carried
+    def __init__(self, group: Group, members: list[Member]) -> None:
         self.env_ids = range(members[0].env_id, members[-1].env_id + 1)
         self.failures: list[Failure] = []  # that end the job for good
         self._group, self._members, self._loop = group, members, group.loop
         ring, env = group.loop.ring, members[0].env
-        self.restarts = ring.layout.restarts
+        self._restarts = ring.layout.restarts
         self._tree, self._split = ring.layout.observations, ActionSplitter(env.action_space)
         self._ring_rows = np.array([member.row for member in members], np.int64)
         self._actions = ActionRing(group.core, ring, is_at_hand=True)
@@ -98,9 +96,9 @@ class Crew:
                 else copied(group.loop.writer.latest(x).obs),
                 None,
             )
-            for x in (members if self.restarts else ())
+            for x in (members if self._restarts else ())
         ]
-        self._has_stepped = False
+        self._show_lost_envs_their_obs()
         group.enter(members[0], activity.CALL)
 
     def aside(self, stream: int, function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -114,10 +112,8 @@ class Crew:
 
     def step(self, actions: object) -> Rows:
         """An env that crashes ends its episode, as a lost one."""
-        self._go_on()
-        if not self._has_stepped:
-            self._has_stepped = True
-            self._show_lost_envs_their_obs()
+        if self._group.is_cancelled():
+            raise _StoppedError
         size, word = len(self._members), HOLD_RESET | WHOLE_GROUP
         actions = self._split(actions, size)
         if (encoding := self._actions.write(actions, self._ring_rows)) == NOT_IN_RING:
@@ -126,45 +122,40 @@ class Crew:
         else:
             self._loop.stepper.step(word | encoding << ENCODING_SHIFT)
         rows = self._read(None)
-        if self.restarts:
+        if self._restarts:
             self._progress |= rows.stepped()
         return rows
 
-    def reset(self, env_ids: Array) -> Rows:
-        """An env that crashes gives no row."""
-        self._go_on()
-        for member in [self._members[at] for at in env_ids - self.env_ids.start]:
-            try:
-                self._loop.stepper.reset(member.env_id, {}, True)
-            except Exception as error:
-                self._loop.writer.fail(member, error, "reset")
-        return self._read(env_ids)
+    def reset(self, env_ids: Array) -> Generator[None, None, Rows]:
+        """The job pauses here, while the caller has the envs rebuilt that have crashed."""
+        parts = []
+        while len(env_ids):
+            if self._crashes:
+                yield
+            for member in [self._members[at] for at in env_ids - self.env_ids.start]:
+                try:
+                    self._loop.stepper.reset(member.env_id, {}, True)
+                except Exception as error:
+                    self._loop.writer.fail(member, error, "reset")
+            parts.append(self._read(env_ids))
+            env_ids = np.array([each.env_id for each in self._crashes], np.int64)
+        return join(self._tree, parts)
 
-    def note(self, rows: Rows) -> None:
-        """Learn of rows that were given before the job was run again."""
-        obs = take_obs(self._tree, rows.obs, np.arange(len(rows.env_ids)))  # a copy
-        for at, env_id in enumerate(rows.env_ids.tolist()):
-            self._latest[env_id - self.env_ids.start] = obs, at
-
-    def report(self, value: object) -> Report:
+    def report(self, value: bytes | None) -> Report:
         ring, meters = self._loop.ring, None
         if not ring.layout.shared:
             meters, ring.meters[:] = ring.meters.copy(), 0
-        self._show_lost_envs_their_obs()  # if it took no step, their stand-ins live on
         progress = (np.flatnonzero(self._progress) + self.env_ids.start).tolist()
-        latest = [self._latest_obs(at) for at in range(len(self._latest))]
-        carried = self.carried if self._crashes else []
-        return Report(value, self._crashes, carried, progress, latest, meters)
-
-    def _go_on(self) -> None:
-        if self._crashes or self._group.is_cancelled():
-            raise _StoppedError
+        places = () if value is None else range(len(self._latest))
+        latest = [_dumps(self._latest_obs(at), "the last observation") for at in places]
+        crashes, self._crashes, self._progress[:] = self._crashes, [], False
+        return Report(value, crashes, progress, latest, meters)
 
     def _read(self, env_ids: Array | None) -> Rows:
         """Read the rows of a step, or those of these envs' resets."""
         loop, first_id = self._loop, self.env_ids.start
         extras, failures, schemas = loop.writer.take_news()
-        if failures and not (self.restarts and all(x.crashed for x in failures)):
+        if failures and not (self._restarts and all(x.crashed for x in failures)):
             self.failures += failures
             raise _StoppedError
         self._crashes += failures
@@ -184,12 +175,14 @@ class Crew:
             index = (np.setdiff1d(env_ids, failed) if failed else env_ids) - offset
         rows = self._reader.read(index, None, {x - offset: y for x, y in extras.items()})
         rows.env_ids = index + offset
-        if self.restarts:
-            self.note(rows)
+        if self._restarts:
+            obs = take_obs(self._tree, rows.obs, np.arange(len(index)))  # a copy
+            for at, env_id in enumerate(rows.env_ids.tolist()):
+                self._latest[env_id - first_id] = obs, at
         return rows
 
     def _show_lost_envs_their_obs(self) -> None:
-        for row, member in enumerate(self._members if self.restarts else ()):
+        for row, member in enumerate(self._members if self._restarts else ()):
             if isinstance(member.driver, LostEpisode):
                 member.obs, member.reset_due = self._latest_obs(row), False
 

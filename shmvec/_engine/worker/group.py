@@ -58,7 +58,8 @@ class Group:
         self.is_threaded = host.tether is not None
         self.shares_generators = self.is_threaded or host.is_callers  # the global ones
         self.core = host.core
-        self._request_id = 0
+        self.request_id = 0
+        self.paused: crew.Paused | None = None
         self.loop: Loop
         self._probe = WaitProbe()
         self.stepper: Stepper | None = None  # once there is a ring
@@ -89,7 +90,7 @@ class Group:
 
     def is_cancelled(self) -> bool:
         """Return whether the caller has given up the long request that is under way."""
-        return self._host.is_cancelled(self._request_id)
+        return self._host.is_cancelled(self.request_id)
 
     def recover(self) -> None:
         """Forget a request that was interrupted halfway, as only an in-process one can be."""
@@ -119,9 +120,10 @@ class Group:
         results: list[Result] = []
         match request:
             case Reset():
+                self.paused = None  # as after a job that the caller gave up
                 return self.loop.reset(request)
             case Run(request_id, env_ids, function, arguments, shared, runs_envs):
-                self._request_id, members = request_id, [self._members[x] for x in env_ids]
+                self.request_id, members = request_id, [self._members[x] for x in env_ids]
                 self.loop.writer.bring_home(members)
                 if runs_envs:
                     results = crew.drive(self, members, function, cast(crew.Order, shared))

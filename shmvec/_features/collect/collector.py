@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import secrets
-from collections.abc import Iterator
-from typing import Any, cast
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -14,16 +17,24 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from shmvec._base.arguments import ActionSplitter, checked_seed
 from shmvec._base.checks import check_count
 from shmvec._base.containers import Kinds, opened
-from shmvec._base.errors import ResetNeededError, ResourceError, SnapshotError
+from shmvec._base.errors import (
+    BusyError,
+    NotInFlightError,
+    ReentryError,
+    ResetNeededError,
+    ResourceError,
+    SnapshotError,
+)
 from shmvec._base.infos import row_of
 from shmvec._base.leaves import as_numpy, copied, is_added_float
 from shmvec._base.machine import memory_ceiling
 from shmvec._base.rows import Rows, join
 from shmvec._base.source import NO_AUTORESET, Resets, Source, Spec
+from shmvec._base.stage import Plain
 from shmvec._base.trees import Tree, is_tensor
-from shmvec._features.collect import in_workers as workers_way
 from shmvec._features.collect import loops, shared_block
 from shmvec._features.collect.assembly import Scorer, Totals, assemble
+from shmvec._features.collect.in_workers import UNDER_WAY, Errand
 from shmvec._features.collect.recorder import Form, Places, Policy, Position, Recorder, Steps
 from shmvec._features.collect.rollout import Rollout
 from shmvec._snapshot import layers as saving
@@ -36,7 +47,39 @@ from shmvec._vector.face import Envs, is_replaced, layers
 from shmvec._vector.members import Members, members_of
 from shmvec._vector.wrapper import BatchWrapper, Wrapper
 
+_Method = TypeVar("_Method", bound=Callable[..., object])
 _SURELY_FITS_BYTES = 1 << 26
+_REENTRY = (
+    "{0}() cannot run while the collector's {1}() is under way, as beneath a signal handler or "
+    "in another thread. Let the handler only set a flag, and call {0}() once {1}() has returned."
+)
+
+
+def _one_at_a_time(method: _Method) -> _Method:
+    """The mark is cleared in two places, so that no interrupt can leave it set."""
+    name = method.__name__
+
+    @functools.wraps(method)
+    def alone(collector: Collector, *args: object, **kwargs: object) -> object:
+        marks = vars(collector)
+        if marks["_call"] is not None:
+            raise ReentryError(_REENTRY.format(name, marks["_call"]))
+        if marks["_sent"] is not None and name != "recv":
+            raise BusyError(UNDER_WAY)
+        try:
+            try:
+                marks["_call"] = name
+                return method(collector, *args, **kwargs)
+            finally:
+                marks["_call"] = None
+        finally:
+            marks["_call"] = None
+
+    return cast(_Method, alone)
+
+
+def _has_sent(collector: weakref.ref[Collector]) -> bool:
+    return getattr(collector(), "_sent", None) is not None
 
 
 class Collector:
@@ -99,6 +142,8 @@ class Collector:
         self._totals: Totals
         self._row_counts = b""  # the pool's, as we left them
         self._noise = _new_noise(self._seed)
+        self._sent: Errand | None = None
+        self._call: str | None = None  # that is under way
 
     @property
     def policy(self) -> Policy:
@@ -112,34 +157,44 @@ class Collector:
             )
         self._policy = policy
 
+    @_one_at_a_time
     def collect(self, steps: int) -> Rollout:
         """Take `steps` steps of each env. With nowhere to go on from, reset them first."""
-        check_count("steps", "None" if steps is None else steps, minimum=1)
-        self._require_room(steps := int(steps))
-        if self._position is None:
-            self.reset()
-        try:
-            return self._collect(self._where_we_left_off(), steps)
-        finally:
-            if self._position is None:  # after an error, so that later moves are known as others'
-                self._row_counts = self._pool.row_counts.tobytes()
+        start = self._start(steps)
+        with self._ending_the_rollout():
+            if self._in_workers:
+                return self._finish(*self._send(start, int(steps)).receive())
+            self._position, recorder = None, Recorder(self._form, start, int(steps))
+            self._in_the_caller(recorder)
+            return self._finish([recorder], recorder.obs.stores, recorder.end(recorder.steps))
 
+    @_one_at_a_time
+    def send(self, steps: int) -> None:
+        """Have the workers begin a rollout, with the policy as it is now, and return at once."""
+        if not self._in_workers:
+            raise TypeError(
+                "send() needs in_workers=True, as a policy in the caller cannot act while the "
+                "caller learns. Use collect()."
+            )
+        start = self._start(steps)
+        with self._ending_the_rollout() as ending:
+            self._send(start, int(steps))
+            ending.pop_all()
+
+    @_one_at_a_time
+    def recv(self) -> Rollout:
+        """Wait for the rollout that `send` has begun."""
+        if self._sent is None:
+            raise NotInFlightError("recv() needs a call to the collector's send() first")
+        with self._ending_the_rollout():
+            return self._finish(*self._sent.receive())
+
+    @_one_at_a_time
     def reset(self, seed: int | None = None) -> None:
         """Start a new episode in every env. Only a `seed` makes earlier ones come again."""
-        if (seed := checked_seed(seed)) is not None:
-            self._seed, self._noise = seed, _new_noise(seed)
-        elif self._seed is None and self._row_counts and self._have_moved():
-            # An evaluation leaves the envs' generators at the same place each time.
-            self._seed = int(np.random.SeedSequence(self._next_noise()).generate_state(1)[0] >> 1)
-        self._position = None
-        self._start_holding()
-        with self._held():
-            rows = self._reset_all()
-        self._seed = None
-        for stage in self._stages:
-            stage.learn_held(are_starts=True)
-        self._begin_at(rows)
+        self._reset(seed)
 
+    @_one_at_a_time
     def snapshot(self, check: bool = True) -> bytes:
         """Return the envs' snapshot, with the memory, the totals and the noise's position."""
         if self._position is None:
@@ -157,12 +212,14 @@ class Collector:
             "whole": self._totals.is_whole,
             "reports": self._scorer.reports,
             "noise": self._noise,
+            "workers": self._workers(),
             "pending": [state for each in self._stages if (state := each.save_held()) is not None],
         }
         snapshot.collector = saving.dump([Entry(-1, "collector", own)], [], blobs, check=check)
         snapshot.add(blobs)
         return snapshot.to_bytes()
 
+    @_one_at_a_time
     def restore(self, state: bytes) -> None:
         """Go on from a collector's snapshot, or from one of the envs alone."""
         snapshot = Snapshot.from_bytes(state)
@@ -177,6 +234,8 @@ class Collector:
                 raise SnapshotError(
                     f"the snapshot's memory has the shapes {shapes[0]}, but here are {shapes[1]}"
                 )
+        if why := self._why_not_exact(own):
+            warnings.warn(f"this run will not go on exactly: {why}", RuntimeWarning, stacklevel=3)
         rows, self._seed = stack.restore(self._envs, snapshot, None, None), None
         self._start_holding()
         if own is not None:
@@ -200,6 +259,38 @@ class Collector:
                 loops.start_anew(self._source, recorder, 0, ended, rows.stopped)
             self._stand_at(recorder.end(0))
 
+    def _workers(self) -> list[int]:
+        """Return how many envs each copy of the policy serves, if it runs in the workers."""
+        return [len(group) for group in self._pool.groups] if self._in_workers else []
+
+    def _why_not_exact(self, own: Plain | None) -> str | None:
+        if own is None:
+            lacks = ["the policy's memory"] * bool(self._form.memory)
+            lacks += ["the position of the workers' noise"] * self._in_workers
+            what = " and ".join(lacks)
+            return what and f"a snapshot of the envs alone lacks {what}. Save collector.snapshot()."
+        if (saved := own.get("workers", self._workers())) == self._workers():
+            return None
+        then, now = (
+            f"in {len(x)} workers" if x else "in the caller" for x in (saved, self._workers())
+        )
+        return f"the policy ran {then}, and now runs {now}, so its noise and its batches differ."
+
+    def _reset(self, seed: int | None) -> None:
+        if (seed := checked_seed(seed)) is not None:
+            self._seed, self._noise = seed, _new_noise(seed)
+        elif self._seed is None and self._row_counts and self._have_moved():
+            # An evaluation leaves the envs' generators at the same place each time.
+            self._seed = int(np.random.SeedSequence(self._next_noise()).generate_state(1)[0] >> 1)
+        self._position = None
+        self._start_holding()
+        with self._held():
+            rows = self._reset_all()
+        self._seed = None
+        for stage in self._stages:
+            stage.learn_held(are_starts=True)
+        self._begin_at(rows)
+
     def _reset_all(self) -> Rows:
         """Later episodes start by `send_reset`. If a user has replaced only that, so do these."""
         source, resets = self._source, Resets(self._seed)
@@ -214,27 +305,41 @@ class Collector:
         rows = join(self._form.observations, parts)
         return rows.take(self._form.observations, np.argsort(rows.env_ids))
 
-    def _collect(self, start: Position, steps: int) -> Rollout:
-        source, anew = self._source, None
-        for stage in source.spec.stages:
+    def _start(self, steps: int) -> Position:
+        check_count("steps", "None" if steps is None else steps, minimum=1)
+        self._require_room(int(steps))
+        if self._position is None:
+            self._reset(None)
+        start, anew = self._where_we_left_off(), None
+        for stage in self._source.spec.stages:
             anew = stage.show_again(anew)
         if anew is not None:
             start.obs = self._form.observations.flatten(anew, "observation")
-        if self._in_workers:
-            tasks = workers_way.tasks_for(
-                self._pool, source, self._form, start, steps, self._policy
-            )
-            self._position = None  # until it has gone well
-            recorders, obs, end = workers_way.run(self._pool, source, tasks, self._next_noise())
-        else:
-            self._position, recorder = None, Recorder(self._form, start, steps)
-            self._in_the_caller(recorder)
-            recorders, obs, end = [recorder], recorder.obs.stores, recorder.end(steps)
+        return start
+
+    def _send(self, start: Position, steps: int) -> Errand:
+        sent = Errand(self._pool, self._source, self._form, start, steps, self._policy)
+        self._sent, self._position = sent, None  # until it has gone well
+        sent.send(self._next_noise(), functools.partial(_has_sent, weakref.ref(self)))
+        return sent
+
+    def _finish(self, recorders: list[Recorder], obs: list[Any], end: Position) -> Rollout:
         rollout = assemble(recorders, obs, self._totals, self._scorer)
         for stage in self._stages:
             stage.learn_held(are_starts=False)
         self._stand_at(end)
         return rollout
+
+    def _ending_the_rollout(self) -> contextlib.ExitStack:
+        def end() -> None:
+            sent, self._sent = self._sent, None
+            if self._position is None:  # after an error, so that later moves are known as others'
+                self._row_counts = self._pool.row_counts.tobytes()
+            if sent is not None:
+                sent.close()
+
+        (ending := contextlib.ExitStack()).callback(end)
+        return ending
 
     def _in_the_caller(self, recorder: Recorder) -> None:
         def act(t: Steps, places: Places) -> object:

@@ -2,77 +2,89 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
 from shmvec._base.source import Source
-from shmvec._engine import Drive, Pool, nameless_file
-from shmvec._features.collect import policies, shared_block, worker
+from shmvec._engine import Drive, Outcome, Pool, nameless_file
+from shmvec._features.collect import packing, shared_block, worker
 from shmvec._features.collect.assembly import join_positions, side_by_side
 from shmvec._features.collect.recorder import Form, Position, Recorder
 from shmvec._features.collect.shared_block import BlockFile
 from shmvec._vector.staged import Staged
 
+UNDER_WAY = (
+    "the workers are collecting the rollout that a Collector has sent for. Call its recv() first: "
+    "until then, only stats() and close() work."
+)
+_NAME = "collect"
 _WORTH_A_MAPPING_BYTES = 1 << 20  # a process can have only 65,000, and users keep rollouts
 
 
-def tasks_for(
-    pool: Pool, source: Source, form: Form, start: Position, steps: int, policy: object
-) -> list[worker.Task]:
-    """This is all that can refuse them."""
-    packed, stages = policies.pack(policy, "the policy"), source.spec.stages
-    for each in _stack(source):
-        each.catch_up()
+class Errand:
+    """One rollout. Making this is all that can refuse it."""
 
-    def stages_for(group: range) -> bytes:
-        shares = [stage.share(group) for stage in stages]
-        is_ours = not any(stage.runs_users_code for stage in stages)
-        if is_ours:
-            return pickle.dumps(shares) if shares else b""
-        return policies.pack(shares, "a vector wrapper")
+    def __init__(
+        self, pool: Pool, source: Source, form: Form, start: Position, steps: int, policy: object
+    ) -> None:
+        self._pool, self._stack, self._form = pool, _stack(source), form
+        packed, stages = packing.pack((policy, form), "the policy"), source.spec.stages
+        for each in self._stack:
+            each.catch_up()
+        has_users = any(stage.runs_users_code for stage in stages)
 
-    return [
-        worker.Task(at, form, start.of(np.array(group)), steps, packed, stages_for(group), (), None)
-        for at, group in enumerate(pool.groups)
-    ]
+        def stages_for(group: range) -> packing.Packed | bytes:
+            shares = [stage.share(group) for stage in stages]
+            return packing.pack(shares, "a vector wrapper") if has_users else pickle.dumps(shares)
 
+        self._tasks = [
+            worker.Task(at, start.of(np.array(group)), steps, packed, stages_for(group))
+            for at, group in enumerate(pool.groups)
+        ]
+        self._shape, self._files = (steps + 1, pool.num_envs), contextlib.ExitStack()
+        size = shared_block.file_bytes(form.observations, self._shape)
+        self._descriptor = None
+        if size >= _WORTH_A_MAPPING_BYTES and not has_users:  # theirs may give tensors
+            self._descriptor = self._files.enter_context(nameless_file(pool.options, size))
 
-def run(
-    pool: Pool, source: Source, tasks: list[worker.Task], noise: tuple[int, ...]
-) -> tuple[list[Recorder], list[Any], Position]:
-    """Return each worker's recorder, the block of observations, and where the envs now stand."""
-    # A user's wrapper may give tensors, which stay what they are. The file then has only journals.
-    has_users = any(stage.runs_users_code for stage in source.spec.stages)
-    form, shape = tasks[0].form, (0 if has_users else tasks[0].steps + 1, pool.num_envs)
-    size = shared_block.file_bytes(form.observations, shape)
-    with nameless_file(pool.options, size) as descriptor:
-        block = None if descriptor is None else BlockFile.of(descriptor, shape)
-        tasks = [task._replace(noise=noise, block=block) for task in tasks]
-        drive = Drive(worker.collect, tasks, "collect, with the policy in its worker")
-        outcomes: list[worker.Outcome] = pool.run(drive).get()
-        stores: list[Any] = [None] * len(form.observations.leaves)
-        if descriptor is not None and not has_users:
-            os.ftruncate(descriptor, size)  # the journals go
-            # Private, so that it is the user's alone, even after a fork.
-            stores = shared_block.stores_in(descriptor, form.observations, shape, private=True)
-            if size < _WORTH_A_MAPPING_BYTES:
-                stores = [None if each is None else each.copy() for each in stores]
-    for group, (recorder, _, reports) in zip(pool.groups, outcomes, strict=True):
-        for staged, (report, latest) in zip(_stack(source), reports, strict=True):
-            staged.take_back(group, report, latest)
-        recorder.form = form
-        pool.policy_seconds += recorder.policy_seconds / len(outcomes)
-    recorders = [each.recorder for each in outcomes]
-    for at, parts in enumerate(zip(*(each.obs.stores for each in recorders), strict=True)):
-        if all(part is not None for part in parts):
-            stores[at] = side_by_side(parts)
-        for group, part in zip(pool.groups, parts, strict=True):
-            if part is not None and any(each is None for each in parts):
-                stores[at][:, group.start : group.stop] = part
-    return recorders, stores, join_positions([x.end for x in outcomes])
+    def send(self, noise: tuple[int, ...], is_wanted: Callable[[], bool]) -> None:
+        block = None
+        if (descriptor := self._descriptor) is not None:
+            path = f"/proc/{os.getpid()}/fd/{descriptor}"
+            block = BlockFile(path, os.fstat(descriptor).st_ino, self._shape)
+        tasks, self._tasks = [x._replace(noise=noise, block=block) for x in self._tasks], []
+        label = "collect, with the policy in its worker"
+        self._pool.begin(Drive(worker.collect, tasks, _NAME, label, UNDER_WAY, is_wanted))
+
+    def receive(self) -> tuple[list[Recorder], list[Any], Position]:
+        """Return each worker's recorder, the block of observations, and where the envs stand."""
+        pool, tree = self._pool, self._form.observations
+        outcomes: list[worker.Outcome] = cast(Outcome, pool.finish(_NAME, None)).get()
+        stores: list[Any] = [None] * len(tree.leaves)
+        if self._descriptor is not None:  # private, so that it is the user's even after a fork
+            stores = shared_block.stores_in(self._descriptor, tree, self._shape, private=True)
+        for group, (recorder, _, reports) in zip(pool.groups, outcomes, strict=True):
+            for staged, (report, latest) in zip(self._stack, reports, strict=True):
+                staged.take_back(group, report, latest)
+            recorder.form = self._form
+            pool.policy_seconds += recorder.policy_seconds / len(outcomes)
+        recorders = [each.recorder for each in outcomes]
+        for at, parts in enumerate(zip(*(each.obs.stores for each in recorders), strict=True)):
+            if all(part is not None for part in parts):
+                stores[at] = side_by_side(parts)
+                continue
+            for group, part in zip(pool.groups, parts, strict=True):
+                if part is not None:  # that worker could not open the file
+                    stores[at][:, group.start : group.stop] = part
+        return recorders, stores, join_positions([x.end for x in outcomes])
+
+    def close(self) -> None:
+        self._files.close()
 
 
 def _stack(source: Source) -> list[Staged]:

@@ -1,7 +1,6 @@
 """The memory of one rollout's observations, which workers on this machine write straight into.
 
-The file has no name, so nothing can leak. A worker opens it through the caller's descriptor. Far
-beyond the block, each worker has room for a journal, from which a replacement can go on.
+The file has no name, so nothing can leak. A worker opens it through the caller's descriptor.
 """
 
 from __future__ import annotations
@@ -10,8 +9,6 @@ import contextlib
 import math
 import mmap
 import os
-import struct
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,31 +17,26 @@ from shmvec._base.errors import acquire
 from shmvec._base.objects.array_file import LEAD_BYTES, map_file
 from shmvec._base.trees import Array, Tree
 
-_JOURNAL_BYTES = 1 << 40
-_LENGTH = struct.Struct("q")
-
 
 class BlockFile(NamedTuple):
     path: str
     inode: int
     shape: tuple[int, int]
 
-    @classmethod
-    def of(cls, descriptor: int, shape: tuple[int, int]) -> BlockFile:
-        return cls(f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, shape)
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[int | None]:
-        """Yield None if it cannot be had. After an interrupt the path may name another file."""
+    def stores(self, tree: Tree, group: range) -> list[Any]:
+        """Return these envs' part, or nothing. After an interrupt the path may lead elsewhere."""
         owned: list[int] = []
         try:
             with contextlib.suppress(OSError):
                 if os.stat(self.path).st_ino == self.inode:
                     acquire(owned, os.open, self.path, os.O_RDWR)
-            yield owned[0] if owned and os.fstat(owned[0]).st_ino == self.inode else None
+            if not owned or os.fstat(owned[0]).st_ino != self.inode:
+                return []
+            whole = stores_in(owned[0], tree, self.shape, private=False)
         finally:
             if owned:
                 os.close(owned[0])
+        return [None if each is None else each[:, group.start : group.stop] for each in whole]
 
 
 def block_bytes(tree: Tree, shape: tuple[int, int]) -> list[int]:
@@ -70,20 +62,3 @@ def stores_in(descriptor: int, tree: Tree, shape: tuple[int, int], private: bool
             None if leaf.dtype is None else np.ndarray((*shape, *leaf.shape), leaf.dtype, own)
         )
     return stores
-
-
-class Journal:
-    """Entries that outlive their writer. One counts only once its length stands before it."""
-
-    def __init__(self, descriptor: int, worker: int) -> None:
-        self._descriptor, self._end = descriptor, (worker + 1) * _JOURNAL_BYTES
-
-    def __iter__(self) -> Iterator[bytes]:
-        while length := _LENGTH.unpack(os.pread(self._descriptor, 8, self._end).ljust(8, b"\0"))[0]:
-            yield os.pread(self._descriptor, length, self._end + 8)
-            self._end += 8 + length
-
-    def append(self, entry: bytes) -> None:
-        os.pwrite(self._descriptor, entry + bytes(8), self._end + 8)
-        os.pwrite(self._descriptor, _LENGTH.pack(len(entry)), self._end)
-        self._end += 8 + len(entry)

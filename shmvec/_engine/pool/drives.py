@@ -1,0 +1,83 @@
+"""Jobs that step the envs themselves. A worker pauses its own while an env of its is rebuilt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, cast
+
+from shmvec._base.objects import pickling
+from shmvec._engine.pool import reports
+from shmvec._engine.pool.jobs import Outcome
+from shmvec._engine.pool.ledger import Fault, as_ids
+from shmvec._engine.pool.line import Line
+from shmvec._engine.pool.requests import Splitter
+from shmvec._engine.wire.messages import Report, Run
+from shmvec._engine.worker.crew import Order
+
+
+class Drive(NamedTuple):
+    """`function(crew, task)` in every worker, as a generator. The first fault ends all.
+
+    A worker that is lost begins its task again, with envs that have lost their episodes.
+    """
+
+    function: Callable[..., object]
+    tasks: Sequence[object]  # one for each worker
+    name: str  # for `finish`
+    label: str
+    refusal: str  # what other calls are told until then
+    is_wanted: Callable[[], bool]  # if not, another call ends it instead
+
+
+class Driving:
+    """One that has been sent."""
+
+    def __init__(self, line: Line, splitter: Splitter, drive: Drive) -> None:
+        self._line, ledger = line, line.ledger
+        orders = [Order(splitter.dumps(task, drive.label), drive.label) for task in drive.tasks]
+        line.require_all_idle()
+        line.wait(lambda: line.behind_with_jobs(range(len(orders))))
+        line.working, self._id = True, ledger.new_id()
+        ledger.note_unseen_rows()
+        self._requests = {
+            worker: Run(self._id, [*group], drive.function, (), orders[worker], True)
+            for worker, group in enumerate(ledger.groups)
+        }
+        line.ask(self._requests)
+
+    def finish(self) -> Outcome:
+        line, ledger, values = self._line, self._line.ledger, dict[int, bytes]()
+        line.working = True
+        try:
+            while len(values) < len(self._requests):
+                line.wait(lambda: int(not ledger.answers))
+                answers, ledger.answers = ledger.answers, {}
+                found = [x for y in answers.values() for x in (y if type(y) is list else [y])]
+                if faults := [each for each in found if type(each) is not Report]:
+                    self._give_up(cast(list[Fault], faults))
+                for worker, report in zip(answers, cast(list[Report], found), strict=True):
+                    self._go_on(worker, report)
+                    values |= {} if report.value is None else {worker: report.value}
+        finally:
+            if len(values) < len(self._requests) and not line.closed_because:
+                line.transport.cancel(self._id)
+        ledger.take_answers()
+        return Outcome([pickling.loads(values[worker]) for worker in self._requests])
+
+    def _go_on(self, worker: int, report: Report) -> None:
+        line = self._line
+        if report.meters is not None:
+            line.history.ring.add_meters(as_ids(line.ledger.groups[worker]), report.meters)
+        for failure in report.crashes:
+            if not line.inbox.recovery.rebuild(worker, failure):
+                self._give_up([failure])
+        if report.value is None:
+            line.ledger.asked[worker] = self._requests[worker]
+            line.transport.send(worker, self._requests[worker])
+
+    def _give_up(self, faults: Sequence[Fault]) -> NoReturn:
+        ledger = self._line.ledger
+        ledger.take_answers()
+        ledger.unsettle()
+        ledger.need_reset(ledger.everyone)
+        self._line.fail(reports.faults(faults, lost=ledger.everyone))

@@ -1,0 +1,125 @@
+"""The user's classes, in a policy that runs in a worker.
+
+Class rule: a class that the worker has already is the same class for the policy. It has the
+attributes that the caller sent while the policy runs, and the worker's own while the envs do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+from shmvec._base.objects import pickling, script
+from shmvec._base.objects.pickling import Reduction
+
+HERE: Final = object()  # it unpickles as the worker's `Classes`
+_ABSENT: Final = object()
+
+
+class _Name(NamedTuple):
+    token: int
+    module: str
+    qualname: str
+    bases: tuple[type, ...]
+    members: list[str]  # of an enum
+
+    @classmethod
+    def of(cls, kind: type, token: int) -> _Name:
+        members = list(getattr(kind, "_member_names_", ()))
+        return cls(token, kind.__module__, kind.__qualname__, kind.__bases__, members)
+
+
+def reduction(cls: type, by_value: Reduction) -> Reduction:
+    """In the caller. `by_value` is cloudpickle's, which would change the envs' class for good."""
+    make, arguments, state, _, _, setter = by_value
+    # JAX has no public way to ask how a class was registered.
+    node = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
+    found = HERE, tuple(_Name.of(cls, id(cls))), make, arguments
+    return _find, found, (HERE, setter, state, node and tuple(node)), None, None, _fill
+
+
+def is_own_attribute(name: str, value: object) -> bool:
+    """Return whether it is code or data of the user's, and not what Python keeps of a class."""
+    is_special = len(name) > 2 and name[0] == name[-1] == "_"
+    return hasattr(value, "__get__") if is_special else name != "_abc_impl"
+
+
+class Classes:
+    """In a worker: those of one policy. Unpickling leaves them entered."""
+
+    def __init__(self) -> None:
+        self.is_new: dict[type, bool] = {}
+        self._filled: set[type] = set()
+        self._ours: dict[tuple[type, str], object] = {}
+        self._theirs: dict[tuple[type, str], object] = {}  # while it is entered
+
+    def enter(self) -> None:
+        if self._ours:
+            self._theirs = self._current()
+            _put(self._ours)
+
+    def leave(self) -> None:
+        """After an interrupt, it can be called again."""
+        if self._theirs:
+            self._ours = self._current()
+            _put(self._theirs)
+            self._theirs = {}
+
+    def find(self, name: _Name, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
+        for found in pickling.class_sent_as(name.token), _imported(name):
+            if isinstance(found, type) and _Name.of(found, name.token) == name:
+                self.is_new.setdefault(found, False)
+                return found
+        made = make(*arguments)  # or the one that cloudpickle has made before
+        self.is_new.setdefault(made, not pickling.was_received(made))
+        return made
+
+    def fill(self, cls: type, setter: Callable[..., object], state: tuple[Any, object]) -> None:
+        if cls in self._filled:
+            return
+        self._filled.add(cls)
+        if self.is_new[cls]:
+            setter(cls, state)
+            return
+        ours = {(cls, name): x for name, x in state[0].items() if is_own_attribute(name, x)}
+        self._ours |= ours
+        self._theirs |= {key: vars(cls).get(key[1], _ABSENT) for key in ours}
+        _put(ours)
+
+    def _current(self) -> dict[tuple[type, str], object]:
+        return {key: key[0].__dict__.get(key[1], _ABSENT) for key in self._ours}
+
+
+def _put(attributes: dict[tuple[type, str], object]) -> None:
+    for (cls, name), value in attributes.items():
+        if value is not _ABSENT:
+            type.__setattr__(cls, name, value)
+        elif name in cls.__dict__:
+            type.__delattr__(cls, name)
+
+
+def _imported(name: _Name) -> object:
+    """A module is never imported for this, as it may build a whole trainer."""
+    found: object = sys.modules.get(name.module)
+    if not script.is_users_module(found):
+        return None
+    for part in name.qualname.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def _find(
+    classes: Classes, name: tuple[Any, ...], make: Callable[..., type], given: tuple[object, ...]
+) -> type:
+    return classes.find(_Name(*name), make, given)
+
+
+def _fill(cls: type, parts: tuple[Classes, Callable[..., object], Any, Any]) -> None:
+    classes, setter, state, node = parts
+    classes.fill(cls, setter, state)
+    if node:
+        with contextlib.suppress(ValueError):  # it is registered already
+            importlib.import_module("jax.tree_util").register_pytree_node(cls, *node)

@@ -1,0 +1,170 @@
+"""In the caller: pickle a policy as it is now, with all that its code reads. See guest.py."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import sys
+import types
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from shmvec._base.envs import generators
+from shmvec._base.errors import NotPicklableError, from_signal_handler
+from shmvec._base.objects import pickling, script
+from shmvec._base.objects.faithful import FaithfulPickler, is_users_class
+from shmvec._base.objects.pickling import Reduction
+from shmvec._base.objects.survey import Survey, codes_in, names_in
+from shmvec._base.trees import is_tensor
+from shmvec._features.collect import classes
+from shmvec._features.collect.modes import Modes
+
+_CACHED = type(functools.cache(int))
+_FRAMEWORKS = ("torch", "jax")
+
+
+class Packed(NamedTuple):
+    pickled: bytes
+    imports: list[str]  # the frameworks that its code imports as it runs
+    modes: Modes
+    caller: int  # its process
+
+
+class Renewed(NamedTuple):
+    """A generator stays behind, and one of its kind is seeded in each worker."""
+
+    number: int
+    kind: type | None  # None for JAX's keys
+    details: Any  # the class of a numpy generator's bits, or the keys' kind and shape
+
+
+class Jitted(NamedTuple):
+    """Pickled apart, so that a worker can tell if it has compiled the same function before."""
+
+    pickled: bytes
+
+
+def pack(value: object, what: str) -> Packed:
+    """The user's own code goes by value, with the globals that it reads, and libraries' by name."""
+    shared = _Shared(value)
+    try:
+        pickled = _Pickler.dumps(value, shared, is_part=False)
+    except Exception as error:
+        if from_signal_handler(error):
+            raise
+        raise NotPicklableError(
+            f"{what} cannot be sent to the workers: {error}. Give it only what it needs, on "
+            "the CPU, or leave in_workers off and pass batch_size instead."
+        ) from error
+    finally:
+        for module in shared.by_value:
+            with contextlib.suppress(ValueError):
+                cloudpickle.unregister_pickle_by_value(module)
+    imports = [name for name in _FRAMEWORKS if name in shared.imports]
+    return Packed(pickled, imports, Modes.now(), os.getpid())
+
+
+def is_generator(obj: object) -> bool:
+    kind = type(obj)
+    names = "Generator", "RandomState", "Random", "PRNGKeyArray"
+    return kind.__name__ in names and not is_users_class(kind)
+
+
+def is_jitted(obj: object) -> bool:
+    return type(obj).__name__ == "PjitFunction"
+
+
+class _Shared:
+    """Among the picklers of one value."""
+
+    def __init__(self, value: object) -> None:
+        self.by_value: list[types.ModuleType] = []  # registered with cloudpickle, for now
+        self.words = functools.cache(lambda: Survey([value]).words)
+        self.stand_ins: dict[int, tuple[object, Renewed | Jitted]] = {}
+        self.imports: set[str] = set()
+
+
+class _Pickler(FaithfulPickler):
+    _shared: _Shared
+    _is_part: bool
+
+    @classmethod
+    def dumps(cls, value: object, shared: _Shared, is_part: bool) -> bytes:
+        pickler = cls(file := io.BytesIO())
+        pickler._shared, pickler._is_part = shared, is_part
+        return pickling.dump_with(pickler, file, value)
+
+    def persistent_id(self, obj: object) -> Renewed | Jitted | str | None:
+        if obj is classes.HERE:
+            return "classes"
+        known = self._shared.stand_ins
+        if is_generator(obj) and obj is not generators.PYTHON and obj is not generators.NUMPY:
+            number = sum(type(each) is Renewed for _, each in known.values())
+            return known.setdefault(id(obj), (obj, Renewed(number, *_kind_of(obj))))[1]
+        if is_jitted(obj) and not self._is_part:
+            if id(obj) not in known:
+                known[id(obj)] = obj, Jitted(self.dumps(obj, self._shared, is_part=True))
+            return known[id(obj)][1]
+        return None
+
+    def reducer_override(self, given: object) -> Reduction:
+        obj: Any = given
+        kind = type(obj)
+        if is_tensor(obj) and obj.device.type != "cpu":
+            raise TypeError(
+                f"it holds a tensor on {obj.device}, and each worker would need that GPU"
+            )
+        if kind is types.ModuleType and script.is_users_module(obj):
+            words = self._shared.words()
+            return _new_module, (obj.__name__,), {x: y for x, y in vars(obj).items() if x in words}
+        if kind is _CACHED and is_users_class(obj):
+            if obj.__wrapped__.__code__.co_argcount == 0:  # as for a model that is loaded once
+                return functools.partial, (_itself, obj())
+            return functools.cache, (obj.__wrapped__,)
+        if kind is types.FunctionType or issubclass(kind, type):
+            self._register(sys.modules.get(obj.__module__))
+        reduced: Reduction = super().reducer_override(obj)
+        if reduced is not NotImplemented and kind is types.FunctionType:
+            self._shared.imports |= _imports_of(obj)
+        if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) > 2:
+            return classes.reduction(obj, reduced)
+        return reduced
+
+    def _register(self, module: types.ModuleType | None) -> None:
+        if module is None or not script.is_users_module(module):
+            return
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            self._shared.by_value.append(module)
+            cloudpickle.register_pickle_by_value(module)
+
+
+def _kind_of(generator: object) -> tuple[type | None, object]:
+    found: Any = generator
+    if type(found).__name__ == "PRNGKeyArray":
+        return None, (str(sys.modules["jax"].random.key_impl(found)), found.shape)
+    return type(found), type(found.bit_generator) if type(found) is np.random.Generator else None
+
+
+def _imports_of(function: types.FunctionType) -> set[str]:
+    """Return the packages that it imports as it runs, and refuse the user's own."""
+    names = [x for code in codes_in(function.__code__) for x in names_in(code, "IMPORT_NAME")]
+    for name in names:
+        relative = f"{function.__globals__.get('__package__')}.{name}".rstrip(".")
+        if any(script.is_users_module(sys.modules.get(each)) for each in (name, relative)):
+            raise TypeError(
+                f"{function.__qualname__} imports {name or relative} as it runs, and would find a "
+                "worker's stale copy. Import that at the top of its file"
+            )
+    return {name.partition(".")[0] for name in names}
+
+
+def _new_module(name: str) -> types.ModuleType:
+    return types.ModuleType(name)
+
+
+def _itself(value: object) -> object:
+    return value
