@@ -115,6 +115,22 @@ def test_the_collector_goes_on_after_a_lost_life(mode, way):
         assert np.array_equal(collector.collect(1).obs[0, 0], obs[0])
 
 
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_episode_statistics_are_of_whole_games(in_workers):
+    mode, games = "NextStep" if in_workers else "SameStep", envpools_game()[3]
+    pool = shmvec.make_atari("Breakout-v5", autoreset_mode=mode, **FIXED)
+    with shmvec.wrappers.RecordEpisodeStatistics(pool) as envs:
+        if in_workers:
+            scores = shmvec.Collector(envs, by_the_screen, in_workers=True).collect(200).scores
+        else:
+            obs, scores = envs.reset()[0], []
+            for _ in range(200):
+                obs, *_, infos = envs.step(by_the_screen(obs))
+                scores += infos["episode"]["r"].tolist() if "episode" in infos else []
+        assert list(envs.return_queue) == list(scores) == games
+        envs.restore(envs.snapshot())
+
+
 def test_only_a_reset_of_all_starts_new_games():
     def in_halves():
         envs.reset_async()

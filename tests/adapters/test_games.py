@@ -14,6 +14,7 @@ from gymnasium import spaces
 import shmvec
 from shmvec.wrappers import (
     BatchWrapper,
+    FiniteEpisodes,
     NormalizeObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
@@ -399,6 +400,26 @@ def test_masks_and_the_mover_are_not_normalised():
         for key in "agent", "action_mask":
             with pytest.raises(ValueError, match="lose its meaning"):
                 NormalizeObservation(games, keys=[key])
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("cls", [TurnVectorEnv, JointVectorEnv])
+def test_transitions_of_a_dataset(cls, mode):
+    game, policy = (Table, legal) if cls is TurnVectorEnv else (Crowd, of_a_crowd)
+    finite = FiniteEpisodes(
+        cls([game] * 2, autoreset_mode=mode, num_workers=0), [{}] * 5, max_steps=4
+    )
+    with RecordTransitions(finite) as envs:
+        obs, _ = envs.reset(seed=SEED)
+        for _ in range(30):
+            obs = envs.step(policy(obs))[0] if not finite.exhausted else obs
+        taken = envs.take()
+    assert finite.exhausted and taken.truncated.any()
+    if cls is TurnVectorEnv:
+        assert np.array_equal(taken.obs["agent"], taken.next_obs["agent"])
+        assert (taken.obs["observation"][:, 0] < taken.next_obs["observation"][:, 0]).all()
+    else:
+        assert len(taken) == sum(each.length for each in finite.results)
 
 
 # Faults and snapshots.

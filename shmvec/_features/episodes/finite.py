@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._base import leaves
+from shmvec._base.agents import FLAGS
 from shmvec._base.arguments import Options, Seed, known_ids
 from shmvec._base.checks import deadline_of
 from shmvec._base.errors import BadValueError, still_in_flight
@@ -105,6 +106,8 @@ class _Labelled(Schedule):
         super().__init__(envs, dataset, rules)
         self.spec = self.spec._replace(gives_fewer=True, worker_obstacle="FiniteEpisodes")
         self._counts = np.zeros(envs.num_envs, np.int64)
+        # A game's own "active" is by agent, and is false throughout in padding.
+        self._labels = LABELS[:2] if self.spec.agents else LABELS
         self._early = RowQueue(self.tree)  # what `is_ready` has received
 
     @property
@@ -120,7 +123,8 @@ class _Labelled(Schedule):
         rows.idle = ~rows.first
         rows.clear_step()
         if resets.mask is not None:
-            rows.infos["active"] = current.running.copy()
+            if not self.spec.agents:
+                rows.infos["active"] = current.running.copy()
             rows.infos["sample_index"] = np.where(current.running, self.keys[0], NO_SAMPLE)
             rows.infos["sample_repeat"] = self.keys[1] * current.running
         return rows
@@ -200,7 +204,7 @@ class _Labelled(Schedule):
 
     def _label(self, rows: Rows) -> None:
         keys = self.keys.take(rows.env_ids, 1)
-        label(rows.infos, keys[0], keys[1])
+        label(rows.infos, keys[0], keys[1], self._labels)
 
     def _rows(self, count: int, timeout: float | None) -> Rows:
         if self.spec.autoreset is not AutoresetMode.SAME_STEP:
@@ -230,7 +234,7 @@ class _Labelled(Schedule):
     def _with_reset(self, last: Rows, first: Rows | None) -> Rows:
         """Return an episode's last row with the next one's observation, if there is a next."""
         last.end_with(self.tree, np.arange(1), last.infos)
-        keys = [*LABELS, *(key for stage in self.spec.stages for key in stage.inner.ending_keys)]
+        keys = [*self._labels, *(key for x in self.spec.stages for key in x.inner.ending_keys)]
         kept = {key: x for key, x in last.infos.items() if str(key).removeprefix("_") in keys}
         last.obs, last.infos = (
             (last.obs, kept) if first is None else (first.obs, first.infos | kept)
@@ -244,7 +248,7 @@ class _Labelled(Schedule):
         index, repeat = np.full(size, NO_SAMPLE), np.zeros(size, np.int64)
         if len(ids):
             index[ids], repeat[ids] = rows.infos["sample_index"], rows.infos["sample_repeat"]
-        for key in LABELS:
+        for key in self._labels:
             rows.infos.pop(key, None)
             rows.infos.pop("_" + key, None)
         for name in _COLUMNS:
@@ -252,7 +256,10 @@ class _Labelled(Schedule):
                 setattr(rows, name, leaves.spread(values, ids, size))
         rows.idle = index == NO_SAMPLE
         self._counts += rows.idle  # padding is a row too
-        label(rows.infos, index, repeat)
+        label(rows.infos, index, repeat, self._labels)
+        for key in FLAGS if self.spec.agents else ():
+            rows.infos.setdefault(key, np.zeros((size, self.spec.agents), np.bool_))
+            rows.infos[f"_{key}"] = np.ones(size, np.bool_)
         return rows
 
     def _latest(self) -> object:
@@ -267,9 +274,9 @@ class _Labelled(Schedule):
         return leaves.overwritten(self.tree, obs, unseen, blanks)
 
 
-def label(infos: Infos, index: Array, repeat: Array) -> None:
+def label(infos: Infos, index: Array, repeat: Array, keys: tuple[str, ...] = LABELS) -> None:
     everyone = index >= NO_SAMPLE
-    for key, ours in zip(LABELS, (index, repeat, index != NO_SAMPLE), strict=True):
+    for key, ours in zip(keys, (index, repeat, index != NO_SAMPLE), strict=False):
         if key in infos and not _agrees(infos, key, ours):
             raise BadValueError(
                 f"infos[{key!r}] is taken: FiniteEpisodes sets it, but the envs give their own"

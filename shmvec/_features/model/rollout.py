@@ -55,6 +55,8 @@ class ModelRollout(Wrapper):
         super().__init__(envs)
         source, beneath = self.__shmvec__.own, [type(layer).__name__ for layer in layers(envs)]
         require_single_rows(envs, "ModelRollout")
+        if source.spec.agents:
+            raise TypeError("ModelRollout needs single envs: a model cannot tell who is in play")
         for layer, name in zip(layers(envs), beneath, strict=True):
             is_users = type(layer).__module__.partition(".")[0] != "shmvec"
             if name in _NEED_REAL_STEPS or (is_users and isinstance(layer, BatchWrapper)):

@@ -17,6 +17,7 @@ from shmvec._base.stage import Handle, Plain, Stage
 from shmvec._base.store import index_of
 from shmvec._base.trees import Array
 from shmvec._vector.face import Envs, layers
+from shmvec._vector.members import members_of
 from shmvec._vector.wrapper import BatchWrapper, use_stage
 
 _KEPT_EPISODES = 100
@@ -27,7 +28,7 @@ class RecordEpisodeStatistics(BatchWrapper):
     """Adds `infos["episode"]`, with "r", "l" and "t", to each row that ends an episode.
 
     Returns are of the envs' own rewards, whatever vector wrappers lie between. An episode is left
-    out if one of its steps was lost to an error.
+    out if one of its steps was lost to an error. Over `make_atari`, it has whole games, unclipped.
 
     Attributes:
         return_queue, length_queue, time_queue: The last 100 episodes that were not lost to a fault.
@@ -47,7 +48,10 @@ class RecordEpisodeStatistics(BatchWrapper):
         self.return_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
         self.length_queue: deque[int] = deque(maxlen=_KEPT_EPISODES)
         self.time_queue: deque[float] = deque(maxlen=_KEPT_EPISODES)
-        use_stage(self, _Totals(self))
+        members = members_of(envs)
+        is_atari = members and all("AtariGame" in x.layers for x in members.pool.descriptions)
+        is_real = not any(type(layer).__name__ == "ModelRollout" for layer in layers(envs))
+        use_stage(self, (_Games if is_atari and is_real else _Totals)(self))
 
 
 class _Totals(Stage):
@@ -125,3 +129,20 @@ class _Totals(Stage):
         self.wrapper.get().episode_count += report["public"]["episode_count"]
         for name in _QUEUES.values():
             getattr(self.wrapper.get(), name).extend(report["public"][name])
+
+
+class _Games(_Totals):
+    """An Atari game tells its own score and length, which span its lives."""
+
+    def on_rows(self, rows: Rows) -> Rows:
+        now, infos = time.perf_counter(), rows.infos
+        last = rows.finals["final_info"] if rows.finals else infos
+        if "episode" in last:
+            ended = last["_episode"].copy()
+            ids, told = rows.env_ids[ended], last["episode"]
+            self._returns[ids], self._lengths[ids] = told["r"][ended], told["l"][ended]
+            infos.pop("episode", None)
+            self._report(rows, ended, ended & rows.stepped(), now)
+        if "elapsed_step" in infos:
+            self._started[rows.env_ids[infos["_elapsed_step"] & (infos["elapsed_step"] == 0)]] = now
+        return rows
