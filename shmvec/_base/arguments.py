@@ -166,28 +166,29 @@ class ActionSplitter:
         return batch
 
 
-def plain_actions(split: ActionSplitter, actions: object, count: int) -> object:
-    """Check a policy's actions, and return them with numpy's arrays in the place of any other's."""
+def plain_actions(split: ActionSplitter, actions: object, count: int, as_given: bool) -> object:
+    """Check a policy's actions, and return them with numpy's arrays in the place of any other's.
+
+    A wrapper that converts them gets torch's `as_given`.
+    """
+
+    def plain(leaf: object) -> object:
+        if is_array(leaf):
+            return leaf if as_given and is_tensor(leaf) else as_plain(leaf)
+        if type(leaf) is list or type(leaf) is tuple:  # as from a policy that goes row by row
+            return type(leaf)([_one_action(x) if is_array(x) and not as_given else x for x in leaf])
+        return leaf
+
     if not (type(actions) is np.ndarray and actions.dtype.kind in "biuf"):
         with contextlib.suppress(BadValueError):  # the check says more
-            actions = split.tree.map(_plain_leaf, actions)
-    check_policys_actions(split, actions, count)
-    return actions
-
-
-def _plain_leaf(leaf: object) -> object:
-    if is_array(leaf):
-        return as_plain(leaf)
-    if type(leaf) is list or type(leaf) is tuple:  # as from a policy that goes row by row
-        is_foreign = [is_array(x) and not isinstance(x, np.generic) for x in leaf]
-        pairs = zip(leaf, is_foreign, strict=True)
-        return type(leaf)([as_plain(x)[()] if converts else x for x, converts in pairs])
-    return leaf
-
-
-def check_policys_actions(split: ActionSplitter, actions: object, count: int) -> None:
+            actions = split.tree.map(plain, actions)
     try:
         split(actions, count)
     except (TypeError, ValueError) as error:
         message = f"the policy must return one action for each of its {count} rows: {error}"
         raise type(error)(message) from None
+    return actions
+
+
+def _one_action(action: object) -> object:
+    return action if isinstance(action, np.generic) else as_plain(action)[()]

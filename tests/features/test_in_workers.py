@@ -82,7 +82,7 @@ def test_what_a_policy_changes_in_itself_is_refused_by_name(workers):
         r"policy\.last": Agent(lambda x: x.last.append(0), last=collections.deque(maxlen=1)),
         r"policy\.seen": Agent(lambda x: x.seen.add(0), seen=set()),
         r"policy\.order": Agent(lambda x: next(x.order), order=iter(range(99))),
-        r"policy\.dice": Agent(lambda x: x.dice.random(), dice=Dice()),
+        r"policy\.dice.*": Agent(lambda x: x.dice.random(), dice=Dice()),
         r"policy\.now": Agent(lambda x: setattr(x, "now", x.b), a=(a := []), b=[], now=a),
         r"Agent\.total": Agent(lambda x: setattr(Agent, "total", Agent.total + 1)),
         "CALLS": Agent(count_in_a_global),

@@ -9,7 +9,7 @@ import sys
 import types
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from gymnasium.utils import EzPickle
@@ -125,7 +125,7 @@ def _opened(given: object, name: str) -> tuple[object, _Parts]:
 
 def _of_function(function: types.FunctionType, name: str) -> Iterator[tuple[str, object]]:
     """Of one that came by value. A library's own state is the worker's."""
-    if script.is_module_space(function.__globals__):
+    if script.is_module_space(cast("dict[object, object]", function.__globals__)):
         return
     for variable, cell in zip(
         function.__code__.co_freevars, function.__closure__ or (), strict=True
@@ -153,7 +153,7 @@ def _of_object(value: object, name: str) -> Iterator[tuple[str, object]]:
     has_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
     for part in filter(lambda x: x is not None, state if has_slots else [state]):
         yield from _named(f"{name}.", part) if type(part) is dict else [(name, part)]
-    yield name, (arguments, items and list(items), pairs and dict(pairs))
+    yield from [(name, each) for each in (*arguments, [*(items or ())], dict(pairs or ()))]
 
 
 def _named(prefix: str, attributes: dict[str, object]) -> _Parts:

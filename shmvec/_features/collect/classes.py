@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
@@ -35,10 +36,21 @@ class _Name(NamedTuple):
 def reduction(cls: type, by_value: Reduction) -> Reduction:
     """In the caller. `by_value` is cloudpickle's, which would change the envs' class for good."""
     make, arguments, state, _, _, setter = by_value
-    # JAX has no public way to ask how a class was registered.
-    node = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
     found = HERE, tuple(_Name.of(cls, id(cls))), make, arguments
-    return _find, found, (HERE, setter, state, node and tuple(node)), None, None, _fill
+    return _find, found, (HERE, setter, state, _as_a_pytree(cls)), None, None, _fill
+
+
+def _as_a_pytree(cls: type) -> tuple[str, tuple[object, ...]] | None:
+    """Return how the class was registered with JAX, which has no public way to ask."""
+    node = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
+    if node is None:
+        return None
+    if not getattr(node[0], "__qualname__", "").startswith("register_dataclass."):
+        return "register_pytree_node", tuple(node)
+    held = inspect.getclosurevars(node[0]).nonlocals
+    data, meta = held["data_fields"], held["meta_fields"]
+    dropped = getattr(cls, "__dataclass_fields__", {}).keys() - {*data, *meta}
+    return "register_dataclass", (data, meta, list(dropped))
 
 
 def is_own_attribute(name: str, value: object) -> bool:
@@ -122,4 +134,4 @@ def _fill(cls: type, parts: tuple[Classes, Callable[..., object], Any, Any]) -> 
     classes.fill(cls, setter, state)
     if node:
         with contextlib.suppress(ValueError):  # it is registered already
-            importlib.import_module("jax.tree_util").register_pytree_node(cls, *node)
+            getattr(importlib.import_module("jax.tree_util"), node[0])(cls, *node[1])

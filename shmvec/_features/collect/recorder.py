@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
@@ -94,6 +97,8 @@ class Recorder:
         self.form, self.steps, self.first_id = form, steps, first_id
         self.size = size = len(start.first)
         self.policy_seconds = 0.0
+        if "jax" in sys.modules:
+            _let_jit_return_decisions()
         self._everyone = np.arange(size)
         self.obs = Columns("the observations", (steps + 1, size), obs_stores)
         self.memory = Columns("the memory", (steps + 1, size))
@@ -218,17 +223,15 @@ class Recorder:
             store[at] = leaves.as_numpy(infos[key])
 
     def _note_other_actions(self, at: object, given: object, count: int) -> object:
-        """Return them in numpy's arrays. A wrapper that converts them gets torch's as they are."""
+        """Return them as the envs get them. Ours keep their dtype, and tensors their device."""
         split, ends = self.form.split, [leaf.path for leaf in self.form.split.tree.leaves]
-        plain = opened(given, self.actions_kinds, lambda _, path: path in ends)[0]
-        actions = plain_actions(split, plain, count)
-        own = split.tree.flatten(plain, "actions")
-        pairs = zip(own, split.leaves(actions, count), strict=True)
-        self.actions.put(at, [each if is_array(each) else leaf for each, leaf in pairs])
-        is_foreign = any(
-            is_array(x) and type(x) is not np.ndarray and not is_tensor(x) for x in own
-        )
-        return given if self.form.converts_actions and not is_foreign else actions
+        given = opened(given, self.actions_kinds, lambda _, path: path in ends)[0]
+        actions = plain_actions(split, given, count, as_given=False)
+        pairs = zip(split.tree.flatten(given, "actions"), split.leaves(actions, count), strict=True)
+        self.actions.put(at, [own if is_array(own) else leaf for own, leaf in pairs])
+        if not self.form.converts_actions:
+            return actions
+        return closed(plain_actions(split, given, count, as_given=True), self.actions_kinds)
 
     def _leaves_of_extras(self, extras: object, count: int) -> list[Any]:
         def is_column(value: object, _: Path) -> bool:
@@ -288,6 +291,13 @@ class Recorder:
         rewards, first = self._rewards_before(t, places), self.first[t, ids]
         infos = self._latest.infos(places, self.size)
         return Batch(ids + self.first_id, obs, rewards, terminated, truncated, first, infos)
+
+
+@functools.cache
+def _let_jit_return_decisions() -> None:
+    names = [each.name for each in dataclasses.fields(Decision)]
+    with contextlib.suppress(ValueError):  # the user has seen to it
+        sys.modules["jax"].tree_util.register_dataclass(Decision, names, [])
 
 
 def _last_info(info: Infos) -> Infos:

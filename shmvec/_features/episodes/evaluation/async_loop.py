@@ -10,7 +10,6 @@ from time import monotonic
 
 import numpy as np
 
-from shmvec._base.arguments import check_policys_actions
 from shmvec._base.rows import Rows
 from shmvec._features.episodes.evaluation.plain_loop import act, is_async
 from shmvec._features.episodes.evaluation.run import Run
@@ -96,8 +95,7 @@ class AsyncLoop:
         actions = run.policy(run.for_policy(row))
         actions = await actions if inspect.isawaitable(actions) else actions
         run.pool.policy_seconds += (monotonic() - began) / run.size
-        check_policys_actions(run.schedule.split, actions, 1)
-        return actions
+        return run.checked(actions, 1)
 
     def _on_answer(self, task: asyncio.Task[object]) -> None:
         self._answered.append(task)

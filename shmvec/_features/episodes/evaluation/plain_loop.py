@@ -9,7 +9,6 @@ from time import monotonic
 
 import numpy as np
 
-from shmvec._base.arguments import check_policys_actions
 from shmvec._base.rows import Rows
 from shmvec._features.episodes.evaluation.run import Run
 
@@ -54,8 +53,7 @@ def act(run: Run, rows: Rows) -> float | None:
         getattr(actions, "cancel", getattr(actions, "close", int))()
         return None
     run.pool.policy_seconds += seconds
-    check_policys_actions(run.schedule.split, actions, len(rows.env_ids))
-    run.send(actions, rows.env_ids)
+    run.send(run.checked(actions, len(rows.env_ids)), rows.env_ids)
     return seconds
 
 

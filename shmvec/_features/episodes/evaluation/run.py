@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from shmvec._base.arguments import plain_actions
 from shmvec._base.checks import check_count
 from shmvec._base.errors import ShmvecError, add_note
 from shmvec._base.leaves import take_obs
@@ -59,6 +60,7 @@ class Run:
             *(given.on_failure, self.book.fresh.append),
         )
         self.schedule = Schedule(envs, given.dataset, rules)
+        self._converts_actions = any(x.converts_actions for x in self.schedule.spec.stages)
         self._steps = None
         if given.keep_steps:
             self._steps = EpisodeSteps(envs.single_observation_space, envs.single_action_space)
@@ -122,6 +124,10 @@ class Run:
         obs, unread = rows.obs, at
         obs = obs.take(at, 0) if type(obs) is np.ndarray else take_obs(self.schedule.tree, obs, at)
         return Rows(rows.env_ids[at], obs, unread, unread, unread, unread, {})
+
+    def checked(self, actions: object, count: int) -> object:
+        """Return a policy's actions as the envs are to get them."""
+        return plain_actions(self.schedule.split, actions, count, self._converts_actions)
 
     def for_policy(self, rows: Rows) -> object:
         if self._given.policy_input == "obs":
