@@ -34,11 +34,10 @@ class Column(NamedTuple):
             return checked(value, self.leaf, self.name)
         except BadValueError as error:
             problem = str(error).rpartition("; expected")[0]
-        message = f"{problem}, but JAX expects shape {shape} and dtype {dtype} there."
-        if isinstance(value, np.ndarray) and value.shape == shape and value.itemsize == 8:
-            is_narrow = np.dtype(dtype).itemsize == 4
-            message += " For 64 bits, set jax_enable_x64." * is_narrow
-        raise BadValueError(message)
+        has_shape, size = getattr(value, "shape", None) == shape, getattr(value, "itemsize", 0)
+        is_narrowed = has_shape and size == 8 and np.dtype(dtype).itemsize == 4
+        cure = " For 64 bits, set jax_enable_x64." if is_narrowed else ""
+        raise BadValueError(f"{problem}, but JAX expects shape {shape} and dtype {dtype}.{cure}")
 
 
 def fixed_tree(space: object, what: str) -> Tree:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import queue
 import sys
@@ -139,7 +140,13 @@ class _Run:
 
     def _is_caller_waiting(self) -> bool:
         """It may be in a signal handler, which must not have steps go on beside its snapshot."""
+        if self._caller != threading.main_thread().ident:
+            return True
+        if collects := gc.isenabled():
+            gc.disable()  # a collection inside the next call can deadlock Python 3.11
         frame = sys._current_frames().get(self._caller)  # noqa: SLF001
+        if collects:
+            gc.enable()
         return frame is not None and frame.f_code is _Run.until_over.__code__
 
 

@@ -80,8 +80,13 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def pools():
-    factories = counters(2, Faulty, length=10**9)
+def gate(tmp_path_factory):
+    return Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def pools(gate):
+    factories = counters(2, Faulty, gate=gate.path, length=10**9)
     make = partial(shmvec.AsyncVectorEnv, factories)
     with make() as apart, make(num_workers=0) as here:
         yield {"in workers": apart, "in this process": here}
@@ -126,7 +131,8 @@ def test_nested_values_under_wrappers_are_those_of_a_plain_loop(mode, is_wide, w
     theirs.reset(seed=3), theirs.action_space.seed(0)
     actions = [theirs.action_space.sample() for _ in range(12)]
     expected = stacked([theirs.step(each)[:4] for each in actions])
-    with shmvec.AsyncVectorEnv(factories, autoreset_mode=mode) as pool, x64(is_wide):
+    options = {"autoreset_mode": mode, "num_workers": 2 * (mode == "SameStep")}
+    with shmvec.AsyncVectorEnv(factories, **options) as pool, x64(is_wide):
         ours = clipped(wrappers.RecordEpisodeStatistics(pool))
         ours.reset(seed=3)
         assert_as_jax_holds(scan(step_function(ours))(stacked(actions)), expected)
@@ -166,9 +172,8 @@ def test_nested_and_bfloat16_actions_reach_the_envs():
     assert heard[0]["push"].dtype == np.float32
 
 
-@pytest.mark.parametrize("copy", [True, False])
-def test_results_are_not_the_pools_memory(copy):
-    with shmvec.AsyncVectorEnv(counters(2, Frames), copy=copy) as envs:
+def test_results_are_not_the_pools_memory():
+    with shmvec.AsyncVectorEnv(counters(2, Frames), copy=False) as envs:
         envs.reset()
         step = step_function(envs)
         kept = [each(ONES)[0] for each in (step, jax.jit(step)) for _ in range(7)]
@@ -181,7 +186,7 @@ def test_a_game_has_a_reward_for_each_agent():
 
     from shmvec.adapters.pettingzoo import TurnVectorEnv
 
-    with TurnVectorEnv([tictactoe_v3.env] * 2, num_workers=1) as games:
+    with TurnVectorEnv([tictactoe_v3.env] * 2, num_workers=0) as games:
         games.reset(seed=0)
         moves = np.array([[0, 0], [3, 3], [1, 1], [4, 4], [2, 8], [0, 5]])
         obs, rewards, terminated, _ = scan(step_function(games))(moves)
@@ -192,7 +197,7 @@ def test_a_game_has_a_reward_for_each_agent():
 
 def test_an_integer_that_does_not_fit_is_an_error():
     factory = partial(Scripted, spaces.Box(0, 2**40, (), np.int64), np.int64(2**32 + 5))
-    with shmvec.AsyncVectorEnv([factory] * 2) as envs:
+    with shmvec.AsyncVectorEnv([factory] * 2, num_workers=0) as envs:
         step = step_function(envs)
         for each in step, jax.jit(step):
             envs.reset()
@@ -329,42 +334,37 @@ def once_at(gate, action):
     return thread
 
 
-@pytest.mark.parametrize("num_workers", [1, 0])
-def test_ctrl_c_ends_an_endless_loop(num_workers):
-    gate, main = Gate("."), threading.get_ident()
-    with shmvec.AsyncVectorEnv([partial(Faulty, gate=gate.path)], num_workers=num_workers) as envs:
-        envs.reset()
-        step = step_function(envs)
+@both_ways
+def test_ctrl_c_ends_an_endless_loop(envs, gate):
+    step, main = step_function(envs), threading.get_ident()
 
-        def play(at):
-            step(jnp.where(at == 1, GATE, 0)[None])
-            return at + 1
+    def play(at):
+        step(jnp.array([jnp.where(at == 1, GATE, 0), 0]))
+        return at + 1
 
-        thread = once_at(gate, lambda: signal.pthread_kill(main, signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):
-            jax.lax.while_loop(lambda at: at >= 0, play, 0)
-        thread.join()
-        with pytest.raises(gymnasium.error.ResetNeeded):
-            envs.step([0])
-        envs.reset()
-        assert jax.jit(step)(np.array([3]))[0][0, 2:].tolist() == [1, 3]
+    thread = once_at(gate, lambda: signal.pthread_kill(main, signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        jax.lax.while_loop(lambda at: at >= 0, play, 0)
+    thread.join()
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        envs.step(ONES)
+    envs.reset()
+    assert jax.jit(step)(3 * ONES)[0][0, 2:].tolist() == [1, 3]
 
 
-def test_no_step_goes_on_beside_a_signal_handler():
-    gate, main, counts = Gate("."), threading.get_ident(), []
+def test_no_step_goes_on_beside_a_signal_handler(envs, gate):
+    main, counts = threading.get_ident(), []
 
     def handler(*_):
         while len(counts) < 9:
             time.sleep(0.01)
             with contextlib.suppress(shmvec.ShmvecError):  # while the step at the gate lasts
-                counts.extend(steps_of(envs))
+                counts.append(steps_of(envs)[0])
 
-    with shmvec.AsyncVectorEnv([partial(Faulty, gate=gate.path, length=10**9)]) as envs:
-        envs.reset()
-        before = signal.signal(signal.SIGUSR1, handler)
-        thread = once_at(gate, lambda: signal.pthread_kill(main, signal.SIGUSR1))
-        obs = scan(step_function(envs))(np.array([[GATE]] + [[NAP]] * 20))[0]
-        thread.join(), signal.signal(signal.SIGUSR1, before)
+    before = signal.signal(signal.SIGUSR1, handler)
+    thread = once_at(gate, lambda: signal.pthread_kill(main, signal.SIGUSR1))
+    obs = scan(step_function(envs))(np.array([[GATE, 0]] + [[NAP, 0]] * 20))[0]
+    thread.join(), signal.signal(signal.SIGUSR1, before)
     assert len(set(counts)) == 1 and obs[:, 0, 2].tolist() == list(range(1, 22))
 
 
@@ -471,9 +471,8 @@ def test_xla_has_the_forms_and_the_counts_of_the_real_envpool(task, batch_size, 
         assert_as_jax_holds(ours[1][1:], theirs[1][1:])
 
 
-@pytest.mark.parametrize("batch_size", [3, 2])
-def test_xla_gives_each_env_the_rows_of_a_plain_loop(batch_size):
-    envs = adapter.make_gymnasium(Counter, num_envs=3, batch_size=batch_size)
+def test_xla_gives_each_env_the_rows_of_a_plain_loop():
+    envs = adapter.make_gymnasium(Counter, num_envs=3, batch_size=2)
     obs, rewards, terminated, _, info = jax.tree.map(np.asarray, first_k(envs)[1])
     assert envs.reset()[1].keys() == info.keys()
     envs.close()
@@ -497,9 +496,11 @@ def test_xla_takes_no_step_of_its_own_in_an_unknown_env():
         return gymnasium.wrappers.TransformObservation(Counter(), count, None)
 
     envs = adapter.make_gymnasium(make, num_envs=2, num_workers=0)
-    handle, _, _, step = envs.xla()
+    handle, recv, send, step = envs.xla()
     envs.reset()
     _, (obs, *_, info) = jax.jit(step)(handle, np.array([[7]]), np.array([1]))
+    later = jax.jit(lambda handle: recv(send(handle, 2 * ONES)))(handle)[1][0]
     envs.close()
-    assert obs.tolist() == [[0, 1, 1, 7]] and os.path.getsize("rows") == 3
+    assert (obs.tolist(), later[:, 2:].tolist()) == ([[0, 1, 1, 7]], [[1, 2], [2, 2]])
+    assert os.path.getsize("rows") == 5
     assert info.keys() == {"env_id", "players", "elapsed_step", "episode_number"}

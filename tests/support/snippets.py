@@ -6,7 +6,16 @@ import pytest
 
 from tests.support import scripts
 
-FRAMEWORKS = {"stable_baselines3", "tianshou", "torch", "ray", "ding", "pettingzoo", "make_atari"}
+FRAMEWORKS = {
+    "stable_baselines3",
+    "tianshou",
+    "torch",
+    "ray",
+    "ding",
+    "pettingzoo",
+    "make_atari",
+    "jax",
+}
 
 
 def snippets(frameworks):
