@@ -50,7 +50,7 @@ def learn(weights, obs, actions, valid, next_obs, rewards, terminated, ended):
     scaled = (advantages - advantages.mean(where=valid)) / (advantages.std(where=valid) + 1e-8)
     batch = obs, actions, valid, log_probs_of(weights, obs, actions), scaled, advantages + values
 
-    def epoch(_, weights):  # Adam without its averages
+    def epoch(_, weights):  # Adam, without its averages
         slopes = jax.grad(loss)(weights, *batch)
         return jax.tree.map(lambda x, slope: x - RATE * jnp.sign(slope), weights, slopes)
 

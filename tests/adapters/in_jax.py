@@ -363,7 +363,8 @@ def test_no_step_goes_on_beside_a_signal_handler(envs, gate):
 
     before = signal.signal(signal.SIGUSR1, handler)
     thread = once_at(gate, lambda: signal.pthread_kill(main, signal.SIGUSR1))
-    obs = scan(step_function(envs))(np.array([[GATE, 0]] + [[NAP, 0]] * 20))[0]
+    # The first step may be taken by this thread, and a handler beneath it is always refused.
+    obs = scan(step_function(envs))(np.array([[0, 0], [GATE, 0]] + [[NAP, 0]] * 19))[0]
     thread.join(), signal.signal(signal.SIGUSR1, before)
     assert len(set(counts)) == 1 and obs[:, 0, 2].tolist() == list(range(1, 22))
 
