@@ -1,102 +1,144 @@
-"""A compact PPO in numpy that learns CartPole. Try it with --first-k and with --in-workers."""
+"""PPO for any env with Discrete or Box actions. SIGTERM saves it, to go on to the same weights.
+
+python ppo.py CartPole-v1
+python ppo.py HalfCheetah-v5 --overlap --updates 500
+python ppo.py Pong-v5 --atari --updates 5000 --checkpoint pong.pt
+"""
 
 import argparse
+import copy
+import signal
+import sys
+from functools import partial
+from pathlib import Path
 
+import gymnasium
 import numpy as np
+import torch
+from torch import nn
 
 import shmvec
-from shmvec.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
-
-NUM_ENVS, STEPS, UPDATES = 32, 64, 40
-GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
-rng = np.random.default_rng(0)
-noise = rng.spawn(NUM_ENVS)  # one for each env, so that the order in which they finish is no matter
+from shmvec.wrappers import NormalizeObservation, NormalizeReward
 
 parser = argparse.ArgumentParser(description=__doc__)
-ways = parser.add_mutually_exclusive_group()
-ways.add_argument("--lock-step", action="store_true", help="step all envs together (the default)")
-ways.add_argument("--first-k", action="store_true", help="act on the first half that is ready")
-ways.add_argument("--in-workers", action="store_true", help="run the policy in each worker")
+parser.add_argument("env", nargs="?", default="CartPole-v1")
+parser.add_argument("--atari", action="store_true", help="env is one of EnvPool's Atari tasks")
+parser.add_argument("--overlap", action="store_true", help="workers collect while this learns")
+parser.add_argument("--updates", type=int, default=12)
+parser.add_argument("--steps", type=int, default=128, help="of each env, in each update")
+parser.add_argument("--checkpoint", type=Path, default="ppo.pt")
 flags = parser.parse_args()
+NUM_ENVS, EPOCHS, CLIP, RATE = (8, 4, 0.1, 2.5e-4) if flags.atari else (16, 6, 0.2, 2e-3)
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Network:
-    """One hidden layer and one output, trained by Adam."""
+def make_envs():
+    if flags.atari:
+        return shmvec.make_atari(flags.env, NUM_ENVS, episodic_life=True, reward_clip=True)
 
-    def __init__(self, inputs=4, hidden=32):
-        into = rng.normal(0, 0.5, (inputs, hidden))
-        self.weights = [into, np.zeros(hidden), np.zeros(hidden), np.zeros(1)]
-        self.moments = [np.zeros((2, *each.shape)) for each in self.weights]
+    def fitted(env):
+        env = gymnasium.wrappers.FlattenObservation(env)
+        is_box = isinstance(env.action_space, gymnasium.spaces.Box)
+        return gymnasium.wrappers.ClipAction(env) if is_box else env
 
-    def __call__(self, obs):
-        into, bias, out, offset = self.weights
-        return np.tanh(obs @ into + bias) @ out + offset
-
-    def ascend(self, obs, slope, rate):
-        """Take a step up, given the objective's slope at the output for each observation."""
-        into, bias, out, _ = self.weights
-        hidden = np.tanh(obs @ into + bias)
-        inner = slope[:, None] * out * (1 - hidden**2)
-        gradients = [obs.T @ inner, inner.sum(0), slope @ hidden, slope.sum()]
-        for weight, (mean, square), gradient in zip(
-            self.weights, self.moments, gradients, strict=True
-        ):
-            mean += 0.1 * (gradient - mean)
-            square += 0.01 * (gradient**2 - square)
-            weight += rate * mean / (np.sqrt(square) + 1e-8)
+    envs = shmvec.make_vec(flags.env, NUM_ENVS, wrappers=[fitted])
+    return NormalizeReward(NormalizeObservation(envs))
 
 
-actor, critic = Network(), Network()
+class Agent(nn.Module):
+    def __init__(self, observations, actions):
+        super().__init__()
+        self.is_discrete = isinstance(actions, gymnasium.spaces.Discrete)
+        size = actions.n if self.is_discrete else actions.shape[0]
+        if flags.atari:
+            shapes = (4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)
+            layers = [x for shape in shapes for x in (nn.Conv2d(*shape), nn.ReLU())]
+            self.body = nn.Sequential(*layers, nn.Flatten(), nn.Linear(3136, 512), nn.ReLU())
+            self.actor, self.critic = nn.Linear(512, size), nn.Linear(512, 1)
+        else:
+            self.body = nn.Identity()
+            self.actor, self.critic = (
+                nn.Sequential(nn.Linear(observations.shape[0], 64), nn.Tanh(), nn.Linear(64, x))
+                for x in (size, 1)
+            )
+        self.log_std = nn.Parameter(torch.zeros(size))
+
+    def forward(self, obs):
+        """Return the distribution of the actions, and the values."""
+        obs = torch.as_tensor(obs, device=self.log_std.device).float()
+        hidden = self.body(obs / 255 if flags.atari else obs)
+        head, values, kinds = self.actor(hidden), self.critic(hidden)[:, 0], torch.distributions
+        if self.is_discrete:
+            return kinds.Categorical(logits=head, validate_args=False), values
+        return kinds.Independent(kinds.Normal(head, self.log_std.exp()), 1), values
 
 
-def chance_of_right(obs):
-    return 1 / (1 + np.exp(-actor(obs)))
+@torch.no_grad()
+def act(agent, obs):
+    choices = agent(obs)[0]
+    actions = choices.sample()
+    return shmvec.Decision(actions, {"log_prob": choices.log_prob(actions)})
 
 
-def policy(batch):
-    right = chance_of_right(batch.obs)
-    actions = ([noise[env_id].random() for env_id in batch.env_ids] < right).astype(int)
-    return shmvec.Decision(actions, extras={"chance": np.where(actions, right, 1 - right)})
+def learn(agent, optimizer, rollout, rng):
+    with torch.no_grad():
+        values = torch.stack([agent(obs)[1] for obs in rollout.obs])
+        advantages, returns = rollout.advantages(values, agent(rollout.final_obs)[1])
+    for _ in range(EPOCHS):
+        for rows in rollout.minibatches(256, rng, gain=advantages, target=returns):
+            choices, values = agent(rows["obs"])
+            ratio = (
+                choices.log_prob(rows["actions"].to(DEVICE)) - rows["log_prob"].to(DEVICE)
+            ).exp()
+            gain = (rows["gain"] - rows["gain"].mean()) / (rows["gain"].std(correction=0) + 1e-8)
+            objective = torch.min(ratio * gain, ratio.clamp(1 - CLIP, 1 + CLIP) * gain)
+            loss = 0.5 * (values - rows["target"]) ** 2 - objective - 0.01 * choices.entropy()
+            optimizer.zero_grad()
+            loss.mean().backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
+            optimizer.step()
 
 
-def advantages_and_targets(rollout):
-    values, ended = critic(rollout.obs), rollout.terminated | rollout.truncated
-    next_values = values[1:].copy()
-    next_values[ended] = critic(rollout.final_obs)  # there, `obs` has the next episode's first
-    errors = rollout.rewards + GAMMA * next_values * ~rollout.terminated - values[:-1]
-    advantages, running = np.zeros_like(errors), 0
-    for t in reversed(range(STEPS)):
-        running = errors[t] * rollout.valid[t] + GAMMA * LAMBDA * running * ~ended[t]
-        advantages[t] = running
-    return advantages, advantages + values[:-1]
+def main():
+    told = []  # a handler may run in the middle of anything, so it only takes note
+    signal.signal(signal.SIGTERM, lambda *_: told.append("stop"))
+    torch.manual_seed(0)
+    with make_envs() as envs:
+        agent = Agent(envs.single_observation_space, envs.single_action_space).to(DEVICE)
+        optimizer = torch.optim.Adam(agent.parameters(), RATE, eps=1e-5)
+
+        def policy():  # workers have no GPU
+            return partial(act, copy.deepcopy(agent).cpu() if flags.overlap else agent)
+
+        collector = shmvec.Collector(envs, policy(), seed=0, in_workers=flags.overlap)
+        if flags.checkpoint.exists():
+            saved = torch.load(flags.checkpoint, weights_only=False)
+            done, rng, rollout, scores = saved["loop"]
+            agent.load_state_dict(saved["agent"])
+            optimizer.load_state_dict(saved["optimizer"])
+            collector.restore(saved["collector"])
+        else:
+            done, rng, scores = 0, np.random.default_rng(0), []
+            rollout = collector.collect(flags.steps)
+
+        for update in range(done + 1, flags.updates + 1):
+            optimizer.param_groups[0]["lr"] = RATE * (1 - (update - 1) / flags.updates)
+            torch.manual_seed(rng.integers(1 << 62))  # so that `rng` is all there is to save
+            if flags.overlap:
+                collector.policy = policy()
+                collector.send(flags.steps)
+            learn(agent, optimizer, rollout, rng)
+            rollout = collector.recv() if flags.overlap else collector.collect(flags.steps)
+            scores = [*scores, *rollout.scores][-20:]
+            print(f"update {update}: mean score {np.mean(scores or np.nan):.1f}", flush=True)
+            if told:
+                saved = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
+                saved |= {"loop": (update, rng, rollout, scores), "collector": collector.snapshot()}
+                torch.save(saved, draft := flags.checkpoint.with_suffix(".draft"))
+                draft.replace(flags.checkpoint)  # so a kill leaves the old file or the new one
+                sys.exit(f"saved in {flags.checkpoint}")
+    print("sum of the weights:", sum(each.sum().item() for each in agent.parameters()))
 
 
-def update(rollout, rate):
-    columns = rollout.obs[:-1], rollout.actions, rollout.extras["chance"]
-    obs, actions, chances, advantages, targets = (
-        each[rollout.valid] for each in (*columns, *advantages_and_targets(rollout))
-    )
-    advantages = (advantages - advantages.mean()) / advantages.std()
-    for _ in range(6):
-        for rows in np.array_split(rng.permutation(len(obs)), 8):
-            right = chance_of_right(obs[rows])
-            ratio = np.where(actions[rows], right, 1 - right) / chances[rows]
-            unclipped = np.sign(advantages[rows]) * (ratio - 1) < CLIP
-            slope = unclipped * ratio * advantages[rows] * (actions[rows] - right)
-            actor.ascend(obs[rows], slope, rate)
-            critic.ascend(obs[rows], targets[rows] - critic(obs[rows]), rate)
-
-
-recorded = RecordEpisodeStatistics(shmvec.make_vec("CartPole-v1", NUM_ENVS))
-normalized = NormalizeObservation(recorded)
-with NormalizeReward(normalized, gamma=GAMMA) as envs:
-    k = NUM_ENVS // 2 if flags.first_k else None
-    collector = shmvec.Collector(
-        envs, policy, seed=0, policy_input="batch", batch_size=k, in_workers=flags.in_workers
-    )
-    for rate in np.linspace(3e-3, 0, UPDATES):
-        update(collector.collect(STEPS), rate)
-    print(f"while training, the last 100 episodes averaged {np.mean(recorded.return_queue):.1f}")
-
-    results = shmvec.evaluate(normalized, lambda obs: (actor(obs) > 0).astype(int), 20, seed=10_000)
-print(f"20 episodes, mean return {np.mean([result.episode_return for result in results]):.1f}")
+if __name__ == "__main__":
+    main()

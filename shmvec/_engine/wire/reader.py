@@ -32,10 +32,17 @@ _Finals: TypeAlias = dict[int, tuple[Any, Any]]
 class Reader:
     """Reading changes nothing, so rows can be read again without one that turned out bad.
 
-    Unless it `batches`, the rows are `unbatched`.
+    Unless it `batches`, the rows are `unbatched`. Without `autoresets`, none has a final.
     """
 
-    def __init__(self, core: Core, ring: Ring, observation_space: object, batches: bool) -> None:
+    def __init__(
+        self,
+        core: Core,
+        ring: Ring,
+        observation_space: object,
+        batches: bool,
+        autoresets: bool = True,
+    ) -> None:
         self._gather, self._ring, self._batches = core.gather, ring, batches
         self._reward_shape: tuple[int, ...] = ()
         self.columns = info_columns.InfoColumns(core, ring)
@@ -46,7 +53,7 @@ class Reader:
             for index, (_, space) in enumerate(walk(observation_space))
             if tree.leaves[index].dtype is None
         ]
-        self._is_plain = tree.is_fixed and batches and ring.finals is None
+        self._is_plain = tree.is_fixed and batches and (ring.finals is None or not autoresets)
         self._scalars = ring.rewards, ring.terminated, ring.truncated, ring.first
         self._at_home = *self._scalars, *(x for x in ring.observations[HOME_SLOT] if x is not None)
 

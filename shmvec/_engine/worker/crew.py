@@ -85,7 +85,9 @@ class Crew:
         self._tree, self._split = ring.layout.observations, ActionSplitter(env.action_space)
         self._ring_rows = np.array([member.row for member in members], np.int64)
         self._actions = ActionRing(group.core, ring, is_at_hand=True)
-        self._reader = Reader(group.core, ring, env.observation_space, batches=True)
+        self._reader = Reader(
+            group.core, ring, env.observation_space, batches=True, autoresets=False
+        )
         self._crashes: list[Failure] = []
         self._progress = np.zeros(len(members), np.bool_)
         # In restart mode, each env's latest observation, with its place in a batch if it is in one.

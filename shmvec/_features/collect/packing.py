@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import io
@@ -16,15 +17,18 @@ import numpy as np
 from shmvec._base.envs import generators
 from shmvec._base.errors import NotPicklableError, from_signal_handler
 from shmvec._base.objects import pickling, script
-from shmvec._base.objects.faithful import FaithfulPickler, is_users_class
+from shmvec._base.objects.faithful import FaithfulPickler, is_users_class, reduce_function
 from shmvec._base.objects.pickling import Reduction
-from shmvec._base.objects.survey import Survey, codes_in, names_in
+from shmvec._base.objects.survey import Survey, codes_in, globals_in
 from shmvec._base.trees import is_tensor
 from shmvec._features.collect import classes
 from shmvec._features.collect.modes import Modes
 
 _CACHED = type(functools.cache(int))
 _FRAMEWORKS = ("torch", "jax")
+_OF_A_MODULE = ("__name__", "__package__", "__file__")
+_COMMON = script.ATOMS | {tuple, dict, list}
+_EMPTY = types.CellType()
 
 
 class Packed(NamedTuple):
@@ -89,16 +93,18 @@ class _Shared:
 
 
 class _Pickler(FaithfulPickler):
-    _shared: _Shared
-    _is_part: bool
+    def __init__(self, file: io.BytesIO, shared: _Shared, is_part: bool) -> None:
+        super().__init__(file)
+        self._shared, self._is_part = shared, is_part
+        self._spaces: dict[int, dict[str, object]] = {}  # what stands for each module's globals
 
     @classmethod
     def dumps(cls, value: object, shared: _Shared, is_part: bool) -> bytes:
-        pickler = cls(file := io.BytesIO())
-        pickler._shared, pickler._is_part = shared, is_part
-        return pickling.dump_with(pickler, file, value)
+        return pickling.dump_with(cls(file := io.BytesIO(), shared, is_part), file, value)
 
     def persistent_id(self, obj: object) -> Renewed | Jitted | str | None:
+        if type(obj) in _COMMON:
+            return None
         if obj is classes.HERE:
             return "classes"
         known = self._shared.stand_ins
@@ -125,14 +131,26 @@ class _Pickler(FaithfulPickler):
             if obj.__wrapped__.__code__.co_argcount == 0:  # as for a model that is loaded once
                 return functools.partial, (_itself, obj())
             return functools.cache, (obj.__wrapped__,)
-        if kind is types.FunctionType or issubclass(kind, type):
+        if kind is types.FunctionType and _is_users(obj):
+            return self._reduce_function(obj)
+        if kind is types.FunctionType or issubclass(kind, type):  # a library may have wrapped it
             self._register(sys.modules.get(obj.__module__))
         reduced: Reduction = super().reducer_override(obj)
-        if reduced is not NotImplemented and kind is types.FunctionType:
-            self._shared.imports |= _imports_of(obj)
         if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) > 2:
             return classes.reduction(obj, reduced)
         return reduced
+
+    def _reduce_function(self, function: types.FunctionType) -> Reduction:
+        """cloudpickle's way takes a millisecond, as it looks through all imported modules."""
+        space = function.__globals__
+        self._shared.imports |= _imports_of(function)
+        about = {name: space[name] for name in _OF_A_MODULE if name in space}
+        own = self._spaces.setdefault(id(space), about)
+        make, parts, state, *_ = reduce_function(function, own)
+        read = {name: space[name] for name in sorted(globals_in(function.__code__) & space.keys())}
+        held = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
+        inner = _submodules(function.__code__, [*read.values(), *held])
+        return make, parts, (state, read, inner), None, None, _fill_function
 
     def _register(self, module: types.ModuleType | None) -> None:
         if module is None or not script.is_users_module(module):
@@ -149,9 +167,33 @@ def _kind_of(generator: object) -> tuple[type | None, object]:
     return type(found), type(found.bit_generator) if type(found) is np.random.Generator else None
 
 
+def _is_users(function: types.FunctionType) -> bool:
+    space = function.__globals__
+    module = sys.modules.get(space.get("__name__", ""))
+    return space is script.own_globals() or script.is_users_module(module)
+
+
+def _submodules(code: types.CodeType, values: list[object]) -> list[types.ModuleType]:
+    """Return those that it reaches as attributes, which a worker may have yet to import."""
+    names = sorted({name for each in codes_in(code) for name in each.co_names})
+    found = [each for each in values if isinstance(each, types.ModuleType)]
+    found = [each for each in found if not script.is_users_module(each)]
+    for module in found:  # which grows
+        inner = (sys.modules.get(f"{module.__name__}.{name}") for name in names)
+        found += [each for each in inner if type(each) is types.ModuleType and each not in found]
+    return found
+
+
+def _fill_function(
+    function: types.FunctionType, parts: tuple[pickling.State, dict[str, object], object]
+) -> None:
+    pickling.set_attributes(function, parts[0])
+    function.__globals__.update(parts[1], __builtins__=vars(builtins))
+
+
 def _imports_of(function: types.FunctionType) -> set[str]:
     """Return the packages that it imports as it runs, and refuse the user's own."""
-    names = [x for code in codes_in(function.__code__) for x in names_in(code, "IMPORT_NAME")]
+    names = globals_in(function.__code__, "IMPORT_NAME")
     for name in names:
         relative = f"{function.__globals__.get('__package__')}.{name}".rstrip(".")
         if any(script.is_users_module(sys.modules.get(each)) for each in (name, relative)):
