@@ -88,6 +88,11 @@ class Crew:
         self._reader = Reader(
             group.core, ring, env.observation_space, batches=True, autoresets=False
         )
+        own = slice(members[0].row, members[-1].row + 1)
+        self._ids, self._ends = (
+            np.array(self.env_ids),
+            (ring.terminated[own].data, ring.truncated[own].data),
+        )
         self._crashes: list[Failure] = []
         self._progress = np.zeros(len(members), np.bool_)
         # In restart mode, each env's latest observation, with its place in a batch if it is in one.
@@ -112,20 +117,27 @@ class Crew:
         finally:
             streams.hand_to(0)
 
-    def step(self, actions: object) -> Rows:
-        """An env that crashes ends its episode, as a lost one."""
+    def step(self, actions: object, with_infos: bool) -> Rows:
+        """An env that crashes ends its episode, as a lost one. An end comes with infos anyway."""
         if self._group.is_cancelled():
             raise _StoppedError
         size, word = len(self._members), HOLD_RESET | WHOLE_GROUP
-        actions = self._split(actions, size)
         if (encoding := self._actions.write(actions, self._ring_rows)) == NOT_IN_RING:
+            actions = self._split(actions, size)
+            encoding = self._actions.write(actions, self._ring_rows)
+        if encoding == NOT_IN_RING:
             given = tuple(unpack(self._actions.pack(actions, range(size), _dumps)))
-            self._loop.stepper.step(word, given)
+            is_unusual = self._loop.stepper.step(word, given)
         else:
-            self._loop.stepper.step(word | encoding << ENCODING_SHIFT)
-        rows = self._read(None)
-        if self._restarts:
-            self._progress |= rows.stepped()
+            is_unusual = self._loop.stepper.step(word | encoding << ENCODING_SHIFT)
+        if is_unusual or with_infos or self._restarts or any(map(any, self._ends)):
+            rows = self._read(None)
+            if self._restarts:
+                self._progress |= rows.stepped()
+            return rows
+        self._group.enter(self._members[0], activity.CALL, for_env=False)
+        rows = self._reader.read(self._ring_rows, None, {}, with_infos=False)
+        rows.env_ids = self._ids
         return rows
 
     def reset(self, env_ids: Array) -> Generator[None, None, Rows]:

@@ -49,10 +49,13 @@ def collect(crew: Crew, task: Task) -> Generator[None, None, Outcome]:
         blocks = task.block.stores(form.observations, group) if task.block else []
         recorder = Recorder(form, task.start, task.steps, group.start, blocks)
         policy = functools.partial(guest.run, policy)
+        reads_infos = bool(form.takes_batch or form.agents or stack.stages)
         for t in range(task.steps):
             actions = recorder.note_decision(t, None, recorder.decide(policy, t, None))
             is_last = t + 1 == task.steps
-            rows = stack.on_rows(crew.step(stack.on_actions(actions)), is_last)
+            rows = stack.on_rows(
+                crew.step(stack.on_actions(actions), reads_infos or is_last), is_last
+            )
             recorder.note_obs(t + 1, None, rows.obs)
             if (ended := recorder.note_steps(t, None, rows)) is not None:
                 rows = stack.on_rows((yield from crew.reset(ended)), is_last)
@@ -74,20 +77,20 @@ class _Stack(contextlib.ExitStack):
         self._group, self._env_ids = crew.env_ids, np.array(crew.env_ids)
         self._run: Callable[..., Any] = _call
         if isinstance(task.stages, bytes):
-            self._stages: list[Stage] = pickle.loads(task.stages)
+            self.stages: list[Stage] = pickle.loads(task.stages)
         else:
             seeds = np.random.SeedSequence([*task.noise, task.worker], spawn_key=(1,))
             guest = self.enter_context(Guest(crew, 2, seeds))
-            self._stages, self._run = cast(list[Stage], guest.load(task.stages)), guest.run
-        self._latest = [Latest() for _ in self._stages]
+            self.stages, self._run = cast(list[Stage], guest.load(task.stages)), guest.run
+        self._latest = [Latest() for _ in self.stages]
 
     def on_actions(self, actions: object) -> object:
-        for stage in reversed(self._stages):
+        for stage in reversed(self.stages):
             actions = self._run(stage.on_actions, actions, self._env_ids)
         return actions
 
     def on_rows(self, rows: Rows, is_last: bool) -> Rows:
-        for at, stage in enumerate(self._stages):
+        for at, stage in enumerate(self.stages):
             rows = self._run(stage.on_rows, rows)
             if is_last and stage.changes:
                 obs = rows.obs if "obs" in stage.changes else None
@@ -95,7 +98,7 @@ class _Stack(contextlib.ExitStack):
         return rows
 
     def reports(self) -> list[tuple[Plain, Latest]]:
-        reports = [self._run(stage.report, self._group) for stage in self._stages]
+        reports = [self._run(stage.report, self._group) for stage in self.stages]
         return list(zip(reports, self._latest, strict=True))
 
 
