@@ -1,6 +1,8 @@
 """A collector's three ways, against the usual lock-step loop that stores its rows."""
 
+import logging
 import time
+import timeit
 from functools import partial
 
 import gymnasium
@@ -73,7 +75,7 @@ def subject(name, way, seconds_a_row=0.0, **options):
 @pytest.mark.parametrize(
     ("name", "seconds_a_row", "bars"),
     [
-        ("cheetah-16", 0, {"lock-step": 0.95, "in workers": 1.0}),
+        ("cheetah-16", 0, {"lock-step": 0.95, "in workers": 1.05}),
         ("stragglers-32", 0, {"first-k": 4, "in workers": 4.5}),
         ("cheetah-16", 50e-6, {"first-k": 1.4}),
         ("pixels-16", 0, {"lock-step": 0.9, "first-k": 0.7, "in workers": 0.35}),
@@ -84,6 +86,52 @@ def test_against_the_usual_loop(name, seconds_a_row, bars, race):
     entrants = {way: partial(subject, name, way, seconds_a_row) for way in ["loop", *bars]}
     ratio = race(entrants, rounds=11, turn=0.4)
     assert not [way for way, bar in bars.items() if ratio(way, "loop") < bar]
+
+
+def learner(overlaps):
+    """It waits for as long as a rollout takes, as for an accelerator."""
+    workload = WORKLOADS["cheetah-16"]
+    with shmvec.AsyncVectorEnv(workload.factories) as envs:
+        collector = shmvec.Collector(envs, Policy(envs, 0), seed=0, in_workers=True)
+        collector.collect(STEPS)
+        seconds = np.median(timeit.repeat(partial(collector.collect, STEPS), number=1, repeat=9))
+
+        def update():
+            if overlaps:
+                collector.send(STEPS)
+            time.sleep(seconds)
+            rollout = collector.recv() if overlaps else collector.collect(STEPS)
+            return rollout.valid.size
+
+        yield timed(update)
+
+
+def test_send_and_recv_hide_the_learner(race):
+    ratio = race(
+        {"send and recv": partial(learner, True), "collect": partial(learner, False)}, 11, 0.4
+    )
+    assert ratio("send and recv", "collect") >= 1.7
+
+
+class Crashes(gymnasium.Wrapper):
+    def step(self, action):
+        self.steps = getattr(self, "steps", 0) + 1
+        if self.steps == 20:
+            raise RuntimeError("the simulator crashed")
+        return super().step(action)
+
+
+def crashing(steps):
+    logging.getLogger("shmvec").setLevel(logging.ERROR)
+    factories = [lambda: Crashes(cartpole()), cartpole]
+    with shmvec.AsyncVectorEnv(factories, num_workers=1, on_error="restart") as envs:
+        collector = shmvec.Collector(envs, Policy(envs, 0), seed=0, in_workers=True)
+        yield timed(lambda: int(not collector.collect(steps).valid.all()))
+
+
+def test_crashes_cost_no_more_late_than_early(race):
+    ratio = race({"256 steps": partial(crashing, 256), "2,048": partial(crashing, 2048)}, 9, 0.4)
+    assert ratio("256 steps", "2,048") <= 10
 
 
 def test_on_ray(race):

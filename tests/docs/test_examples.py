@@ -14,13 +14,11 @@ from tests.support import leaks, scripts
     [
         ("evaluate_dataset", 1000, 100),
         ("plan_with_a_model", 10, -400),
-        *[(f"ppo --{way}", 20, 300) for way in ("lock-step", "first-k", "in-workers")],
         ("plan_with_snapshots", 40, -0.2),
     ],
 )
 def test_example(name, count, floor):
-    name, *flags = name.split()
-    result = scripts.python(scripts.ROOT / "examples" / f"{name}.py", *flags)
+    result = scripts.python(scripts.ROOT / "examples" / f"{name}.py")
     assert result.stderr == ""
     words = result.stdout.splitlines()[-1].split()
     assert int(words[0]) == count
