@@ -150,7 +150,9 @@ def soak(num_envs, num_workers, steps, kills, *, width=16, seed=0, seconds=600, 
 
 
 def drive(seed, turns=5000):
-    warnings.filterwarnings("ignore", "When the pool closed|coroutine .* was never awaited")
+    warnings.filterwarnings(
+        "ignore", "When the pool closed|coroutine .* was never awaited|this run"
+    )
     for number, (shape, mode) in enumerate(itertools.product(SHAPES, MODES)):
         started = time.monotonic()
         counts = Driver([seed, number], autoreset_mode=mode, **SHAPES[shape]).run(turns)

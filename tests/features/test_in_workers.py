@@ -204,6 +204,19 @@ def test_a_worker_that_always_dies_before_the_end_is_given_up():
         assert "Ask for fewer steps" in str(caught.getrepr(style="native"))
 
 
+def test_a_lost_workers_replacement_draws_other_noise():
+    def policy(obs):
+        draw = repr(np.random.random())
+        if not Path("fatal").exists():
+            Path("fatal").write_text(draw)
+        return zeros(obs) + KILL * (draw == Path("fatal").read_text())
+
+    with shmvec.AsyncVectorEnv([Faulty], num_workers=1, on_error="restart") as envs:
+        collector = in_workers(envs, policy)
+        rollout = collector.collect(2)
+    assert rollout.valid.tolist() == [[False], [True]] and not rollout.actions.any()
+
+
 def test_a_worker_that_dies_after_its_part_keeps_it_and_its_last_observation(tmp_path):
     gate = Gate(tmp_path)
     with shmvec.AsyncVectorEnv(counters(2, Faulty, gate=gate.path), **RESTART) as envs:

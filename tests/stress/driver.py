@@ -460,7 +460,12 @@ class Driver:
             collector.policy = Policy(self.rng.integers(1 << 30), faults)
             steps = int(self.rng.integers(1, 7))
             try:
-                rollout = collector.collect(steps)
+                if way == "in workers" and self.rng.random() < 0.5:
+                    collector.send(steps)
+                    must_refuse(error.AlreadyPendingCallError, envs.reset)
+                    rollout = collector.recv()
+                else:
+                    rollout = collector.collect(steps)
             except (ZeroDivisionError, shmvec.ShmvecError) as caught:
                 assert faults and not isinstance(caught, error.Error), f"no fault gave {caught!r}"
                 self.counts["errors in rollouts"] += 1
@@ -468,6 +473,7 @@ class Driver:
                 rollout, tally = collector.collect(steps), self.after_reset(envs)
             assert rollout.valid.shape == (steps, SIZE)
             assert rollout.valid[1:].all() or faults, "an episode was lost without a fault"
+            assert (rollout.first == (rollout.obs[..., STEP] == 0)).all(), "a wrong first"
             self.check_rollout(rollout, tally, envs)
             self.counts[f"rollouts {way}"] += 1
             if self.rng.random() < 0.2:

@@ -15,7 +15,11 @@ from tests.support.interrupts import interrupted
 QUICK = [("restarts", "SameStep"), ("threads", "NextStep")]
 
 
-@pytest.mark.filterwarnings("ignore:These envs spend", "ignore:When the pool closed")
+@pytest.mark.filterwarnings(
+    "ignore:These envs spend",
+    "ignore:this run will not go on exactly",
+    "ignore:When the pool closed",
+)
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # after an interrupt
 @pytest.mark.parametrize(
     ("shape", "mode", "turns"),

@@ -22,7 +22,7 @@ from shmvec._engine.core.words import (
     slot_of,
 )
 from shmvec._engine.wire.failures import Failure
-from shmvec._engine.wire.messages import Done, Extras, Query, Result
+from shmvec._engine.wire.messages import Done, Extras, Query, Result, Run
 
 Fault: TypeAlias = Failure | StepTimeoutError | WorkerDiedError
 
@@ -61,6 +61,7 @@ class Ledger:
         self.needs_reset: set[int] = set()
         self.never_reset = set(self.everyone)
         self.deaths: list[WorkerDiedError] = []  # for good: the pool can only be closed
+        self._attempts: dict[int, int] = {}  # at the awaited request, by worker
         self._last_id = 0
 
     def new_id(self) -> int:
@@ -165,7 +166,7 @@ class Ledger:
 
     def ask(self, requests: Mapping[int, Query]) -> None:
         """Enter one request's part for each of some workers. Earlier answers no longer count."""
-        self.answers = {}
+        self.answers, self._attempts = {}, {}
         self.asked.update(requests)
         self.awaited_id = next((request.id for request in requests.values()), 0)
 
@@ -181,7 +182,11 @@ class Ledger:
         """Return what a replaced worker must be sent again, and drop what nobody awaits."""
         if worker in self.asked and self.asked[worker].id != self.awaited_id:
             del self.asked[worker]
-        return self.asked.get(worker)
+        request = self.asked.get(worker)
+        if type(request) is not Run:
+            return request
+        self._attempts[worker] = self._attempts.get(worker, 0) + 1
+        return request._replace(attempt=self._attempts[worker])
 
     def take_answers(self) -> dict[int, list[Result] | StepTimeoutError]:
         answers, self.answers, self.awaited_id = self.answers, {}, 0

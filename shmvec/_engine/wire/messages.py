@@ -67,6 +67,7 @@ class Run(NamedTuple):
     arguments: Sequence[object]  # one for each env
     shared: object
     runs_envs: bool = False
+    attempt: int = 0  # how many of this worker's predecessors were lost at it
 
 
 class Build(NamedTuple):

@@ -47,14 +47,14 @@ class _StoppedError(Exception):
 
 
 def drive(
-    group: Group, members: list[Member], function: Callable[..., object], order: Order
+    group: Group, members: list[Member], function: Callable[..., object], order: Order, attempt: int
 ) -> list[Result]:
     """Run a job until it ends or pauses. The same request again lets it go on."""
     formats, paused, group.paused = group.loop.writer.formats, group.paused, None
     formats.clear()  # each side must hear of every schema
     try:
         if paused is None or paused.request_id != group.request_id:
-            crew = Crew(group, members)
+            crew = Crew(group, members, attempt)
             job = cast("Generator[None, None, object]", function(crew, pickling.loads(order.task)))
             paused = Paused(group.request_id, crew, job)
         try:
@@ -76,7 +76,8 @@ def drive(
 class Crew:
     """It steps all its envs together, and makes no autoreset. Ids are the pool's."""
 
-    def __init__(self, group: Group, members: list[Member]) -> None:
+    def __init__(self, group: Group, members: list[Member], attempt: int) -> None:
+        self.attempt = attempt  # how often the job has been begun before, and lost
         self.env_ids = range(members[0].env_id, members[-1].env_id + 1)
         self.failures: list[Failure] = []  # that end the job for good
         self._group, self._members, self._loop = group, members, group.loop

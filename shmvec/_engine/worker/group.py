@@ -122,11 +122,11 @@ class Group:
             case Reset():
                 self.paused = None  # as after a job that the caller gave up
                 return self.loop.reset(request)
-            case Run(request_id, env_ids, function, arguments, shared, runs_envs):
+            case Run(request_id, env_ids, function, arguments, shared, runs_envs, attempt):
                 self.request_id, members = request_id, [self._members[x] for x in env_ids]
                 self.loop.writer.bring_home(members)
                 if runs_envs:
-                    results = crew.drive(self, members, function, cast(crew.Order, shared))
+                    results = crew.drive(self, members, function, cast(crew.Order, shared), attempt)
                 else:
                     seats = [Seat(self, member) for member in members]
                     results = cast(list[Result], function(seats, arguments, shared))

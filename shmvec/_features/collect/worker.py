@@ -42,7 +42,8 @@ class Outcome(NamedTuple):
 
 
 def collect(crew: Crew, task: Task) -> Generator[None, None, Outcome]:
-    guest = Guest(crew, 1, np.random.SeedSequence([*task.noise, task.worker, 0]))
+    # Another attempt needs other noise, or it would take the same fatal action.
+    guest = Guest(crew, 1, np.random.SeedSequence([*task.noise, task.worker, crew.attempt]))
     policy, form = cast("tuple[Policy, Form]", guest.load(task.policy))
     with guest, _Stack(crew, task) as stack:
         watch, group = guest.run(Watch, policy, guest.classes.is_new), crew.env_ids
