@@ -15,7 +15,7 @@ from shmvec._snapshot import names as _names
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.make import make_vec
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec.adapters._make_atari import make_atari
+from shmvec.adapters._atari.make import make_atari
 
 __version__ = "0.3.0"
 

@@ -60,8 +60,8 @@ HELPERS: Final = {
     "set through wrappers": "shmvec._base.envs.accessors:set_through_wrappers",
     "place a shard": "shmvec._vector.in_shard:Shard.set_place",
     "set in a shard": "shmvec._vector.in_shard:Shard.set_for_rows",
-    "place a game": "shmvec.adapters._game:Game.set_place",
-    "set in a game": "shmvec.adapters._game:Game.set_for_rows",
+    "place a game": "shmvec.adapters._pettingzoo.game:Game.set_place",
+    "set in a game": "shmvec.adapters._pettingzoo.game:Game.set_for_rows",
 }
 
 
@@ -81,27 +81,29 @@ CLASSES: Final = {
         _LINKS + "envs size width _trees _expected _mode _is_ales _insides _none _first_row",
     ),
     "game": Own(
-        "shmvec.adapters._game:Game",
+        "shmvec.adapters._pettingzoo.game:Game",
         {"shown": "_shown", "columns": "_columns", "playing": "_playing"},
         _LINKS + "game _agents _rows _mode _observations _actions",
     ),
     "whole game": Own(
-        "shmvec.adapters._whole_game:WholeGame",
+        "shmvec.adapters._pettingzoo.whole_game:WholeGame",
         {"active": "_active"},
         _LINKS + "game _agents _numbers",
     ),
     "turn game": Own(
-        "shmvec.adapters._turn_game:TurnGame",
+        "shmvec.adapters._pettingzoo.turn_game:TurnGame",
         {"playing": "_playing", "paid": "_paid", "at reset": "_at_reset", "adds up": "_adds_up"},
         "_is_dict _tree",
     ),
-    "joint game": Own("shmvec.adapters._joint_game:JointGame", {"shown": "_shown"}, "_blanks"),
+    "joint game": Own(
+        "shmvec.adapters._pettingzoo.joint_game:JointGame", {"shown": "_shown"}, "_blanks"
+    ),
     "replayable": Own(  # its hooks save its episode
         "shmvec.wrappers:Replayable",
         {},
         "env _unsaved _start _moves _obs _rewards _keeps_world _watch",
     ),
-    "atari game": Own("shmvec.adapters._atari:AtariGame", {}),  # it has hooks
+    "atari game": Own("shmvec.adapters._atari.game:AtariGame", {}),  # it has hooks
     "face": Own("shmvec._vector.face:Face", {}),
     "wrapper": Own("shmvec._vector.wrapper:Wrapper", {"logic": "__shmvec__.state"}, "env"),
     "batch wrapper": Own("shmvec.wrappers:BatchWrapper", {}),

@@ -12,7 +12,7 @@ import gymnasium
 from shmvec._base.arguments import Seed, seeds_for
 from shmvec._base.checks import check_count
 from shmvec._vector.make import find_spec, make_env
-from shmvec.adapters import _atari
+from shmvec.adapters._atari import game as atari
 
 # EnvPool's options that have no counterpart here, with the one value that asks for nothing.
 _FIXED_OPTIONS = {
@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
     def reset_arguments(self, seed: int | None) -> dict[str, Any]:
         """Return the arguments that start a whole new episode, and in Atari a new game."""
-        return {"seed": seed, "options": _atari.NEW_GAME} if self.is_atari else {"seed": seed}
+        return {"seed": seed, "options": atari.NEW_GAME} if self.is_atari else {"seed": seed}
 
 
 def resolve(task: str | Callable[[], Any], options: dict[str, Any]) -> Task:
@@ -41,10 +41,10 @@ def resolve(task: str | Callable[[], Any], options: dict[str, Any]) -> Task:
         refuse_unknown(options, {"max_episode_steps"}, "a factory")
         limit = options.get("max_episode_steps")
         return Task(functools.partial(_limited, task, limit), {"max_episode_steps": limit}, False)
-    if isinstance(task, str) and (game := _atari.game_of(task)):
-        refuse_unknown(options, _atari.OPTION_NAMES, task)
-        chosen = _atari.AtariOptions(**options)
-        factory = functools.partial(_atari.AtariGame, game, chosen)
+    if isinstance(task, str) and (game := atari.game_of(task)):
+        refuse_unknown(options, atari.OPTION_NAMES, task)
+        chosen = atari.AtariOptions(**options)
+        factory = functools.partial(atari.AtariGame, game, chosen)
         return Task(factory, dataclasses.asdict(chosen), True)
     spec = find_spec(task)
     config = {

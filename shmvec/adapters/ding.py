@@ -19,7 +19,8 @@ from shmvec._base.rows import Rows
 from shmvec._base.source import Keywords, Resets, Steps
 from shmvec._engine import Description, Form, Pool, PoolOptions, Stats
 from shmvec._vector.members import Members
-from shmvec.adapters import _atari, _in_worker, _tasks
+from shmvec.adapters import _in_worker, _tasks
+from shmvec.adapters._atari import game as atari
 
 with needing_extra("ding", "ding"):
     from ding.envs import BaseEnv, BaseEnvManager, BaseEnvTimestep
@@ -74,7 +75,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             self._env_fn = list(env_fn)
         elif "env_id" in config:
             check_num_envs(config["env_num"], "env_num")
-            options = {name: config[name] for name in _atari.OPTION_NAMES & config.keys()}
+            options = {name: config[name] for name in atari.OPTION_NAMES & config.keys()}
             self._task = _tasks.resolve(config["env_id"], options)
             self._env_fn = [self._task.factory] * config["env_num"]
         else:

@@ -21,7 +21,8 @@ from shmvec._base.trees import FIXED_SPACES, Array
 from shmvec._engine import Description, Form, Pool, PoolOptions, RayBackend, Stats, Threaded
 from shmvec._vector import spaces
 from shmvec._vector.members import Members
-from shmvec.adapters import _atari, _tasks
+from shmvec.adapters import _tasks
+from shmvec.adapters._atari import game as atari
 
 __all__ = ["list_all_envs", "make", "make_gym", "make_gymnasium"]
 
@@ -87,7 +88,7 @@ make_gym = make_gymnasium
 
 def list_all_envs() -> list[str]:
     """Return Gymnasium's ids, and EnvPool's Atari ids if ale-py is installed."""
-    return [*_atari.task_ids(), *gymnasium.registry]
+    return [*atari.task_ids(), *gymnasium.registry]
 
 
 class _Config(types.SimpleNamespace):
@@ -197,9 +198,9 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
 
     def xla(self) -> tuple[Any, ...]:
         """Return EnvPool's `handle, recv, send, step`, for use inside `jax.jit` and `scan`."""
-        from shmvec.adapters import _xla  # it needs JAX
+        from shmvec.adapters._jax.xla import interface  # it needs JAX
 
-        return _xla.interface(self)
+        return interface(self)
 
     def stats(self, reset: bool = False) -> Stats:
         """See `shmvec.AsyncVectorEnv.stats`."""

@@ -17,8 +17,8 @@ from shmvec._vector.face import Envs, inside_of
 with needing_extra("jax", "jax"):
     import jax
 
-    from shmvec.adapters._jax_call import as_actions, call
-    from shmvec.adapters._jax_host import Column, Host, columns_of, fixed_tree
+    from shmvec.adapters._jax.host import Column, Host, columns_of, fixed_tree
+    from shmvec.adapters._jax.primitive import as_actions, call
 
 __all__ = ["step_function"]
 

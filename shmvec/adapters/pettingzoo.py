@@ -19,10 +19,10 @@ from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.face import Inside
 from shmvec._vector.shard_rows import ShardRows
 from shmvec._vector.sharded import ShardedVectorEnv
-from shmvec.adapters._game import Game
-from shmvec.adapters._joint_game import JointGame
-from shmvec.adapters._turn_game import TurnGame
-from shmvec.adapters._whole_rows import WholeMembers, WholeRows
+from shmvec.adapters._pettingzoo.game import Game
+from shmvec.adapters._pettingzoo.joint_game import JointGame
+from shmvec.adapters._pettingzoo.turn_game import TurnGame
+from shmvec.adapters._pettingzoo.whole_rows import WholeMembers, WholeRows
 
 __all__ = ["JointVectorEnv", "ParallelVectorEnv", "TurnVectorEnv"]
 

@@ -22,8 +22,8 @@ from jax.interpreters import mlir
 
 import shmvec
 from shmvec import wrappers
-from shmvec.adapters import _jax_call
 from shmvec.adapters import envpool as adapter
+from shmvec.adapters._jax import primitive
 from shmvec.adapters.jax import step_function
 from tests.support import leaks
 from tests.support.envs import (
@@ -112,11 +112,11 @@ def steps_of(envs):
 @pytest.fixture
 def way(request):
     """jaxlib has the GPU's handler for the CPU too, so that way is tested without a GPU."""
-    register = partial(mlir.register_lowering, _jax_call._primitive, platform="cpu")
+    register = partial(mlir.register_lowering, primitive._primitive, platform="cpu")
     if request.param == "by copies":
-        register(partial(_jax_call._lower, "xla_ffi_python_cpu_callback", _jax_call._by_copies))
+        register(partial(primitive._lower, "xla_ffi_python_cpu_callback", primitive._by_copies))
     yield
-    register(_jax_call._on_the_cpu)
+    register(primitive._on_the_cpu)
 
 
 @pytest.mark.parametrize(

@@ -175,8 +175,12 @@ PROOFS = {
     ],
     "stable_baselines3.common.monitor": [Proof("Monitor", sb3_monitors)],
 }
-THROUGH_ADAPTERS = ("shmvec.adapters._atari", "shmvec.adapters._in_worker")  # by the last tests
-THROUGH_ADAPTERS += ("shmvec.adapters._joint_game", "shmvec.adapters._turn_game")  # by each game
+THROUGH_ADAPTERS = (
+    "shmvec.adapters._atari.game",  # by the last tests, as is the next
+    "shmvec.adapters._in_worker",
+    "shmvec.adapters._pettingzoo.joint_game",  # by each game, as is the next
+    "shmvec.adapters._pettingzoo.turn_game",
+)
 REFUSED = {"turn_based_aec_to_parallel_wrapper"}
 NEED_OPENCV = {"AddRenderObservation", "ResizeObservation", "GrayscaleObservation"}
 

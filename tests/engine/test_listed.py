@@ -132,7 +132,7 @@ PROOFS = {
     ],
     "ale_py.env": [Proof("Atari", atari_games(), restores=False, steps=90, is_slow=True)],
     "shmvec._vector.in_shard": [shards("Shard", batched_shard)],
-    "shmvec.adapters._game": [Proof("Game", [Pair] * 3, ParallelVectorEnv)],
+    "shmvec.adapters._pettingzoo.game": [Proof("Game", [Pair] * 3, ParallelVectorEnv)],
     "shmvec.wrappers": [
         wrapped("Replayable", "CartPole-v1", ours.Replayable),
         shards("vector-wrappers", wrapped_shard),

@@ -57,11 +57,11 @@ LISTED: Final = (
     "stable_baselines3.common.atari_wrappers",
     "stable_baselines3.common.monitor",
     "shmvec._vector.in_shard",
-    "shmvec.adapters._atari",
-    "shmvec.adapters._game",
+    "shmvec.adapters._atari.game",
     "shmvec.adapters._in_worker",
-    "shmvec.adapters._joint_game",
-    "shmvec.adapters._turn_game",
+    "shmvec.adapters._pettingzoo.game",
+    "shmvec.adapters._pettingzoo.joint_game",
+    "shmvec.adapters._pettingzoo.turn_game",
     "shmvec.wrappers",
 )
 # What those are built from.

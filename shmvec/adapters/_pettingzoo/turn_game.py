@@ -21,7 +21,13 @@ from shmvec._base.errors import BadValueError
 from shmvec._base.leaves import copied
 from shmvec._base.trees import Array, Tree, checked
 from shmvec._vector.in_shard import then
-from shmvec.adapters._whole_game import REWARDS, WholeGame, common_space, renamed, reward_of
+from shmvec.adapters._pettingzoo.whole_game import (
+    REWARDS,
+    WholeGame,
+    common_space,
+    renamed,
+    reward_of,
+)
 
 _Step = tuple[object, float, bool, bool, dict[str, Any]]
 

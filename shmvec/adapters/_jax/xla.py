@@ -20,8 +20,8 @@ from shmvec._vector.members import Members
 with needing_extra("jax", "jax"):
     import jax
 
-    from shmvec.adapters._jax_call import as_actions, as_argument, call
-    from shmvec.adapters._jax_host import Column, Host, columns_of, fixed_tree
+    from shmvec.adapters._jax.host import Column, Host, columns_of, fixed_tree
+    from shmvec.adapters._jax.primitive import as_actions, as_argument, call
 
 if TYPE_CHECKING:
     from shmvec.adapters.envpool import _EnvPool

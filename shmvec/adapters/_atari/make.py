@@ -18,7 +18,8 @@ from shmvec._engine import Call, Pool
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.face import Inside
 from shmvec._vector.make import Wrapper
-from shmvec.adapters import _atari, _tasks
+from shmvec.adapters import _tasks
+from shmvec.adapters._atari import game as atari
 
 
 def make_atari(
@@ -44,7 +45,7 @@ def make_atari(
     game = _game_of(task_id)
     check_num_envs(num_envs)
     ours = _take_the_pools(options, num_envs, task_id)
-    chosen = _atari.AtariOptions(**cast("dict[str, Any]", options))
+    chosen = atari.AtariOptions(**cast("dict[str, Any]", options))
     seeds = _tasks.first_seeds(seed, num_envs)
     for each in seeds:
         check_count("a seed", each, minimum=0)
@@ -78,13 +79,13 @@ class _NewGames(Relay):
 def _marked(resets: Resets) -> Resets:
     if resets.mask is not None:
         return resets
-    return resets._replace(options={**_atari.NEW_GAME, **(resets.options or {})})
+    return resets._replace(options={**atari.NEW_GAME, **(resets.options or {})})
 
 
 def _make(
-    game: str, options: _atari.AtariOptions, seed: int | None, wrappers: Sequence[Wrapper]
+    game: str, options: atari.AtariOptions, seed: int | None, wrappers: Sequence[Wrapper]
 ) -> gymnasium.Env[Any, Any]:
-    env: gymnasium.Env[Any, Any] = _atari.AtariGame(game, options, tells_scores=True, seed=seed)
+    env: gymnasium.Env[Any, Any] = atari.AtariGame(game, options, tells_scores=True, seed=seed)
     for wrapper in wrappers:
         env = wrapper(env)
     return env
@@ -94,10 +95,10 @@ def _game_of(task_id: object) -> str:
     with needing_extra("atari", "ale_py"), needing_extra("atari", "cv2"):
         import ale_py  # noqa: F401
         import cv2  # noqa: F401
-    if isinstance(task_id, str) and (game := _atari.game_of(task_id)):
+    if isinstance(task_id, str) and (game := atari.game_of(task_id)):
         return game
     name = str(task_id).rpartition("/")[2].partition("-")[0].removesuffix("NoFrameskip")
-    close = difflib.get_close_matches(f"{name.capitalize()}-v5", _atari.task_ids(), 1, 0.75)
+    close = difflib.get_close_matches(f"{name.capitalize()}-v5", atari.task_ids(), 1, 0.75)
     advice = f"Did you mean {close[0]!r}?" if close else "For other envs, use shmvec.make_vec."
     raise ValueError(f"{task_id!r} is not one of EnvPool's Atari ids, such as 'Pong-v5'. {advice}")
 
@@ -114,5 +115,5 @@ def _take_the_pools(options: dict[str, Any], num_envs: int, task_id: str) -> dic
     if threads and options.setdefault("num_workers", threads) != threads:
         raise ValueError("num_threads is another name for num_workers, so give only one of them")
     names = inspect.signature(AsyncVectorEnv).parameters.keys() - {"env_fns"}
-    _tasks.refuse_unknown(options, names | _atari.OPTION_NAMES, task_id)
+    _tasks.refuse_unknown(options, names | atari.OPTION_NAMES, task_id)
     return {name: options.pop(name) for name in names & options.keys()}

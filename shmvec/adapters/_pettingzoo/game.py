@@ -23,7 +23,7 @@ from shmvec._base.source import Keywords
 from shmvec._base.trees import Column, Tree, as_number, checked, walk
 from shmvec._vector import in_shard
 from shmvec._vector.in_shard import then
-from shmvec.adapters._whole_game import check_kind, common_space
+from shmvec.adapters._pettingzoo.whole_game import check_kind, common_space
 
 _log = logging.getLogger("shmvec")
 _LABELS = ("active", "first", "restarted", "final_obs", "final_info", "final_state")

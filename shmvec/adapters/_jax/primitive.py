@@ -21,8 +21,8 @@ from jax._src.interpreters import ad, batching, mlir, partial_eval
 
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Array, Tree, name_path
-from shmvec.adapters._jax_host import Column, Host
-from shmvec.adapters._jax_runs import call_from_xla
+from shmvec.adapters._jax.host import Column, Host
+from shmvec.adapters._jax.runs import call_from_xla
 
 
 class _Stepping(effects.Effect):  # type: ignore[misc]

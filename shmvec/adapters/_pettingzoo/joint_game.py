@@ -13,7 +13,7 @@ from shmvec._base.arguments import Options
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Tree, walk
 from shmvec._vector.in_shard import then
-from shmvec.adapters._whole_game import WholeGame, reward_of
+from shmvec.adapters._pettingzoo.whole_game import WholeGame, reward_of
 
 _ByAgent = Mapping[Hashable, Any]
 

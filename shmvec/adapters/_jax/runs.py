@@ -28,7 +28,7 @@ from jax._src.interpreters.pxla import ExecuteReplicated
 
 from shmvec._base.errors import ClosedError, ReentryError
 from shmvec._base.trees import Array
-from shmvec.adapters._jax_host import Host
+from shmvec.adapters._jax.host import Host
 
 _PATIENCE_SECONDS = 2.0  # of an interrupted caller, for a step that may hang
 _SETTINGS = (config.enable_x64, config.debug_nans, config.debug_infs)  # that a launch reads

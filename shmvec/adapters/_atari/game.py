@@ -16,7 +16,7 @@ from shmvec._base.checks import check_count
 from shmvec._base.errors import SnapshotError, is_number, needing_extra
 from shmvec._base.infos import Infos
 from shmvec._base.trees import Array
-from shmvec.adapters._emulator import Emulator
+from shmvec.adapters._atari.emulator import Emulator
 
 if TYPE_CHECKING:
     from ale_py import ALEInterface

@@ -15,7 +15,7 @@ from shmvec._engine import Call, Outcome, Pool
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector.members import Members
 from shmvec._vector.staged import Staged
-from shmvec.adapters._whole_game import REWARDS, WholeGame
+from shmvec.adapters._pettingzoo.whole_game import REWARDS, WholeGame
 
 
 class ByAgent(Stage):

@@ -1,0 +1,1 @@
+"""Steps inside JAX: a primitive calls a `Host`, within a run. Its modules import JAX."""
