@@ -15,6 +15,7 @@ import shmvec
 from shmvec.wrappers import (
     BatchWrapper,
     FiniteEpisodes,
+    ModelRollout,
     NormalizeObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
@@ -283,6 +284,25 @@ def test_an_agent_may_leave_with_no_dead_step():
         _, rewards, terminated, truncated, infos = envs.step([0])
     assert (rewards.tolist(), terminated[0], truncated[0]) == ([[1, 1, 1, 0]], False, True)
     assert [infos[key][0].tolist() for key in FLAGS] == [[0] * 4, [1, 0, 0, 0], [0, 1, 1, 0]]
+
+
+def test_the_last_view_of_one_who_vanishes_leaves_the_movers_alone():
+    def step(self, action):
+        self.agents, self.agent_selection = ["a", "b"], "a"
+
+    with turns(table(step=step), 1, num_workers=0) as envs:
+        envs.reset(seed=SEED)
+        obs, *_, infos = envs.step([0])
+    assert (obs["observation"][0, 1], infos["agent_final_obs"][0][2]["observation"][1]) == (0, 2)
+
+
+def test_a_reward_may_be_an_array_of_one():
+    def step(self, action):
+        self.rewards = self._cumulative_rewards = {x: np.array([2.0]) for x in self.agents}
+
+    with turns(table(step=step), 1, num_workers=0) as envs:
+        envs.reset(seed=SEED)
+        assert envs.step([0])[1].tolist() == [[2, 2, 2, 0]]
 
 
 def dealt_out(self, seed=None, options=None):
@@ -629,6 +649,12 @@ def converted():
 def test_the_wrong_class_names_the_right_one(cls, factory, cure):
     with pytest.raises((TypeError, ValueError), match=cure):
         cls([factory], num_workers=0)
+
+
+@pytest.mark.parametrize(("cls", "game"), [(TurnVectorEnv, Table), (JointVectorEnv, Crowd)])
+def test_a_model_cannot_play_a_game(cls, game):
+    with cls([game], num_workers=0) as envs, pytest.raises(TypeError, match="who is in play"):
+        ModelRollout(envs, lambda obs, actions: (obs, 0.0), horizon=2)
 
 
 def test_check_plays_in_turns():

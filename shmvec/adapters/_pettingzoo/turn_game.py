@@ -107,11 +107,16 @@ class TurnGame(WholeGame):
         """Pay what the game's latest step has."""
         for agent, given in self.game.rewards.items():
             if (reward := reward_of(agent, given)) and (at := self._number(agent)) not in ended:
-                total = getattr(self.game, "_cumulative_rewards", {}).get(agent)
+                total = self._total_of(agent)
                 if total is None or math.isclose(self._paid[at] + reward, total, rel_tol=1e-5):
                     self._pay(rewards, at, reward)
                 elif self._adds_up is None:
                     self._adds_up = False
+
+    def _total_of(self, agent: Hashable) -> float | None:
+        """Return the reward that `last()` would give it now, if the game shows that."""
+        total = getattr(self.game, "_cumulative_rewards", {}).get(agent)
+        return None if total is None else reward_of(agent, total)
 
     def _pay(self, rewards: Array, at: int, amount: float) -> None:
         if amount:
@@ -130,6 +135,7 @@ class TurnGame(WholeGame):
         if staying != self._playing:
             for agent in self._playing:
                 if agent not in staying and (at := self._number(agent)) not in ended:
+                    obs = copied(obs)  # the game may show that one's view in the same arrays
                     ended[at] = self._vanished(agent, rewards)
             self._playing = list(staying)
         ends, cuts = np.zeros(len(rewards), np.bool_), np.zeros(len(rewards), np.bool_)
@@ -151,8 +157,8 @@ class TurnGame(WholeGame):
     def _vanished(self, agent: Hashable, rewards: Array) -> _Ending:
         """It has left with no dead step. With neither flag, that is to be cut off."""
         game, at = self.game, self._numbers[agent]
-        if (total := getattr(game, "_cumulative_rewards", {}).get(agent)) is not None:
-            self._pay(rewards, at, reward_of(agent, total) - self._paid[at])
+        if (total := self._total_of(agent)) is not None:
+            self._pay(rewards, at, total - self._paid[at])
         try:
             obs = game.observe(agent)
         except (LookupError, ValueError) as error:
