@@ -215,6 +215,12 @@ def test_an_mpe_game_renders_after_its_neighbour_is_rebuilt():
         assert envs.call_on([1], "render")[0].any()
 
 
+def test_rock_paper_scissors_has_a_process_of_its_own_if_it_draws():
+    game = require("pettingzoo.classic.rps.rps").parallel_env
+    with listed.on_cores(1), JointVectorEnv([partial(game, render_mode="rgb_array")] * 2) as envs:
+        assert envs.num_workers == 2  # its neighbour's `close` would take its fonts away
+
+
 def run_with_opengl(code):
     done = scripts.python("-c", textwrap.dedent(code), MUJOCO_GL="egl")
     assert done.returncode == 0, done.stderr

@@ -103,9 +103,7 @@ def doubt_about(layers: Sequence[object]) -> Doubt | None:
                 f"If it is, add `self_contained = True` to the class {name}, or pass "
                 "self_contained=True.",
             )
-        code = _patch_of(kind, seen) or _foreign_code_in(layer, seen)
-        if code is None and _package_of(kind) == "mpe2":
-            code = _unproved_in_mpe(layer)
+        code = _patch_of(kind, seen) or _foreign_code_in(layer, seen) or _unproved_in_game(layer)
         if code is not None:
             return Doubt(
                 name,
@@ -115,10 +113,13 @@ def doubt_about(layers: Sequence[object]) -> Doubt | None:
     return None
 
 
-def _unproved_in_mpe(game: object) -> str | None:
-    if _package_of(scenario := getattr(game, "scenario", None)) != "mpe2":
-        return f"a {type(scenario).__qualname__}"
-    is_drawn = getattr(game, "render_mode", None) is not None  # any game's `close` frees all fonts
+def _unproved_in_game(layer: object) -> str | None:
+    if _package_of(layer) == "mpe2":
+        if _package_of(scenario := getattr(layer, "scenario", None)) != "mpe2":
+            return f"a {type(scenario).__qualname__}"
+    elif not type(layer).__module__.startswith("pettingzoo.classic.rps"):
+        return None
+    is_drawn = getattr(layer, "render_mode", None) is not None  # any game's `close` frees all fonts
     return "a font for its render_mode" if is_drawn else None
 
 
