@@ -9,6 +9,7 @@ import signal
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 import shmvec
 from shmvec.adapters import envpool as adapter
@@ -248,6 +249,8 @@ def test_copies_part_by_a_seed_and_another_game_is_refused():
         ("Pong-v5", {"max_episode_steps": None}, "max_episode_steps"),
         ("Pong-v5", {"repeat_action_probability": 25}, "from 0 to 1"),
         ("Pong-v5", {"seed": [1, 2]}, "2 seeds for 4"),
+        ("Pong-v5", {"wrappers": [lambda env: TimeLimit(env, 9)], **ALONE}, "max_episode_steps"),
+        ("Pong-v5", {"wrappers": [RecordEpisodeStatistics], **ALONE}, "Leave it out"),
         ("Pong-v5", {"mode": 99, **ALONE}, r"no mode=99, only \[0"),
     ],
 )

@@ -51,7 +51,9 @@ class AtariOptions:
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if field.type == "int":
-                check_count(name, "None" if value is None else value, minimum=least.get(name, 1))
+                if value is None:
+                    raise ValueError(f"{name} must be an integer, not None")
+                check_count(name, value, minimum=least.get(name, 1))
             elif field.type == "bool" and value not in (True, False):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
         if not (is_number(chance := self.repeat_action_probability) and 0 <= chance <= 1):

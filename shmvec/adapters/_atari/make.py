@@ -11,6 +11,7 @@ from typing import Any, cast
 import gymnasium
 
 from shmvec._base.checks import check_count, check_num_envs
+from shmvec._base.envs.layers import layers_of
 from shmvec._base.errors import needing_extra
 from shmvec._base.rows import Rows
 from shmvec._base.source import USUAL, IdList, Relay, Resets, Steps, Terms
@@ -20,6 +21,14 @@ from shmvec._vector.face import Inside
 from shmvec._vector.make import Wrapper
 from shmvec.adapters import _tasks
 from shmvec.adapters._atari import game as atari
+
+# Gymnasium's wrappers that would cost a game its `info["episode"]`: why, and the cure.
+_CLASHES: dict[type, str] = {
+    gymnasium.wrappers.TimeLimit: "would end a game without its score. Pass max_episode_steps",
+    gymnasium.wrappers.RecordEpisodeStatistics: (
+        'needs info["episode"], where each game tells its own score. Leave it out'
+    ),
+}
 
 
 def make_atari(
@@ -88,6 +97,9 @@ def _make(
     env: gymnasium.Env[Any, Any] = atari.AtariGame(game, options, tells_scores=True, seed=seed)
     for wrapper in wrappers:
         env = wrapper(env)
+    for layer in layers_of(env, beneath_hooks=True):
+        if (clash := _CLASHES.get(type(layer))) is not None:
+            raise ValueError(f"in make_atari's wrappers, {type(layer).__name__} {clash}.")
     return env
 
 
