@@ -266,8 +266,10 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         self.is_filler[ids] = False if rows.restarted is None else rows.restarted
         # EnvPool's keys never come and go, so neither do ours once they have been seen.
         for key, column in info.items():
-            if key not in self._info_forms and isinstance(column, np.ndarray):
-                self._info_forms[key] = (column.shape[1:], column.dtype)
+            if isinstance(column, np.ndarray):
+                form = self._info_forms.get(key)
+                if form is None or (form[1].kind in "biu" and column.dtype.kind == "f"):
+                    self._info_forms[key] = (column.shape[1:], column.dtype)
         for key in self._info_forms.keys() - info.keys():
             shape, dtype = self._info_forms[key]
             info[key] = np.zeros((len(ids), *shape), dtype)

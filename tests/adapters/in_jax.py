@@ -203,6 +203,8 @@ def test_an_integer_that_does_not_fit_is_an_error():
             envs.reset()
             with pytest.raises(ValueError, match=r"observation holds 4294967301.*x64"):
                 each(ONES)
+            with pytest.raises(shmvec.ShmvecError, match=r"call reset\(\) first"):
+                envs.step(ONES)
         envs.reset()
         with pytest.raises(ValueError, match="actions holds 4294967297"):
             step(np.full(2, 2**32 + 1))
@@ -505,3 +507,19 @@ def test_xla_takes_no_step_of_its_own_in_an_unknown_env():
     assert (obs.tolist(), later[:, 2:].tolist()) == ([[0, 1, 1, 7]], [[1, 2], [2, 2]])
     assert os.path.getsize("rows") == 5
     assert info.keys() == {"env_id", "players", "elapsed_step", "episode_number"}
+
+
+def test_xla_takes_an_info_that_starts_as_an_integer():
+    class Halves(gymnasium.Wrapper):
+        def reset(self, **arguments):
+            return self.env.reset(**arguments)[0], {"gain": 0}
+
+        def step(self, action):
+            return *self.env.step(action)[:4], {"gain": 0.5}
+
+    envs = adapter.make_gymnasium(lambda: Halves(Counter()), num_envs=2, num_workers=0)
+    with contextlib.closing(envs):
+        envs.reset()
+        envs.step(ONES)
+        handle, *_, step = envs.xla()
+        assert jax.jit(step)(handle, ONES)[1][4]["gain"].tolist() == [0.5, 0.5]

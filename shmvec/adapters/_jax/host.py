@@ -34,8 +34,11 @@ class Column(NamedTuple):
             return checked(value, self.leaf, self.name)
         except BadValueError as error:
             problem = str(error).rpartition("; expected")[0]
-        has_shape, size = getattr(value, "shape", None) == shape, getattr(value, "itemsize", 0)
-        is_narrowed = has_shape and size == 8 and np.dtype(dtype).itemsize == 4
+        is_narrowed = (
+            isinstance(value, np.ndarray | np.generic)
+            and value.shape == shape
+            and value.dtype != dtype == jax.dtypes.canonicalize_dtype(value.dtype)
+        )
         cure = " For 64 bits, set jax_enable_x64." if is_narrowed else ""
         raise BadValueError(f"{problem}, but JAX expects shape {shape} and dtype {dtype}.{cure}")
 

@@ -65,7 +65,12 @@ def as_actions(tree: Tree, actions: object, rows: int) -> list[jax.Array]:
 
 
 def _eagerly(*arguments: jax.Array, host: Host) -> list[jax.Array]:
-    results = host.as_arrays(host.values([np.array(each) for each in arguments]))
+    values = host.values([np.array(each) for each in arguments])
+    try:
+        results = host.as_arrays(values)
+    except BadValueError:  # the envs have moved, and nobody gets the results
+        host.require_reset()
+        raise
     return list(jax.device_put([each.copy() for each in results]))  # which it may adopt
 
 

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 
 # For each array of the infos, its shape in one row, and its dtype.
 _Forms: TypeAlias = dict[Path, tuple[tuple[int, ...], np.dtype[Any]]]
-_OWN_INFOS = [("env_id",), ("players", "env_id"), ("elapsed_step",)]
+_OWN_FORMS: _Forms = dict.fromkeys(
+    [("env_id",), ("players", "env_id"), ("elapsed_step",)], ((), np.dtype(np.int32))
+)
 
 
 def interface(pool: _EnvPool) -> tuple[Any, ...]:
@@ -42,7 +44,7 @@ class _Functions:
         self._envs, self._pool = envs, envs._pool  # noqa: SLF001
         self._observations = fixed_tree(envs.observation_space, "observation")
         self._actions = fixed_tree(envs.action_space, "action")
-        self._forms = _forms_in_a_trial(envs) | dict.fromkeys(_OWN_INFOS, ((), np.dtype(np.int32)))
+        self._forms = _forms_in_a_trial(envs) | _OWN_FORMS
         # From now on `reset` has these keys too, as the carry of a scan may need.
         self._seen = envs._info_forms  # noqa: SLF001
         for (key, *inner), form in self._forms.items():
@@ -80,7 +82,7 @@ class _Functions:
         rows: int,
     ) -> StepResult:
         seen: _Forms = {(x,): form for x, form in self._seen.items() if form[1].kind in "biuf"}
-        forms = seen | self._forms
+        forms = _joined(seen, self._forms) | _OWN_FORMS
         columns = [
             Column.of("rewards", (rows,), np.float32),
             *(Column.of(name, (rows,), np.bool_) for name in ("terminated", "truncated")),
@@ -140,6 +142,14 @@ def _leaves(info: Mapping[str, Any], path: Path = ()) -> Iterator[tuple[Path, Ar
             yield (*path, key), column
 
 
+def _joined(old: _Forms, new: _Forms) -> _Forms:
+    """A key may be an integer at a reset, and a float after a step."""
+    return old | {
+        path: (shape, np.result_type(dtype, old[path][1]) if path in old else dtype)
+        for path, (shape, dtype) in new.items()
+    }
+
+
 def _forms_in_a_trial(envs: _EnvPool) -> _Forms:
     """JAX needs the infos' keys before any step. A spare env tells, where that is harmless."""
     from shmvec.adapters.envpool import make_gymnasium
@@ -164,8 +174,6 @@ def _forms_in_a_trial(envs: _EnvPool) -> _Forms:
         actions = batch_space(spare.action_space, 1)
         actions.seed(0)
         for result in (spare.reset, lambda: spare.step(actions.sample())):
-            for path, column in _leaves(result()[-1]):
-                if column.dtype.kind in "biuf":
-                    before = forms[path][1] if path in forms else column.dtype
-                    forms[path] = column.shape[1:], np.result_type(before, column.dtype)
+            numbers = [(x, y) for x, y in _leaves(result()[-1]) if y.dtype.kind in "biuf"]
+            forms = _joined(forms, {x: (y.shape[1:], y.dtype) for x, y in numbers})
     return forms
