@@ -253,6 +253,48 @@ class Duel:
         return np.array([walk.place for walk in self.walks.values()])
 
 
+class Race:
+    """A game in PettingZoo's form of turns. Each move pays both, and so does the reset."""
+
+    self_contained = True
+    possible_agents = ("left", "right")
+    agent_iter = None  # by which shmvec knows the form
+
+    def __init__(self):
+        self.walk = Walk()
+
+    def observation_space(self, agent):
+        return Walk.observation_space
+
+    def action_space(self, agent):
+        return Walk.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection = list(self.possible_agents), "left"
+        self.seen, self.rewards = self.walk.reset(seed=seed)[0], {}
+        self._cumulative_rewards = {"left": 0.0, "right": 0.5}
+
+    def last(self):
+        return (
+            self.seen,
+            self._cumulative_rewards[self.agent_selection],
+            not self.walk.left,
+            False,
+            {},
+        )
+
+    def step(self, action):
+        mover, self.rewards = self.agent_selection, {}
+        self.agent_selection = other = "left" if mover == "right" else "right"
+        if action is None:
+            self.agents.remove(mover)
+            return
+        self.seen = self.walk.step(action)[0]
+        self.rewards = {mover: 1.0 + action, other: -0.25}
+        self._cumulative_rewards[mover] = self.rewards[mover]
+        self._cumulative_rewards[other] += self.rewards[other]
+
+
 class Summing(BatchWrapper):
     """Saved by its attributes, some of which are shmvec's public objects."""
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import shmvec
 from shmvec import wrappers
-from shmvec.adapters.pettingzoo import ParallelVectorEnv
+from shmvec.adapters.pettingzoo import JointVectorEnv, ParallelVectorEnv, TurnVectorEnv
 from tests.formats import envs as kinds
 
 
@@ -224,6 +224,42 @@ def with_state(envs):
     return steps(envs), envs.state()
 
 
+def with_open_moves(envs):
+    """One game has just been reset, and still owes what that paid."""
+    envs.reset(seed=0)
+    recorded_steps(envs, 2)
+    envs.reset(options={"reset_mask": np.array([True, False])})
+
+
+def joint_steps(envs, count=5):
+    actions = [{"left": [at % 2, 1], "right": [1, at % 2]} for at in range(count)]
+    return [envs.step(each) for each in actions]
+
+
+def until_an_agent_has_left(envs):
+    envs.reset(seed=0)
+    while (joint_steps(envs, 1)[0][4]["active"].sum(1) != 1).all():
+        pass
+
+
+def with_joint_transitions(envs):
+    return joint_steps(envs), envs.take()
+
+
+# Atari
+
+
+def breakout():
+    options = {"img_height": 10, "img_width": 10, "stack_num": 2, "repeat_action_probability": 0.5}
+    return shmvec.make_atari("Breakout-v5", episodic_life=True, **options)
+
+
+def until_a_life_is_lost(envs):
+    envs.reset(seed=0)
+    while not envs.step([1])[2][0]:
+        pass
+
+
 # SB3
 
 
@@ -363,9 +399,22 @@ SCENARIOS = {
     "games-same-step": Scenario(
         partial(ParallelVectorEnv, [kinds.Duel] * 2, "SameStep"), future=with_state
     ),
+    "turn-games": Scenario(
+        lambda: wrappers.RecordTransitions(TurnVectorEnv([kinds.Race] * 2)),
+        with_open_moves,
+        with_transitions,
+    ),
+    "joint-games": Scenario(
+        lambda: wrappers.RecordTransitions(JointVectorEnv([kinds.Duel] * 2)),
+        until_an_agent_has_left,
+        with_joint_transitions,
+    ),
     "mujoco": Scenario(made("InvertedPendulum-v5"), is_exact=False, tied_to=("mujoco",)),
     "mujoco-model-once": Scenario(made("InvertedPendulum-v5"), is_exact=False, tied_to=("mujoco",)),
     "atari": Scenario(made("ALE/Breakout-v5", obs_type="ram", **REPLAYED), tied_to=("ale-py",)),
+    "make-atari": Scenario(
+        breakout, until_a_life_is_lost, partial(steps, count=4), tied_to=("ale-py",), needs=("cv2",)
+    ),
     "lunar-lander": Scenario(made("LunarLander-v3", **REPLAYED), is_exact=False, needs=("Box2D",)),
     "pettingzoo": Scenario(
         partial(ParallelVectorEnv, [spread] * 2), is_exact=False, tied_to=("mpe2",), needs=("mpe2",)
