@@ -80,6 +80,8 @@ def test_an_interrupted_rollout_in_the_workers_leaks_nothing(workers):
     from tests.support.envs import counters
     from tests.support.interrupts import interrupted
 
+    # A file for so small a rollout too. To claim a large one takes thousands of bytecodes more.
+    shmvec._features.collect.in_workers._WORTH_A_MAPPING_BYTES = 0
     with shmvec.AsyncVectorEnv(counters(2), num_workers={workers}) as envs:
         collector = shmvec.Collector(envs, lambda obs: [0] * len(obs), in_workers=True)
         collector.collect(1)

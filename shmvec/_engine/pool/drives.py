@@ -16,13 +16,14 @@ from shmvec._engine.worker.crew import Order
 
 
 class Drive(NamedTuple):
-    """`function(crew, task)` in every worker, as a generator. The first fault ends all.
+    """`function(crew, task, shared)` in every worker, as a generator. The first fault ends all.
 
     A worker that is lost begins its task again, with envs that have lost their episodes.
     """
 
     function: Callable[..., object]
     tasks: Sequence[object]  # one for each worker
+    shared: object  # it holds nothing of the user's but pickles
     name: str  # for `finish`
     label: str
     refusal: str  # what other calls are told until then
@@ -34,7 +35,10 @@ class Driving:
 
     def __init__(self, line: Line, splitter: Splitter, drive: Drive) -> None:
         self._line, ledger = line, line.ledger
-        orders = [Order(splitter.dumps(task, drive.label), drive.label) for task in drive.tasks]
+        orders = [
+            Order(splitter.dumps(task, drive.label), drive.shared, drive.label)
+            for task in drive.tasks
+        ]
         line.require_all_idle()
         line.wait(lambda: line.behind_with_jobs(range(len(orders))))
         line.working, self._id = True, ledger.new_id()

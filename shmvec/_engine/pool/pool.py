@@ -149,7 +149,9 @@ class Pool:
             return
         if isinstance(request, Drive):
             driving = Driving(self._line, self._splitter, request)
-            self.turns.begun = Begun(request.name, None, driving, drive=request._replace(tasks=()))
+            self.turns.begun = Begun(
+                request.name, None, driving, drive=request._replace(tasks=(), shared=None)
+            )
             return
         name = _NAMES[type(request)]
         if self._has_caught_up(name, 0.0):

@@ -58,7 +58,7 @@ class Reset(NamedTuple):
 class Run(NamedTuple):
     """A job: `function(seats, arguments, shared)`, which returns a result for each of those envs.
 
-    One that `runs_envs` is `function(crew, task)`, and has the whole group; see worker/crew.py.
+    One that `runs_envs` has the whole group, and other arguments; see worker/crew.py.
     """
 
     id: int

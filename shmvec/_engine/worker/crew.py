@@ -33,6 +33,7 @@ _Result = TypeVar("_Result")
 
 class Order(NamedTuple):
     task: bytes
+    shared: object
     label: str
 
 
@@ -55,8 +56,8 @@ def drive(
     try:
         if paused is None or paused.request_id != group.request_id:
             crew = Crew(group, members, attempt)
-            job = cast("Generator[None, None, object]", function(crew, pickling.loads(order.task)))
-            paused = Paused(group.request_id, crew, job)
+            job = function(crew, pickling.loads(order.task), order.shared)
+            paused = Paused(group.request_id, crew, cast("Generator[None, None, object]", job))
         try:
             next(paused.job)
         except StopIteration as end:

@@ -33,7 +33,8 @@ class Errand:
         self, pool: Pool, source: Source, form: Form, start: Position, steps: int, policy: object
     ) -> None:
         self._pool, self._stack, self._form = pool, _stack(source), form
-        packed, stages = packing.pack((policy, form), "the policy"), source.spec.stages
+        self._policy = packing.pack((policy, form.memory_kinds), "the policy")
+        bare, stages = form._replace(memory_kinds={}), source.spec.stages
         for each in self._stack:
             each.catch_up()
         has_users = any(stage.runs_users_code for stage in stages)
@@ -43,7 +44,7 @@ class Errand:
             return packing.pack(shares, "a vector wrapper") if has_users else pickle.dumps(shares)
 
         self._tasks = [
-            worker.Task(at, start.of(np.array(group)), steps, packed, stages_for(group))
+            worker.Task(at, bare, start.of(np.array(group)), steps, stages_for(group))
             for at, group in enumerate(pool.groups)
         ]
         self._shape, self._files = (steps + 1, pool.num_envs), contextlib.ExitStack()
@@ -59,7 +60,9 @@ class Errand:
             block = BlockFile(path, os.fstat(descriptor).st_ino, self._shape)
         tasks, self._tasks = [x._replace(noise=noise, block=block) for x in self._tasks], []
         label = "collect, with the policy in its worker"
-        self._pool.begin(Drive(worker.collect, tasks, _NAME, label, UNDER_WAY, is_wanted))
+        self._pool.begin(
+            Drive(worker.collect, tasks, self._policy, _NAME, label, UNDER_WAY, is_wanted)
+        )
 
     def receive(self) -> tuple[list[Recorder], list[Any], Position]:
         """Return each worker's recorder, the block of observations, and where the envs stand."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from shmvec._base.containers import Kinds
 from shmvec._base.rows import Rows
 from shmvec._base.stage import Plain, Stage
 from shmvec._base.store import Latest
@@ -27,9 +28,9 @@ class Task(NamedTuple):
     """One worker's part of a rollout."""
 
     worker: int
+    form: Form
     start: Position
     steps: int
-    policy: Packed  # with the `Form`, whose containers may be of the policy's classes
     stages: Packed | bytes  # a plain pickle if all are ours
     noise: tuple[int, ...] = ()
     block: BlockFile | None = None
@@ -41,10 +42,12 @@ class Outcome(NamedTuple):
     stages: list[tuple[Plain, Latest]]  # each one's report, and the last rows that it gave
 
 
-def collect(crew: Crew, task: Task) -> Generator[None, None, Outcome]:
+def collect(crew: Crew, task: Task, packed: Packed) -> Generator[None, None, Outcome]:
+    """`packed` is the policy, with its memory's containers, which may be of its own classes."""
     # Another attempt needs other noise, or it would take the same fatal action.
     guest = Guest(crew, 1, np.random.SeedSequence([*task.noise, task.worker, crew.attempt]))
-    policy, form = cast("tuple[Policy, Form]", guest.load(task.policy))
+    policy, kinds = cast("tuple[Policy, Kinds]", guest.load(packed))
+    form = task.form._replace(memory_kinds=kinds)
     with guest, _Stack(crew, task) as stack:
         watch, group = guest.run(Watch, policy, guest.classes.is_new), crew.env_ids
         blocks = task.block.stores(form.observations, group) if task.block else []
