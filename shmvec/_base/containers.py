@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -86,7 +87,7 @@ def _parts_of(value: object) -> tuple[Callable[[Any], object] | None, _Parts] | 
     if isinstance(value, collections.defaultdict):
         return functools.partial(kind, value.default_factory), dict(value)
     if isinstance(value, Mapping):
-        return kind, dict(value.items())
+        return functools.partial(_mapping, kind), dict(value.items())
     if trees := sys.modules.get("jax.tree_util"):  # before dataclasses, for their static fields
         children, nesting = trees.tree_flatten(value, lambda each: each is not value)
         if not trees.treedef_is_leaf(nesting) or not children:
@@ -97,6 +98,14 @@ def _parts_of(value: object) -> tuple[Callable[[Any], object] | None, _Parts] | 
     if kind is types.SimpleNamespace:
         return functools.partial(_with_attributes, kind), vars(value)
     return None
+
+
+def _mapping(kind: Callable[[object], Mapping[object, object]], parts: dict[Any, object]) -> object:
+    """One that cannot be made of a dict stays a dict."""
+    with contextlib.suppress(Exception):
+        if set((made := kind(parts)).keys()) == parts.keys():
+            return made
+    return parts
 
 
 def _nothing(_parts: object) -> None:

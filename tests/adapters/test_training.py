@@ -130,6 +130,23 @@ def test_an_lstm_with_a_named_state_and_a_batch_norm(way):
                 collector.collect(1)
 
 
+def test_sb3s_policy_and_torchs_odd_corners_run_in_the_workers():
+    policies, one = require("stable_baselines3.common.policies"), torch.ones(1, 3)[:, 0]
+
+    @torch.autocast("cpu", enabled=False)
+    def policy(obs):
+        return model.predict(obs, deterministic=True)[0] * int(one)
+
+    with shmvec.make_vec("CartPole-v1", 2, 1) as envs:
+        spaces = envs.single_observation_space, envs.single_action_space
+        model = policies.ActorCriticPolicy(*spaces, lambda _: 0.0).eval()
+        found = [
+            shmvec.Collector(envs, policy, seed=0, in_workers=each).collect(20).obs
+            for each in (True, False)
+        ]
+    assert (found[0] == found[1]).all()
+
+
 def test_a_policy_that_imports_torch_as_it_runs_has_noise_of_its_own():
     code = """
     import numpy as np, shmvec
@@ -185,6 +202,7 @@ class Noisy:
 
 if __name__ == "__main__":
     fresh, found = Memory(jnp.zeros((), jnp.bfloat16), "steps"), []
+    assert act(Weights(jnp.ones(4)), jnp.ones((1, 4)), fresh).actions == 1  # before any collector
     with shmvec.make_vec("CartPole-v1", 4, 2) as envs:
         for way in {}, {"batch_size": 2}, {"in_workers": True}:
             collector = shmvec.Collector(envs, abs, seed=0, memory=fresh, **way)
@@ -218,8 +236,13 @@ if __name__ == "__main__":
         with pytest.raises(shmvec.ShmvecError, match="never replaces the JAX key policy.key"):
             run(Noisy(jax.random.key(0), splits=False))
 
+        key = jax.random.key(0)
+        with pytest.raises(shmvec.ShmvecError, match="key that a jitted function captures"):
+            run(jax.jit(lambda obs: jax.random.randint(key, (len(obs),), 0, 2)))
+
         jax.config.update("jax_enable_x64", True)
-        assert run(lambda obs: jnp.zeros(len(obs), int)).dtype == np.int64
+        tiny = jnp.array(1 + 1e-12)
+        assert run(lambda obs: jnp.full(len(obs), (tiny > 1) * 1)).all()
     with shmvec.make_vec("Pendulum-v1", 2, 0) as envs:
         policy = lambda obs: jnp.ones((len(obs), 1), jnp.bfloat16)
         policies = policy, lambda obs: np.ones((2, 1), "f4")

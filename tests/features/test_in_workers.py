@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from gymnasium import spaces
 
 import shmvec
 from shmvec import wrappers
@@ -106,6 +107,7 @@ def test_what_loses_nothing_is_not_refused(workers):
         Agent(lambda x: x.rng.random() + random.random(), rng=np.random.default_rng(0)),
         Agent(lambda x: vars(x).update(w=x.w.copy(), nan=float("nan")), w=np.ones(2), nan=np.nan),
         Agent(lambda x: x.log.debug("acting") or square(3), log=logging.getLogger("agent")),
+        Agent(lambda x: x.space.sample(), space=spaces.Dict(a=spaces.Discrete(2))),
         Lazy(lambda x: setattr(x, "session", object())),
     ]
     with shmvec.AsyncVectorEnv(counters(2), num_workers=workers) as envs:
@@ -159,6 +161,53 @@ SCRIPT = """
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_the_scripts_classes_are_the_same_and_each_side_keeps_its_values(context):
     assert scripts.output_of(SCRIPT, context).split("\n") == ["10 11 1001 2001", "22 22 3001 4001"]
+
+
+class Greedy:
+    explores = False
+
+
+class Curious(Greedy):
+    explores = True
+
+    def __call__(self, obs):
+        return zeros(obs) + self.explores + Tallies.OFFSET
+
+
+class Tallies(Counter):
+    OFFSET = 0
+
+    def step(self, action):
+        Tallies.total = getattr(Tallies, "total", 0) + 1
+        return super().step(action)
+
+
+def test_an_attribute_that_is_gone_or_the_envs_own_is_not_the_policys(monkeypatch):
+    with shmvec.AsyncVectorEnv([Tallies], num_workers=1) as envs:
+        collector = in_workers(envs, Curious())
+        assert collector.collect(2).actions.all()
+        monkeypatch.setattr(Curious, "explores", False)
+        assert not collector.collect(2).actions.any()
+        monkeypatch.delattr(Curious, "explores")
+        assert not collector.collect(2).actions.any() and envs.get_attr("total") == (6,)
+
+
+WEIGHTS = np.zeros(0)
+
+
+def weight():
+    return WEIGHTS[0]
+
+
+def test_earlier_weights_do_not_pile_up_in_a_worker(monkeypatch):
+    monkeypatch.setitem(globals(), "WEIGHTS", np.ones(1 << 21, int))  # 16 MB
+    with shmvec.AsyncVectorEnv([Counter], num_workers=1) as envs:
+        collector = in_workers(envs, lambda obs: zeros(obs) + weight())
+        collector.collect(1)
+        worker = psutil.Process(int(envs.stats().pids[0]))
+        before = worker.memory_info().rss
+        assert all(collector.collect(1).actions.all() for _ in range(20))
+        assert worker.memory_info().rss - before < 10 * WEIGHTS.nbytes
 
 
 class Flaky(Counter):
@@ -278,6 +327,13 @@ def test_a_dropped_collector_frees_its_pool_and_its_file():
         del collector
         gc.collect()
         assert not envs.reset()[0].any() and psutil.Process().num_fds() == before
+
+
+def test_an_env_that_crashed_for_a_dropped_collector_is_rebuilt():
+    with shmvec.AsyncVectorEnv([Faulty], num_workers=0, on_error="restart") as envs:
+        in_workers(envs, lambda obs: [RAISE]).send(2)
+        gc.collect()
+        assert envs.reset()[0].tolist() == [[0, 1, 0, 0]] and envs.stats().restarts == [1]
 
 
 def test_an_error_comes_from_recv_and_the_next_call_begins_anew():

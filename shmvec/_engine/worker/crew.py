@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 import numpy as np
 
 from shmvec._base.arguments import ActionSplitter
-from shmvec._base.errors import from_signal_handler
+from shmvec._base.errors import ShmvecError, from_signal_handler
 from shmvec._base.leaves import copied, take_obs
 from shmvec._base.objects import pickling
 from shmvec._base.rows import Rows, join
 from shmvec._base.trees import Array
 from shmvec._engine.core import Core
+from shmvec._engine.core.stepper import Driver
 from shmvec._engine.core.streams import Streams
 from shmvec._engine.core.words import ENCODING_SHIFT, HOLD_RESET, WHOLE_GROUP
 from shmvec._engine.wire.actions import NOT_IN_RING, ActionRing, unpack
@@ -22,7 +23,7 @@ from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import Report, Result
 from shmvec._engine.wire.reader import Reader
 from shmvec._engine.worker import activity
-from shmvec._engine.worker.member import LostEpisode, Member
+from shmvec._engine.worker.member import LostEpisode, Member, Unbuilt
 from shmvec._engine.worker.streams import new_streams
 
 if TYPE_CHECKING:
@@ -182,6 +183,9 @@ class Crew:
             loop.stepper.step(HOLD_RESET | member.env_id, (None,))
             more, _, new = loop.writer.take_news()
             extras, schemas = extras | more, schemas + new
+        for failure in failures:  # if the caller never reads of this, its next reset must crash
+            crashed = ShmvecError(f"it crashed in a call that was given up: {failure.summary}")
+            self._members[failure.env_id - first_id].driver = cast(Driver, Unbuilt(crashed))
         self._group.enter(self._members[0], activity.CALL, for_env=False)
         if schemas:
             self._reader.columns.learn(0, schemas)

@@ -19,11 +19,13 @@ from shmvec._base.objects import script
 from shmvec._base.objects.faithful import attributes_of
 from shmvec._base.trees import is_tensor
 from shmvec._features.collect.classes import is_own_attribute
-from shmvec._features.collect.packing import is_generator, is_jitted
+from shmvec._features.collect.packing import is_generator
 
 _Parts: TypeAlias = Iterable[tuple[str, object]]
 _Place: TypeAlias = tuple[str, int]
+_KEEP_NO_STATE = (("jaxlib", "PjitFunction"), ("torch", "autocast"))
 _MOST_NAMES = 4
+_LONG = 100
 _ELSEWHERE = "or leave in_workers off and pass batch_size."
 
 
@@ -34,7 +36,7 @@ class Watch:
         self._policy, self._classes = policy, list(classes)
         self._before, self._keys = self._look()
 
-    def require_unchanged(self) -> None:
+    def require_unchanged(self, renewed_keys: list[object]) -> None:
         (now, keys), before = self._look(), self._before
         if now != before:
             changed = [*{x[0]: 0 for x in now | before if now.get(x) != before.get(x)}]
@@ -43,14 +45,17 @@ class Watch:
             raise BadValueError(
                 f"the policy changes {listed}, which would be lost with its copy in the worker. "
                 "Keep an episode's state in `memory`, change the rest between calls, put a module "
-                f"in eval() mode, {_ELSEWHERE}"
+                f"in eval() mode, let __getstate__ drop a cache, {_ELSEWHERE}"
             )
-        if unused := next((at[0] for at, key in self._keys.items() if keys[at] is key), None):
-            raise BadValueError(
-                f"the policy never replaces the JAX key {unused}, so it is not known whether each "
-                "worker needs another. Split it at each call and keep the new key, or hold a "
-                f"constant one as jax.random.key_data(key), {_ELSEWHERE}"
-            )
+        for key in renewed_keys:
+            places = [at for at, held in self._keys.items() if held is key]
+            if all(keys[at] is key for at in places):
+                name = places[0][0] if places else "that a jitted function captures"
+                raise BadValueError(
+                    f"the policy never replaces the JAX key {name}, so it is not known whether "
+                    "each worker needs another. Split it at each call and keep the new key, or "
+                    f"hold a constant one as jax.random.key_data(key), {_ELSEWHERE}"
+                )
 
     def _look(self) -> tuple[dict[_Place, object], dict[_Place, object]]:
         """Return something to compare for each name, and JAX's keys."""
@@ -90,6 +95,8 @@ def _opened(given: object, name: str) -> tuple[object, _Parts]:
     if kind is dict and "__builtins__" in value:  # a function's globals
         return kind, _named("", value)
     if kind is dict or kind is collections.OrderedDict:
+        if len(value) > _LONG and script.ATOMS.issuperset(map(type, value.values())):
+            return dict(value), ()
         return kind, [(f"{name}[{key!r}]", each) for key, each in value.items()]
     if kind is list or kind is tuple:
         if script.ATOMS.issuperset(map(type, value)):
@@ -98,8 +105,10 @@ def _opened(given: object, name: str) -> tuple[object, _Parts]:
     if kind is set or kind is frozenset:
         return frozenset(value), ()
     if is_tensor(value) and value.layout == sys.modules["torch"].strided:
-        content = value.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+        content = value.detach().resolve_conj().resolve_neg().reshape(-1)
         content = content.int_repr() if value.is_quantized else content
+        if content.stride() != (1,):
+            content = content.new_empty(len(content)).copy_(content)
         grad = [(f"{name}.grad", value.grad)] if value.is_leaf else []
         return (
             value.dtype,
@@ -139,10 +148,13 @@ def _of_function(function: types.FunctionType, name: str) -> Iterator[tuple[str,
 
 def _of_object(value: object, name: str) -> Iterator[tuple[str, object]]:
     reduced: Any = None
-    if not (is_jitted(value) or isinstance(value, EzPickle)):
+    kind = type(value)
+    if (kind.__module__.partition(".")[0], kind.__name__) in _KEEP_NO_STATE:
+        return
+    if not isinstance(value, EzPickle):
         with contextlib.suppress(Exception):
             reduced = value.__reduce_ex__(4)
-    if is_jitted(value) or isinstance(reduced, str):  # such as a function with a cache
+    if isinstance(reduced, str):  # such as a function with a cache
         yield name, getattr(value, "__wrapped__", None)
         return
     if reduced is None:
@@ -150,6 +162,8 @@ def _of_object(value: object, name: str) -> Iterator[tuple[str, object]]:
         return
     parts: Any = (*reduced, None, None, None)[1:5]
     arguments, state, items, pairs = parts
+    if kind.__module__ == "stable_baselines3.common.distributions":  # each call makes it anew
+        state = {key: each for key, each in state.items() if key != "distribution"}
     has_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
     for part in filter(lambda x: x is not None, state if has_slots else [state]):
         yield from _named(f"{name}.", part) if type(part) is dict else [(name, part)]

@@ -10,14 +10,17 @@ import contextlib
 import importlib
 import inspect
 import sys
+import types
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from shmvec._base.objects import pickling, script
 from shmvec._base.objects.pickling import Reduction
 
 HERE: Final = object()  # it unpickles as the worker's `Classes`
 _ABSENT: Final = object()
+_OF_PYTHON = ("_abc_impl", "_generate_next_value_", "__annotate_func__", "__annotations__")
+_Attributes: TypeAlias = dict[type, dict[str, object]]
 
 
 class _Name(NamedTuple):
@@ -55,8 +58,10 @@ def _as_a_pytree(cls: type) -> tuple[str, tuple[object, ...]] | None:
 
 def is_own_attribute(name: str, value: object) -> bool:
     """Return whether it is code or data of the user's, and not what Python keeps of a class."""
+    if isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
+        return False
     is_special = len(name) > 2 and name[0] == name[-1] == "_"
-    return hasattr(value, "__get__") if is_special else name != "_abc_impl"
+    return hasattr(value, "__get__") if is_special else name not in _OF_PYTHON
 
 
 class Classes:
@@ -65,19 +70,20 @@ class Classes:
     def __init__(self) -> None:
         self.is_new: dict[type, bool] = {}
         self._filled: set[type] = set()
-        self._ours: dict[tuple[type, str], object] = {}
-        self._theirs: dict[tuple[type, str], object] = {}  # while it is entered
+        self._fixed: dict[type, set[str]] = {}  # the names that are never swapped
+        self._ours: _Attributes = {}
+        self._theirs: _Attributes = {}  # while it is entered
 
     def enter(self) -> None:
         if self._ours:
             self._theirs = self._current()
-            _put(self._ours)
+            self._put(self._ours)
 
     def leave(self) -> None:
         """After an interrupt, it can be called again."""
         if self._theirs:
             self._ours = self._current()
-            _put(self._theirs)
+            self._put(self._theirs)
             self._theirs = {}
 
     def find(self, name: _Name, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
@@ -96,21 +102,26 @@ class Classes:
         if self.is_new[cls]:
             setter(cls, state)
             return
-        ours = {(cls, name): x for name, x in state[0].items() if is_own_attribute(name, x)}
-        self._ours |= ours
-        self._theirs |= {key: vars(cls).get(key[1], _ABSENT) for key in ours}
-        _put(ours)
+        fixed = {name for name, x in vars(cls).items() if not is_own_attribute(name, x)}
+        self._fixed[cls] = fixed = fixed | {*getattr(cls, "_member_map_", ()), *_OF_PYTHON}
+        self._theirs[cls] = self._current()[cls]
+        own = {x: y for x, y in state[0].items() if x not in fixed and is_own_attribute(x, y)}
+        self._ours[cls] = own
+        self._put({cls: own})
 
-    def _current(self) -> dict[tuple[type, str], object]:
-        return {key: key[0].__dict__.get(key[1], _ABSENT) for key in self._ours}
+    def _current(self) -> _Attributes:
+        return {
+            cls: {name: cls.__dict__[name] for name in cls.__dict__.keys() - fixed}
+            for cls, fixed in self._fixed.items()
+        }
 
-
-def _put(attributes: dict[tuple[type, str], object]) -> None:
-    for (cls, name), value in attributes.items():
-        if value is not _ABSENT:
-            type.__setattr__(cls, name, value)
-        elif name in cls.__dict__:
-            type.__delattr__(cls, name)
+    def _put(self, attributes: _Attributes) -> None:
+        for cls, own in attributes.items():
+            for name in cls.__dict__.keys() - self._fixed[cls] - own.keys():
+                type.__delattr__(cls, name)
+            for name, value in own.items():
+                if cls.__dict__.get(name, _ABSENT) is not value:
+                    type.__setattr__(cls, name, value)
 
 
 def _imported(name: _Name) -> object:

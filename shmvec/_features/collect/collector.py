@@ -56,7 +56,7 @@ _REENTRY = (
 
 
 def _one_at_a_time(method: _Method) -> _Method:
-    """The mark is cleared in two places, so that no interrupt can leave it set."""
+    """The marks are cleared in two places, so that no interrupt can leave one set."""
     name = method.__name__
 
     @functools.wraps(method)
@@ -66,14 +66,17 @@ def _one_at_a_time(method: _Method) -> _Method:
             raise ReentryError(_REENTRY.format(name, marks["_call"]))
         if marks["_sent"] is not None and name != "recv":
             raise BusyError(UNDER_WAY)
+        sent = None  # only a `send` that succeeds leaves a rollout under way
         try:
             try:
                 marks["_call"] = name
-                return method(collector, *args, **kwargs)
+                result = method(collector, *args, **kwargs)
+                sent = marks["_sent"] if name == "send" else None
+                return result
             finally:
-                marks["_call"] = None
+                marks["_call"], marks["_sent"] = None, sent
         finally:
-            marks["_call"] = None
+            marks["_call"], marks["_sent"] = None, sent
 
     return cast(_Method, alone)
 
@@ -332,11 +335,10 @@ class Collector:
 
     def _ending_the_rollout(self) -> contextlib.ExitStack:
         def end() -> None:
-            sent, self._sent = self._sent, None
             if self._position is None:  # after an error, so that later moves are known as others'
                 self._row_counts = self._pool.row_counts.tobytes()
-            if sent is not None:
-                sent.close()
+            if self._sent is not None:
+                self._sent.close()
 
         (ending := contextlib.ExitStack()).callback(end)
         return ending

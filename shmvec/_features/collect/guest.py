@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import random
@@ -20,7 +21,10 @@ from shmvec._features.collect.modes import Modes
 from shmvec._features.collect.packing import Jitted, Packed, Renewed
 
 _Result = TypeVar("_Result")
-_compiled: dict[int, dict[Jitted, object]] = {}  # by stream, the functions of its latest guest
+_MOST_TRACES = 4
+_MOST_UNSWEPT_BYTES = 1 << 26
+_unswept_bytes = 0
+_compiled: dict[int, dict[Jitted, Any]] = {}  # by stream, the functions of its latest guest
 
 
 class Guest(contextlib.AbstractContextManager["Guest"]):
@@ -33,6 +37,8 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
             stream,
             seeds,
         )
+        self.keys: list[object] = []  # JAX's, as they were renewed
+        self._renewals = 0  # how often a generator was asked for
         self._made: dict[int, object] = {}
         self._jitted: dict[Jitted, object] = {}
         self._modes: Modes | None = None
@@ -48,11 +54,17 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
                 importlib.import_module(name)
         if packed.caller != os.getpid():
             _keep_jax_off_the_gpu()
-        with self:
+        _sweep(len(packed.pickled))
+        of_jax = packed.modes._replace(torch=None).unlike_here()  # it rounds arrays as they arrive
+        with self, of_jax.held() if of_jax else contextlib.nullcontext():
             loaded = self._aside(self._load, packed)
         if "torch" in sys.modules:
             seed = self._seeds.generate_state(3).item(2)
             self._torch_state = sys.modules["torch"].Generator().manual_seed(seed).get_state()
+        for function in _compiled.get(self._stream, {}).values():
+            # With a static argument it compiles for each new policy, and keeps them all.
+            if function not in self._jitted.values() or function._cache_size() > _MOST_TRACES:  # noqa: SLF001
+                function.clear_cache()
         self._modes, _compiled[self._stream] = packed.modes.unlike_here(), self._jitted
         return loaded
 
@@ -89,24 +101,37 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
 
     def _resolve(self, stand_in: Renewed | Jitted | str) -> object:
         if isinstance(stand_in, Renewed):
+            self._renewals += 1
             if stand_in.number not in self._made:
                 self._made[stand_in.number] = self._generator(*stand_in)
             return self._made[stand_in.number]
         if not isinstance(stand_in, Jitted):
             return self.classes
         if stand_in not in self._jitted:
+            before = self._renewals
             new = pickling.loads(stand_in.pickled, self._resolve)  # also for its classes
-            self._jitted[stand_in] = _compiled.get(self._stream, {}).get(stand_in, new)
+            earlier = _compiled.get(self._stream, {}) if self._renewals == before else {}
+            self._jitted[stand_in] = earlier.get(stand_in, new)
         return self._jitted[stand_in]
 
     def _generator(self, number: int, kind: type[Any] | None, details: Any) -> object:  # noqa: ANN401
         seed = int(self._seeds.generate_state(4 + number)[-1])
         if kind is None:
             keys = importlib.import_module("jax.random")
-            return keys.split(keys.key(np.uint32(seed), impl=details[0]), details[1])
+            self.keys.append(keys.split(keys.key(np.uint32(seed), impl=details[0]), details[1]))
+            return self.keys[-1]
         if kind.__module__.startswith("torch"):
             return kind().manual_seed(seed)
         return kind(seed if details is None else details(seed))
+
+
+def _sweep(size: int) -> None:
+    """Functions and their globals form cycles, so earlier weights wait for a full collection."""
+    global _unswept_bytes
+    _unswept_bytes += size
+    if _unswept_bytes > _MOST_UNSWEPT_BYTES:
+        _unswept_bytes = 0
+        gc.collect()
 
 
 def _keep_jax_off_the_gpu() -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+from gymnasium import Space
 
 from shmvec._base.envs import generators
 from shmvec._base.errors import NotPicklableError, from_signal_handler
@@ -26,6 +27,7 @@ from shmvec._features.collect.modes import Modes
 
 _CACHED = type(functools.cache(int))
 _FRAMEWORKS = ("torch", "jax")
+_OF_JAX = ("jax.", "jaxlib")
 _OF_A_MODULE = ("__name__", "__package__", "__file__")
 _COMMON = script.ATOMS | {tuple, dict, list}
 _EMPTY = types.CellType()
@@ -33,7 +35,7 @@ _EMPTY = types.CellType()
 
 class Packed(NamedTuple):
     pickled: bytes
-    imports: list[str]  # the frameworks that its code imports as it runs
+    imports: list[str]  # the frameworks that a worker must set up before they are used
     modes: Modes
     caller: int  # its process
 
@@ -78,10 +80,6 @@ def is_generator(obj: object) -> bool:
     return kind.__name__ in names and not is_users_class(kind)
 
 
-def is_jitted(obj: object) -> bool:
-    return type(obj).__name__ == "PjitFunction"
-
-
 class _Shared:
     """Among the picklers of one value."""
 
@@ -109,9 +107,10 @@ class _Pickler(FaithfulPickler):
             return "classes"
         known = self._shared.stand_ins
         if is_generator(obj) and obj is not generators.PYTHON and obj is not generators.NUMPY:
+            self._shared.imports |= {"jax"} if hasattr(obj, "dtype") else set()
             number = sum(type(each) is Renewed for _, each in known.values())
             return known.setdefault(id(obj), (obj, Renewed(number, *_kind_of(obj))))[1]
-        if is_jitted(obj) and not self._is_part:
+        if type(obj).__name__ == "PjitFunction" and not self._is_part:
             if id(obj) not in known:
                 known[id(obj)] = obj, Jitted(self.dumps(obj, self._shared, is_part=True))
             return known[id(obj)][1]
@@ -124,6 +123,11 @@ class _Pickler(FaithfulPickler):
             raise TypeError(
                 f"it holds a tensor on {obj.device}, and each worker would need that GPU"
             )
+        if f"{obj.__name__ if kind is types.ModuleType else kind.__module__}.".startswith(_OF_JAX):
+            self._shared.imports.add("jax")
+        if isinstance(obj, Space) and vars(obj).get("_np_random", 0) is None:
+            # It would seed itself from the system, as it draws.
+            return object.__new__, (kind,), vars(obj) | {"_np_random": np.random.default_rng()}
         if kind is types.ModuleType and script.is_users_module(obj):
             words = self._shared.words()
             return _new_module, (obj.__name__,), {x: y for x, y in vars(obj).items() if x in words}
@@ -147,6 +151,9 @@ class _Pickler(FaithfulPickler):
         about = {name: space[name] for name in _OF_A_MODULE if name in space}
         own = self._spaces.setdefault(id(space), about)
         make, parts, state, *_ = reduce_function(function, own)
+        if state[1].pop("__annotate__", None):  # it holds all of a method's class
+            with contextlib.suppress(NameError):
+                state[1]["__annotations__"] = function.__annotations__
         read = {name: space[name] for name in sorted(globals_in(function.__code__) & space.keys())}
         held = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
         inner = _submodules(function.__code__, [*read.values(), *held])

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
@@ -97,8 +94,6 @@ class Recorder:
         self.form, self.steps, self.first_id = form, steps, first_id
         self.size = size = len(start.first)
         self.policy_seconds = 0.0
-        if "jax" in sys.modules:
-            _let_jit_return_decisions()
         self._everyone = np.arange(size)
         self.obs = Columns("the observations", (steps + 1, size), obs_stores)
         self.memory = Columns("the memory", (steps + 1, size))
@@ -234,8 +229,10 @@ class Recorder:
         return closed(plain_actions(split, given, count, as_given=True), self.actions_kinds)
 
     def _leaves_of_extras(self, extras: object, count: int) -> list[Any]:
-        def is_column(value: object, _: Path) -> bool:
+        def is_column(value: object, path: Path) -> bool:
             """A list has an entry for each row, and so has a tuple of anything but batches."""
+            if type(value) is tuple and self.extras_tree is not None:
+                return any(leaf.path == path for leaf in self.extras_tree.leaves)
             if type(value) is tuple:
                 return not all(getattr(x, "shape", ())[:1] == (count,) for x in value)
             return isinstance(value, list)
@@ -291,13 +288,6 @@ class Recorder:
         rewards, first = self._rewards_before(t, places), self.first[t, ids]
         infos = self._latest.infos(places, self.size)
         return Batch(ids + self.first_id, obs, rewards, terminated, truncated, first, infos)
-
-
-@functools.cache
-def _let_jit_return_decisions() -> None:
-    names = [each.name for each in dataclasses.fields(Decision)]
-    with contextlib.suppress(ValueError):  # the user has seen to it
-        sys.modules["jax"].tree_util.register_dataclass(Decision, names, [])
 
 
 def _last_info(info: Infos) -> Infos:

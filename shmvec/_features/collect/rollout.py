@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -28,6 +31,17 @@ class Decision:
     actions: Any
     extras: Mapping[str, Any] | None = None
     memory: Any = None
+
+    def __post_init__(self) -> None:
+        if "jax" in sys.modules:
+            _let_jit_return_decisions()
+
+
+@functools.cache
+def _let_jit_return_decisions() -> None:
+    names = [each.name for each in dataclasses.fields(Decision)]
+    with contextlib.suppress(ValueError):  # the user has seen to it
+        sys.modules["jax"].tree_util.register_dataclass(Decision, names, [])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

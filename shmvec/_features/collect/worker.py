@@ -65,7 +65,7 @@ def collect(crew: Crew, task: Task, packed: Packed) -> Generator[None, None, Out
                 rows = stack.on_rows((yield from crew.reset(ended)), is_last)
                 recorder.note_obs(t + 1, rows.env_ids - group.start, rows.obs)
                 recorder.note_starts(t + 1, rows)
-        guest.run(watch.require_unchanged)
+        guest.run(watch.require_unchanged, guest.keys)
         end, stores = recorder.end(task.steps), recorder.obs.stores
         for at, block in enumerate(blocks):
             stores[at] = None if stores[at] is block else stores[at]
@@ -83,7 +83,9 @@ class _Stack(contextlib.ExitStack):
         if isinstance(task.stages, bytes):
             self.stages: list[Stage] = pickle.loads(task.stages)
         else:
-            seeds = np.random.SeedSequence([*task.noise, task.worker], spawn_key=(1,))
+            seeds = np.random.SeedSequence(
+                [*task.noise, task.worker], spawn_key=(1 + crew.attempt,)
+            )
             guest = self.enter_context(Guest(crew, 2, seeds))
             self.stages, self._run = cast(list[Stage], guest.load(task.stages)), guest.run
         self._latest = [Latest() for _ in self.stages]
