@@ -164,6 +164,7 @@ def test_a_policy_that_imports_torch_as_it_runs_has_noise_of_its_own():
 JAX = """
 import dataclasses, functools, os
 import jax, jax.numpy as jnp, numpy as np, pytest, shmvec
+from flax import nnx
 
 @jax.tree_util.register_pytree_node_class
 class Weights:
@@ -236,6 +237,14 @@ if __name__ == "__main__":
         with pytest.raises(shmvec.ShmvecError, match="never replaces the JAX key policy.key"):
             run(Noisy(jax.random.key(0), splits=False))
 
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(4, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        choose = nnx.jit(lambda model, obs: (model(obs)[:, 0] != 0) * 1)
+        noise = run(lambda obs: choose(model, np.ones_like(obs)))
+        assert len({each.tobytes() for each in noise.transpose(0, 2, 1).reshape(8, -1)}) == 8
+        model.eval()
+        assert not np.ptp(run(lambda obs: choose(model, np.ones_like(obs))))
+
         key = jax.random.key(0)
         with pytest.raises(shmvec.ShmvecError, match="key that a jitted function captures"):
             run(jax.jit(lambda obs: jax.random.randint(key, (len(obs),), 0, 2)))
@@ -248,6 +257,8 @@ if __name__ == "__main__":
         policies = policy, lambda obs: np.ones((2, 1), "f4")
         runs = [shmvec.Collector(envs, each, seed=0).collect(2) for each in policies]
         assert (runs[0].obs == runs[1].obs).all()
+    from tools import reference
+    reference.check("shmvec.adapters.jax")
     print("done")
 """
 

@@ -199,6 +199,21 @@ def test_scores_are_those_that_the_envs_report(way):
     assert late.scores.tolist() == [15, 15, -1.5]
 
 
+def test_a_time_limit_outside_of_the_reporter():
+    def scores(wrap):
+        def make(length):
+            env = gymnasium.wrappers.RecordEpisodeStatistics(Counter(length=length))
+            return gymnasium.wrappers.TimeLimit(wrap(env), 3)
+
+        with shmvec.AsyncVectorEnv([partial(make, 2), partial(make, 5)], num_workers=0) as envs:
+            return shmvec.Collector(envs, lambda obs: zeros(obs) + 2).collect(4).scores.tolist()
+
+    assert scores(lambda env: env) == [4, 6, 4]
+    with pytest.warns(RuntimeWarning, match="Put the time limit inside") as said:
+        assert scores(partial(gymnasium.wrappers.ClipReward, max_reward=1)) == [4, 4]
+    assert said[0].filename == __file__
+
+
 def test_an_episode_that_began_unseen_has_no_score():
     with shmvec.AsyncVectorEnv(counters(2), num_workers=0, self_contained=True) as envs:
         envs.reset()

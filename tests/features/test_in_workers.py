@@ -85,6 +85,7 @@ def test_what_a_policy_changes_in_itself_is_refused_by_name(workers):
         r"policy\.order": Agent(lambda x: next(x.order), order=iter(range(99))),
         r"policy\.dice.*": Agent(lambda x: x.dice.random(), dice=Dice()),
         r"policy\.now": Agent(lambda x: setattr(x, "now", x.b), a=(a := []), b=[], now=a),
+        r"policy\.session": Lazy(lambda x: setattr(x, "session", np.random.default_rng(0))),
         r"Agent\.total": Agent(lambda x: setattr(Agent, "total", Agent.total + 1)),
         "CALLS": Agent(count_in_a_global),
         "seen": Agent(count_in_a_closure()),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -16,9 +16,9 @@ from shmvec._base.infos import Infos
 from shmvec._base.leaves import join_leaves, join_rewards
 from shmvec._base.store import Columns
 from shmvec._base.trees import Array, Tree, is_tensor
-from shmvec._engine import Description
 from shmvec._features.collect.recorder import Endings, Position, Recorder
 from shmvec._features.collect.rollout import Rollout
+from shmvec._features.collect.scores import Ended, Scorer
 
 
 @dataclasses.dataclass
@@ -46,36 +46,6 @@ class Totals:
         return returns, lengths, is_whole
 
 
-class Scorer:
-    """Where an env reports scores, its episodes may be less than games, as with Atari's lives.
-
-    So once one has, or is known to, only reports count for all envs with the same layers.
-    """
-
-    def __init__(self, envs: Sequence[Description], size: int) -> None:
-        numbers = {layers: at for at, layers in enumerate({each.layers: 0 for each in envs})}
-        if len(envs) == size:
-            self._kinds = np.array([numbers[each.layers] for each in envs])
-        else:  # shards
-            self._kinds = np.zeros(size, np.intp)
-        self.reports = np.zeros(size, np.bool_)
-        self._learn([at for at, each in enumerate(envs) if each.reports_scores])
-
-    def scores(self, env_ids: Array, last_infos: list[Infos], returns: Array, ok: Array) -> Array:
-        """All have an entry for each ended episode. `ok` are those whose returns are whole."""
-        told = [info.get("episode") for info in last_infos]
-        given = {at: x["r"] for at, x in enumerate(told) if isinstance(x, Mapping) and "r" in x}
-        self._learn(env_ids[list(given)])
-        counted = np.flatnonzero(ok & ~self.reports[env_ids]).tolist()
-        by_place = given | {at: returns[at] for at in counted}
-        found = [by_place[at] for at in sorted(by_place)]
-        return np.array(found, np.float64) if found else returns[:0]
-
-    def _learn(self, env_ids: Array | list[int]) -> None:
-        if not self.reports[env_ids].all():
-            self.reports |= np.isin(self._kinds, self._kinds[env_ids])
-
-
 def assemble(parts: Sequence[Recorder], obs: list[Any], totals: Totals, scorer: Scorer) -> Rollout:
     """`obs` has their observations, joined already."""
     form, trees = parts[0].form, [each.extras_tree or Tree.of({}) for each in parts]
@@ -92,8 +62,7 @@ def assemble(parts: Sequence[Recorder], obs: list[Any], totals: Totals, scorer: 
     extras: Any = trees[0].unflatten(_joined([each.extras for each in parts]))
     actions = form.split.tree.unflatten(_joined([each.actions for each in parts]))
     returns, lengths, is_whole = totals.add(join_rewards(own, 1), valid, ended)
-    is_real = valid[ended]  # a lost episode may have been reported too
-    reported = [info if real else {} for info, real in zip(last_infos, is_real, strict=True)]
+    ends = Ended(ended.nonzero()[1], last_infos, returns, is_whole, valid[ended], terminated[ended])
     rollout = Rollout(
         form.observations.unflatten(obs),
         closed(actions, parts[0].actions_kinds),
@@ -104,14 +73,14 @@ def assemble(parts: Sequence[Recorder], obs: list[Any], totals: Totals, scorer: 
         form.as_memory(final_memory),
         infos.merge(len(last_infos), enumerate(last_infos)),
         *(returns, lengths, first),
-        scorer.scores(ended.nonzero()[1], reported, returns, is_whole & is_real),
+        scorer.scores(ends),
         takes_turns=form.takes_turns,
     )
     if not form.agents:
         return rollout
-    active, *ends = np.concatenate([each.agents for each in parts], 2)
+    active, *flags = np.concatenate([each.agents for each in parts], 2)
     return dataclasses.replace(
-        rollout, active=active, agent_terminated=ends[0][1:], agent_truncated=ends[1][1:]
+        rollout, active=active, agent_terminated=flags[0][1:], agent_truncated=flags[1][1:]
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
+import pickle
 import sys
 import types
 import zlib
@@ -16,7 +17,7 @@ from gymnasium.utils import EzPickle
 
 from shmvec._base.errors import BadValueError
 from shmvec._base.objects import script
-from shmvec._base.objects.faithful import attributes_of
+from shmvec._base.objects.faithful import attributes_of, is_users_class
 from shmvec._base.trees import is_tensor
 from shmvec._features.collect.classes import is_own_attribute
 from shmvec._features.collect.packing import is_generator
@@ -34,6 +35,7 @@ class Watch:
 
     def __init__(self, policy: object, classes: Iterable[type]) -> None:
         self._policy, self._classes = policy, list(classes)
+        self._in_streams: list[object] = []
         self._before, self._keys = self._look()
 
     def require_unchanged(self, renewed_keys: list[object]) -> None:
@@ -49,7 +51,9 @@ class Watch:
             )
         for key in renewed_keys:
             places = [at for at, held in self._keys.items() if held is key]
-            if all(keys[at] is key for at in places):
+            if all(keys[at] is key for at in places) and not any(
+                x is key for x in self._in_streams
+            ):
                 name = places[0][0] if places else "that a jitted function captures"
                 raise BadValueError(
                     f"the policy never replaces the JAX key {name}, so it is not known whether "
@@ -75,6 +79,9 @@ class Watch:
             elif is_generator(value):
                 found[place] = type(value)
                 keys |= {place: value} if hasattr(value, "dtype") else {}
+            elif type(value).__name__ == "RngStream":  # flax's, which counts and keeps its key
+                found[place] = type(value)
+                self._in_streams += sys.modules["jax"].tree.leaves(value)
             elif id(value) in seen and type(value) is not tuple:
                 found[place] = seen[id(value)][0]
             else:
@@ -164,14 +171,26 @@ def _of_object(value: object, name: str) -> Iterator[tuple[str, object]]:
     arguments, state, items, pairs = parts
     if kind.__module__ == "stable_baselines3.common.distributions":  # each call makes it anew
         state = {key: each for key, each in state.items() if key != "distribution"}
+    if is_users_class(kind) and type(state) is dict:  # one that it makes itself is not renewed
+        dropped = {x: y for x, y in attributes_of(value).items() if x not in state}
+        yield from _named(
+            f"{name}.", {x: _state_of(y) for x, y in dropped.items() if is_generator(y)}
+        )
     has_slots = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
     for part in filter(lambda x: x is not None, state if has_slots else [state]):
         yield from _named(f"{name}.", part) if type(part) is dict else [(name, part)]
     yield from [(name, each) for each in (*arguments, [*(items or ())], dict(pairs or ()))]
 
 
+def _state_of(generator: Any) -> object:  # noqa: ANN401
+    is_torchs = type(generator).__module__.startswith("torch")
+    return generator.get_state() if is_torchs else pickle.dumps(generator)
+
+
 def _named(prefix: str, attributes: dict[str, object]) -> _Parts:
-    return [(f"{prefix}{x}", y) for x, y in attributes.items() if not str(x).startswith("__")]
+    """In one order, as that decides under which name a shared object is met."""
+    names = sorted((x for x in attributes if not str(x).startswith("__")), key=str)
+    return [(f"{prefix}{name}", attributes[name]) for name in names]
 
 
 def _sum(array: np.ndarray[Any, Any]) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import secrets
 import warnings
 import weakref
@@ -16,39 +15,35 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._base.arguments import ActionSplitter, checked_seed
 from shmvec._base.checks import check_count
-from shmvec._base.containers import Kinds, opened
 from shmvec._base.errors import (
     BusyError,
     NotInFlightError,
     ReentryError,
     ResetNeededError,
-    ResourceError,
     SnapshotError,
 )
 from shmvec._base.infos import row_of
-from shmvec._base.leaves import as_numpy, copied, is_added_float
-from shmvec._base.machine import memory_ceiling
+from shmvec._base.leaves import as_numpy, copied
 from shmvec._base.rows import Rows, join
-from shmvec._base.source import NO_AUTORESET, Resets, Source, Spec
+from shmvec._base.source import NO_AUTORESET, Resets
 from shmvec._base.stage import Plain
-from shmvec._base.trees import Tree, is_tensor
-from shmvec._features.collect import loops, shared_block
-from shmvec._features.collect.assembly import Scorer, Totals, assemble
+from shmvec._base.trees import Tree
+from shmvec._features.collect import fit, loops
+from shmvec._features.collect.assembly import Totals, assemble
 from shmvec._features.collect.in_workers import UNDER_WAY, Errand
 from shmvec._features.collect.recorder import Form, Places, Policy, Position, Recorder, Steps
 from shmvec._features.collect.rollout import Rollout
+from shmvec._features.collect.scores import Scorer
 from shmvec._snapshot import layers as saving
 from shmvec._snapshot.blobs import BlobReader, Blobs
 from shmvec._snapshot.layers import Entry
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
 from shmvec._vector.bridge import kept_source
-from shmvec._vector.face import Envs, is_replaced, layers
+from shmvec._vector.face import Envs
 from shmvec._vector.members import Members, members_of
-from shmvec._vector.wrapper import BatchWrapper, Wrapper
 
 _Method = TypeVar("_Method", bound=Callable[..., object])
-_SURELY_FITS_BYTES = 1 << 26
 _REENTRY = (
     "{0}() cannot run while the collector's {1}() is under way, as beneath a signal handler or "
     "in another thread. Let the handler only set a flag, and call {0}() once {1}() has returned."
@@ -127,7 +122,7 @@ class Collector:
         self._seed = checked_seed(seed)  # until a reset has used it
         self._batch_size, self._in_workers = batch_size and int(batch_size), bool(in_workers)
         self._envs, self._source = envs, kept_source(envs)
-        _require_fit(envs, self._source, batch_size is not None, self._in_workers)
+        fit.require_fit(envs, self._source, batch_size is not None, self._in_workers)
         self._pool, spec = cast(Members, members_of(envs)).pool, self._source.spec
         self._stages = [stage.inner for stage in spec.stages]
         self._form = Form(
@@ -135,8 +130,8 @@ class Collector:
             ActionSplitter(envs.single_action_space),
             policy_input == "batch",
             any(stage.converts_actions for stage in spec.stages),
-            _gives_obs_away(envs, spec),
-            *_memory_form(memory),
+            fit.gives_obs_away(envs, spec),
+            *fit.memory_form(memory),
             spec.agents,
             spec.takes_turns,
         )
@@ -213,7 +208,7 @@ class Collector:
             "returns": self._totals.returns,
             "lengths": self._totals.lengths,
             "whole": self._totals.is_whole,
-            "reports": self._scorer.reports,
+            "reports": self._scorer.known,
             "noise": self._noise,
             "workers": self._workers(),
             "pending": [state for each in self._stages if (state := each.save_held()) is not None],
@@ -250,7 +245,7 @@ class Collector:
                 own["noise"],
                 Totals(own["returns"], own["lengths"], is_whole),
             )
-            self._scorer.reports |= own.get("reports", False)
+            self._scorer.known |= own.get("reports", False)
             self._stand_at(
                 Position(own["obs"], own["memory"], own["first"], own["rewards"], own["infos"])
             )
@@ -297,7 +292,7 @@ class Collector:
     def _reset_all(self) -> Rows:
         """Later episodes start by `send_reset`. If a user has replaced only that, so do these."""
         source, resets = self._source, Resets(self._seed)
-        if source.spec.resets_itself or not _passed_by(self._envs, "reset", "send_reset"):
+        if source.spec.resets_itself or not fit.passed_by(self._envs, "reset", "send_reset"):
             return source.reset(resets)
         if len(source.in_flight()):
             source.reset(Resets())  # which alone discards them
@@ -310,7 +305,7 @@ class Collector:
 
     def _start(self, steps: int) -> Position:
         check_count("steps", "None" if steps is None else steps, minimum=1)
-        self._require_room(int(steps))
+        fit.require_room(self._form, int(steps), self._envs.num_envs)
         if self._position is None:
             self._reset(None)
         start, anew = self._where_we_left_off(), None
@@ -404,80 +399,7 @@ class Collector:
             )
         return self._position
 
-    def _require_room(self, steps: int) -> None:
-        form, shape = self._form, (steps + 1, self._envs.num_envs)
-        row_bytes = 20 + sum(each.nbytes for each in form.fresh)
-        blocks = [
-            shared_block.block_bytes(tree, shape) for tree in (form.observations, form.split.tree)
-        ]
-        size = sum(map(sum, blocks)) + math.prod(shape) * row_bytes
-        if size > _SURELY_FITS_BYTES and size > (room := memory_ceiling()):
-            raise ResourceError(
-                f"a rollout of {steps:,} steps of {shape[1]:,} envs takes {size / 1e9:,.1f} GB "
-                f"({size} bytes), but only {room / 1e9:,.1f} GB can be had. Collect fewer steps."
-            )
-
 
 def _new_noise(seed: int | None) -> tuple[int, int]:
     """Return what the workers' noise comes from, and how many calls have used it."""
     return secrets.randbits(64) if seed is None else seed, 0
-
-
-def _gives_obs_away(envs: Envs, spec: Spec) -> bool:
-    """A user's code may keep the arrays that it gives, and a pool with `copy=False` does."""
-    is_ours = not (spec.worker_obstacle or any(stage.runs_users_code for stage in spec.stages))
-    is_copied = bool(getattr(envs.unwrapped, "copy", False))
-    return is_ours and is_copied and Tree(envs.single_observation_space).is_fixed
-
-
-def _passed_by(envs: Envs, used: str, *others: str) -> str | None:
-    """Return a wrapper's own method that a call of `used` would pass by."""
-    wrappers = [x for x in layers(envs) if isinstance(x, Wrapper) and not is_replaced(x, used)]
-    found = (f"{type(x).__name__}.{y}" for x in wrappers for y in others if is_replaced(x, y))
-    return next(found, None)
-
-
-def _require_fit(envs: Envs, source: Source, by_first_k: bool, in_workers: bool) -> None:
-    spec, members = source.spec, members_of(envs)
-    if obstacle := spec.first_k_obstacle if by_first_k or in_workers else spec.reset_obstacle:
-        raise TypeError(
-            f"a Collector cannot pass through {obstacle}: it needs a shmvec vector env with only "
-            "shmvec wrappers on top, or in lock-step Gymnasium's wrappers of actions and rewards"
-        )
-    for layer in layers(envs):
-        if isinstance(layer, Wrapper) and not isinstance(layer, BatchWrapper):
-            name = type(layer).__name__
-            raise TypeError(
-                f"a Collector starts episodes and steps itself, so {name} cannot be beneath it"
-            )
-    if not (by_first_k or in_workers) and (method := _passed_by(envs, "step", "send", "recv")):
-        raise TypeError(
-            f"a Collector in lock-step would bypass {method}. Pass batch_size, or give that "
-            "wrapper a `step` that does the same."
-        )
-    if in_workers and members is not None and (spec.resets_itself or members.pool.options.threaded):
-        what = type(envs.unwrapped).__name__ if spec.resets_itself else "threaded envs"
-        raise TypeError(
-            f"in_workers needs single envs that take turns, not {what}. Pass batch_size."
-        )
-    if in_workers and spec.worker_obstacle:
-        raise TypeError(
-            f"{spec.worker_obstacle} cannot run in the workers, as it keeps one record for all "
-            "envs, or has its own step, reset, send, send_reset or recv. Wrap each env instead, "
-            "or leave in_workers off."
-        )
-
-
-def _memory_form(memory: object) -> tuple[Tree | None, Kinds, list[Any]]:
-    """Return its tree, its containers, and one row of each leaf."""
-    kinds: Kinds = {}
-    if memory is None:
-        return None, kinds, []
-    is_numbers = isinstance(memory, list) and all(np.isscalar(each) for each in memory)
-    plain, outline = opened(np.array(memory) if is_numbers else memory, kinds)
-    tree = Tree.of(outline)
-    rows = [copied(x) if is_tensor(x) else np.array(x) for x in tree.flatten(plain, "memory")]
-    dtypes = [each.dtype for each in rows if not is_tensor(each)]
-    if not rows or not all(x.kind in "biufc" or is_added_float(x) for x in dtypes):
-        raise TypeError(f"memory must be an array of numbers, or a tree of such, not {memory!r}")
-    return tree, kinds, rows

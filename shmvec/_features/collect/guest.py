@@ -21,7 +21,7 @@ from shmvec._features.collect.modes import Modes
 from shmvec._features.collect.packing import Jitted, Packed, Renewed
 
 _Result = TypeVar("_Result")
-_MOST_TRACES = 4
+_MOST_TRACES = 8
 _MOST_UNSWEPT_BYTES = 1 << 26
 _unswept_bytes = 0
 _compiled: dict[int, dict[Jitted, Any]] = {}  # by stream, the functions of its latest guest
@@ -61,10 +61,6 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
         if "torch" in sys.modules:
             seed = self._seeds.generate_state(3).item(2)
             self._torch_state = sys.modules["torch"].Generator().manual_seed(seed).get_state()
-        for function in _compiled.get(self._stream, {}).values():
-            # With a static argument it compiles for each new policy, and keeps them all.
-            if function not in self._jitted.values() or function._cache_size() > _MOST_TRACES:  # noqa: SLF001
-                function.clear_cache()
         self._modes, _compiled[self._stream] = packed.modes.unlike_here(), self._jitted
         return loaded
 
@@ -110,8 +106,10 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
         if stand_in not in self._jitted:
             before = self._renewals
             new = pickling.loads(stand_in.pickled, self._resolve)  # also for its classes
-            earlier = _compiled.get(self._stream, {}) if self._renewals == before else {}
-            self._jitted[stand_in] = earlier.get(stand_in, new)
+            old = _compiled.get(self._stream, {}).get(stand_in, new)
+            if old._cache_size() > _MOST_TRACES:  # noqa: SLF001
+                sys.modules["jax"].clear_caches()  # they keep each static argument, as a policy
+            self._jitted[stand_in] = new if self._renewals > before else old
         return self._jitted[stand_in]
 
     def _generator(self, number: int, kind: type[Any] | None, details: Any) -> object:  # noqa: ANN401

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ def shuffled(
     """It is no generator itself, so that bad input is refused at once."""
     check_count("size", "None" if size is None else size, minimum=1)
     check_count("length", length, minimum=1)
+    if not (seed is None or isinstance(seed, numbers.Integral | np.random.Generator)):
+        raise TypeError(f"seed must be an integer, a numpy Generator or None, not {seed!r}")
     valid, span = rollout.valid, int(length or 1)
     if len(valid) % span:
         raise BadValueError(f"length must divide the rollout's {len(valid)} steps, not be {length}")

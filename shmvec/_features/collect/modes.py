@@ -7,6 +7,11 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+_OF_JAX = (
+    *("jax_enable_x64", "jax_default_matmul_precision"),
+    *("jax_default_prng_impl", "jax_threefry_partitionable"),
+)
+
 
 class _OfTorch(NamedTuple):
     """Dtypes go by name, so that a worker imports torch only for a policy that uses it."""
@@ -21,11 +26,13 @@ class Modes(NamedTuple):
     """None is for a framework that has not been imported."""
 
     torch: _OfTorch | None
-    x64: bool | None
+    jax: tuple[object, ...] | None  # the values of `_OF_JAX`
 
     @classmethod
     def now(cls) -> Modes:
-        of_torch, jax = None, sys.modules.get("jax")
+        of_torch, of_jax = None, None
+        if jax := sys.modules.get("jax"):
+            of_jax = tuple(getattr(jax.config, name) for name in _OF_JAX)
         if torch := sys.modules.get("torch"):
             autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
             of_torch = _OfTorch(
@@ -33,7 +40,7 @@ class Modes(NamedTuple):
                 _name(autocast) if autocast else None,
                 _name(torch.get_default_dtype()),
             )
-        return cls(of_torch, None if jax is None else bool(jax.config.jax_enable_x64))
+        return cls(of_torch, of_jax)
 
     def unlike_here(self) -> Modes | None:
         """Return those that this process must switch."""
@@ -44,10 +51,10 @@ class Modes(NamedTuple):
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self.x64 is not None:
+            for name, value in zip(_OF_JAX, self.jax or (), strict=False):
                 config = sys.modules["jax"].config
-                stack.callback(config.update, "jax_enable_x64", not self.x64)
-                config.update("jax_enable_x64", self.x64)
+                stack.callback(config.update, name, getattr(config, name))
+                config.update(name, value)
             if self.torch is not None:
                 torch, (grad, inference, autocast, dtype) = sys.modules["torch"], self.torch
                 stack.enter_context(torch.inference_mode(inference))

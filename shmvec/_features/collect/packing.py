@@ -58,13 +58,13 @@ def pack(value: object, what: str) -> Packed:
     """The user's own code goes by value, with the globals that it reads, and libraries' by name."""
     shared = _Shared(value)
     try:
-        pickled = _Pickler.dumps(value, shared, is_part=False)
+        pickled = pickling.dump_with(_Pickler(file := io.BytesIO(), shared), file, value)
     except Exception as error:
         if from_signal_handler(error):
             raise
         raise NotPicklableError(
-            f"{what} cannot be sent to the workers: {error}. Give it only what it needs, on "
-            "the CPU, or leave in_workers off and pass batch_size instead."
+            f"{what} cannot be sent to the workers: {str(error).rstrip('.')}. Give it only what "
+            "it needs, on the CPU, or leave in_workers off and pass batch_size instead."
         ) from error
     finally:
         for module in shared.by_value:
@@ -86,19 +86,16 @@ class _Shared:
     def __init__(self, value: object) -> None:
         self.by_value: list[types.ModuleType] = []  # registered with cloudpickle, for now
         self.words = functools.cache(lambda: Survey([value]).words)
-        self.stand_ins: dict[int, tuple[object, Renewed | Jitted]] = {}
+        self.stand_ins: dict[int, tuple[object, Renewed | Jitted | None]] = {}
         self.imports: set[str] = set()
 
 
 class _Pickler(FaithfulPickler):
-    def __init__(self, file: io.BytesIO, shared: _Shared, is_part: bool) -> None:
+    def __init__(self, file: io.BytesIO, shared: _Shared, part: object = None) -> None:
+        """`part` is the jitted function that it pickles, if it is for one."""
         super().__init__(file)
-        self._shared, self._is_part = shared, is_part
+        self._shared, self._part, self._meetings = shared, part, 0
         self._spaces: dict[int, dict[str, object]] = {}  # what stands for each module's globals
-
-    @classmethod
-    def dumps(cls, value: object, shared: _Shared, is_part: bool) -> bytes:
-        return pickling.dump_with(cls(file := io.BytesIO(), shared, is_part), file, value)
 
     def persistent_id(self, obj: object) -> Renewed | Jitted | str | None:
         if type(obj) in _COMMON:
@@ -110,19 +107,22 @@ class _Pickler(FaithfulPickler):
             self._shared.imports |= {"jax"} if hasattr(obj, "dtype") else set()
             number = sum(type(each) is Renewed for _, each in known.values())
             return known.setdefault(id(obj), (obj, Renewed(number, *_kind_of(obj))))[1]
-        if type(obj).__name__ == "PjitFunction" and not self._is_part:
-            if id(obj) not in known:
-                known[id(obj)] = obj, Jitted(self.dumps(obj, self._shared, is_part=True))
-            return known[id(obj)][1]
-        return None
+        if type(obj).__name__ != "PjitFunction":
+            return None
+        if self._part is not None:
+            self._meetings += obj is self._part
+        elif id(obj) not in known:
+            part = _Pickler(file := io.BytesIO(), self._shared, obj)
+            pickled = pickling.dump_with(part, file, obj)
+            # One that captures its own holder must stay with it.
+            known[id(obj)] = obj, Jitted(pickled) if part._meetings == 1 else None
+        return None if self._part is not None else known[id(obj)][1]
 
     def reducer_override(self, given: object) -> Reduction:
         obj: Any = given
         kind = type(obj)
         if is_tensor(obj) and obj.device.type != "cpu":
-            raise TypeError(
-                f"it holds a tensor on {obj.device}, and each worker would need that GPU"
-            )
+            raise TypeError(f"it holds a tensor on {obj.device}")
         if f"{obj.__name__ if kind is types.ModuleType else kind.__module__}.".startswith(_OF_JAX):
             self._shared.imports.add("jax")
         if isinstance(obj, Space) and vars(obj).get("_np_random", 0) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
@@ -222,7 +223,12 @@ class Recorder:
         split, ends = self.form.split, [leaf.path for leaf in self.form.split.tree.leaves]
         given = opened(given, self.actions_kinds, lambda _, path: path in ends)[0]
         actions = plain_actions(split, given, count, as_given=False)
-        pairs = zip(split.tree.flatten(given, "actions"), split.leaves(actions, count), strict=True)
+        try:
+            found = split.leaves(actions, count)
+        except ValueError as error:
+            message = f"the policy must return its actions or a Decision, not {reprlib.repr(given)}"
+            raise BadValueError(message) from error
+        pairs = zip(split.tree.flatten(given, "actions"), found, strict=True)
         self.actions.put(at, [own if is_array(own) else leaf for own, leaf in pairs])
         if not self.form.converts_actions:
             return actions
