@@ -58,7 +58,7 @@ def usual_loop(envs, policy):
     return collect
 
 
-def subject(name, way, seconds_a_row=0.0, **options):
+def subject(name, way, seconds_a_row=0.0, steps=STEPS, **options):
     workload = WORKLOADS[name]
     options["num_workers"] = workload.num_workers
     with shmvec.AsyncVectorEnv(workload.factories, autoreset_mode="SameStep", **options) as envs:
@@ -68,8 +68,8 @@ def subject(name, way, seconds_a_row=0.0, **options):
         if way == "loop":
             collect = usual_loop(envs, policy)
         else:
-            collect = partial(shmvec.Collector(envs, policy, seed=0, **ways[way]).collect, STEPS)
-        yield timed(lambda: (collect(), STEPS * envs.num_envs)[1])
+            collect = partial(shmvec.Collector(envs, policy, seed=0, **ways[way]).collect, steps)
+        yield timed(lambda: (collect(), steps * envs.num_envs)[1])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,11 @@ def subject(name, way, seconds_a_row=0.0, **options):
 )
 def test_against_the_usual_loop(name, seconds_a_row, bars, race):
     entrants = {way: partial(subject, name, way, seconds_a_row) for way in ["loop", *bars]}
+    if longer := name == "cheetah-16" and "in workers" in bars:
+        entrants["in workers, 256 steps"] = partial(subject, name, "in workers", steps=256)
     ratio = race(entrants, rounds=11, turn=0.4)
+    if longer:
+        ratio("in workers, 256 steps", "loop")
     assert not [way for way, bar in bars.items() if ratio(way, "loop") < bar]
 
 

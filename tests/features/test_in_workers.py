@@ -193,6 +193,16 @@ def test_an_attribute_that_is_gone_or_the_envs_own_is_not_the_policys(monkeypatc
         assert not collector.collect(2).actions.any() and envs.get_attr("total") == (6,)
 
 
+def test_beside_a_librarys_envs_too_each_call_has_the_class_as_it_is(monkeypatch):
+    with shmvec.make_vec("CartPole-v1", 2, 1) as envs:
+        collector = in_workers(envs, Curious(), seed=0)
+        rollout = collector.collect(30)
+        monkeypatch.setattr(Curious, "explores", False)
+        assert rollout.actions.all() and not collector.collect(2).actions.any()
+        monkeypatch.undo()
+        assert_same(fields(shmvec.Collector(envs, Curious(), seed=0).collect(30)), fields(rollout))
+
+
 WEIGHTS = np.zeros(0)
 
 

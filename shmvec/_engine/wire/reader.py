@@ -57,13 +57,7 @@ class Reader:
         self._scalars = ring.rewards, ring.terminated, ring.truncated, ring.first
         self._at_home = *self._scalars, *(x for x in ring.observations[HOME_SLOT] if x is not None)
 
-    def read(
-        self,
-        env_ids: Ids,
-        lent: list[Any] | None,
-        extras: dict[int, Extras],
-        with_infos: bool = True,
-    ) -> Rows:
+    def read(self, env_ids: Ids, lent: list[Any] | None, extras: dict[int, Extras]) -> Rows:
         """Return the rows of some envs or of all. Observations are `lent`, or in the home slot."""
         index = self._everyone if env_ids is None else env_ids
         if lent is None:
@@ -79,7 +73,7 @@ class Reader:
         rows = Rows(index, obs, rewards, terminated, truncated, first, {})
         if extras or not self._is_plain:
             self._complete(rows, leaves, extras)
-        elif self.columns.plans and with_infos:
+        elif self.columns.plans:
             if (infos := self.columns.read_usual(env_ids)) is None:
                 self._complete(rows, leaves, extras)
             else:

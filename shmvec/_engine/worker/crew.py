@@ -22,6 +22,7 @@ from shmvec._engine.wire.actions import NOT_IN_RING, ActionRing, unpack
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import Report, Result
 from shmvec._engine.wire.reader import Reader
+from shmvec._engine.wire.ring import HOME_SLOT
 from shmvec._engine.worker import activity
 from shmvec._engine.worker.member import LostEpisode, Member, Unbuilt
 from shmvec._engine.worker.streams import new_streams
@@ -80,6 +81,7 @@ class Crew:
 
     def __init__(self, group: Group, members: list[Member], attempt: int) -> None:
         self.attempt = attempt  # how often the job has been begun before, and lost
+        self.runs_users_code = group.runs_users_code
         self.env_ids = range(members[0].env_id, members[-1].env_id + 1)
         self.failures: list[Failure] = []  # that end the job for good
         self._group, self._members, self._loop = group, members, group.loop
@@ -92,10 +94,9 @@ class Crew:
             group.core, ring, env.observation_space, batches=True, autoresets=False
         )
         own = slice(members[0].row, members[-1].row + 1)
-        self._ids, self._ends = (
-            np.array(self.env_ids),
-            (ring.terminated[own].data, ring.truncated[own].data),
-        )
+        self.obs = [None if x is None else x[own] for x in ring.observations[HOME_SLOT]]
+        self.rewards = ring.rewards[own]
+        self._ends = ring.terminated[own].data, ring.truncated[own].data
         self._crashes: list[Failure] = []
         self._progress = np.zeros(len(members), np.bool_)
         # In restart mode, each env's latest observation, with its place in a batch if it is in one.
@@ -120,8 +121,11 @@ class Crew:
         finally:
             streams.hand_to(0)
 
-    def step(self, actions: object, with_infos: bool) -> Rows:
-        """An env that crashes ends its episode, as a lost one. An end comes with infos anyway."""
+    def step(self, actions: object) -> bool:
+        """Return whether the step was usual: no episode has ended, and `obs` and `rewards` have it.
+
+        An env that crashes ends its episode, as a lost one.
+        """
         if self._group.is_cancelled():
             raise _StoppedError
         size, word = len(self._members), HOLD_RESET | WHOLE_GROUP
@@ -133,14 +137,14 @@ class Crew:
             is_unusual = self._loop.stepper.step(word, given)
         else:
             is_unusual = self._loop.stepper.step(word | encoding << ENCODING_SHIFT)
-        if is_unusual or with_infos or self._restarts or any(map(any, self._ends)):
-            rows = self._read(None)
-            if self._restarts:
-                self._progress |= rows.stepped()
-            return rows
         self._group.enter(self._members[0], activity.CALL, for_env=False)
-        rows = self._reader.read(self._ring_rows, None, {}, with_infos=False)
-        rows.env_ids = self._ids
+        return not (is_unusual or self._restarts or any(map(any, self._ends)))
+
+    def rows(self) -> Rows:
+        """Return those of the step, as it must be asked for unless that was usual."""
+        rows = self._read(None)
+        if self._restarts:
+            self._progress |= rows.stepped()
         return rows
 
     def reset(self, env_ids: Array) -> Generator[None, None, Rows]:

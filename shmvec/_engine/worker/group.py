@@ -14,6 +14,7 @@ from shmvec._base.envs.layers import core_of, layers_of
 from shmvec._base.envs.self_contained import Doubt, doubt_about
 from shmvec._base.errors import NotPicklableError, ShmvecError, add_note
 from shmvec._base.objects import pickling
+from shmvec._base.objects.faithful import is_users_class
 from shmvec._engine.core.stepper import Stepper
 from shmvec._engine.core.streams import Streams
 from shmvec._engine.wire.failures import Failure
@@ -87,6 +88,13 @@ class Group:
         if waiting is not None:
             self._host.publish(Waiting(waiting))
         return reply
+
+    @functools.cached_property
+    def runs_users_code(self) -> bool:
+        """False if its process has only envs of listed libraries, with nothing of the user's."""
+        envs = [layers_of(x.env, beneath_hooks=True) for x in self._members.values()]
+        has_own = any(is_users_class(type(layer)) for layers in envs for layer in layers)
+        return self._host.is_callers or has_own or any(map(doubt_about, envs))
 
     def is_cancelled(self) -> bool:
         """Return whether the caller has given up the long request that is under way."""

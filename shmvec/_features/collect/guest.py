@@ -31,7 +31,7 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
     """It has noise of its own, and the caller's modes and attributes of classes."""
 
     def __init__(self, crew: Crew, stream: int, seeds: np.random.SeedSequence) -> None:
-        self.classes = Classes()
+        self.classes, self._swaps = Classes(), True
         self._aside, self._stream, self._seeds = (
             functools.partial(crew.aside, stream),
             stream,
@@ -64,15 +64,22 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
         self._modes, _compiled[self._stream] = packed.modes.unlike_here(), self._jitted
         return loaded
 
+    def stay(self) -> None:
+        """Leave its classes entered, beside envs that cannot see them. A swap takes 30 us."""
+        self.classes.enter()
+        self._swaps = False
+
     def run(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         try:
-            self.classes.enter()
+            if self._swaps:
+                self.classes.enter()
             if self._modes is None:
                 return self._with_noise(function, arguments)
             with self._modes.held():
                 return self._with_noise(function, arguments)
         finally:
-            self.classes.leave()
+            if self._swaps:
+                self.classes.leave()
 
     def _with_noise(
         self, function: Callable[..., _Result], arguments: tuple[object, ...]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import pickle
 from collections.abc import Callable
@@ -43,9 +44,11 @@ class Errand:
             shares = [stage.share(group) for stage in stages]
             return packing.pack(shares, "a vector wrapper") if has_users else pickle.dumps(shares)
 
+        if not (form.takes_batch or form.agents):
+            start = dataclasses.replace(start, infos=[{}] * pool.num_envs)  # nothing reads them
         self._tasks = [
-            worker.Task(at, bare, start.of(np.array(group)), steps, stages_for(group))
-            for at, group in enumerate(pool.groups)
+            worker.Task(at, bare, start.of(np.array(x)), steps, stages_for(x))
+            for at, x in enumerate(pool.groups)
         ]
         self._shape, self._files = (steps + 1, pool.num_envs), contextlib.ExitStack()
         size = shared_block.file_bytes(form.observations, self._shape)

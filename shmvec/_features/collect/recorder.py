@@ -191,6 +191,12 @@ class Recorder:
         )
         return self._note_endings(t, places, rows, ended.nonzero()[0]) + self.first_id
 
+    def note_usual(self, t: int, obs: list[Any], rewards: Array) -> None:
+        """Take a step of all envs that has nothing else to tell, from arrays that are reused."""
+        for store, leaf in zip(self.obs.stores, obs, strict=True):
+            store[t + 1] = leaf
+        self.rewards[t] = rewards
+
     def note_starts(self, t: Steps, rows: Rows) -> None:
         """Take the first rows of new episodes, in the place of the final ones at `t`."""
         places = rows.env_ids - self.first_id

@@ -49,17 +49,20 @@ def collect(crew: Crew, task: Task, packed: Packed) -> Generator[None, None, Out
     policy, kinds = cast("tuple[Policy, Kinds]", guest.load(packed))
     form = task.form._replace(memory_kinds=kinds)
     with guest, _Stack(crew, task) as stack:
+        if not crew.runs_users_code:
+            guest.stay()
         watch, group = guest.run(Watch, policy, guest.classes.is_new), crew.env_ids
         blocks = task.block.stores(form.observations, group) if task.block else []
         recorder = Recorder(form, task.start, task.steps, group.start, blocks)
         policy = functools.partial(guest.run, policy)
-        reads_infos = bool(form.takes_batch or form.agents or stack.stages)
+        needs_rows = form.takes_batch or form.agents or stack.stages
         for t in range(task.steps):
             actions = recorder.note_decision(t, None, recorder.decide(policy, t, None))
-            is_last = t + 1 == task.steps
-            rows = stack.on_rows(
-                crew.step(stack.on_actions(actions), reads_infos or is_last), is_last
-            )
+            is_usual, is_last = crew.step(stack.on_actions(actions)), t + 1 == task.steps
+            if is_usual and not (is_last or needs_rows) and recorder.rewards.ndim == 2:
+                recorder.note_usual(t, crew.obs, crew.rewards)
+                continue
+            rows = stack.on_rows(crew.rows(), is_last)
             recorder.note_obs(t + 1, None, rows.obs)
             if (ended := recorder.note_steps(t, None, rows)) is not None:
                 rows = stack.on_rows((yield from crew.reset(ended)), is_last)
