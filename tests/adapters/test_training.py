@@ -245,6 +245,11 @@ if __name__ == "__main__":
         model.eval()
         assert not np.ptp(run(lambda obs: choose(model, np.ones_like(obs))))
 
+        graph, state = nnx.split(model)
+        apart = jax.jit(lambda state, obs: nnx.merge(graph, state)(obs).argmax(1))
+        whole = jax.jit(lambda obs: model(obs).argmax(1))
+        assert (run(functools.partial(apart, state)) == run(whole)).all()
+
         key = jax.random.key(0)
         with pytest.raises(shmvec.ShmvecError, match="key that a jitted function captures"):
             run(jax.jit(lambda obs: jax.random.randint(key, (len(obs),), 0, 2)))

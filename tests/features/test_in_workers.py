@@ -13,6 +13,7 @@ import types
 import warnings
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -201,6 +202,21 @@ def test_beside_a_librarys_envs_too_each_call_has_the_class_as_it_is(monkeypatch
         assert rollout.actions.all() and not collector.collect(2).actions.any()
         monkeypatch.undo()
         assert_same(fields(shmvec.Collector(envs, Curious(), seed=0).collect(30)), fields(rollout))
+
+
+def bonus(_reward):
+    return Tallies.OFFSET
+
+
+def test_a_librarys_env_that_gets_the_users_code_keeps_its_classes(monkeypatch):
+    wrap = functools.partial(gymnasium.wrappers.TransformReward, func=abs)
+    with shmvec.make_vec("CartPole-v1", 1, 1, wrappers=[wrap]) as envs:
+        collector = in_workers(envs, lambda obs: zeros(obs) + Tallies.OFFSET)
+        assert collector.collect(2).rewards.all()
+        envs.set_attr("func", bonus)
+        monkeypatch.setattr(Tallies, "OFFSET", 1)
+        rollout = collector.collect(2)
+    assert rollout.actions.all() and not rollout.rewards.any()
 
 
 WEIGHTS = np.zeros(0)

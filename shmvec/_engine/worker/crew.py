@@ -81,7 +81,8 @@ class Crew:
 
     def __init__(self, group: Group, members: list[Member], attempt: int) -> None:
         self.attempt = attempt  # how often the job has been begun before, and lost
-        self.runs_users_code = group.runs_users_code
+        # A rebuild runs the user's factory.
+        self.runs_users_code = group.loop.ring.layout.restarts or group.runs_users_code
         self.env_ids = range(members[0].env_id, members[-1].env_id + 1)
         self.failures: list[Failure] = []  # that end the job for good
         self._group, self._members, self._loop = group, members, group.loop

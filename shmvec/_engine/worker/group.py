@@ -14,7 +14,6 @@ from shmvec._base.envs.layers import core_of, layers_of
 from shmvec._base.envs.self_contained import Doubt, doubt_about
 from shmvec._base.errors import NotPicklableError, ShmvecError, add_note
 from shmvec._base.objects import pickling
-from shmvec._base.objects.faithful import is_users_class
 from shmvec._engine.core.stepper import Stepper
 from shmvec._engine.core.streams import Streams
 from shmvec._engine.wire.failures import Failure
@@ -93,7 +92,8 @@ class Group:
     def runs_users_code(self) -> bool:
         """False if its process has only envs of listed libraries, with nothing of the user's."""
         envs = [layers_of(x.env, beneath_hooks=True) for x in self._members.values()]
-        has_own = any(is_users_class(type(layer)) for layers in envs for layer in layers)
+        kinds = {type(layer) for layers in envs for layer in layers}
+        has_own = any("self_contained" in vars(each) for each in kinds)  # or else it is in doubt
         return self._host.is_callers or has_own or any(map(doubt_about, envs))
 
     def is_cancelled(self) -> bool:
@@ -136,6 +136,7 @@ class Group:
                 if runs_envs:
                     results = crew.drive(self, members, function, cast(crew.Order, shared), attempt)
                 else:
+                    vars(self).pop("runs_users_code", None)  # a job may bring some
                     seats = [Seat(self, member) for member in members]
                     results = cast(list[Result], function(seats, arguments, shared))
             case Build():

@@ -20,7 +20,7 @@ from shmvec._base.objects import script
 from shmvec._base.objects.faithful import attributes_of, is_users_class
 from shmvec._base.trees import is_tensor
 from shmvec._features.collect.classes import is_own_attribute
-from shmvec._features.collect.packing import is_generator
+from shmvec._features.collect.packing import is_flaxs_noise, is_generator
 
 _Parts: TypeAlias = Iterable[tuple[str, object]]
 _Place: TypeAlias = tuple[str, int]
@@ -79,7 +79,7 @@ class Watch:
             elif is_generator(value):
                 found[place] = type(value)
                 keys |= {place: value} if hasattr(value, "dtype") else {}
-            elif type(value).__name__ == "RngStream":  # flax's, which counts and keeps its key
+            elif is_flaxs_noise(value):
                 found[place] = type(value)
                 self._in_streams += sys.modules["jax"].tree.leaves(value)
             elif id(value) in seen and type(value) is not tuple:

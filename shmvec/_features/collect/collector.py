@@ -208,7 +208,7 @@ class Collector:
             "returns": self._totals.returns,
             "lengths": self._totals.lengths,
             "whole": self._totals.is_whole,
-            "reports": self._scorer.known,
+            "reports": self._scorer.reports,
             "noise": self._noise,
             "workers": self._workers(),
             "pending": [state for each in self._stages if (state := each.save_held()) is not None],
@@ -245,7 +245,7 @@ class Collector:
                 own["noise"],
                 Totals(own["returns"], own["lengths"], is_whole),
             )
-            self._scorer.known |= own.get("reports", False)
+            self._scorer.reports |= own.get("reports", False)
             self._stand_at(
                 Position(own["obs"], own["memory"], own["first"], own["rewards"], own["infos"])
             )

@@ -80,6 +80,11 @@ def is_generator(obj: object) -> bool:
     return kind.__name__ in names and not is_users_class(kind)
 
 
+def is_flaxs_noise(obj: object) -> bool:
+    """Its streams keep their key, and count their draws."""
+    return type(obj).__name__ in ("RngKey", "RngCount") and type(obj).__module__.startswith("flax.")
+
+
 class _Shared:
     """Among the picklers of one value."""
 
@@ -95,6 +100,7 @@ class _Pickler(FaithfulPickler):
         """`part` is the jitted function that it pickles, if it is for one."""
         super().__init__(file)
         self._shared, self._part, self._meetings = shared, part, 0
+        self._constant: list[object] = []  # keys
         self._spaces: dict[int, dict[str, object]] = {}  # what stands for each module's globals
 
     def persistent_id(self, obj: object) -> Renewed | Jitted | str | None:
@@ -103,6 +109,10 @@ class _Pickler(FaithfulPickler):
         if obj is classes.HERE:
             return "classes"
         known = self._shared.stand_ins
+        if self._part is not None and is_flaxs_noise(obj):  # a jitted function cannot advance it
+            self._constant += sys.modules["jax"].tree.leaves(obj)
+        if self._constant and any(obj is each for each in self._constant):
+            return None
         if is_generator(obj) and obj is not generators.PYTHON and obj is not generators.NUMPY:
             self._shared.imports |= {"jax"} if hasattr(obj, "dtype") else set()
             number = sum(type(each) is Renewed for _, each in known.values())
@@ -125,7 +135,7 @@ class _Pickler(FaithfulPickler):
             raise TypeError(f"it holds a tensor on {obj.device}")
         if f"{obj.__name__ if kind is types.ModuleType else kind.__module__}.".startswith(_OF_JAX):
             self._shared.imports.add("jax")
-        if isinstance(obj, Space) and vars(obj).get("_np_random", 0) is None:
+        if self._part is None and isinstance(obj, Space) and vars(obj).get("_np_random", 0) is None:
             # It would seed itself from the system, as it draws.
             return object.__new__, (kind,), vars(obj) | {"_np_random": np.random.default_rng()}
         if kind is types.ModuleType and script.is_users_module(obj):

@@ -13,9 +13,10 @@ from shmvec._base.trees import Array
 from shmvec._engine import Description
 
 _UNTOLD = (
-    "an episode was truncated by a wrapper outside of the one that reports info['episode'], so "
-    "rollout.scores lacks it. Put the time limit inside that wrapper."
+    "an env that reports info['episode'] was truncated without it, so rollout.scores lacks that "
+    "episode. Put the time limit inside the wrapper that reports."
 )
+_WRAPPERS_THAT_REPORT = ("RecordEpisodeStatistics", "Monitor")
 
 
 class Ended(NamedTuple):
@@ -30,16 +31,17 @@ class Ended(NamedTuple):
 
 
 class Scorer:
-    """What it learns of an env, it takes for all with the same layers."""
+    """Once an env has reported, so do all with the same layers."""
 
     def __init__(self, envs: Sequence[Description], size: int) -> None:
         numbers = {layers: at for at, layers in enumerate({each.layers: 0 for each in envs})}
         are_rows = len(envs) == size  # and not shards
         self._kinds = np.array([numbers[x.layers] for x in envs] if are_rows else [0] * size)
-        # For each env: whether it reports, and whether that may be other than its returns.
-        self.known = np.zeros((2, size), np.bool_)
-        self._learn(0, [at for at, each in enumerate(envs) if each.reports_scores])
-        self._learn(1, [at for at, each in enumerate(envs) if "AtariGame" in each.layers])
+        self._is_as_paid = np.array(
+            [_is_as_paid(x.layers) for x in envs] if are_rows else [False] * size
+        )
+        self.reports = np.zeros(size, np.bool_)
+        self._learn([at for at, each in enumerate(envs) if each.reports_scores])
 
     def scores(self, ended: Ended) -> Array:
         ids, returns, told = ended.env_ids, ended.returns, {}
@@ -48,23 +50,20 @@ class Scorer:
         for at in np.flatnonzero(ended.is_real).tolist():
             if isinstance(report := ended.infos[at].get("episode"), Mapping) and "r" in report:
                 told[at] = report["r"]
-        self._learn(0, ids[list(told)])
+        self._learn(ids[list(told)])
         is_untold = ended.is_real & ~np.isin(np.arange(len(ids)), list(told))
-        whole = [at for at in told if ended.is_whole[at] and not self.known[1, ids[at]]]
-        self._learn(1, ids[[x for x in whole if not _agree(told[x], returns[x])]])
-        self._learn(1, ids[is_untold & ended.terminated & self.known[0, ids]])  # as at a lost life
-        is_other = self.known[:, ids].all(0)
-        if (is_untold & is_other & ~ended.terminated).any():
+        may_differ = self.reports[ids] & ~self._is_as_paid[ids]
+        if (is_untold & may_differ & ~ended.terminated).any():
             warnings.warn(_UNTOLD, RuntimeWarning, stacklevel=6)
-        own = np.flatnonzero(is_untold & ended.is_whole & ~is_other).tolist()
+        own = np.flatnonzero(is_untold & ended.is_whole & ~may_differ).tolist()
         found = [each for _, each in sorted((told | {x: returns[x] for x in own}).items())]
         return np.array(found, np.float64) if found else returns[:0]
 
-    def _learn(self, what: int, env_ids: Array | list[int]) -> None:
-        if not self.known[what, env_ids].all():
-            self.known[what] |= np.isin(self._kinds, self._kinds[env_ids])
+    def _learn(self, env_ids: Array | list[int]) -> None:
+        if not self.reports[env_ids].all():
+            self.reports |= np.isin(self._kinds, self._kinds[env_ids])
 
 
-def _agree(told: Array, summed: Array) -> bool:
-    """SB3 rounds its report, and an env may add in float32."""
-    return np.shape(told) == summed.shape and np.allclose(told, summed, rtol=1e-4, atol=1e-4)
+def _is_as_paid(layers: Sequence[str]) -> bool:
+    """Return whether only time limits lie outside of a wrapper that reports what it passes on."""
+    return next((x for x in layers if x != "TimeLimit"), None) in _WRAPPERS_THAT_REPORT
