@@ -1,6 +1,7 @@
 """Ctrl-C at a chosen bytecode."""
 
 import dis
+import functools
 import itertools
 import os
 import sys
@@ -10,11 +11,12 @@ import shmvec
 PACKAGE = os.path.dirname(shmvec.__file__)
 
 
-def python_checks_for_signals(frame, before):
+@functools.cache
+def python_checks_for_signals(code, now, before):
     """Handlers run when a function starts, after a call, and when a loop goes round."""
-    if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PUSH_EXC_INFO":
+    if dis.opname[code[now]] == "PUSH_EXC_INFO":
         return False  # the call has raised. An exception here would corrupt `sys.exc_info()`.
-    name = dis.opname[frame.f_code.co_code[before]] if before is not None else "CALL"
+    name = dis.opname[code[before]] if before is not None else "CALL"
     return name.startswith("CALL") or "BACKWARD" in name
 
 
@@ -23,22 +25,25 @@ def interrupted(operation, after, as_a_signal=False):
 
     With `as_a_signal`, only the bytecodes count before which a real handler can run.
     """
-    count, pid, latest = itertools.count(), os.getpid(), {}
+    count, pid = itertools.count(), os.getpid()
 
-    def trace(frame, event, _):
-        if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
+    def trace(frame, _event, _):
+        file, code, before = frame.f_code.co_filename, frame.f_code.co_code, None
+        is_spinning = file.endswith("spinner.py") or frame.f_code.co_name == "_spin"
+        if os.getpid() != pid or not file.startswith(PACKAGE) or is_spinning:
             return None
-        frame.f_trace_opcodes = True
-        spinning = (
-            frame.f_code.co_filename.endswith("spinner.py") or frame.f_code.co_name == "_spin"
-        )
-        before = latest.pop(id(frame), None)
-        if event not in ("call", "return"):
-            latest[id(frame)] = frame.f_lasti if event == "opcode" else before
-        counts = not as_a_signal or python_checks_for_signals(frame, before)
-        if event == "opcode" and not spinning and counts and next(count) == after:
-            raise KeyboardInterrupt
-        return trace
+
+        def step(frame, event, _):
+            nonlocal before
+            if event == "opcode":
+                earlier, before = before, frame.f_lasti
+                counts = not as_a_signal or python_checks_for_signals(code, before, earlier)
+                if counts and next(count) == after and os.getpid() == pid:
+                    raise KeyboardInterrupt
+            return step
+
+        frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = step, True, False
+        return step
 
     try:
         sys.settrace(trace)  # inside, as a real signal may come just after it
