@@ -129,12 +129,10 @@ class Tree:
         return self.unflatten([function(*each) for each in zip(*columns, strict=True)])
 
 
-def outline_of(value: object, sequences: bool = False) -> Outline:
-    """Return how dicts nest in a value, and with `sequences` also tuples and lists."""
+def outline_of(value: object) -> Outline:
+    """Return how dicts nest in a value."""
     if isinstance(value, Mapping):
-        return {key: outline_of(value[key], sequences) for key in sorted(value, key=repr)}
-    if sequences and isinstance(value, tuple | list):
-        return tuple(outline_of(each, sequences) for each in value)
+        return {key: outline_of(value[key]) for key in sorted(value, key=repr)}
     return None
 
 

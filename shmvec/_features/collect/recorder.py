@@ -25,7 +25,6 @@ from shmvec._features.collect.rollout import Decision
 Policy: TypeAlias = Callable[..., object]
 Steps: TypeAlias = "int | Array"  # one for all envs, or one for each row
 Places: TypeAlias = "Array | None"  # among a recorder's envs; None means all
-_OF_AGENTS = agents.ACTIVE, agents.TERMINATED, agents.TRUNCATED
 
 
 class Form(NamedTuple):
@@ -108,7 +107,7 @@ class Recorder:
         self.terminated, self.truncated = np.zeros((2, steps, size), np.bool_)
         self.valid = np.ones((steps, size), np.bool_)
         self.first = np.zeros((steps + 1, size), np.bool_)
-        self.agents = np.zeros((len(_OF_AGENTS), steps + 1, size, form.agents), np.bool_)
+        self.agents = np.zeros((len(agents.FLAGS), steps + 1, size, form.agents), np.bool_)
         self.endings: list[Endings] = []
         self._given: tuple[Places, list[Array]] | None = None  # the latest of these envs
         self._start_rewards, self._latest = start.rewards, Latest()
@@ -117,7 +116,7 @@ class Recorder:
         self.memory.put(0, start.memory)
         self.first[0] = start.first
         if form.agents:
-            self._note_agents(0, infos, _OF_AGENTS[:1] if any(start.infos) else ())
+            self._note_agents(0, infos, [agents.ACTIVE] if any(start.infos) else ())
 
     def decide(self, policy: Policy, t: Steps, places: Places) -> Decision:
         form, at = self.form, t if places is None else (t, places)
@@ -180,7 +179,7 @@ class Recorder:
         if self.form.takes_batch or places is not None or t + 1 == self.steps:  # or none reads them
             self._latest.note(places, None, rows.public_infos(with_finals=False))
         if self.form.agents and np.count_nonzero(rows.stepped()):
-            self._note_agents(after, rows.infos, _OF_AGENTS)
+            self._note_agents(after, rows.infos, agents.FLAGS)
         if rows.idle is not None or rows.restarted is not None or np.count_nonzero(rows.first):
             self.valid[at], self.first[after] = rows.stepped(), rows.first
             self._forget(*self._steps_and_places(t + 1, places, rows.first.nonzero()[0]))
@@ -203,7 +202,7 @@ class Recorder:
         self.first[t, places] = True
         self._latest.note(places, None, rows.public_infos())
         if self.form.agents:
-            self._note_agents((t, places), rows.infos, _OF_AGENTS[:1])
+            self._note_agents((t, places), rows.infos, [agents.ACTIVE])
 
     def end(self, t: int) -> Position:
         self._given = None
