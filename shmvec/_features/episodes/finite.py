@@ -19,7 +19,7 @@ from shmvec._base.rows import RowQueue, Rows, join
 from shmvec._base.source import USUAL, IdList, Resets, Terms
 from shmvec._base.store import Columns
 from shmvec._base.trees import Array
-from shmvec._features.episodes.passes import EpisodeResult
+from shmvec._features.episodes.result import EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
 from shmvec._vector.face import Envs, Inside
 from shmvec._vector.wrapper import Wrapper

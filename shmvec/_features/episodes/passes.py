@@ -2,52 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from shmvec._base.batch import Transitions
 from shmvec._base.errors import ShmvecError, StepTimeoutError, WorkerDiedError, was_restarted
 from shmvec._base.infos import Infos, row_of
 from shmvec._base.leaves import alike, as_numpy
 from shmvec._base.rows import Rows
+from shmvec._features.episodes.result import EpisodeResult, Key
 
 MAX_RERUNS: Final = 5
-
-Key: TypeAlias = tuple[int, int]  # a sample's index, and a repeat
-
-
-@dataclasses.dataclass(frozen=True)
-class EpisodeResult:
-    """How one episode of one sample went.
-
-    Attributes:
-        episode_return: The sum of the env's own rewards: a number, or with reward arrays an array.
-        info: That of its last step.
-        error: If it failed, the error's type, message and traceback. The return and the length are
-            then those so far.
-        steps: Its `Transitions`, from `evaluate(keep_steps=True)`, with those same rewards.
-        attempts: How often it was begun. This may depend on timing, so `==` passes over it.
-        failed_step: With `keep_steps`, the observation and the action of the step that failed. The
-            action is None if it was the policy that failed.
-    """
-
-    index: int
-    episode_return: float
-    length: int
-    terminated: bool
-    truncated: bool
-    info: dict[str, Any]
-    repeat: int = 0
-    error: str | None = None
-    steps: Transitions | None = None
-    attempts: int = dataclasses.field(default=1, compare=False)
-    failed_step: tuple[Any, Any] | None = None
 
 
 class Episode(NamedTuple):

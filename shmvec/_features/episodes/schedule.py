@@ -27,7 +27,8 @@ from shmvec._base.source import Keywords, Resets, Terms
 from shmvec._base.trees import Array, Tree
 from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.dataset import Shard
-from shmvec._features.episodes.passes import Episode, EpisodeResult, Key, Pass
+from shmvec._features.episodes.passes import Episode, Pass
+from shmvec._features.episodes.result import EpisodeResult, Key
 from shmvec._features.episodes.true_scores import require_true_scores
 from shmvec._vector.bridge import source_of
 from shmvec._vector.face import Envs

@@ -10,11 +10,11 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from shmvec._base.errors import BadValueError
-from shmvec._features.episodes.passes import EpisodeResult, Key
+from shmvec._features.episodes.result import EpisodeResult, Key
 
 STATE_VERSION: Final = 1
 _DEFAULTS = {"repeats": 1, "max_steps": None, "repeat": 0, "error": None, "steps": None}
-_DEFAULTS |= {"attempts": 1, "failed_step": None}
+_DEFAULTS |= {"attempts": 1, "failed_step": None, "seed": None, "env_id": None}
 _TYPES: dict[str, Any] = {
     "index": numbers.Integral,
     "episode_return": numbers.Real | np.ndarray,

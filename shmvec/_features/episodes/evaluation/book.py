@@ -14,7 +14,7 @@ import numpy as np
 
 from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps, Kept
 from shmvec._features.episodes.evaluation.log import Log
-from shmvec._features.episodes.passes import EpisodeResult, Key
+from shmvec._features.episodes.result import EpisodeResult, Key
 
 _logger = logging.getLogger("shmvec")
 

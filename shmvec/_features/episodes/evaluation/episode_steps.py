@@ -15,7 +15,7 @@ from shmvec._base.rows import Rows
 from shmvec._base.step_log import StepLog
 from shmvec._base.store import Columns
 from shmvec._base.trees import Array, Tree
-from shmvec._features.episodes.passes import Key
+from shmvec._features.episodes.result import Key
 
 _SCALARS = {
     "env_ids": np.int64,

@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from shmvec._features.episodes.evaluation import plain_loop
 from shmvec._features.episodes.evaluation.run import Arguments, Run
-from shmvec._features.episodes.passes import EpisodeResult
+from shmvec._features.episodes.result import EpisodeResult
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.evaluation import log_format
 from shmvec._features.episodes.evaluation.log_format import Contents
 from shmvec._features.episodes.evaluation.lost_tries import LostTries
-from shmvec._features.episodes.passes import EpisodeResult, Key
+from shmvec._features.episodes.result import EpisodeResult, Key
 
 _open: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 

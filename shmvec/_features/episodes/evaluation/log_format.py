@@ -16,7 +16,7 @@ from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Array, is_tensor
 from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.evaluation.episode_steps import steps_from_json
-from shmvec._features.episodes.passes import EpisodeResult, Key
+from shmvec._features.episodes.result import EpisodeResult, Key
 
 LOG_VERSION: Final = 2
 _FORMAT_NAME = "shmvec evaluation log"

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from shmvec._features.episodes.passes import Key
+from shmvec._features.episodes.result import Key
 
 
 class LostTries:

@@ -24,7 +24,7 @@ from shmvec._features.episodes.evaluation.digests import CheckedPass
 from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps
 from shmvec._features.episodes.evaluation.log import Log
 from shmvec._features.episodes.finite import LABELS, label
-from shmvec._features.episodes.passes import EpisodeResult
+from shmvec._features.episodes.result import EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
 from shmvec._vector.face import Envs
 from shmvec._vector.members import Members, members_of
