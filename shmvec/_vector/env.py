@@ -234,6 +234,7 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Gymnasium's hook, which does the work of `close`. Call `close` instead."""
         if (name := self._pool.close(0.0 if terminate else timeout)) is not None:
             message = f"closed while a call to `{name}_async` was pending; its result is lost"
             warnings.warn(message, stacklevel=4)
