@@ -145,6 +145,7 @@ class Collector:
 
     @property
     def policy(self) -> Policy:
+        """The policy. It can be replaced between calls."""
         return self._policy
 
     @policy.setter
