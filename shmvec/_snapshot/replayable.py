@@ -41,6 +41,7 @@ class Replayable(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Keep the env's state, then reset it."""
         self._start = self._before_reset() | {"seed": seed, "options": copy.deepcopy(options)}
         self._moves, self._rewards = [], 0.0
         world = getattr(self.unwrapped, "world", None)
@@ -51,6 +52,7 @@ class Replayable(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._obs, info
 
     def step(self, action: object) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Keep the action, then step the env."""
         self._moves += *self._watch.before_step(), ("step", copy.deepcopy(action))
         result = self.env.step(action)
         self._moves[-1:-1] = self._watch.after_step()
