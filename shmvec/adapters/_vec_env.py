@@ -27,6 +27,7 @@ class SourceVecEnv(VecEnv):  # type: ignore[misc]
     _ending_keys: tuple[str, ...] = ()  # infos beside a reset's that are of the episode before
 
     def reset(self) -> object:
+        """Reset every env, with what `seed` and `set_options` gave. Infos go to `reset_infos`."""
         rows = self._source.reset(self._resets())
         self.reset_infos = rows.as_unbatched().infos
         self._reset_seeds()
@@ -34,6 +35,7 @@ class SourceVecEnv(VecEnv):  # type: ignore[misc]
         return self._shown(rows)
 
     def step_wait(self) -> StepResult:
+        """Finish a `step_async`, and return `obs, rewards, dones, infos`."""
         return self._as_step(self._finish_step())
 
     def _as_step(self, rows: Rows) -> StepResult:
