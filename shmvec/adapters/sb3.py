@@ -83,12 +83,14 @@ class SubprocVecEnv(SourceVecEnv):
         return self._as_step(self._pool.step(actions))
 
     def step_async(self, actions: object) -> None:
+        """Begin a `step`."""
         if self.waiting:
             raise BusyError("cannot begin a step while another awaits its `step_wait`", "step")
         self._pool.begin(Steps(actions))
         self.waiting = True
 
     def close(self, timeout: float | None = None) -> None:
+        """See `shmvec.AsyncVectorEnv.close`."""
         self._pool.close(timeout)
         self.closed = True
 
@@ -112,6 +114,7 @@ class SubprocVecEnv(SourceVecEnv):
         self._idle().set_reset_options(options, env_ids)
 
     def get_images(self) -> Sequence[Any]:
+        """Return each env's frame, or a None for each unless `render_mode` is "rgb_array"."""
         if self.render_mode != "rgb_array":
             message = f"images need render_mode='rgb_array', not {self.render_mode!r}"
             warnings.warn(message, stacklevel=2)
@@ -119,12 +122,15 @@ class SubprocVecEnv(SourceVecEnv):
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
+        """Whether every env, or one of its wrappers, has this attribute."""
         return all(self._call(accessors.has_attribute, None, "has_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: EnvIds = None) -> list[Any]:
+        """Read an attribute of some envs, by default all, found through their wrappers."""
         return self._call(accessors.get_through_wrappers, indices, "get_attr", attr_name)
 
     def set_attr(self, attr_name: str, value: object, indices: EnvIds = None) -> None:
+        """Set one value on the outermost wrapper of some envs, by default all, as SB3 does."""
         self._call(setattr, indices, "set_attr", attr_name, value, setting=attr_name)
 
     def env_method(
@@ -134,10 +140,12 @@ class SubprocVecEnv(SourceVecEnv):
         indices: EnvIds = None,
         **method_kwargs: object,
     ) -> list[Any]:
+        """Call a method of some envs, by default all, and return their results."""
         arguments = (method_name, method_args, method_kwargs)
         return self._call(_in_worker.call_method, indices, "env_method", *arguments)
 
     def env_is_wrapped(self, wrapper_class: type, indices: EnvIds = None) -> list[bool]:
+        """For some envs, by default all, whether a wrapper of this class is around each."""
         names = (wrapper_class.__module__, wrapper_class.__name__)
         return self._call(_in_worker.is_wrapped, indices, "env_is_wrapped", *names)
 
