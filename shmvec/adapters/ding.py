@@ -108,10 +108,12 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
 
     @property
     def observation_space(self) -> object:
+        """That of one env."""
         return self.env_ref.observation_space
 
     @property
     def action_space(self) -> object:
+        """That of one env."""
         space, seed, self._action_seed = self.env_ref.action_space, self._action_seed, None
         if seed is not None and hasattr(space, "seed"):
             space.seed(int(seed))
@@ -119,6 +121,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
 
     @property
     def reward_space(self) -> object:
+        """That of one env. With `cfg.env_id`, an unbounded Box of one number."""
         return self.env_ref.reward_space if self._task is None else Box(-np.inf, np.inf, (1,))
 
     @property
@@ -128,19 +131,23 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
 
     @property
     def ready_obs_id(self) -> list[int]:
+        """The ids of the envs that await an action, in order."""
         return sorted(self._ready_obs)
 
     @property
     def ready_imgs(self) -> dict[int, Any]:
+        """A rendered frame of each env that awaits an action, by id."""
         ids = self.ready_obs_id
         images = self._call(ids, "render", _in_worker.ding_image, "rgb_array")
         return dict(zip(ids, images, strict=True))
 
     @property
     def done(self) -> bool:
+        """Whether every env has run its `episode_num` episodes."""
         return len(self._finished) == self._env_num
 
     def env_state_done(self, env_id: int) -> bool:
+        """Whether this env has run its `episode_num` episodes."""
         return env_id in self._finished
 
     def __getattr__(self, key: str) -> Any:  # noqa: ANN401
@@ -161,6 +168,7 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             self._action_seed = seeds[0]
 
     def launch(self, reset_param: Mapping[int, Any] | None = None) -> None:
+        """Start the workers, build the envs, and `reset` them."""
         if not self._closed:
             raise AssertionError("this env manager is running already: close it first")
         ding_envs = [functools.partial(_in_worker.FromDing, each) for each in self._env_fn]
@@ -220,9 +228,11 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         return timesteps
 
     def enable_save_figure(self, env_id: int, figure_path: str) -> None:
+        """Call this env's own `enable_save_figure`."""
         self._call_method(env_id, "enable_save_figure", figure_path)
 
     def reward_shaping(self, env_id: int, transitions: list[Any]) -> object:
+        """Return what this env's own `reward_shaping` makes of the transitions."""
         return self._call_method(env_id, "reward_shaping", transitions)
 
     def stats(self, reset: bool = False) -> Stats:
@@ -231,11 +241,13 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
         return self._pool.stats(reset)
 
     def random_action(self) -> dict[int, Any]:
+        """Return a random action for each env that awaits one, by id."""
         return {
             env_id: cast(Space[Any], self.action_space).sample() for env_id in self.ready_obs_id
         }
 
     def close(self, timeout: float | None = None) -> None:
+        """Close the envs and end the workers. `launch` starts new ones."""
         if not self._closed:
             self._pool.close(timeout)
             self._closed = True
