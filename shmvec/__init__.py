@@ -9,6 +9,7 @@ from shmvec._features.collect.collector import Collector
 from shmvec._features.collect.rollout import Decision, Rollout
 from shmvec._features.episodes.evaluation.evaluate import evaluate, evaluate_async
 from shmvec._features.episodes.evaluation.log_format import read_log
+from shmvec._features.episodes.evaluation.summary import summarize
 from shmvec._features.episodes.result import EpisodeResult
 from shmvec._snapshot import earlier as _earlier
 from shmvec._snapshot import names as _names
@@ -17,7 +18,7 @@ from shmvec._vector.make import make_vec
 from shmvec._vector.sharded import ShardedVectorEnv
 from shmvec.adapters._atari.make import make_atari
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AsyncVectorEnv",
@@ -40,6 +41,7 @@ __all__ = [
     "make_atari",
     "make_vec",
     "read_log",
+    "summarize",
     "wrappers",
 ]
 
