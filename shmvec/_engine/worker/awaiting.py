@@ -65,6 +65,7 @@ class Awaited:
         return self._tethered("reset", functools.partial(self._env.reset, **kwargs))
 
     def close(self) -> None:
+        self._loop.is_closing = True
         if hasattr(self._env, "close"):
             self._run("close", self._env.close)
 

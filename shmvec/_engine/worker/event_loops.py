@@ -15,21 +15,13 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from shmvec._base.errors import SharedLoopError
+from shmvec._engine.worker.loop_sharing import Guard
 
 if TYPE_CHECKING:
     import asyncio
 
 _Outcome: TypeAlias = tuple[object, BaseException | None]
 _Job: TypeAlias = tuple[Callable[[], object], Callable[[_Outcome], None]]
-
-_CURE = (
-    "These envs share an asyncio object, such as a module's client or semaphore, but with "
-    'threaded=True each has an event loop of its own. Pass threaded="loop".'
-)
-_SIGNS_OF_SHARING = ("different event loop", "different loop", "should be used inside a task")
-_BIND_TO_A_LOOP = ("create_future", "create_task", "call_at", "_add_reader", "_add_writer")
-_this_thread = threading.local()
 
 
 class EventLoop(abc.ABC):
@@ -39,6 +31,7 @@ class EventLoop(abc.ABC):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._jobs: asyncio.Queue[_Job | None] | None = None
         self._task: asyncio.Task[None] | None = None  # the loop holds it weakly
+        self.is_closing = False
 
     @abc.abstractmethod
     def run(self, function: Callable[[], object]) -> object:
@@ -78,6 +71,10 @@ class EventLoop(abc.ABC):
 class OwnLoop(EventLoop):
     """It runs on the env's thread, and is made on first need, as it takes three descriptors."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._guard = Guard()
+
     def run(self, function: Callable[[], object]) -> object:
         value = function()
         if type(value) is tuple or not inspect.isawaitable(value):
@@ -85,12 +82,8 @@ class OwnLoop(EventLoop):
         loop = self._open()
         outcome = loop.create_future()
         self._enqueue((lambda: value, outcome.set_result))
-        try:
+        with self._guard.watching(loop, None if self.is_closing else self.cancel):
             return _unwrapped(loop.run_until_complete(outcome))
-        except RuntimeError as error:
-            if any(sign in str(error) for sign in _SIGNS_OF_SHARING):
-                raise SharedLoopError(f"{error}. {_CURE}") from error
-            raise
 
     def is_inside(self) -> bool:
         return self._loop is not None and self._loop.is_running()
@@ -113,35 +106,10 @@ class OwnLoop(EventLoop):
         if self._loop is None:
             import asyncio
 
-            self._loop = _this_thread.loop = asyncio.new_event_loop()
+            self._loop = asyncio.new_event_loop()
             asyncio.set_event_loop(self._loop)
-            if isinstance(self._loop, asyncio.SelectorEventLoop):
-                _guard(self._loop)
+            self._guard.install(self._loop)
         return self._loop
-
-
-def _guard(loop: asyncio.AbstractEventLoop) -> None:
-    """Sharing rule: another env's thread may wake this loop, but may leave no work on it.
-
-    asyncio checks neither, and then waits for ever.
-    """
-    call_soon: Callable[..., object] = loop.call_soon
-    wake: Callable[..., object] = loop.call_soon_threadsafe
-    owner = threading.get_ident()
-
-    def from_anywhere(*args: object, **kwargs: object) -> object:
-        return (call_soon if threading.get_ident() == owner else wake)(*args, **kwargs)
-
-    def only_own(method: Callable[..., object]) -> Callable[..., object]:
-        def checked(*args: object, **kwargs: object) -> object:
-            if getattr(_this_thread, "loop", loop) is not loop:
-                raise SharedLoopError(f"one env used the event loop of another. {_CURE}")
-            return method(*args, **kwargs)
-
-        return checked
-
-    vars(loop).update({name: only_own(getattr(loop, name)) for name in _BIND_TO_A_LOOP})
-    vars(loop)["call_soon"] = from_anywhere
 
 
 class WorkersLoop:
