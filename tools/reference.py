@@ -23,20 +23,30 @@ def call(name, function):
 
 def prose(documented):
     """Turn a docstring's sections into lists."""
-    text = inspect.cleandoc(vars(documented).get("__doc__") or documented.__doc__ or "")
+    text = inspect.cleandoc(documented.__doc__ or "")
     text = re.sub(r"\n {8}|(?<=\S)\n(?=\S)", " ", text)
     text = re.sub(r"^(Args|Attributes):$", r"\1:\n", text, flags=re.M)
     return re.sub(r"^    ([\w*, ]+?):", r"- `\1`:", text, flags=re.M)
 
 
+def our_classes(cls):
+    return [each for each in cls.__mro__ if each.__module__.startswith("shmvec")]
+
+
+def member_prose(cls, name):
+    """An override with no docstring has that of the member of ours that it overrides."""
+    found = [getattr(owner, name) for owner in our_classes(cls) if name in vars(owner)]
+    return next(filter(None, map(prose, found)), "")
+
+
 def members(cls, described):
-    for owner in [each for each in cls.__mro__ if each.__module__.startswith("shmvec")]:
+    for owner in our_classes(cls):
         for name, value in vars(owner).items():
             function = getattr(value, "fget", getattr(value, "__func__", value))
             is_own = inspect.getattr_static(cls, name) is value and inspect.isfunction(function)
             if is_own and not name.startswith("_") and function not in described:
                 described.add(function)
-                summary = " ".join(prose(function).partition("\n\n")[0].split())
+                summary = " ".join(member_prose(cls, name).partition("\n\n")[0].split())
                 shown = name if isinstance(value, property) else call(name, function)
                 yield f"| `{shown}` | {summary} |"
 

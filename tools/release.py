@@ -28,6 +28,12 @@ CORE = [
     "tests/formats/test_pickles.py",
     "tests/engine/test_libraries.py::test_a_modules_annotations_do_not_prevent_a_clean_start",
 ]
+# Goes on inside the `with` of the README's program, whose env this policy ends in one step.
+SOLVED = """
+    from shmvec import evaluate
+    results = evaluate(envs, lambda obs: -obs % 10, 500)
+    print(envs.stats().compiled, sum(result.length == 1 for result in results))
+"""
 NO_COMPILER = ["env", "CC=/bin/false"]
 FOR_RELEASE = ["env", "SHMVEC_REQUIRE_CORE=1"]
 
@@ -66,8 +72,7 @@ def pip_install(folder, requirements, compiled, prefix=()):
     """Install, run the README's program, and see which core that uses."""
     run(*prefix, folder / "bin/pip", "install", "-q", *requirements, cwd=folder)
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    program += "    print(envs.stats().compiled, len(results))"
-    printed = run(folder / "bin/python", "-c", program, cwd=folder)
+    printed = run(folder / "bin/python", "-c", program + SOLVED, cwd=folder)
     assert printed.splitlines()[-1] == f"{compiled} 500", printed
 
 

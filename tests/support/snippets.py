@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import scripts
 
+# Its programs are files that use one another, so it has a test of its own.
+TUTORIAL = scripts.ROOT / "docs/tutorial.md"
 FRAMEWORKS = {
     "stable_baselines3",
     "tianshou",
@@ -27,6 +29,7 @@ def _in_the_docs():
     return {
         code: f"{page.stem}-{number}"
         for page in [scripts.ROOT / "README.md", *sorted(scripts.ROOT.glob("docs/*.md"))]
+        if page != TUTORIAL
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
     }
 
