@@ -20,7 +20,7 @@ from shmvec._base.errors import (
 )
 from shmvec._base.infos import Infos
 from shmvec._base.leaves import spread
-from shmvec._base.rows import RowQueue, Rows
+from shmvec._base.rows import RowQueue, Rows, join
 from shmvec._base.source import USUAL, IdList, Relay, Resets, Source, Terms
 from shmvec._base.stage import Handle, Plain
 from shmvec._base.trees import Array, checked
@@ -31,17 +31,20 @@ from shmvec._vector.face import Envs
 class Imagined(Relay):
     """Each request is done at once. First-k rows then wait for `take`.
 
-    It keeps the batched spaces of `wrapper` in step with its number of rows.
+    It keeps the batched spaces of `wrapper` in step with its number of rows. With `once`, a row
+    that has ended is padding in lock-step and gives nothing in first-k, as in `FiniteEpisodes`.
     """
 
-    def __init__(self, real: Source, world: World, horizon: int | None, wrapper: Envs) -> None:
+    def __init__(
+        self, real: Source, world: World, horizon: int | None, once: bool, wrapper: Envs
+    ) -> None:
         super().__init__(real)
         name = type(wrapper).__name__
         self.spec = real.spec._replace(
             first_k_obstacle=None, reward_obstacle=None, worker_obstacle=name
         )
         self.world, self._tree = world, world.dynamics.tree
-        self._wrapper = Handle(wrapper)
+        self._once, self._wrapper = once, Handle(wrapper)
         self._split = ActionSplitter(wrapper.single_action_space)
         self._limits = world.real.time_limits() if horizon is None else np.array([horizon])
         self._starts: list[Array] | None = None  # given start states; None means real resets
@@ -55,28 +58,23 @@ class Imagined(Relay):
     def row_counts(self) -> Array:
         return self._counts
 
+    @property
+    def is_exhausted(self) -> bool:
+        is_running = (self._steps >= 0) & ~self._due
+        return bool(self._once and self._due.any() and not (is_running.any() or len(self._queue)))
+
     def reset(self, resets: Resets) -> Rows:
-        """Start every row, or those of the mask, from a real reset or from `start_obs`."""
-        starts, mask = self._given_starts(resets.options), resets.mask
-        if mask is not None:
-            self._require_started(np.flatnonzero(~mask))
-            if starts is not None and len(starts[0]) != len(mask):
-                raise BadValueError(f"with a reset_mask, start_obs needs all {len(mask)} rows")
-        self._queue.parts, self._errors = [], []
-        self.world.seed(resets.seed)
-        if mask is None:
-            self._starts = starts
-            self._allocate(self.world.real.count if starts is None else len(starts[0]))
-        rows = self._everyone if mask is None else np.flatnonzero(mask)
-        infos = self._restart(rows, resets.seed, resets.options, starts)
-        if mask is not None:
-            self._counts[~mask] += 1
-        first = None if mask is None else mask.copy()
-        return Rows.of_reset(self._everyone, self._obs(self._everyone), infos, first)
+        return self._labelled(self._reset(resets), ~self._due)
 
     def step(self, actions: object, terms: Terms = USUAL) -> Rows:
         self._queue.require_idle(self._everyone)
-        return self._step(actions, self._everyone, terms)
+        rows, ended = self._step_running(actions, self._everyone, terms)
+        if len(ended):
+            self._counts[ended] += 1  # padding is a row too
+            padding = Rows.of_reset(ended, self._obs(ended), {}, np.zeros(len(ended), np.bool_))
+            rows = join(self._tree, [rows, padding])
+            rows = rows.take(self._tree, np.argsort(rows.env_ids, kind="stable"))
+        return self._labelled(rows, None if rows.idle is None else ~rows.idle)
 
     def send_reset(self, resets: Resets, env_ids: IdList | None, terms: Terms = USUAL) -> None:
         """`start_obs` holds one row for each id."""
@@ -84,7 +82,7 @@ class Imagined(Relay):
             self._start_episodes(resets, env_ids, terms)
         elif env_ids is None:
             self._queue.require_idle(self._everyone)
-            first = self.reset(resets)
+            first = self._reset(resets)
             first.env_ids = first.env_ids.copy()
             self._queue.parts.append(first)
         elif len(rows := self._idle(env_ids)):
@@ -103,22 +101,22 @@ class Imagined(Relay):
 
     def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
         if len(rows := self._idle(env_ids)):
-            self._queue.parts.append(self._step(actions, rows, terms))
+            self._queue.parts.append(self._step_running(actions, rows, terms)[0])
 
     def take(self, count: int | None, timeout: float | None) -> Rows:
         if self._errors:
             raise self._errors.pop(0)
-        if count is not None and count > (waiting := len(self._queue)):
+        if count is not None and not self._once and count > (waiting := len(self._queue)):
             raise NotInFlightError(f"cannot wait for {count} rows: only {waiting} are in flight")
-        if not self._queue.parts:
-            return Rows.of_reset(np.arange(0), self._obs(np.arange(0)), {})
-        return self._queue.take(count)
+        return self._labelled(self._queue.take(count) if self._queue.parts else self._no_rows())
 
     def in_flight(self) -> Array:
         failed = [each for error in self._errors for each in lost_envs(error)]
         return np.union1d(self._queue.env_ids(), np.array(failed, np.int64))
 
     def is_ready(self, count: int) -> bool:
+        if self._once:  # then `take` gives fewer
+            count = min(count, 0 if self.is_exhausted else 1)
         return bool(self._errors) or len(self._queue) >= count
 
     async def changed(self) -> None:
@@ -141,6 +139,7 @@ class Imagined(Relay):
             "states": self._state,
             "steps": self._steps,
             "due": self._due,
+            "once": self._once,
             "were reset": self._were_reset,
         }
 
@@ -153,7 +152,26 @@ class Imagined(Relay):
         self._starts, self._counts = state["starts"], state["row numbers"]
         self._horizons, self._state = state["horizons"], state["states"]
         self._steps, self._due, self._were_reset = state["steps"], state["due"], state["were reset"]
-        self._everyone = np.arange(len(self._counts))
+        self._everyone, self._once = np.arange(len(self._counts)), state.get("once", self._once)
+
+    def _reset(self, resets: Resets) -> Rows:
+        """Start every row, or those of the mask, from a real reset or from `start_obs`."""
+        starts, mask = self._given_starts(resets.options), resets.mask
+        if mask is not None:
+            self._require_started(np.flatnonzero(~mask))
+            if starts is not None and len(starts[0]) != len(mask):
+                raise BadValueError(f"with a reset_mask, start_obs needs all {len(mask)} rows")
+        self._queue.parts, self._errors = [], []
+        self.world.seed(resets.seed)
+        if mask is None:
+            self._starts = starts
+            self._allocate(self.world.real.count if starts is None else len(starts[0]))
+        rows = self._everyone if mask is None else np.flatnonzero(mask)
+        infos = self._restart(rows, resets.seed, resets.options, starts)
+        if mask is not None:
+            self._counts[~mask] += 1
+        first = None if mask is None else mask.copy()
+        return Rows.of_reset(self._everyone, self._obs(self._everyone), infos, first)
 
     def _start_episodes(self, resets: Resets, env_ids: IdList | None, terms: Terms) -> None:
         """Reset real envs as they are told to. An error among their rows waits for `take`."""
@@ -182,7 +200,7 @@ class Imagined(Relay):
             self._counts, self._horizons = np.zeros(size, np.int64), np.resize(self._limits, size)
         self._state = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._tree.leaves]
         self._steps = np.full(size, -1)  # negative until a row is reset
-        self._due = np.zeros(size, np.bool_)  # for an autoreset on the next step
+        self._due = np.zeros(size, np.bool_)  # for a next-step autoreset, or with `once` any reset
 
     def _given_starts(self, options: Options) -> list[Array] | None:
         if (given := options.get("start_obs") if isinstance(options, Mapping) else None) is None:
@@ -209,9 +227,24 @@ class Imagined(Relay):
     def _obs(self, rows: Array) -> object:
         return self._tree.unflatten([leaf[rows] for leaf in self._state])
 
+    def _no_rows(self) -> Rows:
+        return Rows.of_reset(np.arange(0), self._obs(np.arange(0)), {})
+
+    def _labelled(self, rows: Rows, active: Array | None = None) -> Rows:
+        if self._once:
+            if "active" in rows.infos:
+                raise BadValueError(
+                    "infos['active'] is taken: once=True sets it, but the envs give their own"
+                )
+            everyone = np.ones(len(rows.env_ids), np.bool_)
+            active = everyone.copy() if active is None else active
+            rows.infos = rows.infos | {"active": active, "_active": everyone}
+        return rows
+
     def _begin(self, rows: Array, leaves: list[Array]) -> None:
-        for state, leaf in zip(self._state, leaves, strict=True):
-            state[rows] = leaf
+        for kept in filter(None, (self._state, self._starts)):
+            for whole, leaf in zip(kept, leaves, strict=True):
+                whole[rows] = leaf
         self._steps[rows], self._due[rows] = 0, False
         for row in rows.tolist() if self.world.own_rngs else ():
             self.world.seed_episode(row, None)
@@ -238,6 +271,15 @@ class Imagined(Relay):
         self._begin(rows, [leaf[rows] for leaf in starts])
         return infos
 
+    def _step_running(self, actions: object, env_ids: Array, terms: Terms) -> tuple[Rows, Array]:
+        """Return the rows of those that step, and the ids of those that stay ended."""
+        if not (self._once and (is_over := self._due[env_ids]).any()):
+            return self._step(actions, env_ids, terms), env_ids[:0]
+        (at,) = (~is_over).nonzero()
+        actions = self._split.take(actions, len(env_ids), at)
+        rows = self._step(actions, env_ids[at], terms) if len(at) else self._no_rows()
+        return rows, env_ids[is_over]
+
     def _step(self, actions: object, env_ids: Array, terms: Terms) -> Rows:
         at, size = slice(None) if env_ids is self._everyone else env_ids, len(env_ids)
         self._require_started(at)
@@ -256,15 +298,17 @@ class Imagined(Relay):
         if step.broken is not None and (broken := step.broken & ~first).any():
             truncated |= broken
             rows.infos |= {"non_finite": broken, "_non_finite": broken.copy()}
+            if terms.autoreset:  # an evaluation would run it again, to the same end
+                rows.restarted = broken.copy()  # so that nothing above takes it for a step
         anew = first
         if first.any():
             rewards[first], terminated[first], truncated[first] = 0.0, False, False
-        if self.spec.autoreset is AutoresetMode.NEXT_STEP:
+        if self._once or self.spec.autoreset is AutoresetMode.NEXT_STEP:
             self._due[at] = rows.ended()
         is_same_step = self.spec.autoreset is AutoresetMode.SAME_STEP and terms.autoreset
         if is_same_step and (anew := rows.ended()).any():
             rows.end_with(self._tree, np.flatnonzero(anew), rows.infos)
-        if anew.any():
+        if not self._once and anew.any():
             rows.infos |= batching.take(self._restart(env_ids[anew]), env_ids)
             self._counts[env_ids[anew]] -= 1  # the start is part of the same row
             rows.obs = self._obs(env_ids)

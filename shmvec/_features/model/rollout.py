@@ -26,7 +26,7 @@ class ModelRollout(Wrapper):
     """Takes start states from the real envs, and every step from one batched model call.
 
     `reset(options={"start_obs": batch})` starts from given states, with a row for each. Such a row
-    goes back to its own start state when its episode ends.
+    goes back to its own start state when its episode ends, unless `once` is set.
 
     Args:
         envs: Any Gymnasium vector env. It is reset, but never stepped. Its autoreset mode holds.
@@ -39,6 +39,8 @@ class ModelRollout(Wrapper):
         horizon: Steps until truncation. By default the envs' time limit.
         one_hot: Give the model Discrete actions as one-hot float32 rows.
         clip: Limit predictions to the observation space (True), to a size, or to (low, high).
+        once: A row that has ended stays ended until you reset it. In lock-step it is padding, with
+            `infos["active"]` false. In first-k its actions are ignored, and `recv` gives fewer.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class ModelRollout(Wrapper):
         horizon: int | None = None,
         one_hot: bool = False,
         clip: Clip = None,
+        once: bool = False,
     ) -> None:
         super().__init__(envs)
         source, beneath = self.__shmvec__.own, [type(layer).__name__ for layer in layers(envs)]
@@ -74,7 +77,12 @@ class ModelRollout(Wrapper):
                 "the env's own reward() or done() would be given normalised observations. Put "
                 "NormalizeObservation on top, or pass reward_fn and termination_fn."
             )
-        self.__shmvec__ = Inside(Imagined(source, world, horizon, self))
+        self.__shmvec__ = Inside(Imagined(source, world, horizon, bool(once), self))
+
+    @property
+    def exhausted(self) -> bool:
+        """With `once`, whether every row that was started has ended, and none is in flight."""
+        return cast(Imagined, self.__shmvec__.own).is_exhausted
 
     @property
     def model(self) -> Model | Sequence[Model]:
