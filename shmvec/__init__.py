@@ -3,10 +3,11 @@
 from shmvec import wrappers
 from shmvec._base.batch import Batch, Transitions
 from shmvec._base.errors import ShmvecError, SnapshotError, StepTimeoutError, WorkerDiedError
+from shmvec._base.policies import Decision
 from shmvec._engine import RayBackend, Stats
 from shmvec._features.check.check import check
 from shmvec._features.collect.collector import Collector
-from shmvec._features.collect.rollout import Decision, Rollout
+from shmvec._features.collect.rollout import Rollout
 from shmvec._features.episodes.evaluation.evaluate import evaluate, evaluate_async
 from shmvec._features.episodes.evaluation.log_format import read_log
 from shmvec._features.episodes.evaluation.summary import summarize

@@ -9,6 +9,7 @@ import threading
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shmvec._features.episodes.evaluation import kept_loop
 from tests.support import leaks
 
 settings.register_profile(
@@ -66,4 +67,5 @@ def nothing_leaks(request, tmp_path, monkeypatch):
         return
     before = leaks.snapshot()
     yield
+    kept_loop.close_all()  # as at the exit
     leaks.assert_none_since(before)

@@ -62,11 +62,11 @@ def join_leaves(parts: Sequence[_Leaf]) -> _Leaf:
     joined: object
     if set(map(type, parts)) == {np.ndarray}:
         joined = np.concatenate(cast("Sequence[Array]", parts))
-    elif isinstance(parts[0], tuple | list):
+    elif any(isinstance(part, tuple | list) for part in parts):
         joined = tuple(itertools.chain(*cast(Sequence[list[object]], parts)))
     elif (like := next(filter(is_tensor, parts), None)) is not None:
-        torch = sys.modules["torch"]
-        joined = torch.cat([torch.as_tensor(part).to(like) for part in parts])
+        torch, device = sys.modules["torch"], cast(Any, like).device
+        joined = torch.cat([torch.as_tensor(x).to(device if is_tensor(x) else like) for x in parts])
     else:
         joined = np.concatenate(cast(Sequence[Array], parts))
     return cast(_Leaf, joined)

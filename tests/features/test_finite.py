@@ -207,7 +207,7 @@ def test_refusals():
         state = FiniteEpisodes(inner, [1, 2]).state_dict()
         for change, complaint in [
             ({"size": 3}, "size"),
-            ({"version": 2}, "newer"),
+            ({"version": 3}, "newer"),
             ({"results": [{}]}, "not a state"),
         ]:
             with pytest.raises(ValueError, match=complaint):

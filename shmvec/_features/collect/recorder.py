@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shmvec._base import agents, leaves
+from shmvec._base import agents, leaves, policies
 from shmvec._base import infos as batching
 from shmvec._base.arguments import ActionSplitter, plain_actions
 from shmvec._base.batch import Batch
-from shmvec._base.containers import Kinds, closed, is_array, opened
+from shmvec._base.containers import Kinds, closed, is_array
 from shmvec._base.errors import BadValueError
 from shmvec._base.infos import Infos
+from shmvec._base.policies import Decision
 from shmvec._base.rows import Rows
 from shmvec._base.store import Columns, Latest
-from shmvec._base.trees import Array, Path, Tree, is_tensor
-from shmvec._features.collect.rollout import Decision
+from shmvec._base.trees import Array, Tree
 
-Policy: TypeAlias = Callable[..., object]
+Policy: TypeAlias = policies.Policy
 Steps: TypeAlias = "int | Array"  # one for all envs, or one for each row
 Places: TypeAlias = "Array | None"  # among a recorder's envs; None means all
 
@@ -45,10 +45,7 @@ class Form(NamedTuple):
         return self.memory and closed(self.memory.unflatten(found), self.memory_kinds)
 
     def fresh_memory(self, count: int) -> list[Any]:
-        return [
-            x.expand(count, *x.shape) if is_tensor(x) else np.broadcast_to(x, (count, *x.shape))
-            for x in self.fresh
-        ]
+        return policies.repeated(self.fresh, count)
 
 
 @dataclasses.dataclass
@@ -143,19 +140,12 @@ class Recorder:
         else:
             actions = self._note_other_actions(at, actions, count)
         if decision.extras is not None or self.extras_tree is None or self.extras_tree.leaves:
-            self.extras.put(at, self._leaves_of_extras(decision.extras, count))
-        if (decision.memory is None) != (form.memory is None):
-            raise BadValueError(
-                "a policy returns Decision(actions, memory=...) if, and only if, the collector has "
-                "a `memory`"
+            self.extras_tree, extras = policies.extras_leaves(
+                decision.extras, count, self.extras_tree, self.extras_kinds
             )
-        if form.memory is not None:
-            plain, outline = opened(decision.memory, {})
-            if outline != form.memory.outline:
-                raise BadValueError(
-                    "the policy's memory is not nested like the collector's `memory`"
-                )
-            memory = _counted("memory", form.memory.flatten(plain, "memory"), count)
+            self.extras.put(at, extras)
+        if decision.memory is not None or form.memory is not None:
+            memory = policies.memory_leaves(decision.memory, count, form.memory)
             self.memory.put(t + 1 if places is None else (t + 1, places), memory)
         return actions
 
@@ -225,8 +215,8 @@ class Recorder:
 
     def _note_other_actions(self, at: object, given: object, count: int) -> object:
         """Return them as the envs get them. Ours keep their dtype, and tensors their device."""
-        split, ends = self.form.split, [leaf.path for leaf in self.form.split.tree.leaves]
-        given = opened(given, self.actions_kinds, lambda _, path: path in ends)[0]
+        split = self.form.split
+        given = policies.opened_actions(given, split.tree, self.actions_kinds)
         actions = plain_actions(split, given, count, as_given=False)
         try:
             found = split.leaves(actions, count)
@@ -238,25 +228,6 @@ class Recorder:
         if not self.form.converts_actions:
             return actions
         return closed(plain_actions(split, given, count, as_given=True), self.actions_kinds)
-
-    def _leaves_of_extras(self, extras: object, count: int) -> list[Any]:
-        def is_column(value: object, path: Path) -> bool:
-            """A list has an entry for each row, and so has a tuple of anything but batches."""
-            if type(value) is tuple and self.extras_tree is not None:
-                return any(leaf.path == path for leaf in self.extras_tree.leaves)
-            if type(value) is tuple:
-                return not all(getattr(x, "shape", ())[:1] == (count,) for x in value)
-            return isinstance(value, list)
-
-        if extras is not None and not isinstance(extras, Mapping):
-            raise TypeError(f"extras must be a dict with a row for each action, not {extras!r}")
-        plain, outline = opened({} if extras is None else extras, self.extras_kinds, is_column)
-        self.extras_tree = tree = self.extras_tree or Tree.of(outline)
-        if outline != tree.outline:
-            raise BadValueError(
-                f"the policy's extras had the keys {tree.outline}, and now have {outline}"
-            )
-        return _counted("extras", tree.flatten(plain, "extras"), count)
 
     def _note_endings(self, t: Steps, places: Places, rows: Rows, ended: Array) -> Array:
         tree, infos = self.form.observations, rows.public_infos()
@@ -306,10 +277,3 @@ def _last_info(info: Infos) -> Infos:
     if "final_info" not in info:
         return info
     return {**info["final_info"], **{key: info[key] for key in ("episode",) if key in info}}
-
-
-def _counted(name: str, found: list[Any], count: int) -> list[Any]:
-    for leaf in found:
-        if leaves.row_count(leaf) != count:
-            raise BadValueError(f"the policy's {name} must have a row for each of its {count} rows")
-    return [leaf if hasattr(leaf, "shape") else leaves.as_leaf(leaf) for leaf in found]

@@ -1,12 +1,9 @@
-"""What a policy may return, and what a collector does."""
+"""`Rollout`: what a collector returns."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -17,31 +14,6 @@ from shmvec._features.collect.minibatches import shuffled
 
 Seed: TypeAlias = "int | np.random.Generator | None"
 _Values = TypeVar("_Values")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Decision:
-    """A policy's answer. All three have a row for each observation.
-
-    Attributes:
-        extras: Whatever is to be kept beside the actions, such as values and log-probabilities.
-        memory: A recurrent policy's next state.
-    """
-
-    actions: Any
-    extras: Mapping[str, Any] | None = None
-    memory: Any = None
-
-    def __post_init__(self) -> None:
-        if "jax" in sys.modules:
-            _let_jit_return_decisions()
-
-
-@functools.cache
-def _let_jit_return_decisions() -> None:
-    names = [each.name for each in dataclasses.fields(Decision)]
-    with contextlib.suppress(ValueError):  # the user has seen to it
-        sys.modules["jax"].tree_util.register_dataclass(Decision, names, [])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import numbers
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -23,6 +24,11 @@ class Episode(NamedTuple):
     key: Key
     kwargs: Mapping[str, Any]  # of its reset
 
+    @property
+    def seed(self) -> int | None:
+        seed = self.kwargs.get("seed")
+        return int(seed) if isinstance(seed, numbers.Integral) else seed
+
 
 class Pass:
     """Exactly-once rule: an episode leaves the pass only with a result. A lost one is run again.
@@ -33,7 +39,7 @@ class Pass:
 
     def __init__(
         self,
-        episodes: Iterator[Episode],
+        next_for: Callable[[int], Episode | None],
         finish: Callable[[EpisodeResult], None],
         tries: dict[Key, int],
         num_envs: int,
@@ -43,7 +49,7 @@ class Pass:
         self.episodes: dict[int, Episode] = {}  # by env
         self.running = np.zeros(num_envs, np.bool_)  # whether its episode has been started
         self.failure: BaseException | None = None  # why the pass cannot go on
-        self._coming = episodes
+        self._next_for = next_for  # an env; it gives None only once no episode is left for any
         self._dry = False
         self._finish = finish
         self._tries = tries  # those that came to nothing
@@ -70,7 +76,7 @@ class Pass:
         """Give an episode to each of these envs that has none, while there are any."""
         try:
             for env_id in env_ids:
-                if env_id not in self.episodes and (episode := self._next()) is not None:
+                if env_id not in self.episodes and (episode := self._next(env_id)) is not None:
                     self.episodes[env_id] = episode
         except BaseException as error:
             self.failure = error
@@ -138,8 +144,8 @@ class Pass:
         self._tries[key] = self._tries.get(key, 0) + 1
         self._newly_lost.add(key)
 
-    def _next(self) -> Episode | None:
-        episode = None if self._dry else next(self._coming, None)
+    def _next(self, env_id: int) -> Episode | None:
+        episode = None if self._dry else self._next_for(env_id)
         self._dry = episode is None
         if self._dry and self._suspects and len(self.episodes) < self._suspects_at_once:
             return self._suspects.popleft()
@@ -175,13 +181,14 @@ class Pass:
     def _end(
         self, env_id: int, terminated: bool, truncated: bool, info: Infos, error: str | None = None
     ) -> None:
-        index, repeat = key = self.episodes.pop(env_id).key
+        episode = self.episodes.pop(env_id)
+        index, repeat = key = episode.key
         self._losses.pop(key, None)
         total, length = self._returns[env_id], self._lengths.item(env_id)
         total = total.copy() if total.ndim else total.item()
         attempts = self._tries.pop(key, 0) + (error is None)  # a failed one has been counted
-        ending = terminated, truncated, info
-        self._finish(EpisodeResult(index, total, length, *ending, repeat, error, None, attempts))
+        fields = index, total, length, terminated, truncated, info, repeat, error
+        self._finish(EpisodeResult(*fields, attempts=attempts, seed=episode.seed, env_id=env_id))
 
 
 def _plain(info: dict[str, Any]) -> dict[str, Any]:

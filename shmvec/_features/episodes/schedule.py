@@ -27,6 +27,7 @@ from shmvec._base.source import Keywords, Resets, Terms
 from shmvec._base.trees import Array, Tree
 from shmvec._features.episodes import state as saved_state
 from shmvec._features.episodes.dataset import Shard
+from shmvec._features.episodes.groups import Groups
 from shmvec._features.episodes.passes import Episode, Pass
 from shmvec._features.episodes.result import EpisodeResult, Key
 from shmvec._features.episodes.true_scores import require_true_scores
@@ -38,7 +39,7 @@ _log = logging.getLogger("shmvec")
 
 
 class Rules(NamedTuple):
-    """The arguments of `FiniteEpisodes`."""
+    """The arguments of `FiniteEpisodes`, and one that only `evaluate` has."""
 
     to_reset: Callable[[Any], Keywords] | None
     rank: int
@@ -47,6 +48,7 @@ class Rules(NamedTuple):
     max_steps: int | None
     on_failure: str
     on_result: Callable[[EpisodeResult], None] | None
+    group_by: Callable[[Any], object] | None = None
 
 
 class Schedule:
@@ -172,11 +174,19 @@ class Schedule:
         size = len(self.beneath.row_counts)
         if not self._resuming:
             self._seed, self._tries = None if seed is None else int(seed), {}
-        episodes = _episodes(
-            samples, set(results), repeats, self._seed, rules.to_reset, dict(options or {})
-        )
+        finished, pass_seed, common = set(results), self._seed, dict(options or {})
+
+        def episodes_of(some: Iterator[tuple[int, Any]]) -> Iterator[Episode]:
+            return _episodes(some, finished, repeats, pass_seed, rules.to_reset, common)
+
+        next_for: Callable[[int], Episode | None]
+        if rules.group_by is None:
+            next_for = functools.partial(_next_in_order, episodes_of(samples))
+        else:
+            groups = Groups(samples, rules.group_by, episodes_of, lambda x: repeats - counts[x])
+            next_for = groups.next_for
         finish = functools.partial(_finish, results, rules.on_result)
-        self.ongoing = Pass(episodes, finish, self._tries, size, max_steps, not self._terms.restart)
+        self.ongoing = Pass(next_for, finish, self._tries, size, max_steps, not self._terms.restart)
         self._results, self._resuming = results, False
         self._in_flight, self.keys = np.zeros(size, np.bool_), np.zeros((2, size), np.int64)
         self._broken, self._unreported = set(), []
@@ -241,8 +251,8 @@ class Schedule:
 
 
 def _check(rules: Rules) -> None:
-    for name, function in (("to_reset", rules.to_reset), ("on_result", rules.on_result)):
-        if function is not None and not callable(function):
+    for name in ("to_reset", "on_result", "group_by"):
+        if (function := getattr(rules, name)) is not None and not callable(function):
             raise TypeError(f"{name} must be a function, not {function!r}")
     check_count("repeats", "None" if rules.repeats is None else rules.repeats, minimum=1)
     check_count("max_steps", rules.max_steps, minimum=1)
@@ -271,6 +281,10 @@ def _episodes(
                 yield Episode((index, repeat), kwargs | {"seed": int(state[0] >> 1)})
             else:
                 yield Episode((index, repeat), kwargs)
+
+
+def _next_in_order(episodes: Iterator[Episode], _env_id: int) -> Episode | None:
+    return next(episodes, None)
 
 
 def _finish(

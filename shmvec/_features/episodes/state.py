@@ -12,7 +12,7 @@ import numpy as np
 from shmvec._base.errors import BadValueError
 from shmvec._features.episodes.result import EpisodeResult, Key
 
-STATE_VERSION: Final = 1
+STATE_VERSION: Final = 2
 _DEFAULTS = {"repeats": 1, "max_steps": None, "repeat": 0, "error": None, "steps": None}
 _DEFAULTS |= {"attempts": 1, "failed_step": None, "seed": None, "env_id": None}
 _TYPES: dict[str, Any] = {
@@ -25,6 +25,7 @@ _TYPES: dict[str, Any] = {
     "repeat": numbers.Integral,
     "error": str | None,
     "attempts": numbers.Integral,
+    "env_id": numbers.Integral | None,
 }
 
 
@@ -54,7 +55,7 @@ def load(
 ) -> tuple[Any, dict[Key, EpisodeResult], dict[Key, int]]:
     """Return the seed, the results, and the unfinished episodes' tries."""
     try:
-        if state["version"] != STATE_VERSION:
+        if state["version"] not in (1, STATE_VERSION):
             raise BadValueError(f"state version {state['version']} needs a newer shmvec")
         listed = [_result(copy.deepcopy(each)) for each in state["results"]]
         tries = {(int(x), int(y)): int(count) for x, y, count in state.get("tries", ())}

@@ -22,7 +22,7 @@ class AsyncLoop:
     """The policy's tasks only answer. This alone sends and receives, so a cancel tears nothing."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._is_async = run, is_async(run.policy)
+        self._run, self._is_async = run, is_async(run.player.policy)
         self._thinking: dict[asyncio.Task[object], int] = {}  # with the env's id
         self._answered: deque[asyncio.Task[object]] = deque()
         self._woken = asyncio.Event()  # by an answer, or by the source
@@ -47,11 +47,10 @@ class AsyncLoop:
                 rows, over = run.take(schedule.count_in_flight(), 0.0)
                 if over:
                     schedule.start(over)
-                if len(rows.env_ids):
-                    self._ask(rows)
+                has_asked = self._ask(run.follow_chunks(rows))
                 while run.book.to_await:
                     await run.book.to_await.popleft()
-                is_idle = not (over or len(rows.env_ids) or self._answered)
+                is_idle = not (over or len(rows.env_ids) or has_asked or self._answered)
                 await (self._news() if is_idle else asyncio.sleep(0))
         except asyncio.CancelledError:
             with contextlib.suppress(Exception):  # for the episodes that have just finished
@@ -81,21 +80,32 @@ class AsyncLoop:
             task.exception()  # or asyncio would log those that an earlier error leaves unread
         self._woken.set()
 
-    def _ask(self, rows: Rows) -> None:
+    def _ask(self, rows: Rows) -> bool:
+        """Return whether it has asked. A plain policy's rows may wait for a full batch."""
+        player = self._run.player
         if not self._is_async:
-            self._is_async = act(self._run, rows) is None
-        if self._is_async:
-            for row, env_id in enumerate(rows.env_ids.tolist()):
-                task = asyncio.create_task(self._answer(self._run.rows_of(rows, np.array([row]))))
-                task.add_done_callback(self._on_answer)
-                self._thinking[task] = env_id
+            if (batch := player.gathered(rows)) is None:
+                return False
+            if act(self._run, batch) is not None:
+                return True
+            self._is_async, rows = True, batch
+        for row, env_id in enumerate(rows.env_ids.tolist()):
+            task = asyncio.create_task(self._answer(player.rows_of(rows, np.array([row]))))
+            task.add_done_callback(self._on_answer)
+            self._thinking[task] = env_id
+        return len(rows.env_ids) > 0
 
     async def _answer(self, row: Rows) -> object:
         run, began = self._run, monotonic()
-        actions = run.policy(run.for_policy(row))
-        actions = await actions if inspect.isawaitable(actions) else actions
-        run.pool.policy_seconds += (monotonic() - began) / run.size
-        return run.checked(actions, 1)
+        try:
+            answer = run.player.ask(row)
+            answer = await answer if inspect.isawaitable(answer) else answer
+            run.pool.policy_seconds += (monotonic() - began) / run.size
+            return run.note_answer(answer, row.env_ids)
+        except (KeyboardInterrupt, SystemExit):
+            for task in self._thinking:  # these stop the loop, and a second would cut its clean-up
+                task.cancel()
+            raise
 
     def _on_answer(self, task: asyncio.Task[object]) -> None:
         self._answered.append(task)

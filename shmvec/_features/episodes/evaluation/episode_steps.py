@@ -10,7 +10,9 @@ import numpy as np
 
 from shmvec._base import leaves
 from shmvec._base.batch import Transitions
+from shmvec._base.containers import Kinds, closed
 from shmvec._base.errors import BadValueError
+from shmvec._base.policies import extras_leaves
 from shmvec._base.rows import Rows
 from shmvec._base.step_log import StepLog
 from shmvec._base.store import Columns
@@ -31,6 +33,8 @@ class Kept(NamedTuple):
 
 
 class EpisodeSteps(StepLog):
+    """It holds only the steps of running episodes. Its log knows the extras' leaves by number."""
+
     def __init__(self, observation_space: object, action_space: object) -> None:
         super().__init__(observation_space, action_space)
         self._trees = dict.fromkeys(_SCALARS, Tree(None))
@@ -41,6 +45,25 @@ class EpisodeSteps(StepLog):
         }
         self._parts: defaultdict[int, list[Transitions]] = defaultdict(list)
         self._failed: dict[int, tuple[object, object]] = {}  # by env
+        self._extras_tree: Tree | None = None
+        self._extras_kinds: Kinds = {}
+
+    def resize(self, size: int) -> None:
+        super().resize(size)
+        self._latest_extras = Columns("the extras", (size,))
+
+    def note_extras(self, extras: object, env_ids: Array) -> None:
+        """They go with each of these envs' steps, until the policy is asked again."""
+        if extras is not None or self._extras_tree is None or self._extras_tree.leaves:
+            self._extras_tree, found = extras_leaves(
+                extras, len(env_ids), self._extras_tree, self._extras_kinds
+            )
+            self._latest_extras.put(env_ids, found)
+
+    def on_actions(self, actions: object, env_ids: Array) -> object:
+        if stores := self._latest_extras.stores:
+            self.extras = {at: store[env_ids] for at, store in enumerate(stores)}
+        return super().on_actions(actions, env_ids)
 
     def on_rows(self, rows: Rows) -> Rows:
         lost = rows.lost()
@@ -62,7 +85,8 @@ class EpisodeSteps(StepLog):
             own: Any = {
                 x: leaves.take_obs(y, getattr(steps, x), at) for x, y in self._trees.items()
             }
-            self._parts[env_id].append(Transitions(**own, extras={}))
+            extras = {key: leaf[at] for key, leaf in steps.extras.items()}
+            self._parts[env_id].append(Transitions(**own, extras=extras))
         return {
             key: Kept(self._joined(self._parts.pop(x, [])), self._failed.pop(x, None))
             for key, x in zip(keys, env_ids.tolist(), strict=True)
@@ -77,7 +101,12 @@ class EpisodeSteps(StepLog):
             name: leaves.join_obs(tree, [getattr(part, name) for part in parts])
             for name, tree in self._trees.items()
         }
-        return Transitions(**fields, extras={})
+        extras: Any = {}
+        if self._extras_tree is not None and (count := len(parts[0].extras)):
+            each: list[Any] = [part.extras for part in parts]
+            found = [leaves.join_leaves([x[at] for x in each]) for at in range(count)]
+            extras = closed(self._extras_tree.unflatten(found), self._extras_kinds)
+        return Transitions(**fields, extras=extras)
 
 
 def _one(tree: Tree, store: Columns, env_id: int) -> object:

@@ -16,13 +16,16 @@ from shmvec._features.episodes.result import EpisodeResult
 
 def evaluate(
     envs: VectorEnv[Any, Any, Any],
-    policy: Callable[[Any], Any],
+    policy: Callable[..., object],
     dataset: object,
     *,
     seed: int | None = None,
     to_reset: Callable[[Any], Mapping[str, Any]] | None = None,
     progress: bool | None = None,
     policy_input: str = "obs",
+    memory: object = None,
+    chunk: int | None = None,
+    group_by: Callable[[Any], object] | None = None,
     repeats: int = 1,
     max_steps: int | None = None,
     on_failure: str = "raise",
@@ -39,16 +42,21 @@ def evaluate(
 
     Args:
         envs: A shmvec vector env. It stays open, and needs a `reset` before further use.
-        policy: Maps a batch of observations, of any size, to a batch of actions. If it is `async
-            def`, each batch has one row, and the calls for all envs overlap.
+        policy: Maps a batch of observations, of any size, to a batch of actions or a `Decision`.
+            If it is `async def`, each batch has one row, and the calls for all envs overlap.
         dataset: As for `FiniteEpisodes`, or a number of episodes. Those get no options, and their
             seeds start at `seed`, or at 0.
         seed: Sample i is first reset with `seed + i`.
         progress: Whether to show a progress bar. By default, only on a terminal.
         policy_input: "obs", or "batch" to give the policy a `Batch`, with `env_ids`, `first`, and
             infos that hold "sample_index" and "sample_repeat".
+        memory: A recurrent policy's state at an episode's start, as for a `Collector`.
+        chunk: The policy returns so many actions for each row, as [rows, chunk, ...], and is asked
+            again once they have been taken. An episode's end drops the rest.
+        group_by: Maps a sample to a key, such as its scene. An env stays on one group while that
+            has samples. The dataset is then read whole, before the first episode.
         to_reset, repeats, max_steps, on_failure, rank, world_size: As for `FiniteEpisodes`.
-        keep_steps: Whether each result's `steps` holds its `Transitions`.
+        keep_steps: Whether each result's `steps` holds its `Transitions`, with the extras.
         log: A JSON Lines file to which each result is appended. A later call with the same file
             runs only the episodes that are missing from it, or that failed.
         on_result: Called with each new result, once it is logged.
@@ -63,25 +71,28 @@ def evaluate(
             run.begin()
             unanswered = plain_loop.to_the_end(run)
         if needs_loop or unanswered is not None or run.book.to_await:
-            import asyncio  # here, so that workers never import it
-
+            # Here, so that workers never import asyncio.
+            from shmvec._features.episodes.evaluation import kept_loop
             from shmvec._features.episodes.evaluation.async_loop import AsyncLoop
 
             _require_no_running_loop()
             loop = AsyncLoop(run)
-            asyncio.run(loop.from_the_start() if needs_loop else loop.to_the_end(unanswered))
+            kept_loop.run(loop.from_the_start() if needs_loop else loop.to_the_end(unanswered))
     return run.book.in_order()
 
 
 async def evaluate_async(
     envs: VectorEnv[Any, Any, Any],
-    policy: Callable[[Any], Any],
+    policy: Callable[..., object],
     dataset: object,
     *,
     seed: int | None = None,
     to_reset: Callable[[Any], Mapping[str, Any]] | None = None,
     progress: bool | None = None,
     policy_input: str = "obs",
+    memory: object = None,
+    chunk: int | None = None,
+    group_by: Callable[[Any], object] | None = None,
     repeats: int = 1,
     max_steps: int | None = None,
     on_failure: str = "raise",

@@ -14,10 +14,15 @@ from shmvec._features.episodes.evaluation.run import Run
 
 _QUICK_POLICY_SECONDS = 0.0002
 _GATHER_SECONDS = 0.005
+_LOOK_SECONDS = 0.05  # for whether a reset has become too slow to wait for
 
 
 def to_the_end(run: Run) -> Rows | None:
     """Stop early if the policy turns out to be async, and return the rows that await it."""
+    return _as_they_come(run) if run.player.chunks is None else _in_full_batches(run)
+
+
+def _as_they_come(run: Run) -> Rows | None:
     schedule, policy_seconds = run.schedule, math.inf
     # A message to a worker costs as much as several quick steps. So while rows come quickly, the
     # envs that have ended wait a moment for each other, and are reset together.
@@ -44,17 +49,28 @@ def to_the_end(run: Run) -> Rows | None:
     return None
 
 
+def _in_full_batches(run: Run) -> Rows | None:
+    while in_flight := run.schedule.count_in_flight():
+        rows, over = run.take(in_flight, _GATHER_SECONDS)
+        if not (len(rows.env_ids) or over):
+            rows, over = run.take(1, _LOOK_SECONDS)
+        if over:
+            run.schedule.start(over)
+        batch = run.player.gathered(run.follow_chunks(rows))
+        if batch is not None and act(run, batch) is None:
+            return batch
+    return None
+
+
 def act(run: Run, rows: Rows) -> float | None:
     """Send the policy's actions and return its time, or None if it gave an awaitable instead."""
-    began = monotonic()
-    actions = run.policy(run.for_policy(rows))
-    seconds = monotonic() - began
-    if type(actions) is not np.ndarray and inspect.isawaitable(actions):
-        getattr(actions, "cancel", getattr(actions, "close", int))()
+    answer = run.player.ask(rows)
+    if type(answer) is not np.ndarray and inspect.isawaitable(answer):
+        getattr(answer, "cancel", getattr(answer, "close", int))()
         return None
-    run.pool.policy_seconds += seconds
-    run.send(run.checked(actions, len(rows.env_ids)), rows.env_ids)
-    return seconds
+    run.pool.policy_seconds += run.player.seconds
+    run.send(run.note_answer(answer, rows.env_ids), rows.env_ids)
+    return run.player.seconds
 
 
 def is_async(function: object) -> bool:

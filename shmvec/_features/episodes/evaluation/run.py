@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import numbers
 import os
 from collections import Counter
@@ -13,17 +12,16 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from shmvec._base.arguments import plain_actions
 from shmvec._base.checks import check_count
 from shmvec._base.errors import ShmvecError, add_note
-from shmvec._base.leaves import take_obs
+from shmvec._base.policies import Policy
 from shmvec._base.rows import Rows
 from shmvec._base.trees import Array
 from shmvec._features.episodes.evaluation.book import Book
 from shmvec._features.episodes.evaluation.digests import CheckedPass
 from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps
 from shmvec._features.episodes.evaluation.log import Log
-from shmvec._features.episodes.finite import LABELS, label
+from shmvec._features.episodes.evaluation.player import Player
 from shmvec._features.episodes.result import EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
 from shmvec._vector.face import Envs
@@ -34,12 +32,15 @@ class Arguments(NamedTuple):
     """Those of `evaluate`."""
 
     envs: Envs
-    policy: Callable[[Any], Any]
+    policy: Policy
     dataset: Any
     seed: int | None
     to_reset: Callable[[Any], Mapping[str, Any]] | None
     progress: bool | None
     policy_input: str
+    memory: object
+    chunk: int | None
+    group_by: Callable[[Any], object] | None
     repeats: int
     max_steps: int | None
     on_failure: str
@@ -53,14 +54,16 @@ class Arguments(NamedTuple):
 class Run:
     def __init__(self, given: Arguments) -> None:
         self._given = given = _checked(given)
-        self.policy, self.records = given.policy, given.on_failure == "record"
+        self.records = given.on_failure == "record"
         self.book, envs = Book(given.on_result), given.envs
         rules = Rules(
             *(given.to_reset, given.rank, given.world_size, given.repeats, given.max_steps),
-            *(given.on_failure, self.book.fresh.append),
+            *(given.on_failure, self.book.fresh.append, given.group_by),
         )
         self.schedule = Schedule(envs, given.dataset, rules)
-        self._converts_actions = any(x.converts_actions for x in self.schedule.spec.stages)
+        self.player = Player(
+            self.schedule, given.policy, given.policy_input == "batch", given.memory, given.chunk
+        )
         self._steps = None
         if given.keep_steps:
             self._steps = EpisodeSteps(envs.single_observation_space, envs.single_action_space)
@@ -93,10 +96,27 @@ class Run:
     def begin(self) -> None:
         self.schedule.begin_pass(self._given.seed, None)
         self.size = len(self.schedule.beneath.row_counts)  # a model's is known only now
+        self.player.resize(self.size)
         if self._steps is not None:
             self._steps.resize(self.size)
         self.schedule.start(list(range(self.size)))
         self._has_begun = True
+
+    def note_answer(self, answer: object, env_ids: Array) -> object:
+        """Check and keep what the policy has returned, and return the actions to send now."""
+        actions, extras = self.player.note(answer, env_ids)
+        if self._steps is not None:
+            self._steps.note_extras(extras, env_ids)
+        return actions
+
+    def follow_chunks(self, rows: Rows) -> Rows:
+        """Step the envs that have some of a chunk left, and return the other rows."""
+        if (chunks := self.player.chunks) is None:
+            return rows
+        has_more = chunks.note_rows(rows.env_ids)
+        if len(env_ids := rows.env_ids[has_more]):
+            self.send(chunks.next_actions(env_ids), env_ids)
+        return self.player.rows_of(rows, (~has_more).nonzero()[0])
 
     def send(self, actions: object, env_ids: Array) -> None:
         if self._steps is None:
@@ -112,37 +132,12 @@ class Run:
             self._steps.on_rows(rows)
         if not over:
             return rows, over
+        self.player.forget(np.array(over))
         keys = self._steps and map(tuple, self.schedule.keys[:, over].T.tolist())
         self.book.enter_fresh(self._steps.end(np.array(over), keys) if self._steps and keys else {})
         self.book.publish()
         self._log_lost_tries(with_running=False)
-        return self.rows_of(rows, (~rows.ended()).nonzero()[0]), over
-
-    def rows_of(self, rows: Rows, at: Array) -> Rows:
-        if self._given.policy_input == "batch":
-            return rows.take(self.schedule.tree, at)
-        obs, unread = rows.obs, at
-        obs = obs.take(at, 0) if type(obs) is np.ndarray else take_obs(self.schedule.tree, obs, at)
-        return Rows(rows.env_ids[at], obs, unread, unread, unread, unread, {})
-
-    def checked(self, actions: object, count: int) -> object:
-        """Return a policy's actions as the envs are to get them."""
-        return plain_actions(self.schedule.split, actions, count, self._converts_actions)
-
-    def for_policy(self, rows: Rows) -> object:
-        if self._given.policy_input == "obs":
-            return rows.obs
-        batch, labels = rows.as_batch(), dict[str, Any]()
-        label(labels, *self.schedule.keys[:, rows.env_ids])
-        own = {
-            f"{mask}env_{key}" if key != "active" else mask + key: batch.infos[mask + key]
-            for key in batch.infos.keys() & LABELS
-            for mask in ("", "_")
-            if mask + key in batch.infos
-        }  # our "active" says nothing here
-        return dataclasses.replace(
-            batch, env_ids=rows.env_ids.copy(), infos=batch.infos | labels | own
-        )
+        return self.player.rows_of(rows, (~rows.ended()).nonzero()[0]), over
 
     def _log_lost_tries(self, with_running: bool) -> None:
         ongoing = self.schedule.ongoing
@@ -194,6 +189,7 @@ def _checked(given: Arguments) -> Arguments:
         raise TypeError(f"on_result must be a function, not {given.on_result!r}")
     if given.policy_input not in ("obs", "batch"):
         raise ValueError(f"policy_input must be 'obs' or 'batch', not {given.policy_input!r}")
+    check_count("chunk", given.chunk, minimum=1)
     if given.seed is not None and not isinstance(given.seed, numbers.Integral):
         raise TypeError(f"seed must be one integer, to which each index is added: {given.seed!r}")
     if isinstance(given.dataset, numbers.Integral):
