@@ -10,7 +10,7 @@ from tests.adapters import require
 from tests.support import scripts
 
 # Not imported here, as that would change how other tests start their workers.
-NEEDED = "absl gin jax minigrid numba pandas polars stable_baselines3 tqdm"
+NEEDED = "absl gin jax minigrid mpe2 numba pandas polars stable_baselines3 tqdm"
 for needed in NEEDED.split():
     if not importlib.util.find_spec(needed):
         require(needed)
@@ -159,6 +159,34 @@ CHANGES = {
         torch.distributions.Distribution.set_default_validate_args(False)
         socket.setdefaulttimeout(3)
         show(make)""",
+    ),
+    "torch's settings, where its newer switch of precision hides the older": (
+        ["('torch.float64', 'tf32') clean 0"],
+        """
+        import operator, torch
+        torch.set_default_dtype(torch.float64)
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        precision = operator.attrgetter("backends.cuda.matmul.fp32_precision")
+        show(lambda: Counter((str(torch.ones(1).dtype), precision(torch))))""",
+    ),
+    "settings that cannot travel": (
+        ["True fork 1", "0 clean 0", "refused False True"],
+        """
+        import mujoco
+        warnings.filterwarnings("ignore", ".*fork\\(\\)")
+        mujoco.set_mjcb_control(lambda model, data, held=(x for x in "no copy"): None)
+        make = lambda: Counter(mujoco.get_mjcb_control() is not None)
+        show(make), show(lambda: Counter(0))
+        import polars
+        work = lambda: polars.DataFrame({"a": range(9999)}).group_by("a").len().height
+        work(), show(lambda: work() and make())""",
+    ),
+    "games that another package has registered with PettingZoo": (
+        ["True clean 0"],
+        """
+        import mpe2
+        from pettingzoo.classic.tictactoe import tictactoe
+        show(lambda: Counter(bool(tictactoe.env())))""",
     ),
     "settings that a library keeps in a table of its own": (
         ["7 clean 0"],

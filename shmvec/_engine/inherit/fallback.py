@@ -87,8 +87,9 @@ def _start_clean_or_refuse(
     try:
         return attempt(clean)
     except FactoryNotPortableError as error:
-        if isinstance(error, LibraryChangedError) and set(error.paths).isdisjoint(clean.carries):
-            clean = clean._replace(carries=clean.carries + error.paths)
+        paths = error.paths if isinstance(error, LibraryChangedError) else ()
+        if paths and set(paths).isdisjoint(clean.carries):
+            clean = clean._replace(carries=clean.carries + paths)
             return _start_clean_or_refuse(attempt, clean, against_fork)
         raise FactoryNotPortableError(
             f"The workers cannot start clean, because {error}. shmvec does not fork them, because "

@@ -62,6 +62,8 @@ class Inheritance:
                 self._libraries = Libraries(survey, self.known, start.carries)
             self._transfer = Transfer(factories, survey, self.known, self._arrays, self._libraries)
             self.surroundings = Surroundings(self.known, not start.chosen)
+            if self._libraries is not None:
+                self._libraries.require_no_use_of(self.surroundings.left_behind)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"known": None, "_classes": []}

@@ -61,6 +61,7 @@ class Libraries:
         self._digests: dict[str, dict[Path, str]] = {}
         self._whole: set[str] = set()  # the modules of which all is compared
         self._constants: dict[Path, object] = {}
+        self._packages = {"gymnasium", "numpy", *map(package_of, reach.modules | reach.beyond)}
         self._read(loaded, reach, survey.words)
         # As they are now, for a template that has to be started again later.
         self._constants = pickle.loads(pickle.dumps(self._constants))
@@ -73,6 +74,13 @@ class Libraries:
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"objects": {}}
+
+    def require_no_use_of(self, modules: Sequence[str]) -> None:
+        """Their settings cannot travel."""
+        if used := [name for name in modules if package_of(name) in self._packages]:
+            error = LibraryChangedError(f"the settings of {' and '.join(used)} cannot travel")
+            error.paths, error.against_fork = (), self._against_fork
+            raise error
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -98,11 +106,10 @@ class Libraries:
                 raise error
 
     def _read(self, loaded: list[str], reach: Reach, words: Container[str]) -> None:
-        packages = {"gymnasium", "numpy", *map(package_of, reach.modules | reach.beyond)}
         of_known, of_unknown, imports = Painter(), Painter(), set(self._imports)
         for name in loaded:
             package = package_of(name)
-            if package not in packages:
+            if package not in self._packages:
                 continue
             if name in self.own_modules:
                 self._read_own(name, reach, words)

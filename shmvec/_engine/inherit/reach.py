@@ -79,6 +79,8 @@ class Reach:
 
     def _visit_known(self, spec: ModuleSpec) -> None:
         self.modules.add(name := spec.name)
+        if package_of(name) == "pettingzoo":  # its registry is compared, so all must have filled it
+            self._waiting.extend(sorted(_homes_of_games()))
         if package_of(name) in PLAIN and name not in sys.modules:
             self.beyond.update(*(imports_in(code, spec.parent) for code in _codes_of(spec)))
         elif package_of(name) in PLAIN:
@@ -124,8 +126,18 @@ def _named_in(survey: Survey) -> Iterator[str]:
         yield from (x for x in map(_home_of, list(ids)) if x in sys.modules or not is_known(x))
 
 
+def _homes_of_games() -> set[str]:
+    """Return the packages that have registered games with PettingZoo."""
+    own = getattr(sys.modules.get("pettingzoo"), "__dict__", {})
+    specs = [*own.get("aec_registry", {}).values(), *own.get("parallel_registry", {}).values()]
+    return {package_of(_module_of(x.entry_point)) for x in specs} & sys.modules.keys()
+
+
 def _home_of(env_id: str) -> str:
-    entry = registration.registry[env_id].entry_point
+    return _module_of(registration.registry[env_id].entry_point)
+
+
+def _module_of(entry: object) -> str:
     return entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Final, TypeAlias
 
+from shmvec._base import torch_switches
 from shmvec._base.errors import NotPicklableError
 from shmvec._base.objects import pickling, script
 from shmvec._engine.inherit.import_hooks import when_imported
@@ -21,36 +22,18 @@ _log = logging.getLogger("shmvec")
 _Access: TypeAlias = tuple[Callable[[ModuleType], object], Callable[[ModuleType, Any], object]]
 
 FLAGS: Final = Path("absl.flags", ("FLAGS",))  # they refuse to be pickled
-_TORCH_SWITCHES = (
-    *("backends.mkldnn.enabled", "backends.cudnn.enabled", "backends.cudnn.benchmark"),
-    *("backends.cudnn.deterministic", "distributions.Distribution._validate_args"),
-)
 
 
-def _settings_of_torch(torch: ModuleType) -> dict[str, object]:
-    return {
-        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "warn only": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "precision": torch.get_float32_matmul_precision(),
-        "gradients": torch.is_grad_enabled(),
-        "device": str(torch.empty(0).device),
-        **{name: operator.attrgetter(name)(torch) for name in _TORCH_SWITCHES},
-    }
+def _settings_of_torch(torch: ModuleType) -> tuple[bool, str, dict[str, object]]:
+    return torch.is_grad_enabled(), str(torch.empty(0).device), torch_switches.read(torch)
 
 
-def _set_torch(torch: ModuleType, values: dict[str, object]) -> None:
-    torch.set_grad_enabled(values["gradients"])
-    torch.set_default_dtype(getattr(torch, str(values["dtype"])))
-    if values["device"] != "cpu":
-        torch.set_default_device(values["device"])
-    if values["deterministic"]:  # asking costs seconds of imports
-        torch.use_deterministic_algorithms(True, warn_only=values["warn only"])
-    if values["precision"] != torch.get_float32_matmul_precision():
-        torch.set_float32_matmul_precision(values["precision"])
-    for name in _TORCH_SWITCHES:
-        owner, _, switch = name.rpartition(".")
-        setattr(operator.attrgetter(owner)(torch), switch, values[name])
+def _set_torch(torch: ModuleType, values: tuple[bool, str, dict[str, object]]) -> None:
+    gradients, device, switches = values
+    torch.set_grad_enabled(gradients)
+    if device != "cpu":
+        torch.set_default_device(device)
+    torch_switches.write(torch, switches)
 
 
 def _set_jax(jax: ModuleType, values: dict[str, object]) -> None:

@@ -27,6 +27,7 @@ class Surroundings:
             if isinstance(category, type)
         ]
         self._settings = read_settings(Known({}, known.script))
+        self.left_behind = sorted(name for name, x in self._settings.items() if x is None)
         self._stands_in_for_fork = stands_in_for_fork
 
     def install_before_imports(self) -> None:
