@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -79,9 +81,20 @@ def in_double():
         torch.set_default_dtype(torch.float32)
 
 
+@contextlib.contextmanager
+def less_precise():
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def modes():
-    product = torch.ones(1, 1) @ torch.ones(1, 1)
-    return f"{torch.is_grad_enabled()} {torch.is_inference_mode_enabled()} {product.dtype}"
+    product, precision = torch.ones(1, 1) @ torch.ones(1, 1), torch.get_float32_matmul_precision()
+    exploration = sys.modules["tensordict.nn.probabilistic"].interaction_type()
+    found = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), product.dtype
+    return f"{found} {precision} {exploration}"
 
 
 class Tells(Uneven):
@@ -96,15 +109,16 @@ def test_torchs_modes_hold_for_the_policy_and_not_for_the_envs():
             zeros(obs), {"modes": [modes()] * len(obs), "x": torch.ones(len(obs))}
         )
 
-    usual, seen = modes(), set()
+    greedy = partial(require("tensordict.nn").set_interaction_type, "mode")
+    narrow, usual, seen = partial(torch.autocast, "cpu"), modes(), set()
     with shmvec.AsyncVectorEnv([Tells], num_workers=1) as envs:
         collector = shmvec.Collector(envs, policy, in_workers=True)
-        for mode in torch.no_grad, torch.inference_mode, in_double, lambda: torch.autocast("cpu"):
+        for mode in torch.no_grad, torch.inference_mode, in_double, narrow, less_precise, greedy:
             with mode():
                 assert collector.collect(2).extras["modes"].tolist() == [[modes()]] * 2
                 seen.add(modes())
             assert envs.get_attr("told") == (usual,)
-    assert len(seen - {usual}) == 4
+    assert len(seen - {usual}) == 6
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)

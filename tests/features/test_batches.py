@@ -209,8 +209,11 @@ def test_a_time_limit_outside_of_the_reporter():
             return shmvec.Collector(envs, lambda obs: zeros(obs) + 2).collect(4).scores.tolist()
 
     assert scores(lambda env: env) == [4, 6, 4]
+    assert scores(partial(gymnasium.wrappers.FrameStackObservation, stack_size=2)) == [4, 6, 4]
+    assert scores(type("Own", (gymnasium.ActionWrapper,), {"action": lambda _, x: x})) == [4, 6, 4]
     with pytest.warns(RuntimeWarning, match="Put the time limit inside") as said:
-        assert scores(partial(gymnasium.wrappers.ClipReward, max_reward=1)) == [4, 4]
+        clipped = scores(partial(gymnasium.wrappers.ClipReward, max_reward=1))
+    np.testing.assert_equal(clipped, [4, np.nan, 4])
     assert said[0].filename == __file__
 
 

@@ -374,8 +374,25 @@ def test_what_cannot_run_in_the_workers_is_refused_by_name():
             self.rows[batch.env_ids] += 1
             return batch
 
+    class Logs(BatchWrapper):
+        def process_batch(self, batch):
+            paid.append(batch.rewards.sum())
+            return batch
+
+    class CallsBack(BatchWrapper):
+        def __init__(self, envs):
+            super().__init__(envs)
+            self.note = lambda total: paid.append(total)
+
+        def process_batch(self, batch):
+            self.note(batch.rewards.sum())
+            return batch
+
+    paid = []
     with pool() as envs:
         for wrap, error, words in [
+            (Logs, shmvec.ShmvecError, "a vector wrapper changes paid"),
+            (CallsBack, (TypeError, shmvec.ShmvecError), "changes (paid|its `note`)"),
             (InItsClass, TypeError, "changes its `rows`"),
             (Counts, TypeError, "Counts cannot run in the workers, as it changes its `rows`"),
             (Reaches, AttributeError, "cannot reach `get_attr`"),

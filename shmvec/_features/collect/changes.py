@@ -33,8 +33,8 @@ _ELSEWHERE = "or leave in_workers off and pass batch_size."
 class Watch:
     """It sees what a pickle would: an attribute that `__getstate__` leaves out is free."""
 
-    def __init__(self, policy: object, classes: Iterable[type]) -> None:
-        self._policy, self._classes = policy, list(classes)
+    def __init__(self, policy: object, classes: Iterable[type], what: str = "the policy") -> None:
+        self._policy, self._classes, self._what = policy, list(classes), what
         self._in_streams: list[object] = []
         self._before, self._keys = self._look()
 
@@ -45,7 +45,7 @@ class Watch:
             names = [x for x in changed if not any(_holds(y, x) for y in changed[:99])]
             listed = ", ".join(names[:_MOST_NAMES]) + ", and more" * (len(names) > _MOST_NAMES)
             raise BadValueError(
-                f"the policy changes {listed}, which would be lost with its copy in the worker. "
+                f"{self._what} changes {listed}, which would be lost with its copy in the worker. "
                 "Keep an episode's state in `memory`, change the rest between calls, put a module "
                 f"in eval() mode, let __getstate__ drop a cache, {_ELSEWHERE}"
             )

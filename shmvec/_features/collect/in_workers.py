@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pickle
 from collections.abc import Callable
@@ -34,7 +35,8 @@ class Errand:
         self, pool: Pool, source: Source, form: Form, start: Position, steps: int, policy: object
     ) -> None:
         self._pool, self._stack, self._form = pool, _stack(source), form
-        self._policy = packing.pack((policy, form.memory_kinds), "the policy")
+        pack = functools.partial(packing.pack, environment=pool.environment)
+        self._policy = pack((policy, form.memory_kinds), "the policy")
         bare, stages = form._replace(memory_kinds={}), source.spec.stages
         for each in self._stack:
             each.catch_up()
@@ -42,7 +44,7 @@ class Errand:
 
         def stages_for(group: range) -> packing.Packed | bytes:
             shares = [stage.share(group) for stage in stages]
-            return packing.pack(shares, "a vector wrapper") if has_users else pickle.dumps(shares)
+            return pack(shares, "a vector wrapper") if has_users else pickle.dumps(shares)
 
         if not (form.takes_batch or form.agents):
             start = dataclasses.replace(start, infos=[{}] * pool.num_envs)  # nothing reads them

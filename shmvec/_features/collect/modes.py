@@ -1,16 +1,56 @@
-"""The switches of torch and JAX that decide what a policy computes."""
+"""What decides a policy's answers and is no part of it: the process's settings at a call."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+import numpy as np
+
+from shmvec._base import torch_switches
+from shmvec._base.objects import script
+from shmvec._features.collect.constants import Constant
 
 _OF_JAX = (
     *("jax_enable_x64", "jax_default_matmul_precision"),
     *("jax_default_prng_impl", "jax_threefry_partitionable"),
+    *("jax_numpy_dtype_promotion", "jax_numpy_rank_promotion", "jax_debug_nans"),
 )
+_EXPLORATION = "tensordict.nn.probabilistic"  # the home of TorchRL's `set_exploration_type`
+_NOT_HERE = (KeyError, AttributeError, RuntimeError, TypeError)  # as where it was never imported
+
+
+class _Switch(NamedTuple):
+    owner: str  # "environ", or a module
+    name: str = ""
+
+    def get(self) -> object:
+        if self.owner == "environ":
+            return os.environ.get(self.name)
+        if self.owner == "numpy":
+            return np.geterr()
+        if self.owner == _EXPLORATION:
+            return getattr(sys.modules[_EXPLORATION].interaction_type(), "value", None)
+        if self.owner == "jax":
+            return getattr(sys.modules["jax"].config, self.name)
+        return torch_switches.SWITCHES[self.name].get(sys.modules["torch"])
+
+    def set(self, value: object) -> None:
+        if self.owner == "environ" and value is None:
+            os.environ.pop(self.name, None)
+        elif self.owner == "environ":
+            os.environ[self.name] = str(value)
+        elif self.owner == "numpy":
+            np.seterr(**value)  # type: ignore[arg-type]
+        elif self.owner == _EXPLORATION:
+            sys.modules[_EXPLORATION].set_interaction_type(value).__enter__()
+        elif self.owner == "jax":
+            sys.modules["jax"].config.update(self.name, value)
+        else:
+            torch_switches.SWITCHES[self.name].set(sys.modules["torch"], value)
 
 
 class _OfTorch(NamedTuple):
@@ -19,52 +59,52 @@ class _OfTorch(NamedTuple):
     grad: bool
     inference: bool
     autocast: str | None
-    dtype: str
+
+    @classmethod
+    def now(cls) -> _OfTorch | None:
+        if not (torch := sys.modules.get("torch")):
+            return None
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        narrow = torch_switches.dtype_name(autocast) if autocast else None
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), narrow)
 
 
 class Modes(NamedTuple):
-    """None is for a framework that has not been imported."""
-
-    torch: _OfTorch | None
-    jax: tuple[object, ...] | None  # the values of `_OF_JAX`
+    torch: _OfTorch | None  # None if it has not been imported
+    values: dict[_Switch | Constant, object]
 
     @classmethod
-    def now(cls) -> Modes:
-        of_torch, of_jax = None, None
-        if jax := sys.modules.get("jax"):
-            of_jax = tuple(getattr(jax.config, name) for name in _OF_JAX)
+    def now(cls, environment: Mapping[str, str], constants: Mapping[Constant, object]) -> Modes:
+        """A worker's environment is its own, but for what has changed since `environment`."""
+        changed = {name for name, _ in os.environ.items() ^ environment.items()}
+        switches = [_Switch("environ", name) for name in changed]
+        switches += [_Switch(owner) for owner in ("numpy", _EXPLORATION) if owner in sys.modules]
+        switches += [_Switch("jax", name) for name in _OF_JAX if "jax" in sys.modules]
+        values = {each: each.get() for each in switches}
         if torch := sys.modules.get("torch"):
-            autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-            of_torch = _OfTorch(
-                *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-                _name(autocast) if autocast else None,
-                _name(torch.get_default_dtype()),
-            )
-        return cls(of_torch, of_jax)
+            values |= {_Switch("torch", x): y for x, y in torch_switches.read(torch).items()}
+        return cls(_OfTorch.now(), dict([*values.items(), *constants.items()]))
 
     def unlike_here(self) -> Modes | None:
         """Return those that this process must switch."""
-        pairs = zip(self, Modes.now(), strict=True)
-        found = Modes(*[None if own is None or x == own else x for x, own in pairs])  # type: ignore[arg-type]
-        return None if found == (None, None) else found
+        values = {}
+        for setting, value in self.values.items():
+            with contextlib.suppress(*_NOT_HERE):
+                if not (script.is_plain(own := setting.get()) and own == value):
+                    values[setting] = value
+        torch = None if _OfTorch.now() in (None, self.torch) else self.torch
+        return Modes(torch, values) if torch or values else None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for name, value in zip(_OF_JAX, self.jax or (), strict=False):
-                config = sys.modules["jax"].config
-                stack.callback(config.update, name, getattr(config, name))
-                config.update(name, value)
+            for setting, value in self.values.items():
+                stack.callback(setting.set, setting.get())
+                setting.set(value)
             if self.torch is not None:
-                torch, (grad, inference, autocast, dtype) = sys.modules["torch"], self.torch
+                torch, (grad, inference, autocast) = sys.modules["torch"], self.torch
                 stack.enter_context(torch.inference_mode(inference))
                 stack.enter_context(torch.set_grad_enabled(grad))
                 narrow = autocast and getattr(torch, autocast)
                 stack.enter_context(torch.autocast("cpu", narrow, enabled=bool(autocast)))
-                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-                torch.set_default_dtype(getattr(torch, dtype))
             yield
-
-
-def _name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -9,6 +9,7 @@ import io
 import os
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -22,7 +23,7 @@ from shmvec._base.objects.faithful import FaithfulPickler, is_users_class, reduc
 from shmvec._base.objects.pickling import Reduction
 from shmvec._base.objects.survey import Survey, codes_in, globals_in
 from shmvec._base.trees import is_tensor
-from shmvec._features.collect import classes
+from shmvec._features.collect import classes, constants
 from shmvec._features.collect.modes import Modes
 
 _CACHED = type(functools.cache(int))
@@ -54,8 +55,9 @@ class Jitted(NamedTuple):
     pickled: bytes
 
 
-def pack(value: object, what: str) -> Packed:
-    """The user's own code goes by value, with the globals that it reads, and libraries' by name."""
+def pack(value: object, what: str, environment: Mapping[str, str]) -> Packed:
+    """The user's own code goes by value, with the globals that it reads. Libraries' goes by name,
+    with the constants that it reads. `environment` is the one that the workers got."""
     shared = _Shared(value)
     try:
         pickled = pickling.dump_with(_Pickler(file := io.BytesIO(), shared), file, value)
@@ -71,7 +73,8 @@ def pack(value: object, what: str) -> Packed:
             with contextlib.suppress(ValueError):
                 cloudpickle.unregister_pickle_by_value(module)
     imports = [name for name in _FRAMEWORKS if name in shared.imports]
-    return Packed(pickled, imports, Modes.now(), os.getpid())
+    read = constants.read_by(frozenset(shared.by_name), frozenset(shared.names))
+    return Packed(pickled, imports, Modes.now(environment, read), os.getpid())
 
 
 def is_generator(obj: object) -> bool:
@@ -93,6 +96,8 @@ class _Shared:
         self.words = functools.cache(lambda: Survey([value]).words)
         self.stand_ins: dict[int, tuple[object, Renewed | Jitted | None]] = {}
         self.imports: set[str] = set()
+        self.by_name: set[object] = set()  # the functions, classes and modules of unknown libraries
+        self.names: set[str] = set()  # that the user's functions have
 
 
 class _Pickler(FaithfulPickler):
@@ -149,6 +154,8 @@ class _Pickler(FaithfulPickler):
             return self._reduce_function(obj)
         if kind is types.FunctionType or issubclass(kind, type):  # a library may have wrapped it
             self._register(sys.modules.get(obj.__module__))
+        if constants.is_unknown(obj):
+            self._shared.by_name.add(obj)
         reduced: Reduction = super().reducer_override(obj)
         if reduced is not NotImplemented and issubclass(kind, type) and len(reduced) > 2:
             return classes.reduction(obj, reduced)
@@ -166,7 +173,9 @@ class _Pickler(FaithfulPickler):
                 state[1]["__annotations__"] = function.__annotations__
         read = {name: space[name] for name in sorted(globals_in(function.__code__) & space.keys())}
         held = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
-        inner = _submodules(function.__code__, [*read.values(), *held])
+        names = {name for each in codes_in(function.__code__) for name in each.co_names}
+        self._shared.names |= names
+        inner = _submodules(sorted(names), [*read.values(), *held])
         return make, parts, (state, read, inner), None, None, _fill_function
 
     def _register(self, module: types.ModuleType | None) -> None:
@@ -190,9 +199,8 @@ def _is_users(function: types.FunctionType) -> bool:
     return space is script.own_globals() or script.is_users_module(module)
 
 
-def _submodules(code: types.CodeType, values: list[object]) -> list[types.ModuleType]:
-    """Return those that it reaches as attributes, which a worker may have yet to import."""
-    names = sorted({name for each in codes_in(code) for name in each.co_names})
+def _submodules(names: list[str], values: list[object]) -> list[types.ModuleType]:
+    """Return those that code reaches as attributes, which a worker may have yet to import."""
     found = [each for each in values if isinstance(each, types.ModuleType)]
     found = [each for each in found if not script.is_users_module(each)]
     for module in found:  # which grows

@@ -13,10 +13,9 @@ from shmvec._base.trees import Array
 from shmvec._engine import Description
 
 _UNTOLD = (
-    "an env that reports info['episode'] was truncated without it, so rollout.scores lacks that "
-    "episode. Put the time limit inside the wrapper that reports."
+    "an env that reports info['episode'] was truncated without it, so that episode's score is "
+    "NaN. Put the time limit inside the wrapper that reports."
 )
-_WRAPPERS_THAT_REPORT = ("RecordEpisodeStatistics", "Monitor")
 
 
 class Ended(NamedTuple):
@@ -38,7 +37,7 @@ class Scorer:
         are_rows = len(envs) == size  # and not shards
         self._kinds = np.array([numbers[x.layers] for x in envs] if are_rows else [0] * size)
         self._is_as_paid = np.array(
-            [_is_as_paid(x.layers) for x in envs] if are_rows else [False] * size
+            [x.scores_as_paid for x in envs] if are_rows else [False] * size
         )
         self.reports = np.zeros(size, np.bool_)
         self._learn([at for at, each in enumerate(envs) if each.reports_scores])
@@ -53,7 +52,9 @@ class Scorer:
         self._learn(ids[list(told)])
         is_untold = ended.is_real & ~np.isin(np.arange(len(ids)), list(told))
         may_differ = self.reports[ids] & ~self._is_as_paid[ids]
-        if (is_untold & may_differ & ~ended.terminated).any():
+        # To leave these out would bias the mean, as they are the longest.
+        if unknown := np.flatnonzero(is_untold & may_differ & ~ended.terminated).tolist():
+            told |= {at: returns[at] * np.nan for at in unknown}
             warnings.warn(_UNTOLD, RuntimeWarning, stacklevel=6)
         own = np.flatnonzero(is_untold & ended.is_whole & ~may_differ).tolist()
         found = [each for _, each in sorted((told | {x: returns[x] for x in own}).items())]
@@ -62,8 +63,3 @@ class Scorer:
     def _learn(self, env_ids: Array | list[int]) -> None:
         if not self.reports[env_ids].all():
             self.reports |= np.isin(self._kinds, self._kinds[env_ids])
-
-
-def _is_as_paid(layers: Sequence[str]) -> bool:
-    """Return whether only time limits lie outside of a wrapper that reports what it passes on."""
-    return next((x for x in layers if x != "TimeLimit"), None) in _WRAPPERS_THAT_REPORT
