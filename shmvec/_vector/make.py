@@ -20,6 +20,7 @@ from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.sharded import ShardedVectorEnv
 
 _SHARDED = "vector_entry_point"
+_DECIDE_VALUES = ("autoreset_mode", "self_contained")  # an env must not swallow these
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 
@@ -118,6 +119,11 @@ def _take_ours(spec: EnvSpec, env_kwargs: dict[str, Any], sharded: bool) -> dict
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         if not takes_any:
             break
+    if takes_any and (unclear := sorted(names.intersection(_DECIDE_VALUES))):
+        raise TypeError(
+            f"{spec.id} takes any keyword, so it is not known whose {' and '.join(unclear)} this "
+            "is. Put the vector env's in vector_kwargs, and the env's in its registered kwargs."
+        )
     if names and takes_any:
         warnings.warn(
             f"{spec.id} takes any keyword, so it was given {', '.join(sorted(names))}. If that is "

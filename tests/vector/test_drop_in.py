@@ -453,3 +453,14 @@ def test_an_env_can_terminate_a_child_of_its_own(handler, code):
         with shmvec.AsyncVectorEnv([Parent], context="fork") as envs:
             print(*envs.call("end_a_child"))"""
     assert scripts.output_of(script) == str(code)
+
+
+def test_an_env_that_takes_any_keyword_does_not_swallow_the_autoreset_mode():
+    def make(**_options):
+        return gymnasium.make("CartPole-v1")
+
+    spec, mode = gymnasium.envs.registration.EnvSpec("Any-v0", make), {"autoreset_mode": "SameStep"}
+    with pytest.raises(TypeError, match=r"whose autoreset_mode .* vector_kwargs"):
+        shmvec.make_vec(spec, 2, 0, **mode)
+    with shmvec.make_vec(spec, 2, 0, vector_kwargs=mode) as envs:
+        assert envs.metadata["autoreset_mode"].value == "SameStep"
