@@ -10,11 +10,12 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from shmvec._base.arguments import EnvIds, Options, Seed, as_env_ids, is_id_array, split_reset_mask
 from shmvec._base.batch import Batch
 from shmvec._base.checks import check_count, check_timeout
-from shmvec._base.errors import NotInFlightError
+from shmvec._base.errors import NotInFlightError, ReentryError
 from shmvec._base.rows import ResetResult, StepResult
 from shmvec._base.source import Resets, Source
 from shmvec._base.stage import Plain
 from shmvec._base.trees import Array
+from shmvec._vector.senders import Shortage
 
 if TYPE_CHECKING:
     from shmvec._vector.members import Members
@@ -153,7 +154,7 @@ class Face:
     async def ready(self, k: int | None = 1) -> None:
         """Wait, without blocking the event loop, until `recv(k)` would not wait.
 
-        Other tasks may `send` meanwhile. Cancelling it loses nothing.
+        Other tasks and callbacks may `send` meanwhile. Cancelling it loses nothing.
         """
         check_count("k", k, minimum=0)
         await until_ready(_for_first_k(self.__shmvec__.own), k)
@@ -176,14 +177,18 @@ async def until_ready(source: Source, k: int | None) -> None:
     if k is not None and k > (size := len(source.row_counts)):
         raise NotInFlightError(f"cannot wait for {k} rows: there are only {size} envs")
     await asyncio.sleep(0)  # or a loop over `ready` and `recv` could starve the other tasks
-    needed = 1 if source.spec.gives_fewer else k or 0
-    while not source.is_ready(len(source.in_flight()) if k is None else k):
-        if k and len(asyncio.all_tasks()) == 1 and needed > (coming := len(source.in_flight())):
-            raise NotInFlightError(
-                f"cannot wait for {k} rows: only {coming} envs are in flight, and the loop has no "
-                "other task that could send more"
-            )
-        await source.changed()
+    shortage = Shortage(source, k) if k else None
+    while True:
+        try:
+            if source.is_ready(len(source.in_flight()) if k is None else k):
+                return
+            if shortage:
+                shortage.check()
+            await source.changed()
+        except ReentryError as error:
+            if "another thread" not in str(error):
+                raise
+            await asyncio.sleep(0.001)  # until its `send` is over
 
 
 def _for_first_k(source: Source) -> Source:

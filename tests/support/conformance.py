@@ -265,7 +265,10 @@ class Promises:
             for k, timeout in [*too_many, (-1, None), (1.0, None), (1, -1)]:
                 with pytest.raises(ValueError):
                     envs.recv(k, timeout)
-            for k in [SIZE + 1, -1, *[unit + 1] * (not source.limits_k)]:
+            # `ready` waits if a thread that is not ours, such as Ray's, could send the rest.
+            ours = ("MainThread", "env-", "shmvec-")
+            is_alone = all(each.name.startswith(ours) for each in threading.enumerate())
+            for k in [SIZE + 1, -1, *[unit + 1] * (is_alone and not source.limits_k)]:
                 with pytest.raises(ValueError):
                     asyncio.run(envs.ready(k))
             with pytest.raises(shmvec.ShmvecError, match="in flight"):
