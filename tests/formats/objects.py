@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import re
+import tempfile
 
 import gymnasium
 import numpy as np
@@ -131,6 +132,30 @@ def pass_state():
         return envs.state_dict()
 
 
+def repeated_episodes():
+    options = {"repeats": 2, "max_steps": 2, "on_failure": "record"}
+    return wrappers.FiniteEpisodes(pool(1), ["a", BREAKS, "c"], **options)
+
+
+def repeated_pass_state():
+    with repeated_episodes() as envs:
+        envs.reset(seed=4)
+        while not any(each.error for each in envs.results):
+            envs.step(np.array([1]))
+        state = envs.state_dict()
+    for each in state["results"]:
+        if each.get("error"):
+            each["error"] = re.sub(r'File "[^"]*/', 'File "', each["error"])
+    return state
+
+
+def statistics_file(kind=wrappers.NormalizeObservation, **options):
+    """Return the bytes that `save` writes, as an array."""
+    with tempfile.TemporaryDirectory() as folder:
+        statistics(kind, **options).save(f"{folder}/saved")
+        return np.fromfile(f"{folder}/saved", np.uint8)
+
+
 def error_of(fault, **options):
     with pool(1, num_workers=1, **options) as envs:
         try:
@@ -160,6 +185,9 @@ OBJECTS = {
     "rollout": (rollout, "Rollout"),
     "stats": (stats, "Stats"),
     "pass-state": (pass_state, "FiniteEpisodes"),
+    "repeated-pass-state": (repeated_pass_state, "RecordTransitions"),
+    "observation-file": (statistics_file, "Statistics"),
+    "reward-file": (lambda: statistics_file(wrappers.NormalizeReward, gamma=GAMMA), "Statistics"),
     "ray-backend": (lambda: shmvec.RayBackend(num_cpus=2, resources={"arm": 1}), "RayBackend"),
     "worker-died": (lambda: error_of(DIES), "WorkerDiedError"),
     "step-timeout": (lambda: error_of(HANGS, step_timeout=0.5), "StepTimeoutError"),

@@ -144,6 +144,24 @@ def test_a_pass_resumes(file):
         assert [each.episode_return for each in envs.results] == [9, 12, 12]
 
 
+@pytest.mark.parametrize("file", samples("repeated-pass-state"))
+def test_a_pass_with_repeats_and_a_failure_resumes(file):
+    with objects.repeated_episodes() as envs:
+        envs.load_state_dict(json.loads(json.dumps(load(file))))
+        envs.reset()
+        while not envs.exhausted:
+            envs.step(np.array([2]))
+        returns = [None if each.error else each.episode_return for each in envs.results]
+    assert returns == [5, 5, None, None, 7, 7]
+
+
+@pytest.mark.parametrize("file", samples("*-file"))
+def test_a_file_of_statistics_has_what_was_saved(file):
+    load(file).tofile("saved")
+    pickled = file.with_name(file.name.replace("file", "statistics"))
+    check(pickled, wrappers.Statistics.load("saved"))
+
+
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_statistics_and_a_result_of_cartpole(release):
     statistics, (result,) = load(stored.SAMPLES / f"objects-{release}.pickle")
