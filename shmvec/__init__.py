@@ -9,7 +9,7 @@ from shmvec._features.check.check import check
 from shmvec._features.collect.collector import Collector
 from shmvec._features.collect.rollout import Rollout
 from shmvec._features.episodes.evaluation.evaluate import evaluate, evaluate_async
-from shmvec._features.episodes.evaluation.log_format import read_log
+from shmvec._features.episodes.evaluation.log.reading import read_log
 from shmvec._features.episodes.evaluation.summary import summarize
 from shmvec._features.episodes.result import EpisodeResult
 from shmvec._snapshot import earlier as _earlier

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +49,15 @@ class Batch:
         fields["first"], fields["infos"] = first, infos
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+class _Stored(Protocol):
+    """Transitions that lie on disk."""
+
+    def __len__(self) -> int: ...
+
+    def field(self, name: str) -> object: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Transitions:
     """One row for each real step, in the order of completion.
 
@@ -68,4 +76,25 @@ class Transitions:
     extras: dict[str, Any]
 
     def __len__(self) -> int:
-        return len(self.env_ids)
+        return len(vars(self)["stored" if "stored" in vars(self) else "env_ids"])
+
+    def __repr__(self) -> str:
+        return f"Transitions({', '.join(f'{name}={x!r}' for name, x in vars(self).items())})"
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy or a pickle holds the data, wherever that lay."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
+    if not TYPE_CHECKING:  # or any misspelt name would pass
+
+        def __getattr__(self, name):
+            if "stored" in vars(self) and name in self.__dataclass_fields__:
+                return self.stored.field(name)
+            raise AttributeError(f"'Transitions' object has no attribute {name!r}")
+
+
+def read_on_use(stored: _Stored) -> Transitions:
+    """Return transitions that hold none of their fields, and ask for each when it is used."""
+    steps = object.__new__(Transitions)
+    vars(steps)["stored"] = stored
+    return steps

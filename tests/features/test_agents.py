@@ -166,7 +166,7 @@ def test_what_json_cannot_hold():
     with shmvec.AsyncVectorEnv([lambda: Scripted(reward=np.inf, info=info, done=True)]) as envs:
         for _ in range(2):
             assert shmvec.evaluate(envs, zeros, 1, log="log")[0].episode_return == np.inf
-    expected = {"array": [[1.0]], "nan": "nan", "set": "{1}", "3": 0.5, "big": str(2**70)}
+    expected = {"array": [[1.0]], "nan": "nan", "set": [1], "3": 0.5, "big": str(2**70)}
     assert [line["info"] for line in lines("log")[1:]] == [expected]
 
 
@@ -194,7 +194,7 @@ def test_a_log_of_format_version_1_resumes(edit):
         ({"seed": 1}, (b"", b""), "seed=100"),
         ({"repeats": 2}, (b"", b""), "repeats=1"),
         ({}, (b'"size": 3', b'"size": 4'), "size=4"),
-        ({}, (b'"version": 1', b'"version": 3'), "newer"),
+        ({}, (b'"version": 1', b'"version": 4'), "newer"),
         ({}, (b'"index": 1, ', b'"index": 1 '), "line 2 .* damaged"),
         ({}, (b'"index": 1', b'"index": 9'), "line 2 .*index=9"),
         ({}, (b'{"format"', b"my notes"), "line 1"),

@@ -183,7 +183,7 @@ def test_no_result_is_lost_to_a_full_disk_or_a_lack_of_locks(monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with shmvec.AsyncVectorEnv(counters(8), num_workers=0) as envs:
         with pytest.raises(OSError, match="log") as caught:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (700, limits[1]))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
             try:
                 shmvec.evaluate(envs, zeros, 8, log="log")
             finally:

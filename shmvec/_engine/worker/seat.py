@@ -30,6 +30,10 @@ class Seat:
         return self._member.env
 
     @property
+    def reset_options(self) -> object:
+        return self._member.options and pickling.loads(self._member.options)
+
+    @property
     def is_unstarted(self) -> bool:
         """Whether the env was rebuilt, and has not been reset since."""
         driver = self._member.driver

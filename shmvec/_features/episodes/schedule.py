@@ -7,7 +7,7 @@ import logging
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,7 @@ from shmvec._vector.face import Envs
 from shmvec._vector.wrapper import require_single_rows
 
 _log = logging.getLogger("shmvec")
+_ToReset: TypeAlias = Callable[[int, object], Keywords]  # of a sample's index, and the sample
 
 
 class Rules(NamedTuple):
@@ -73,6 +74,8 @@ class Schedule:
         _check(rules)
         require_true_scores(envs)
         self.shard, self._rules = Shard(dataset, rules.rank, rules.world_size), rules
+        own = rules.to_reset
+        self.to_reset: _ToReset | None = None if own is None else lambda _index, item: own(item)
         self._terms = Terms(autoreset=False, restart=rules.on_failure == "raise")
         self._space = envs.single_observation_space
         self.tree, self.split = Tree(self._space), ActionSplitter(envs.single_action_space)
@@ -175,9 +178,10 @@ class Schedule:
         if not self._resuming:
             self._seed, self._tries = None if seed is None else int(seed), {}
         finished, pass_seed, common = set(results), self._seed, dict(options or {})
+        to_reset = self.to_reset
 
         def episodes_of(some: Iterator[tuple[int, Any]]) -> Iterator[Episode]:
-            return _episodes(some, finished, repeats, pass_seed, rules.to_reset, common)
+            return _episodes(some, finished, repeats, pass_seed, to_reset, common)
 
         next_for: Callable[[int], Episode | None]
         if rules.group_by is None:
@@ -265,11 +269,11 @@ def _episodes(
     finished: set[Key],
     repeats: int,
     seed: int | None,
-    to_reset: Callable[[Any], Mapping[str, Any]] | None,
+    to_reset: _ToReset | None,
     options: dict[str, Any],
 ) -> Iterator[Episode]:
     for index, item in samples:
-        own = {"options": {**options, "sample": item}} if to_reset is None else to_reset(item)
+        own = to_reset(index, item) if to_reset else {"options": {**options, "sample": item}}
         if not isinstance(own, Mapping):
             raise TypeError(f"to_reset must return keyword arguments for reset, not {own!r}")
         kwargs = dict(own) if seed is None else {"seed": seed + index, **own}

@@ -128,6 +128,11 @@ class AtariGame(gymnasium.Env[Array, int]):
         self.action_space = cast("gymnasium.Space[int]", gymnasium.spaces.Discrete(len(actions)))
 
     @property
+    def _saved_kwargs(self) -> dict[str, object]:
+        """Where Gymnasium's wrappers keep their arguments, and an evaluation's log looks."""
+        return {"game": self.rom, **vars(self.options)}
+
+    @property
     def ale(self) -> ALEInterface:
         return self._emulator.ale
 

@@ -28,12 +28,15 @@ class AsyncLoop:
         self._woken = asyncio.Event()  # by an answer, or by the source
         self._watch: asyncio.Task[None] | None = None
 
-    async def from_the_start(self) -> None:
+    async def drain(self) -> None:
         run = self._run
         while len(run.schedule.beneath.in_flight()):  # such as after a cancel
             await until_ready(run.schedule.beneath, 1)
             run.schedule.discard_ready(0.0)
-        run.begin()
+
+    async def from_the_start(self) -> None:
+        await self.drain()
+        self._run.begin()
         await self.to_the_end(None)
 
     async def to_the_end(self, unanswered: Rows | None) -> None:

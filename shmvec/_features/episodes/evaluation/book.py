@@ -12,8 +12,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 import numpy as np
 
-from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps, Kept
-from shmvec._features.episodes.evaluation.log import Log
+from shmvec._features.episodes.evaluation.episode_steps import Kept
+from shmvec._features.episodes.evaluation.log.file import Log
+from shmvec._features.episodes.evaluation.log.resume import Resumed
 from shmvec._features.episodes.result import EpisodeResult, Key
 
 _logger = logging.getLogger("shmvec")
@@ -26,19 +27,17 @@ class Book:
         self.fresh: deque[EpisodeResult] = deque()
         self.results: dict[Key, EpisodeResult] = {}
         self.log: Log | None = None
-        self.digests: Mapping[int, str | None] = {}
+        self._digests: Mapping[int, Mapping[str, str]] = {}
         self.to_await: deque[Awaitable[object]] = deque()  # from an `async def on_result`
         self.show: Callable[[], None] = lambda: None
         self._on_result = on_result
         self._unlogged: deque[EpisodeResult] = deque()
         self._failures, self._total_return = 0, 0.0  # or an array
 
-    def resume(self, log: Log, steps: EpisodeSteps | None) -> None:
-        self.log = log
-        for result in log.found.results.values():
-            if result.error is None and (steps is None or result.steps is not None):
-                kept = steps.from_json(result.steps) if steps and result.steps else None
-                self._enter(dataclasses.replace(result, steps=kept))
+    def resume(self, resumed: Resumed) -> None:
+        self.log, self._digests = resumed.log, resumed.digests
+        for result in resumed.results:
+            self._enter(result)
 
     def enter_fresh(self, kept: Mapping[Key, Kept]) -> None:
         while self.fresh:
@@ -54,7 +53,8 @@ class Book:
         while self._unlogged:
             result = self._unlogged[0]
             if self.log is not None:
-                self.log.append(result, self.digests.get(result.index))
+                result = self.log.append(result, self._digests[result.index])
+                self.results[result.index, result.repeat] = result
             self._unlogged.popleft()
             if tells and self._on_result and inspect.isawaitable(told := self._on_result(result)):
                 self.to_await.append(told)

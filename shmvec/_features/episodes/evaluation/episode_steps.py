@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmvec._base import leaves
 from shmvec._base.batch import Transitions
 from shmvec._base.containers import Kinds, closed
-from shmvec._base.errors import BadValueError
 from shmvec._base.policies import extras_leaves
 from shmvec._base.rows import Rows
 from shmvec._base.step_log import StepLog
@@ -19,12 +18,7 @@ from shmvec._base.store import Columns
 from shmvec._base.trees import Array, Tree
 from shmvec._features.episodes.result import Key
 
-_SCALARS = {
-    "env_ids": np.int64,
-    "rewards": np.float64,
-    "terminated": np.bool_,
-    "truncated": np.bool_,
-}
+_SCALARS = ("env_ids", "rewards", "terminated", "truncated")
 
 
 class Kept(NamedTuple):
@@ -37,8 +31,8 @@ class EpisodeSteps(StepLog):
 
     def __init__(self, observation_space: object, action_space: object) -> None:
         super().__init__(observation_space, action_space)
-        self._trees = dict.fromkeys(_SCALARS, Tree(None))
-        self._trees |= {
+        self.trees = dict.fromkeys(_SCALARS, Tree(None))
+        self.trees |= {
             "obs": self.observations,
             "actions": self.actions,
             "next_obs": self.observations,
@@ -82,9 +76,7 @@ class EpisodeSteps(StepLog):
         self.on_gap(env_ids)  # so that a reset that fails has no observation
         for env_id in np.unique(steps.env_ids).tolist():
             at = np.flatnonzero(steps.env_ids == env_id)
-            own: Any = {
-                x: leaves.take_obs(y, getattr(steps, x), at) for x, y in self._trees.items()
-            }
+            own: Any = {x: leaves.take_obs(y, getattr(steps, x), at) for x, y in self.trees.items()}
             extras = {key: leaf[at] for key, leaf in steps.extras.items()}
             self._parts[env_id].append(Transitions(**own, extras=extras))
         return {
@@ -92,14 +84,11 @@ class EpisodeSteps(StepLog):
             for key, x in zip(keys, env_ids.tolist(), strict=True)
         }
 
-    def from_json(self, fields: object) -> Transitions:
-        return steps_from_json(fields, self._trees)
-
     def _joined(self, parts: list[Transitions]) -> Transitions:
         parts = parts or [self.take()]
         fields: Any = {
             name: leaves.join_obs(tree, [getattr(part, name) for part in parts])
-            for name, tree in self._trees.items()
+            for name, tree in self.trees.items()
         }
         extras: Any = {}
         if self._extras_tree is not None and (count := len(parts[0].extras)):
@@ -111,34 +100,3 @@ class EpisodeSteps(StepLog):
 
 def _one(tree: Tree, store: Columns, env_id: int) -> object:
     return tree.unflatten([leaf[0] for leaf in store.get([env_id])])
-
-
-def steps_from_json(given: object, trees: dict[str, Tree] | None) -> Transitions:
-    """Undo what the log makes of steps. A leaf of no fixed shape stays as JSON has it."""
-    fields: Any = given
-    try:
-        arrays: dict[str, Any] = {name: np.array(fields[name], x) for name, x in _SCALARS.items()}
-        for name in ("obs", "actions", "next_obs"):
-            arrays[name] = (
-                _typed(fields[name], trees[name], name) if trees else _arrays(fields[name])
-            )
-    except (KeyError, TypeError, ValueError) as error:
-        raise BadValueError(f"the log has steps that do not fit these envs: {error}") from None
-    return Transitions(**arrays, extras={})
-
-
-def _typed(value: object, tree: Tree, name: str) -> object:
-    pairs = zip(tree.flatten(value, name), tree.leaves, strict=True)
-    return tree.unflatten([tuple(x) if y.dtype is None else np.array(x, y.dtype) for x, y in pairs])
-
-
-def _arrays(value: object) -> object:
-    """Without the spaces, numbers of one shape make an array."""
-    if isinstance(value, dict):
-        return {key: _arrays(each) for key, each in value.items()}
-    cells = np.array(value, object)
-    return (
-        np.array(value)
-        if all(isinstance(x, int | float) for x in cells.flat)
-        else tuple(cast(list[object], value))
-    )

@@ -31,6 +31,7 @@ def evaluate(
     on_failure: str = "raise",
     keep_steps: bool = False,
     log: str | os.PathLike[str] | None = None,
+    tag: object = None,
     on_result: Callable[[EpisodeResult], object] | None = None,
     rank: int = 0,
     world_size: int = 1,
@@ -58,7 +59,10 @@ def evaluate(
         to_reset, repeats, max_steps, on_failure, rank, world_size: As for `FiniteEpisodes`.
         keep_steps: Whether each result's `steps` holds its `Transitions`, with the extras.
         log: A JSON Lines file to which each result is appended. A later call with the same file
-            runs only the episodes that are missing from it, or that failed.
+            runs only the episodes that are missing from it, or that failed. Kept steps then go to
+            files beside it, and are read from there when they are used.
+        tag: What the log cannot see for itself, such as the checkpoint's name: text, or a dict of
+            plain values. A log with another tag is refused.
         on_result: Called with each new result, once it is logged.
     """
     run = Run(Arguments(**locals()))
@@ -98,6 +102,7 @@ async def evaluate_async(
     on_failure: str = "raise",
     keep_steps: bool = False,
     log: str | os.PathLike[str] | None = None,
+    tag: object = None,
     on_result: Callable[[EpisodeResult], object] | None = None,
     rank: int = 0,
     world_size: int = 1,
@@ -109,8 +114,9 @@ async def evaluate_async(
     run = Run(Arguments(**locals()))
     from shmvec._features.episodes.evaluation.async_loop import AsyncLoop
 
+    await (loop := AsyncLoop(run)).drain()  # or the log's look at the envs would block the loop
     with run.opened():
-        await AsyncLoop(run).from_the_start()
+        await loop.from_the_start()
     return run.book.in_order()
 
 

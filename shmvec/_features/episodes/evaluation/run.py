@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -13,19 +12,20 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shmvec._base.checks import check_count
-from shmvec._base.errors import ShmvecError, add_note
+from shmvec._base.errors import ReentryError, ShmvecError, add_note
 from shmvec._base.policies import Policy
 from shmvec._base.rows import Rows
 from shmvec._base.trees import Array
 from shmvec._features.episodes.evaluation.book import Book
-from shmvec._features.episodes.evaluation.digests import CheckedPass
 from shmvec._features.episodes.evaluation.episode_steps import EpisodeSteps
-from shmvec._features.episodes.evaluation.log import Log
+from shmvec._features.episodes.evaluation.log.resume import Asked, resumed
 from shmvec._features.episodes.evaluation.player import Player
 from shmvec._features.episodes.result import EpisodeResult
 from shmvec._features.episodes.schedule import Rules, Schedule
 from shmvec._vector.face import Envs
 from shmvec._vector.members import Members, members_of
+
+_in_use: set[int] = set()  # pools; two evaluations would take each other's rows
 
 
 class Arguments(NamedTuple):
@@ -46,6 +46,7 @@ class Arguments(NamedTuple):
     on_failure: str
     keep_steps: bool
     log: str | os.PathLike[str] | None
+    tag: object
     on_result: Callable[[EpisodeResult], object] | None
     rank: int
     world_size: int
@@ -69,14 +70,19 @@ class Run:
             self._steps = EpisodeSteps(envs.single_observation_space, envs.single_action_space)
         self.pool = cast(Members, members_of(envs)).pool
         self._has_begun, self.size = False, 0
+        self._require_free_envs()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         given, book = self._given, self.book
+        self._require_free_envs()
         with contextlib.ExitStack() as stack:
+            stack.callback(_in_use.discard, id(self.pool))
+            _in_use.add(id(self.pool))
             if given.log is not None:
-                log = Log(given.log, given.seed, self.schedule.identity())
-                self._resume(stack.enter_context(contextlib.closing(log)))
+                trees = None if self._steps is None else self._steps.trees
+                asked = Asked(given.log, given.envs, given.seed, given.tag, given.to_reset, trees)
+                book.resume(stack.enter_context(resumed(asked, self.schedule, self.pool)))
             size = self.schedule.identity().size
             total = size and len(range(given.rank, size, given.world_size)) * given.repeats
             try:
@@ -139,22 +145,14 @@ class Run:
         self._log_lost_tries(with_running=False)
         return self.player.rows_of(rows, (~rows.ended()).nonzero()[0]), over
 
+    def _require_free_envs(self) -> None:
+        if id(self.pool) in _in_use:
+            raise ReentryError("another evaluation is running on these envs. Give each its own.")
+
     def _log_lost_tries(self, with_running: bool) -> None:
         ongoing = self.schedule.ongoing
         if ongoing and self.book.log is not None:
             self.book.log.note_tries(ongoing.take_lost_tries(with_running))
-
-    def _resume(self, log: Log) -> None:
-        schedule, book = self.schedule, self.book
-        book.resume(log, self._steps)
-        counts = Counter(index for index, _ in book.results)
-        finished = {index for index in counts if counts[index] == self._given.repeats}
-        checked = CheckedPass(schedule.shard, finished, log.found.digests, log.path)
-        schedule.shard, book.digests = checked, checked.digests  # type: ignore[assignment]
-        done: list[object] = [vars(x) | {"info": {}, "steps": None} for x in book.results.values()]
-        tries = [[*key, n] for key, n in log.tries().items() if key not in book.results]
-        state = {"seed": self._given.seed, "results": done, "tries": tries}
-        schedule.load_state_dict(schedule.state_dict() | state)
 
     def _salvage(self, error: BaseException) -> None:
         book = self.book

@@ -6,15 +6,18 @@ import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Final
 
 from shmvec._features.episodes.result import Key
+
+SUFFIX: Final = ".tries"
 
 
 class LostTries:
     """Each line of the file has an index, a repeat, and the tries so far."""
 
     def __init__(self, log: Path) -> None:
-        self._path = log.with_name(f"{log.name}.tries")
+        self._path = log.with_name(log.name + SUFFIX)
 
     def read(self) -> dict[Key, int]:
         tries = {}

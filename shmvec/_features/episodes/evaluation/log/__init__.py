@@ -1,0 +1,1 @@
+"""The log of an evaluation. docs/evaluation-log.md has its format."""

@@ -1,0 +1,151 @@
+"""Kept steps on disk: a `.npz` file for each episode, which is read when a field is asked for."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import json
+import os
+import weakref
+import zipfile
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import Any, Final, NamedTuple, cast
+
+import numpy as np
+
+from shmvec._base.batch import Transitions
+from shmvec._base.errors import BadValueError
+from shmvec._base.trees import Array
+from shmvec._features.episodes.evaluation.log.values import Reader, Writer
+from shmvec._features.episodes.result import Key
+
+SUFFIX: Final = ".steps"
+_EPISODES_IN_MEMORY: Final = 4
+_recent = collections.deque["weakref.ref[Stored]"]()
+
+
+class Entry(NamedTuple):
+    """What a line says of its steps."""
+
+    file: str  # as "folder/name", beside the log
+    size: int  # in bytes
+    count: int  # type: ignore[assignment]
+
+
+def save(steps: Transitions, log: Path, key: Key, as_text: set[str]) -> Entry:
+    """Each try gets a name of its own, so no line and no result can ever meet another's steps."""
+    members = _as_members(steps, as_text)
+    name = f"{log.name}{SUFFIX}/{key[0]}-{key[1]}-{os.urandom(6).hex()}.npz"
+    (path := log.parent / name).parent.mkdir(exist_ok=True)
+    try:
+        with path.open("xb") as file:
+            np.savez(file, **cast("dict[str, Any]", members))
+            return Entry(name, file.tell(), len(steps))
+    except BaseException as error:
+        path.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            error.filename = os.fspath(path)
+        raise
+
+
+def _as_members(steps: Transitions, as_text: set[str]) -> dict[str, Array]:
+    members: dict[str, Array] = {}
+
+    def store(array: Array) -> str:
+        members[name := f"{field.name}.{len(members) - before}"] = array
+        return name
+
+    fields, follows, writer = {}, {}, Writer(store)
+    for field in dataclasses.fields(steps):
+        before = len(members)
+        fields[field.name] = writer.write(getattr(steps, field.name))
+    as_text |= writer.as_text
+    # A step leads to the next one's observation, so of `next_obs` only the last row is new.
+    for name, array in list(members.items()):
+        obs = members.get(earlier := name.removeprefix("next_"))
+        if earlier != name and obs is not None and array.ndim and _is_same(obs[1:], array[:-1]):
+            members[name], follows[name] = array[-1:], earlier
+    layout = json.dumps({"fields": fields, "follows": follows}).encode()
+    return {"layout": np.frombuffer(layout, np.uint8), **members}
+
+
+def _is_same(one: Array, other: Array) -> bool:
+    is_alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+    one, other = (each.reshape(-1).view(np.uint8) for each in (one, other))
+    return is_alike and np.array_equal(one, other)
+
+
+class Stored:
+    """Only the episodes that were read last stay in memory.
+
+    So their arrays are read-only: a change to one would be lost.
+    """
+
+    __slots__ = ("__weakref__", "_entry", "_log", "_may_import", "_read")
+
+    def __init__(self, entry: Entry, log: Path, may_import: Container[str]) -> None:
+        folder, _, name = entry.file.partition("/")
+        if not (folder.endswith(SUFFIX) and name.endswith(".npz")) or "/" in name:
+            raise ValueError(f"{entry.file!r} is not the name of a file of steps")
+        self._entry, self._log, self._may_import = entry, log, may_import
+        self._read: dict[str, object] = {}
+
+    def __len__(self) -> int:
+        return self._entry.count
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} steps in {self._log.parent / self._entry.file}>"
+
+    def is_there(self) -> bool:
+        return any(x.is_file() and x.stat().st_size == self._entry.size for x in self._places())
+
+    def field(self, name: str) -> object:
+        if name in (read := self._read):
+            return read[name]
+        path = next(filter(Path.exists, self._places()), self._log.parent / self._entry.file)
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as members:
+                value = self._decoded(members, name)
+        except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            cause = "is gone" if isinstance(error, FileNotFoundError) else f"is damaged ({error})"
+            raise BadValueError(
+                f"{path} {cause}, and it held these steps. Steps are read from beside their log "
+                "when they are used. Without that file, `evaluate` runs the episode again."
+            ) from error
+        if not read:
+            self._make_room()
+        read[name] = value
+        return value
+
+    def _places(self) -> Iterable[Path]:
+        """The log may have been renamed, with its folder or without."""
+        yield self._log.parent / self._entry.file
+        yield Path(f"{self._log}{SUFFIX}", Path(self._entry.file).name)
+
+    def _decoded(self, members: np.lib.npyio.NpzFile, name: str) -> object:
+        layout = json.loads(members["layout"].tobytes())
+
+        def load(member: str) -> Array:
+            if (earlier := layout["follows"].get(member)) is None:
+                return members[member]
+            return np.concatenate([members[earlier][1:], members[member]])
+
+        return _read_only(Reader(self._may_import, load).read(*layout["fields"][name]))
+
+    def _make_room(self) -> None:
+        _recent.append(weakref.ref(self))
+        with contextlib.suppress(IndexError):  # another thread has
+            while len(_recent) > _EPISODES_IN_MEMORY:
+                if (oldest := _recent.popleft()()) is not None:
+                    oldest._read = {}  # noqa: SLF001 - of this class
+
+
+def _read_only(value: object) -> object:
+    if type(value) is np.ndarray:
+        value.flags.writeable = False
+    elif isinstance(value, dict | tuple | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _read_only(each)
+    return value
