@@ -55,6 +55,14 @@ def seed_now(env: gymnasium.Env[Any, Any], seed: int | None) -> object:
     return None
 
 
+def seed_but_for_reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[bool, object]:
+    """Return whether the env has a `seed` method, and its result. A reset would spend a sample."""
+    if hasattr(env, "seed"):
+        return True, env.seed(seed)
+    env.action_space.seed(seed)
+    return False, None
+
+
 def render_if_able(env: object, kwargs: Keywords) -> object:
     return env.render(**kwargs) if hasattr(env, "render") else None
 

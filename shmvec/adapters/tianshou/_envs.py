@@ -16,7 +16,7 @@ from tianshou.env.worker import EnvWorker
 from shmvec._base.arguments import EnvIds, as_env_ids, known_ids, seeds_for
 from shmvec._base.errors import NotInFlightError, ShmvecError
 from shmvec._base.rows import Rows
-from shmvec._base.source import Resets
+from shmvec._base.source import Keywords, Resets
 from shmvec._base.trees import Array, Column
 from shmvec._engine import (
     Call,
@@ -84,6 +84,9 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
 
     With `wait_num` or `timeout`, each env gets a worker of its own by default. `share_memory`
     changes nothing: an observation that fits its space always goes through shared memory.
+
+    Attributes:
+        is_filler: By env, whether its latest row was padding, a repeat, or a fault's.
     """
 
     def __init__(
@@ -116,28 +119,23 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             workers = (_Worker(owner, call, at, env.action_space) for at, env in enumerate(envs))
             BaseVectorEnv.__init__(self, env_fns, lambda _: next(workers), wait_num, timeout)
         self._members, self._everyone = Members(pool), list(range(size))
-        # By env, whether its latest row was padding or a fault's. An info is no proof of that.
-        self.is_filler = np.zeros(size, np.bool_)
+        self.is_filler = np.zeros(size, np.bool_)  # an info is no proof of that
 
     def get_env_attr(self, key: str, id: EnvIds = None) -> list[Any]:
+        """Return an attribute of some idle envs, by default all. None stands for a missing one."""
         return self._call(getattr, id, f"get_env_attr({key!r})", key, None)
 
     def set_env_attr(self, key: str, value: object, id: EnvIds = None) -> None:
+        """Set an attribute beneath the wrappers of some idle envs. A rebuilt env gets it again."""
         self._call(_in_worker.set_unwrapped, id, f"set_env_attr({key!r})", key, value, setting=key)
 
     def reset(self, env_id: EnvIds = None, **kwargs: object) -> tuple[Array, Array]:
-        pool, ids = self._pool, self._idle_ids(env_id)
-        resets = Resets(each=[kwargs] * len(ids))
-        if ids == self._everyone:
-            rows = pool.reset(resets)
-        else:
-            pool.send_reset(resets, ids)
-            rows = pool.take(ids, None)
-        if isinstance(rows.obs, list) and any(isinstance(each, tuple) for each in rows.obs):
-            raise TypeError("Tianshou takes no tuple observations: use an array or a dict")
-        return self._observations(rows), objects(rows.as_unbatched().infos)
+        """Reset some idle envs, by default all. Each gets the same keyword arguments."""
+        ids = self._idle_ids(env_id)
+        return self._reset(ids, [kwargs] * len(ids))
 
     def step(self, action: Column | None, id: EnvIds = None) -> Step:
+        """Step some envs, by default all. With `wait_num` or `timeout`, return the ready ones."""
         pool = self._pool
         if action is None:
             self._assert_is_not_closed()
@@ -159,20 +157,18 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         return self._step_result(pool.take(ids, None))
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
-        self._assert_is_not_closed()
-        ids = self._everyone
-        seeds = seeds_for(seed, ids)
-        results = self._members.run(Call(_in_worker.seed_now, ids, [(x,) for x in seeds], "seed"))
-        self._pool.adopt(ids, [{"seed": each} for each in seeds])  # a rebuilt env's derives from it
-        return results
+        """Give env i `seed + i`. As in Tianshou, one that has no `seed` method is reset."""
+        return self._seed(_in_worker.seed_now, seeds_for(seed, self._everyone))
 
     def render(self, **kwargs: object) -> list[Any]:
+        """Return what each env renders. None may be stepping."""
         self._assert_is_not_closed()
         if self.waiting_id:
             raise RuntimeError(f"cannot render while envs {self.waiting_id} are stepping")
         return self._call(_in_worker.render_if_able, None, "render", kwargs)
 
     def close(self, timeout: float | None = None) -> None:
+        """End the workers. See `shmvec.AsyncVectorEnv.close` for `timeout`."""
         self._assert_is_not_closed()
         self._pool.close(timeout)
         self.is_closed = True
@@ -182,6 +178,24 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
     def stats(self, reset: bool = False) -> Stats:
         """See `shmvec.AsyncVectorEnv.stats`."""
         return self._pool.stats(reset)
+
+    def _reset(self, ids: list[int], each: Sequence[Keywords]) -> tuple[Array, Array]:
+        pool, resets = self._pool, Resets(each=each)
+        if ids == self._everyone:
+            rows = pool.reset(resets)
+        else:
+            pool.send_reset(resets, ids)
+            rows = pool.take(ids, None)
+        if isinstance(rows.obs, list) and any(isinstance(obs, tuple) for obs in rows.obs):
+            raise TypeError("Tianshou takes no tuple observations: use an array or a dict")
+        return self._observations(rows), objects(rows.as_unbatched().infos)
+
+    def _seed(self, function: _Function, seeds: Sequence[int | None]) -> list[Any]:
+        self._assert_is_not_closed()
+        ids = self._everyone
+        results = self._members.run(Call(function, ids, [(x,) for x in seeds], "seed"))
+        self._pool.adopt(ids, [{"seed": each} for each in seeds])  # a rebuilt env's derives from it
+        return results
 
     def _idle_ids(self, env_ids: EnvIds) -> list[int]:
         self._assert_is_not_closed()

@@ -27,7 +27,11 @@ _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _passed_on(name: str) -> Any:  # noqa: ANN401
-    return property(lambda self: getattr(self.venv, name))
+    def get(self: VectorEnvWrapper) -> object:
+        return getattr(self.venv, name)
+
+    get.__doc__ = f"The `{name}` of the env beneath."
+    return property(get)
 
 
 class VectorEnvWrapper(tianshou_env.VectorEnvWrapper):  # type: ignore[misc]
@@ -43,6 +47,7 @@ class VectorEnvWrapper(tianshou_env.VectorEnvWrapper):  # type: ignore[misc]
     workers = _passed_on("workers")
 
     def close(self, timeout: float | None = None) -> None:
+        """Close the env beneath."""
         self.venv.close(**({} if timeout is None else {"timeout": timeout}))
 
 
@@ -51,6 +56,10 @@ class VectorEnvNormObs(VectorEnvWrapper):
 
     `obs_rms` is a Tianshou `RunningMeanStd`, so checkpoints move freely between the two. For dict
     observations the float arrays are normalised, and its `mean` and `var` are dicts by key path.
+
+    Attributes:
+        obs_rms: The statistics.
+        update_obs_rms: Whether observations change them.
     """
 
     def __init__(
@@ -72,6 +81,7 @@ class VectorEnvNormObs(VectorEnvWrapper):
         return [_normalized_space(space, _clip(self.obs_rms), True) for space in found]
 
     def get_obs_rms(self) -> RunningMeanStd:
+        """Return the statistics themselves, not a copy."""
         return self.obs_rms
 
     def set_obs_rms(self, obs_rms: RunningMeanStd) -> None:
@@ -84,11 +94,13 @@ class VectorEnvNormObs(VectorEnvWrapper):
         self.obs_rms = obs_rms
 
     def reset(self, env_id: EnvIds = None, **kwargs: object) -> tuple[Array, Array]:
+        """Reset the envs beneath, and normalise their observations."""
         obs, infos = self.venv.reset(env_id, **kwargs)
         ids = infos["env_id"] if isinstance(infos, dict) else as_env_ids(env_id, len(self))
         return self._normalized(obs, ids), infos
 
     def step(self, action: Column | None, id: EnvIds = None) -> Step:
+        """Step the envs beneath, and normalise their observations."""
         obs, rewards, terminated, truncated, infos = self.venv.step(action, id)
         ids = infos["env_id"] if isinstance(infos, dict) else [info["env_id"] for info in infos]
         return self._normalized(obs, ids), rewards, terminated, truncated, infos
