@@ -44,6 +44,7 @@ class Groups:
             for own in by_key.values()
         ]
         self._not_begun = deque(sorted(groups, key=lambda group: -group.left))
+        self._begun: list[_Group] = []
         self._of_env: dict[int, _Group] = {}
 
     def next_for(self, env_id: int) -> Episode | None:
@@ -58,9 +59,10 @@ class Groups:
 
     def _choose(self) -> _Group | None:
         if self._not_begun:
-            return self._not_begun.popleft()
-        begun = (group for group in self._of_env.values() if group.left)
-        return max(begun, key=lambda group: group.left / (group.envs + 1), default=None)
+            self._begun.append(self._not_begun.popleft())
+            return self._begun[-1]
+        self._begun = [group for group in self._begun if group.left]
+        return max(self._begun, key=lambda group: group.left / (group.envs + 1), default=None)
 
 
 def _key_of(sample: object, index: int, group_by: Callable[[object], object]) -> Hashable:

@@ -49,7 +49,7 @@ class AsyncLoop:
                 self._send_answers()
                 rows, over = run.take(schedule.count_in_flight(), 0.0)
                 if over:
-                    schedule.start(over)
+                    run.start(over)
                 has_asked = self._ask(run.follow_chunks(rows))
                 while run.book.to_await:
                     await run.book.to_await.popleft()

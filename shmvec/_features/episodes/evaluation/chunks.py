@@ -22,7 +22,7 @@ class Chunks:
         self._split, self._length, self._as_given = split, length, as_given
         self._actions = Columns("the actions", (size, length))
         self._taken = np.full(size, length)
-        self._resetting_since = np.full(size, monotonic())
+        self._resetting_since = np.full(size, math.inf)
 
     def put(self, actions: object, env_ids: Array) -> None:
         tree, count, length = self._split.tree, len(env_ids), self._length
@@ -46,8 +46,8 @@ class Chunks:
         self._resetting_since[env_ids] = math.inf
         return self._taken[env_ids] < self._length
 
-    def drop(self, env_ids: Array) -> None:
-        """Their episodes have ended, and they are about to be reset."""
+    def drop(self, env_ids: list[int]) -> None:
+        """Their resets have just been sent."""
         self._taken[env_ids], self._resetting_since[env_ids] = self._length, monotonic()
 
     def count_slow_resets(self, env_ids: Array, seconds: float) -> int:

@@ -112,9 +112,10 @@ async def _end_tasks() -> None:
 
 
 def _disown_in_child() -> None:
-    """To close one here, even by collecting it, would unhook it from the parent's epoll too."""
+    """Never collect them or their tasks here: to close either would change the parent's epoll."""
     while _idle:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_idle.popitem()[1]))
+        loop = _idle.popitem()[1]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([loop, asyncio.all_tasks(loop)]))
 
 
 if hasattr(os, "register_at_fork"):

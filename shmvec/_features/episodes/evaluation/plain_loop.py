@@ -41,7 +41,7 @@ def _as_they_come(run: Run) -> Rows | None:
         seconds = act(run, rows) if len(rows.env_ids) else policy_seconds
         is_quick = len(rows.env_ids) and seconds is not None and seconds <= _QUICK_POLICY_SECONDS
         if ended and not (is_quick and len(ended) < enough and monotonic() < due):
-            schedule.start(ended)
+            run.start(ended)
             ended = []
         if seconds is None:
             return rows
@@ -55,7 +55,7 @@ def _in_full_batches(run: Run) -> Rows | None:
         if not (len(rows.env_ids) or over):
             rows, over = run.take(1, _LOOK_SECONDS)
         if over:
-            run.schedule.start(over)
+            run.start(over)
         batch = run.player.gathered(run.follow_chunks(rows))
         if batch is not None and act(run, batch) is None:
             return batch

@@ -47,10 +47,9 @@ class Player:
             split = self._schedule.split
             self.chunks = Chunks(split, int(self._chunk), size, self._converts_actions)
         self._memory = Columns("the memory", (size,))
-        self.forget(np.arange(size))
 
-    def forget(self, env_ids: Array) -> None:
-        """These envs are to begin an episode, or to begin one again."""
+    def forget(self, env_ids: list[int]) -> None:
+        """These envs' resets have just been sent."""
         if self._memory_tree is not None:
             self._memory.put(env_ids, policies.repeated(self._fresh, len(env_ids)))
         if self.chunks is not None:

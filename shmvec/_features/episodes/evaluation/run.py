@@ -105,8 +105,13 @@ class Run:
         self.player.resize(self.size)
         if self._steps is not None:
             self._steps.resize(self.size)
-        self.schedule.start(list(range(self.size)))
+        self.start(list(range(self.size)))
         self._has_begun = True
+
+    def start(self, env_ids: list[int]) -> None:
+        """Begin these envs' next episodes, or their lost ones again."""
+        self.schedule.start(env_ids)
+        self.player.forget(env_ids)
 
     def note_answer(self, answer: object, env_ids: Array) -> object:
         """Check and keep what the policy has returned, and return the actions to send now."""
@@ -138,7 +143,6 @@ class Run:
             self._steps.on_rows(rows)
         if not over:
             return rows, over
-        self.player.forget(np.array(over))
         keys = self._steps and map(tuple, self.schedule.keys[:, over].T.tolist())
         self.book.enter_fresh(self._steps.end(np.array(over), keys) if self._steps and keys else {})
         self.book.publish()
