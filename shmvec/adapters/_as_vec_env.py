@@ -134,6 +134,11 @@ class _FromGymnasium(SourceVecEnv):
         rows = self._source.step(actions)
         if isinstance(self._core, ParallelVectorEnv):
             _require_everyone(rows, self._core.possible_agents)
+        elif rows.idle is not None and rows.idle.any():
+            raise BadValueError(
+                f"envs {rows.env_ids[rows.idle].tolist()} have no episode left, and SB3 would "
+                "learn from their padding. Leave out FiniteEpisodes, or a model's once=True."
+            )
         return rows
 
     def _shown(self, rows: Rows) -> object:

@@ -247,3 +247,17 @@ def test_as_vec_env_refuses_an_end_without_a_reset_and_a_later_step():
             envs.step(np.zeros(2, int))
         with pytest.raises(TypeError, match="cannot replace `step`"):
             inner.step = print
+
+
+def test_padding_is_refused():
+    def model(obs, actions):
+        return obs, np.ones(len(obs)), actions
+
+    real = gymnasium.vector.SyncVectorEnv([FACTORIES["cartpole"]] * 2, autoreset_mode="SameStep")
+    with contextlib.closing(
+        as_vec_env(shmvec.wrappers.ModelRollout(real, model, once=True))
+    ) as envs:
+        envs.reset()
+        assert envs.step(np.array([0, 1]))[2].tolist() == [False, True]
+        with pytest.raises(ValueError, match=r"envs \[1\] have no episode left"):
+            envs.step(np.array([0, 0]))
