@@ -2,6 +2,7 @@
 
 from shmvec._engine.core import HOW_TO_SWITCH
 from shmvec._engine.inherit.entropy import uncounted
+from shmvec._engine.inherit.reach import is_known
 from shmvec._engine.pool.drives import Drive
 from shmvec._engine.pool.files import nameless_file
 from shmvec._engine.pool.history import Record
@@ -14,6 +15,7 @@ from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._engine.wire.messages import Result
 from shmvec._engine.worker.building import Description
 from shmvec._engine.worker.crew import Crew
+from shmvec._engine.worker.effects import Method
 from shmvec._engine.worker.seat import Seat
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "Drive",
     "Form",
     "Job",
+    "Method",
     "Outcome",
     "Pool",
     "PoolOptions",
@@ -36,6 +39,7 @@ __all__ = [
     "Stats",
     "Threaded",
     "closed_on_error",
+    "is_known",
     "nameless_file",
     "uncounted",
 ]

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 from gymnasium import Env
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Space
 from gymnasium.vector import AutoresetMode, async_vector_env
 from gymnasium.vector.utils import batch_space
@@ -60,6 +61,8 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
             With "loop", a worker's envs are tasks on one event loop.
         self_contained: Whether the envs change nothing but their own attributes, and so may share
             a process and be saved as they are. By default, only those that are known to.
+        rebuild_every: Episodes after which an env is built anew in a new process, for a simulator
+            that leaks. Each env then has a process of its own.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
         step_timeout: float | None = None,
         threaded: Threaded = False,
         self_contained: bool | None = None,
+        rebuild_every: int | None = None,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -91,7 +95,7 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         options = PoolOptions(
             *(num_workers, backend, on_error, step_timeout, context, max_concurrency, threaded),
-            self_contained,
+            *(self_contained, rebuild_every),
         )
         choose_form = functools.partial(
             self._form, bool(copy), bool(shared_memory), observation_mode
@@ -106,6 +110,10 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
             self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._members = cast(Members, self.__shmvec__.members)
         self.__shmvec__.halves = replaced_halves(self)
+
+    def _in_worker(self, factory: Callable[[], object]) -> Callable[[], object]:
+        """Return what builds the pool's own kind of env from a user's factory."""
+        return factory
 
     def _form(self, copy: bool, shared: bool, mode: object, envs: list[Description]) -> Form:
         spaces.require_single_envs(envs)
@@ -224,6 +232,18 @@ class AsyncVectorEnv(Face, _GymnasiumClass):  # type: ignore[misc]
         Autoresets get them too. A reset's own options go over them, key by key. None clears them.
         """
         self._members.set_reset_options(options, env_ids)
+
+    def rebuild(
+        self, env_ids: EnvIds = None, env_fns: Iterable[Callable[[], object]] | None = None
+    ) -> None:
+        """Close some idle envs, by default all, and build new ones. These then need a reset.
+
+        `env_fns` has a factory for each id, whose env must have the same spaces. By default they
+        keep theirs. If any fails, all of them keep theirs. The other envs are not disturbed.
+        """
+        if new := self._members.rebuild(env_ids, env_fns, self._in_worker):
+            self.env_fns = [new.get(at, each) for at, each in enumerate(self.env_fns)]
+            self.spec: EnvSpec | None = None  # it would make the earlier envs
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since construction, or since the last `reset`."""

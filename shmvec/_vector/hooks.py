@@ -105,6 +105,9 @@ class Hooks(Stage):
         wrapper.__shmvec__ = types.SimpleNamespace(own=types.SimpleNamespace(stage=own))
         return own
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_at_first": None}  # they hold only within one process
+
     def report(self, group: range) -> Plain:
         now = self._fingerprints(group)
         before = now if self._at_first is None else self._at_first

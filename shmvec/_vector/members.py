@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -17,12 +17,16 @@ from shmvec._base.arguments import (
     seeds_for,
     value_for_each,
 )
+from shmvec._base.checks import listed
 from shmvec._base.envs import accessors
+from shmvec._base.errors import BadValueError
 from shmvec._base.rows import Rows
-from shmvec._engine import Call, Pool, ResetOptions, Stats
+from shmvec._engine import Call, Description, Method, Pool, ResetOptions, Stats
 from shmvec._snapshot import pools
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector.face import Envs, inside_of
+
+Factory: TypeAlias = Callable[[], object]
 
 
 class Members:
@@ -46,9 +50,10 @@ class Members:
         label: str,
         *arguments: object,
         setting: str | None = None,
+        method: Method | None = None,
     ) -> list[Any]:
         """Return `function(env, *arguments)` for some of the pool's envs."""
-        return self.run(Call(function, env_ids, [arguments] * len(env_ids), label, setting))
+        return self.run(Call(function, env_ids, [arguments] * len(env_ids), label, setting, method))
 
     def method_call(
         self,
@@ -60,9 +65,8 @@ class Members:
         if name in ("reset", "step", "close"):
             raise ValueError(f"`call` cannot run {name!r}: use the vector env's own {name}()")
         ids = known_ids(env_ids, self.pool.num_envs, may_repeat=True)
-        return Call(
-            accessors.call_or_get, ids, [(name, args, kwargs)] * len(ids), f"call({name!r})"
-        )
+        each, method = [(name, args, kwargs)] * len(ids), Method(name, bool(args or kwargs))
+        return Call(accessors.call_or_get, ids, each, f"call({name!r})", method=method)
 
     def by_row(self, results: list[Any]) -> tuple[Any, ...]:
         """Return the results of a `method_call`."""
@@ -92,6 +96,45 @@ class Members:
     def set_reset_options(self, options: object, env_ids: EnvIds) -> None:
         ids = known_ids(env_ids, self.pool.num_envs)
         self.pool.run(ResetOptions(ids, options_for_each(options, len(ids)))).get()
+
+    def rebuild(
+        self,
+        env_ids: EnvIds,
+        env_fns: Iterable[Factory] | None,
+        in_worker: Callable[[Factory], Factory],
+    ) -> dict[int, Factory]:
+        """Return the new factories by the pool's ids. Each is sent as `in_worker` makes it."""
+        ids = known_ids(env_ids, self.pool.num_envs)
+        if env_fns is None:
+            self.pool.rebuild(ids, None, self._require_fit)
+            return {}
+        if callable(env_fns):
+            raise TypeError("env_fns must be a list, with one function for each env to rebuild")
+        if len(factories := listed(env_fns)) != len(ids):
+            raise ValueError(
+                f"rebuild needs one function for each {self._facts['kind of pool']}, but got "
+                f"{len(factories)} for {len(ids)}"
+            )
+        sent = {id(x): in_worker(x) if callable(x) else x for x in factories}
+        self.pool.rebuild(ids, [sent[id(x)] for x in factories], self._require_fit)
+        return dict(zip(ids, factories, strict=True))
+
+    def _require_fit(self, env_id: int, new: Description) -> None:
+        was, now = self._fixed(self.pool.descriptions[env_id]), self._fixed(new)
+        for name, value in was.items():
+            if now[name] != value:
+                raise BadValueError(
+                    f"a rebuilt {self._facts['kind of pool']} must keep its {name}, but number "
+                    f"{env_id} had {value}, and its new one has {now[name]}"
+                )
+
+    def _fixed(self, env: Description) -> dict[str, object]:
+        """Return what the pool's rows depend on."""
+        return {
+            "kind": env.kind,
+            "observation space": env.observation_space,
+            "action space": env.action_space,
+        }
 
     def snapshot(self, env_ids: EnvIds, check: bool) -> Snapshot:
         return pools.take(self.pool, as_env_ids(env_ids, self.pool.num_envs), self._facts, check)

@@ -25,7 +25,7 @@ from shmvec._vector import in_shard, spaces
 from shmvec._vector.bridge import mode_of
 from shmvec._vector.env import AsyncVectorEnv
 from shmvec._vector.face import Inside
-from shmvec._vector.members import Members
+from shmvec._vector.members import Factory, Members
 from shmvec._vector.shard_rows import ShardRows, naming_rows
 
 _GymnasiumBase: Any = VectorEnv
@@ -172,6 +172,23 @@ class ShardMembers(Members):
             f"a {self.rows.NOUN} resets itself, so shmvec cannot give its resets options. Set them "
             "on it with set_attr or call."
         )
+
+    @naming_rows
+    def rebuild(
+        self,
+        env_ids: EnvIds,
+        env_fns: Iterable[Factory] | None,
+        in_worker: Callable[[Factory], Factory],
+    ) -> dict[int, Factory]:
+        return super().rebuild(self.rows.whole_shards(env_ids)[0], env_fns, in_worker)
+
+    def _fixed(self, env: Description) -> dict[str, object]:
+        size, metadata = env.metadata
+        return super()._fixed(env) | {
+            "number of rows": size,
+            "autoreset mode": mode_of(metadata).value,
+            "agents": metadata.get("possible_agents"),
+        }
 
     @naming_rows
     def snapshot(self, env_ids: EnvIds, check: bool) -> Snapshot:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, cast
 
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec._base.arguments import EnvIds, Options
+from shmvec._base.arguments import EnvIds, Options, as_env_ids
 from shmvec._base.batch import Batch
+from shmvec._base.errors import still_in_flight
 from shmvec._base.rows import ResetResult
 from shmvec._base.source import Source
 from shmvec._base.stage import Stage
@@ -76,6 +77,19 @@ class Wrapper(Face, _Base):  # type: ignore[misc]
     ) -> None:
         """See `AsyncVectorEnv.set_reset_options`."""
         self.unwrapped.set_reset_options(options, env_ids)
+
+    def rebuild(
+        self, env_ids: EnvIds = None, env_fns: Iterable[Callable[[], object]] | None = None
+    ) -> None:
+        """See `AsyncVectorEnv.rebuild`."""
+        if not hasattr(core := self.unwrapped, "rebuild"):
+            raise TypeError(
+                f"only shmvec's pools can rebuild envs, and not a {type(core).__name__}"
+            )
+        ids, source = as_env_ids(env_ids, core.num_envs), self.__shmvec__.source
+        if not source.spec.first_k_obstacle and (busy := {*source.in_flight().tolist()} & {*ids}):
+            raise still_in_flight(busy)  # a wrapper may hold a row that the pool has given
+        core.rebuild(ids, env_fns)
 
     def stats(self, reset: bool = False) -> Stats:
         """See `AsyncVectorEnv.stats`."""

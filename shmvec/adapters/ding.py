@@ -17,7 +17,7 @@ from shmvec._base.checks import check_count, check_num_envs
 from shmvec._base.errors import NotInFlightError, needing_extra
 from shmvec._base.rows import Rows
 from shmvec._base.source import Keywords, Resets, Steps
-from shmvec._engine import Description, Form, Pool, PoolOptions, Stats
+from shmvec._engine import Description, Form, Method, Pool, PoolOptions, Stats
 from shmvec._vector.members import Members
 from shmvec.adapters import _in_worker, _tasks
 from shmvec.adapters._atari import game as atari
@@ -36,6 +36,7 @@ _POOL_KEYWORDS = {
     "step_timeout": None,
     "threaded": False,
     "self_contained": None,
+    "rebuild_every": None,
 }
 
 
@@ -48,8 +49,8 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
     """DI-engine's env manager, for a list of its `BaseEnv` factories or for `cfg.env_id`.
 
     With `batch_size` (or `wait_num`) below the env count, `step` returns the first that many to be
-    ready. `num_workers`, `backend`, `on_error`, `step_timeout`, `threaded` and `self_contained` may
-    be keywords or in `cfg`.
+    ready. `num_workers`, `backend`, `on_error`, `step_timeout`, `threaded`, `self_contained` and
+    `rebuild_every` may be keywords or in `cfg`.
     """
 
     config: ClassVar[dict[str, Any]] = {
@@ -254,12 +255,17 @@ class PoolEnvManager(BaseEnvManager):  # type: ignore[misc]
             self._ready_obs.clear()
             self._finished.clear()
 
-    def _call(self, env_ids: Sequence[int], label: str, *call: object) -> list[Any]:
+    def _call(
+        self, env_ids: Sequence[int], label: str, *call: object, method: Method | None = None
+    ) -> list[Any]:
         self._check_closed()
-        return Members(self._pool).each(_in_worker.on_ding_env, env_ids, label, *call)
+        return Members(self._pool).each(
+            _in_worker.on_ding_env, env_ids, label, *call, method=method
+        )
 
     def _call_method(self, env_id: int, name: str, *args: object) -> object:
-        return self._call([env_id], name, _in_worker.call_method, name, args, {})[0]
+        method = None if name == "reward_shaping" else Method(name, bool(args))
+        return self._call([env_id], name, _in_worker.call_method, name, args, {}, method=method)[0]
 
     def _reset(self, env_ids: list[int], whole_games: list[int]) -> None:
         arguments = []

@@ -47,6 +47,7 @@ def make_gymnasium(
     step_timeout: float | None = None,
     threaded: Threaded = False,
     self_contained: bool | None = None,
+    rebuild_every: int | None = None,
     **options: object,
 ) -> _EnvPool:
     """Make a pool with EnvPool's API.
@@ -57,8 +58,8 @@ def make_gymnasium(
         batch_size: Rows for each `recv`. 0 means all the envs, in lock-step.
         num_threads: Another name for `num_workers`. 0 means the default.
         seed: Env i starts with `seed + i`, or with `seed[i]`.
-        num_workers, backend, on_error, step_timeout, threaded, self_contained: As for
-            `shmvec.AsyncVectorEnv`.
+        num_workers, backend, on_error, step_timeout, threaded, self_contained, rebuild_every: As
+            for `shmvec.AsyncVectorEnv`.
         **options: `max_episode_steps`, EnvPool's Atari options, or the env's own arguments.
     """
     check_num_envs(num_envs)
@@ -79,6 +80,7 @@ def make_gymnasium(
             step_timeout,
             threaded=threaded,
             self_contained=self_contained,
+            rebuild_every=rebuild_every,
         ),
     )
 

@@ -18,6 +18,7 @@ from shmvec._base.source import Resets, Steps
 from shmvec._engine import (
     Description,
     Form,
+    Method,
     Pool,
     PoolOptions,
     RayBackend,
@@ -51,6 +52,7 @@ class SubprocVecEnv(SourceVecEnv):
         step_timeout: float | None = None,
         threaded: Threaded = False,
         self_contained: bool | None = None,
+        rebuild_every: int | None = None,
     ) -> None:
         self.waiting = False
         self.closed = False
@@ -64,8 +66,9 @@ class SubprocVecEnv(SourceVecEnv):
             None,
             threaded,
             self_contained,
+            rebuild_every,
         )
-        factories = [functools.partial(_in_worker.as_gymnasium, each) for each in env_fns]
+        factories = list(map(_converted, env_fns))
         self._source = self._pool = Pool(factories, options, _form)
         self._members, first = Members(self._pool), self._pool.descriptions[0]
         with closed_on_error(self._pool):
@@ -113,6 +116,12 @@ class SubprocVecEnv(SourceVecEnv):
         """See `shmvec.AsyncVectorEnv.set_reset_options`."""
         self._idle().set_reset_options(options, env_ids)
 
+    def rebuild(
+        self, env_ids: EnvIds = None, env_fns: Sequence[Callable[[], Any]] | None = None
+    ) -> None:
+        """See `shmvec.AsyncVectorEnv.rebuild`. SB3 can only reset all envs, so do that next."""
+        self._idle().rebuild(env_ids, env_fns, _converted)
+
     def get_images(self) -> Sequence[Any]:
         """Return each env's frame, or a None for each unless `render_mode` is "rgb_array"."""
         if self.render_mode != "rgb_array":
@@ -142,7 +151,8 @@ class SubprocVecEnv(SourceVecEnv):
     ) -> list[Any]:
         """Call a method of some envs, by default all, and return their results."""
         arguments = (method_name, method_args, method_kwargs)
-        return self._call(_in_worker.call_method, indices, "env_method", *arguments)
+        called = Method(method_name, bool(method_args or method_kwargs))
+        return self._call(_in_worker.call_method, indices, "env_method", *arguments, called=called)
 
     def env_is_wrapped(self, wrapper_class: type, indices: EnvIds = None) -> list[bool]:
         """For some envs, by default all, whether a wrapper of this class is around each."""
@@ -174,6 +184,7 @@ class SubprocVecEnv(SourceVecEnv):
         method: str,
         *args: object,
         setting: str | None = None,
+        called: Method | None = None,
     ) -> list[Any]:
         if self.waiting and self._early is None:
             try:
@@ -183,10 +194,14 @@ class SubprocVecEnv(SourceVecEnv):
         size = self.num_envs
         ids = [each + size if -size <= each < 0 else each for each in as_env_ids(indices, size)]
         ids, label = known_ids(ids, size, may_repeat=True), f"{method}({args[0]!r})"
-        return self._members.each(function, ids, label, *args, setting=setting)
+        return self._members.each(function, ids, label, *args, setting=setting, method=called)
 
 
 _OWN_HALVES = SubprocVecEnv.step_async, SubprocVecEnv.step_wait
+
+
+def _converted(factory: Callable[[], object]) -> Callable[[], object]:
+    return functools.partial(_in_worker.as_gymnasium, factory)
 
 
 def _form(envs: list[Description]) -> Form:

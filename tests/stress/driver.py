@@ -13,6 +13,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import multiprocessing
 import os
@@ -39,6 +40,8 @@ SHAPES = {
     "unshared": {"num_workers": 3, "shared_memory": False, "max_concurrency": 2},
     "threads": {"num_workers": 2, "threaded": True, "on_error": "restart"},
     "threads in-process": {"num_workers": 0, "threaded": True},
+    "new processes": {"num_workers": SIZE, "rebuild_every": 25},
+    "new processes and restarts": {"num_workers": SIZE, "rebuild_every": 25, "on_error": "restart"},
 }
 MODES = ["NextStep", "SameStep", "Disabled"]
 
@@ -50,8 +53,8 @@ class Stamped(gymnasium.Env):
     observation_space = spaces.Box(-1, 1e12, (5,), np.float64)
     action_space = spaces.Discrete(10**9)
 
-    def __init__(self, name, caller):
-        self.name, self.caller, self.obs = name, caller, np.zeros(5)
+    def __init__(self, name, caller, scene=0):
+        self.name, self.caller, self.scene, self.obs = name, caller, scene, np.zeros(5)
         self.note = None
 
     def reset(self, *, seed=None, options=None):
@@ -187,7 +190,7 @@ class Driver:
         before = signal.signal(SIGUSR1, self.on_signal)
         moves = [self.send] * 5 + [self.recv] * 6 + [self.step] * 4 + [self.send_reset] * 2
         moves += [self.reset, self.call, self.by_halves, self.take]
-        moves += [self.ready, self.ready, self.snapshot, self.restore, self.collect]
+        moves += [self.ready, self.ready, self.snapshot, self.restore, self.collect, self.rebuild]
         try:
             with self.envs:
                 self.reset()
@@ -210,7 +213,7 @@ class Driver:
 
     def untried(self):
         kinds = ["stack", "pool", "some", "one", "list", "a collector"]
-        wanted = ["errors", "ready", *(f"restores of {kind}" for kind in kinds)]
+        wanted = ["errors", "ready", "rebuilds", *(f"restores of {kind}" for kind in kinds)]
         wanted += [f"rollouts {way}" for way in self.ways]
         return [each for each in wanted if not self.counts[each]]
 
@@ -219,7 +222,8 @@ class Driver:
 
     def attempt(self, move):
         # How far into a move an interrupt may land.
-        reach = {self.snapshot: 1000, self.restore: 1000, self.collect: 4000}.get(move, 200)
+        reach = {self.snapshot: 1000, self.restore: 1000, self.collect: 4000, self.rebuild: 1000}
+        reach = reach.get(move, 200)
         was_expected, after = dict(self.expected), self.rng.integers(12.5 * reach)
         try:
             try:
@@ -286,8 +290,8 @@ class Driver:
         actions = self.actions(ids)
         self.envs.send(actions, ids, extras={"token": np.array(actions, np.int64) // 10})
 
-    def send_reset(self):
-        ids, token = self.idle(), next(self.tokens)
+    def send_reset(self, ids=None):
+        ids, token = ids or self.idle(), next(self.tokens)
         self.expected |= dict.fromkeys(ids, token)
         self.asked |= dict.fromkeys(ids)
         self.envs.send_reset(ids, options={"token": token})
@@ -372,6 +376,28 @@ class Driver:
         self.envs.set_attr("note", token, ids)
         assert self.envs.get_attr("note", ids) == (token,) * 3
         assert len(self.envs.stats().steps) == SIZE
+
+    def rebuild(self):
+        """Of an idle env, as it was or as another, or by a factory that fails."""
+        if self.rng.random() < 0.7 or not (ids := self.idle()[:1]):
+            return
+        if self.expected and self.rng.random() < 0.3:
+            must_refuse(error.AlreadyPendingCallError, self.envs.rebuild, [*self.expected])
+        scene, notes = next(self.tokens), self.core.get_attr("note", ids)
+        new = functools.partial(Stamped, ids[0], os.getpid(), scene)
+        factory = self.one_of([None, new, functools.partial(int, "no scene")])
+        self.last.pop(ids[0], None)
+        try:
+            self.envs.rebuild(ids, factory and [factory])
+        except ValueError as caught:
+            assert "no scene" in str(caught) and factory.func is int
+        else:
+            assert factory is None or self.core.get_attr("scene", ids) == (scene,)
+        must_refuse(error.ResetNeeded, self.core.send, [PLAIN], ids)
+        assert notes[0] is None or self.core.get_attr("note", ids) == notes, "a lost attribute"
+        self.counts["rebuilds"] += 1
+        self.changes += 1
+        self.send_reset(ids)
 
     def take(self):
         steps = self.envs.take()

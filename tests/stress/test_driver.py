@@ -13,6 +13,8 @@ from tests.support.envs import GATE, KILL, NAP, Faulty, Gate, counters
 from tests.support.interrupts import interrupted
 
 QUICK = [("restarts", "SameStep"), ("threads", "NextStep")]
+SLOW = [(shape, mode) for shape in SHAPES for mode in MODES if "rebuild_every" not in SHAPES[shape]]
+SLOW += [("new processes", "SameStep"), ("new processes and restarts", "NextStep")]
 
 
 @pytest.mark.filterwarnings(
@@ -25,7 +27,7 @@ QUICK = [("restarts", "SameStep"), ("threads", "NextStep")]
     ("shape", "mode", "turns"),
     [
         *[(shape, mode, 900) for shape, mode in QUICK],
-        *[pytest.param(x, mode, 1500, marks=pytest.mark.slow) for x in SHAPES for mode in MODES],
+        *[pytest.param(x, mode, 1500, marks=pytest.mark.slow) for x, mode in SLOW],
     ],
 )
 def test_any_mix_of_calls_faults_and_interrupts(shape, mode, turns):

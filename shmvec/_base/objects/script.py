@@ -146,8 +146,10 @@ class Snapshot:
         self._then = {name: fingerprint(value) for name, value in list(own_globals().items())}
 
     def still_holds(self, values: dict[str, object]) -> bool:
-        then = self._then
-        return all(name not in then or then[name] == fingerprint(values[name]) for name in values)
+        """A later global counts as it is first sent, since a worker keeps that one."""
+        now = {name: fingerprint(value) for name, value in values.items()}
+        self._then = now | self._then
+        return all(self._then[name] == each for name, each in now.items())
 
 
 def fingerprint(value: object) -> object:

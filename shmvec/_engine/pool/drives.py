@@ -18,7 +18,8 @@ from shmvec._engine.worker.crew import Order
 class Drive(NamedTuple):
     """`function(crew, task, shared)` in every worker, as a generator. The first fault ends all.
 
-    A worker that is lost begins its task again, with envs that have lost their episodes.
+    A worker that is lost begins its task again, with envs that have lost their episodes. One that
+    `rebuild_every` replaces leaves its successor a bequest.
     """
 
     function: Callable[..., object]
@@ -42,7 +43,7 @@ class Driving:
         line.require_all_idle()
         line.wait(lambda: line.behind_with_jobs(range(len(orders))))
         line.working, self._id = True, ledger.new_id()
-        ledger.note_unseen_rows()
+        ledger.note_unseen_rows(None)
         self._requests = {
             worker: Run(self._id, [*group], drive.function, (), orders[worker], True)
             for worker, group in enumerate(ledger.groups)
@@ -72,6 +73,12 @@ class Driving:
         line = self._line
         if report.meters is not None:
             line.history.ring.add_meters(as_ids(line.ledger.groups[worker]), report.meters)
+        if report.bequest is not None:
+            request = self._requests[worker]
+            order = cast(Order, request.shared)._replace(bequest=report.bequest)
+            line.ledger.asked[worker] = self._requests[worker] = request._replace(shared=order)
+            line.inbox.recovery.on_spent(worker, report.crashes[0])
+            return
         for failure in report.crashes:
             if not line.inbox.recovery.rebuild(worker, failure):
                 self._give_up([failure])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Final, TypedDict
 
 import numpy as np
@@ -14,8 +14,9 @@ from shmvec._base.trees import Array
 from shmvec._engine.pool.ledger import Ledger
 from shmvec._engine.wire import messages
 from shmvec._engine.wire.info_columns import InfoColumns, per_env
-from shmvec._engine.wire.messages import Extras, Report, Revival
+from shmvec._engine.wire.messages import Extras, Maker, Report, Revival
 from shmvec._engine.wire.ring import Ring
+from shmvec._engine.worker.building import Description
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
 
@@ -23,24 +24,27 @@ MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
 class Record(TypedDict, total=False):
     """What the pool knows of one env. It is all that a rebuilt env gets."""
 
-    counts: dict[str, Any]  # plain data, of its seed and its faults
+    counts: dict[str, Any]  # plain data, of its seed, its faults and its calls
     seed: object  # that it has been given since
     settings: dict[str, tuple[bytes, bytes]]  # by name, a pickled function and its arguments
     options: bytes | None  # for each reset
     given: tuple[Sequence[tuple[str, object, object]], Mapping[str, Any] | None]  # both, unpickled
-    factory: bytes | None
+    factory: Maker
     entropy: Entropy | None  # the whole pool's
     needs_reset: str  # why, if it does
 
 
 class History:
-    """Seeds and attributes are always kept. Rows are kept only in restart mode."""
+    """Seeds and attributes are always kept. Rows are kept only if the layout `keeps`."""
 
-    def __init__(self, factories: Sequence[bytes | None], entropy: Entropy | None) -> None:
+    def __init__(self, factories: Sequence[Maker], entropy: Entropy | None) -> None:
         self.entropy = entropy
         self.ring: Ring  # once the envs have been built
         self.columns: InfoColumns
-        self._factories = factories
+        self.factories = list(factories)
+        self.on_trial: dict[int, Maker] = {}  # in the place of those, during a `rebuild`
+        self.descriptions: list[Description] = []  # a new list whenever one changes
+        self._calls: dict[int, dict[str, None]] = {}  # that may have changed each env
         self._settings: dict[int, dict[str, tuple[bytes, bytes]]] = {}
         self._options: dict[int, bytes | None] = {}
         self._seeds: dict[int, int] = {}
@@ -68,6 +72,18 @@ class History:
             settings[name] = call
         return replaced
 
+    def keep(self, makers: Mapping[int, Maker], described: Mapping[int, Description]) -> None:
+        factories = [makers.get(at, each) for at, each in enumerate(self.factories)]
+        descriptions = [described.get(at, each) for at, each in enumerate(self.descriptions)]
+        self.factories, self.descriptions, self.on_trial = factories, descriptions, {}
+
+    def note_effect(self, env_id: int, label: str) -> None:
+        self._calls.setdefault(env_id, {})[label] = None
+
+    def calls_of(self, env_ids: Iterable[int]) -> list[str]:
+        """Return those whose effects a rebuild would lose."""
+        return list(dict.fromkeys(x for each in env_ids for x in self._calls.get(each, ())))
+
     def record_of(self, env_id: int) -> Record:
         return {
             "counts": {
@@ -76,9 +92,10 @@ class History:
                 "builds": self._builds[env_id],
                 "faults": self._faults[env_id],
                 "just rebuilt": env_id in self._just_rebuilt,
+                "calls": self.calls_of([env_id]),
             },
             "settings": dict(self._settings.get(env_id, {})),
-            "factory": self._factories[env_id],
+            "factory": self.factories[env_id],
             "entropy": self.entropy,
         }
 
@@ -92,6 +109,7 @@ class History:
             self._faults.update({env_id: counts["faults"]} if counts["faults"] else {})
             self._just_rebuilt.discard(env_id)
             self._just_rebuilt.update([env_id] * counts["just rebuilt"])
+            self._calls[env_id] = dict.fromkeys(counts.get("calls", ()))
         if "settings" in record:
             self._settings[env_id] = record["settings"]
         if "options" in record:
@@ -150,7 +168,7 @@ class History:
 
     def revival(self, env_id: int, last_step: bytes | None) -> Revival:
         self._rebuilds[env_id] += 1
-        self.restarts[env_id] += 1
+        self._calls.pop(env_id, None)
         self._builds[env_id] += 1
         if last_step is None:
             self._just_rebuilt.add(env_id)
@@ -160,7 +178,7 @@ class History:
             seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
         return Revival(
             env_id,
-            self._factories[env_id],
+            self.on_trial.get(env_id, self.factories[env_id]),
             list(self._settings.get(env_id, {}).values()),
             self._options.get(env_id),
             seed,

@@ -19,6 +19,7 @@ class Inbox:
         self.watch: HangWatch | None = None
         self.waiting_share: float | None = None  # of the envs' steps, once it is large
         self.must_warn_of_waiting = False
+        self.keeps_rows = False
         self.pids = [0] * len(transport.groups)
         self._ledger = ledger
         self._history = history
@@ -32,7 +33,7 @@ class Inbox:
                 table.accept(worker, reply)
             else:
                 faults += [(worker, fault) for fault in self._on_message(worker, reply)]
-        if recovery.restarts and table.ready > ready_before:
+        if self.keeps_rows and table.ready > ready_before:
             self._history.record(ledger, table.oldest(table.ready)[ready_before:])
         # Only now: rebuilding an env needs its last row on record.
         for worker, fault in faults:
@@ -40,6 +41,9 @@ class Inbox:
                 recovery.on_exit(worker, fault)
             else:
                 recovery.on_failure(worker, fault)
+        for worker, reply in events if recovery.retiring else ():
+            if type(reply) is Answer:
+                recovery.on_answer(worker, reply.request)
         if self.watch is not None and not ledger.deaths:
             for hang in self.watch.find():
                 if not recovery.abandon_threads(hang, self.watch.step_timeout):
@@ -50,8 +54,10 @@ class Inbox:
         match message:
             case Done():
                 return self._on_done(worker, message)
-            case Answer(request, results, pid):
+            case Answer(request, results, pid, effects):
                 self.pids[worker] = pid
+                for env_id, label in effects:
+                    self._history.note_effect(env_id, label)
                 self._ledger.accept_answer(worker, request, results)
                 if results and type(results[0]) is Report:  # now, as its worker may die next
                     self._history.note_report(worker, self._ledger.groups[worker], results[0])

@@ -17,6 +17,7 @@ from shmvec._engine.pool.requests import Splitter
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import Result, Run
 from shmvec._engine.worker import seat
+from shmvec._engine.worker.effects import Method
 
 
 class Job(NamedTuple):
@@ -37,6 +38,7 @@ class Call(NamedTuple):
     arguments: Sequence[tuple[object, ...]]
     label: str
     setting: str | None = None  # under this name it is made again on an env that is rebuilt
+    method: Method | None = None  # if the user chose what it runs, whose effects a rebuild loses
 
 
 class ResetOptions(NamedTuple):
@@ -79,7 +81,8 @@ class Jobs:
         if isinstance(work, Call):
             function, setting = self._splitter.dumps(work.function, work.label), work.setting
             pickled = self._splitter.each_once(work.arguments, f"an argument of {work.label}")
-            shared = function, work.label, setting is not None
+            method = work.method if history.ring.layout.keeps else None
+            shared = seat.Calling(function, work.label, setting is not None, method)
             job = Job(seat.call_envs, work.env_ids, pickled, work.label, lambda _: shared)
         elif isinstance(work, ResetOptions):
             options = self._pickled_options(work.options)

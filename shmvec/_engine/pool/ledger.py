@@ -103,10 +103,10 @@ class Ledger:
         for env_id in self.last_steps.keys() & env_ids.tolist() if self.last_steps else ():
             del self.last_steps[env_id]
 
-    def note_unseen_rows(self) -> None:
-        """Every env has had rows that no request stands for."""
-        self.enter(None, 0)
-        self.remove(None)
+    def note_unseen_rows(self, env_ids: Ids) -> None:
+        """These envs have moved on in a way that no request stands for."""
+        self.enter(env_ids, 0)
+        self.remove(env_ids)
 
     def need_reset(self, env_ids: Iterable[int]) -> None:
         self.needs_reset.update(env_ids)

@@ -8,7 +8,7 @@ that no old reply can count, and every env needs a reset.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from time import monotonic
 from typing import NoReturn
@@ -24,7 +24,7 @@ from shmvec._engine.wire.messages import Query, runs_envs
 
 _log = logging.getLogger("shmvec")
 _LONGEST_POLL_SECONDS = 3600.0
-AFTER_ERROR = "had an error, an interrupt or an evaluation"
+AFTER_ERROR = "had an error, an interrupt, an evaluation or a rebuild"
 NEVER_RESET = "never been reset"
 
 
@@ -34,6 +34,7 @@ class Line:
         self.working = False
         self.closed_because = ""
         self.is_guarded = False  # whether each poll needs the inbox, even if it brings no message
+        self.may_be_spent = False  # whether any reset may end its worker, which has one env
         self.longest_poll: float | None = None
         self.sleepers, self.clock = Sleepers(), Timekeeper(num_workers)
         self.parking = Parking(num_workers if self.transport.shares_memory else 0)
@@ -84,15 +85,21 @@ class Line:
         """Return how many replies must come before a lock-step can begin."""
         ledger = self.ledger
         if ledger.unsettled:
-            ledger.settle(self.transport.busy)
+            ledger.settle(self._is_busy)
         return ledger.replies_owed() or len(ledger.unsettled)
 
-    def behind_with_jobs(self, workers: Iterable[int]) -> int:
-        """The mailboxes have room for one step or reset of each env, and for one job."""
+    def behind_with_jobs(self, workers: Collection[int]) -> int:
+        """The mailboxes have room for one step or reset of each env, and for one job.
+
+        No job is sent behind a reset that is yet to be made again, or it would overtake that.
+        """
         ledger = self.ledger
         if ledger.unsettled:
-            ledger.settle(self.transport.busy)
-        return len((ledger.unsettled | ledger.asked.keys()).intersection(workers))
+            ledger.settle(self._is_busy)
+        behind = ledger.unsettled.union(ledger.asked, self.inbox.recovery.retiring)
+        if self.may_be_spent:
+            behind.update(ledger.owed(workers))
+        return len(behind.intersection(workers))
 
     def discard(self) -> None:
         ledger = self.ledger
@@ -130,6 +137,9 @@ class Line:
         """One that steps the envs stops at its next step."""
         if any(map(runs_envs, self.ledger.asked.values())):
             self.transport.cancel(self.ledger.awaited_id)
+
+    def _is_busy(self, worker: int) -> bool:
+        return worker in self.inbox.recovery.retiring or self.transport.busy(worker)
 
     def _is_for_all(self, wanted: int) -> bool:
         """Otherwise envs step while the caller computes, and parking costs more than it saves."""

@@ -26,12 +26,14 @@ class PoolOptions:
     max_concurrency: int | None = None
     threaded: Threaded = False
     self_contained: bool | None = None
+    rebuild_every: int | None = None
 
     def __post_init__(self) -> None:
         if sys.platform == "win32":
             raise ShmvecError("shmvec needs POSIX semaphores, which Windows lacks. Run it in WSL.")
         check_count("num_workers", self.num_workers, minimum=0)
         check_count("max_concurrency", self.max_concurrency, minimum=1)
+        check_count("rebuild_every", self.rebuild_every, minimum=1)
         if not isinstance(self.backend, RayBackend) and self.backend not in ("shm", "ray"):
             raise ValueError(f"backend must be 'shm', 'ray' or a RayBackend, not {self.backend!r}")
         if self.on_error not in ("raise", "restart"):
@@ -53,3 +55,14 @@ class PoolOptions:
             raise ValueError("step_timeout needs a worker to stop, and num_workers=0 has none")
         if self.backend != "shm" and (self.num_workers == 0 or self.context is not None):
             raise ValueError("num_workers=0 and context are about local processes, not Ray actors")
+
+    def for_envs(self, count: int) -> PoolOptions:
+        """Return them with a process for each env, if `rebuild_every` needs that."""
+        if self.rebuild_every is None:
+            return self
+        if self.num_workers is not None and self.num_workers < count:
+            raise ValueError(
+                "rebuild_every replaces an env's process, so each env needs one of its own, but "
+                f"num_workers={self.num_workers} is too few for {count}. Leave num_workers out."
+            )
+        return dataclasses.replace(self, num_workers=count)

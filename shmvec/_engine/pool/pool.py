@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import multiprocessing
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,8 @@ from shmvec._engine.pool.ledger import as_ids
 from shmvec._engine.pool.lending import Lender, slot_count
 from shmvec._engine.pool.line import AFTER_ERROR, NEVER_RESET, Line, require_reset
 from shmvec._engine.pool.options import PoolOptions
+from shmvec._engine.pool.parcel import Packer
+from shmvec._engine.pool.rebuilding import Check, Rebuilding
 from shmvec._engine.pool.requests import Splitter
 from shmvec._engine.pool.stats import Facts, Stats, summarise
 from shmvec._engine.pool.turns import Begun, Turns, operation, operation_at_any_time
@@ -42,7 +45,7 @@ from shmvec._engine.wire.actions import NOT_IN_RING, ActionRing
 from shmvec._engine.wire.messages import Attach, Reset, Step
 from shmvec._engine.wire.reader import Reader
 from shmvec._engine.wire.ring import HOME_SLOT, Layout, Ring, ring_bytes
-from shmvec._engine.worker.building import Description
+from shmvec._engine.worker.building import Description, Factory
 
 _LOOK_SECONDS = 0.05  # a caller that always finds rows ready must still learn of a death or hang
 _NAMES = {Steps: "step", Resets: "reset", Call: "call"}
@@ -76,7 +79,7 @@ class Pool:
         options: PoolOptions,
         choose_form: Callable[[list[Description]], Form],
     ) -> None:
-        began = monotonic()
+        began, options = monotonic(), options.for_envs(len(factories))
         started = startup.start(factories, options)
         transport, ledger = started.transport, started.ledger
         self.num_envs, self.groups, self.options = len(factories), ledger.groups, options
@@ -84,14 +87,21 @@ class Pool:
         self._line = line = Line(started, self.num_workers)
         self.turns = Turns(line)
         self.turns.on_close = weakref.WeakMethod(self._let_go)
-        self.descriptions, self._doubt = started.descriptions, started.doubt
+        self.environment = os.environ.copy()  # as the workers got it
+        started.history.descriptions, self._doubt = started.descriptions, started.doubt
         self.row_counts, self.policy_seconds = ledger.numbers, 0.0
         self._ledger, self._table, self._look_due = ledger, ledger.table, 0.0
         self._splitter = Splitter(ledger.worker_of, transport.in_process, transport.known)
         self._jobs = Jobs(line, self._splitter)
+        self._rebuilding = Rebuilding(line, self._splitter, options, Packer(self.environment))
         self._may_warn = self.num_workers > 0 and not (options.max_concurrency or options.threaded)
         with closed_on_error(self):
             self._attach(choose_form(self.descriptions), monotonic() - began)
+
+    @property
+    def descriptions(self) -> list[Description]:
+        """Of the envs as they are now. It is another list after a `rebuild`."""
+        return self._line.history.descriptions if hasattr(self._line, "history") else []
 
     def _attach(self, form: Form, build_seconds: float) -> None:
         """Size the ring, and have the workers map it."""
@@ -110,6 +120,7 @@ class Pool:
             shared=shared,
             checked=form.checked,
             restarts=options.on_error == "restart",
+            rebuild_every=options.rebuild_every and int(options.rebuild_every),
             queues=bool(shared and form.copy and transport.free_rows)
             and is_worth_it(observations, slots),
             trusts_classes=options.self_contained is not False,
@@ -123,7 +134,8 @@ class Pool:
         line.ask(dict.fromkeys(range(len(self.groups)), Attach(ledger.new_id(), layout)))
         line.wait(lambda: len(ledger.asked))
         line.clock.restart()
-        inbox.recovery.restarts = line.is_guarded = layout.restarts
+        inbox.recovery.restarts, line.may_be_spent = layout.restarts, bool(layout.rebuild_every)
+        inbox.keeps_rows = line.is_guarded = layout.keeps
         if (timeout := options.step_timeout) is not None:
             inbox.watch = HangWatch(transport, ledger, ring.meters, timeout, build_seconds)
             inbox.recovery.has_threads = bool(options.threaded)
@@ -441,6 +453,14 @@ class Pool:
         return cast(Outcome, self._jobs.finish(self._jobs.post(work), None))
 
     @operation
+    def rebuild(
+        self, env_ids: Sequence[int], factories: Sequence[Factory] | None, check: Check
+    ) -> None:
+        """Replace some idle envs by new ones, which need a reset."""
+        startup.require_factories(factories or ())
+        self._rebuilding.run(self._idle(env_ids).tolist(), factories, check)
+
+    @operation
     def records(self, env_ids: Sequence[int]) -> list[Record]:
         """Return what the pool knows of some idle envs."""
         ledger, found = self._ledger, []
@@ -483,9 +503,8 @@ class Pool:
         return begun.name if begun and not (begun.timed_out or begun.drive) else None
 
     def _let_go(self) -> None:
-        for name in ("_actions", "_lender", "_queue", "_reader", "_splitter", "_jobs"):
-            vars(self).pop(name, None)
-        self.descriptions = []
+        for name in ("actions", "lender", "queue", "reader", "splitter", "jobs", "rebuilding"):
+            vars(self).pop(f"_{name}", None)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -1,16 +1,16 @@
-"""Deal with crashed envs and with dead or hung workers. It enters errors; the pool raises them."""
+"""Rebuild envs, after a fault or as planned. It enters errors; the pool raises them."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shmvec._base.errors import StepTimeoutError, WorkerDiedError, add_note, blame, mark_restarted
 from shmvec._engine.core.words import HOLD_RESET
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.hangs import Hang
 from shmvec._engine.pool.history import MAX_RESTARTS_WITHOUT_PROGRESS, History
-from shmvec._engine.pool.ledger import Ledger
+from shmvec._engine.pool.ledger import Fault, Ledger
 from shmvec._engine.transport.base import Transport
 from shmvec._engine.wire.failures import Failure
 from shmvec._engine.wire.messages import (
@@ -18,12 +18,14 @@ from shmvec._engine.wire.messages import (
     Attach,
     Build,
     Exited,
+    Maker,
     Reset,
     Revive,
+    Run,
     Step,
     runs_envs,
 )
-from shmvec._engine.worker import activity
+from shmvec._engine.worker import activity, seat
 
 _log = logging.getLogger("shmvec")
 _GAVE_UP = f"shmvec gave up after {MAX_RESTARTS_WITHOUT_PROGRESS} restarts without a good step."
@@ -38,6 +40,9 @@ class Recovery:
 
     An env whose request wants its faults reported is rebuilt too, but gives its error in place of
     its row. Whoever asked for that decides whether to try again, and when to give up.
+
+    Retiring rule: a worker that is replaced as planned first closes its env, as a job. It gets no
+    other request, as its env is owed or it counts as busy. Its answer or its loss ends that.
     """
 
     def __init__(self, transport: Transport, ledger: Ledger, history: History) -> None:
@@ -48,9 +53,42 @@ class Recovery:
         self._history = history
         self._groups = transport.groups
         self._being_rebuilt: set[int] = set()  # workers that an interrupt would leave half made
+        self.retiring: dict[int, tuple[int, object]] = {}  # each one's job, and its reset's seed
+        self.swapped: dict[int, list[int]] = {}  # by worker, the envs of a `rebuild` under way
+        self.accidents: list[Fault] = []  # workers that its factories have cost
+        self._calls_told: set[str] = set()
+
+    def is_alone(self, env_id: int) -> bool:
+        group = self._groups[self._ledger.worker_of[env_id]]
+        return len(group) == 1 and not self._transport.in_process
+
+    def swap(self, shares: dict[int, list[int]], makers: Mapping[int, Maker]) -> None:
+        """Rebuild some idle envs. They are `swapped` until whoever asks for it clears that."""
+        self.swapped, self.accidents, self._history.on_trial = dict(shares), [], dict(makers)
+        for worker, env_ids in shares.items():
+            if self.is_alone(env_ids[0]):
+                self._retire(worker, None)
+            else:
+                self._revive(worker, env_ids, is_fault=False)
+
+    def on_spent(self, worker: int, failure: Failure) -> None:
+        calls = [x for x in self._history.calls_of([failure.env_id]) if x not in self._calls_told]
+        if calls:
+            self._calls_told.update(calls)
+            _log.warning(
+                "Rebuilding env %d for rebuild_every.%s", failure.env_id, reports.lost_calls(calls)
+            )
+        self._retire(worker, failure.seed)
+
+    def on_answer(self, worker: int, request: int) -> None:
+        if worker in self.retiring and self.retiring[worker][0] == request:
+            self._renew(worker)
 
     def on_failure(self, worker: int, failure: Failure) -> None:
         env_id = failure.env_id
+        if failure.is_spent:
+            self._ledger.enter_again(env_id)
+            return self.on_spent(worker, failure)
         crashed = self.restarts and failure.crashed and not failure.is_the_callers()
         if crashed and self._can_replay([env_id]) and self.rebuild(worker, failure):
             if not self._ledger.reports_faults(env_id):
@@ -70,8 +108,9 @@ class Recovery:
             failure.remark = _GAVE_UP
             return False
         _log.warning(
-            "Rebuilding env %d, which raised during %s:\n%s",
+            "Rebuilding env %d, which raised during %s:\n%s%s",
             *(failure.env_id, failure.operation, failure.traceback.rstrip()),
+            reports.lost_calls(self._history.calls_of([failure.env_id])),
         )
         self._revive(worker, [failure.env_id])
         return True
@@ -131,13 +170,53 @@ class Recovery:
 
     def after_interrupt(self) -> None:
         """Make the workers sound again. What was in flight is not replayed."""
-        self._being_rebuilt.update(self._transport.recover())
+        self._history.on_trial = {}
+        planned = {*self.retiring, *(x for x, ids in self.swapped.items() if self.is_alone(ids[0]))}
+        self._being_rebuilt.update(self._transport.recover(), planned)
+        self.retiring.clear()
+        for worker, env_ids in self.swapped.items():
+            if worker not in self._being_rebuilt:
+                self._revive(worker, env_ids, is_fault=False)
         for worker in sorted(self._being_rebuilt):
-            self._replace(worker)
+            self._replace(worker, is_fault=worker not in planned)
+        self.swapped.clear()
+
+    def _retire(self, worker: int, seed: object) -> None:
+        job = Run(self._ledger.new_id(), [*self._groups[worker]], seat.close, [None], None)
+        self.retiring[worker] = job.id, seed
+        self._transport.send(worker, job)
+
+    def _renew(self, worker: int) -> None:
+        self._replace(worker, is_fault=False)
+        self._history.note_seed(self._groups[worker][0], self.retiring.pop(worker)[1])
+        self._replay(worker, self._ledger.owed(self._groups[worker]))
+
+    def _was_replanned(self, worker: int, marks: list[int], error: Fault) -> bool:
+        """Deal with a worker that was lost in a planned rebuild, if no episode was lost with it."""
+        if worker in self.retiring:
+            if marks:
+                _log.warning("%s", str(error))
+            self._renew(worker)
+            return True
+        on_trial, env_ids = self._history.on_trial, self.swapped.get(worker, [])
+        if not env_ids or env_ids[0] not in on_trial:
+            return False
+        is_building = any(activity.read_mark(mark)[0] == activity.BUILD for mark in marks)
+        is_unseen = not self._transport.shares_memory and not marks
+        if not (is_building or is_unseen or self.is_alone(env_ids[0])):
+            return False
+        self.accidents.append(error)
+        for env_id in env_ids:
+            del on_trial[env_id]
+        if self.is_alone(env_ids[0]):
+            self._replace(worker, is_fault=False)
+        return self.is_alone(env_ids[0])
 
     def _restarted(
         self, worker: int, marks: list[int], error: WorkerDiedError | StepTimeoutError
     ) -> bool:
+        if self._was_replanned(worker, marks, error):
+            return True
         if not (self.restarts and self._can_replay(self._ledger.owed(self._groups[worker]))):
             return False
         at_work = {env_id: operation for operation, env_id in map(activity.read_mark, marks)}
@@ -148,7 +227,8 @@ class Recovery:
         if not (reported or self._history.allows_restart(worker, culprit)):
             add_note(error, _NEVER_ENDED if in_job else _GAVE_UP)
             return False
-        _log.warning("Restarting worker %d: %s", worker, str(error))
+        calls = reports.lost_calls(self._history.calls_of(self._groups[worker]))
+        _log.warning("Restarting worker %d: %s%s", worker, str(error), calls)
         owed = self._ledger.owed(self._groups[worker])
         self._replace(worker)
         self._replay(worker, [each for each in owed if each not in reported])
@@ -162,18 +242,19 @@ class Recovery:
         """A step of an env that was never reset has no episode to report as lost."""
         return all(each in self._ledger.resets or self._history.has_row(each) for each in env_ids)
 
-    def _replace(self, worker: int) -> None:
+    def _replace(self, worker: int, is_fault: bool = True) -> None:
         ledger, transport, ring = self._ledger, self._transport, self._history.ring
         self._being_rebuilt.add(worker)
         transport.replace(worker)
         transport.send(worker, Attach(ledger.new_id(), ring.layout))
-        self._revive(worker, self._groups[worker])
+        self._revive(worker, self._groups[worker], is_fault)
         if (request := ledger.to_ask_again(worker)) is not None:
             transport.send(worker, request)
 
-    def _revive(self, worker: int, env_ids: Sequence[int]) -> None:
+    def _revive(self, worker: int, env_ids: Sequence[int], is_fault: bool = True) -> None:
         ledger = self._ledger
         self._being_rebuilt.add(worker)
+        self._history.restarts.update(env_ids if is_fault else ())
         revivals = [self._history.revival(each, ledger.last_steps.get(each)) for each in env_ids]
         self._transport.send(worker, Revive(ledger.new_id(), revivals, self._history.entropy))
         self._being_rebuilt.discard(worker)

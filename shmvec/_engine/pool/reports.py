@@ -83,6 +83,16 @@ def faults(
     return blame(error, sorted(env_ids), lost=set(lost).union(*map(lost_envs, hangs)))
 
 
+def lost_calls(labels: Sequence[str]) -> str:
+    """Return a sentence to add to a warning, if there are any."""
+    if not labels:
+        return ""
+    return (
+        f"\nThe effects of {' and '.join(labels)} are lost. A rebuilt env keeps only what its "
+        "factory, set_attr and set_reset_options give it."
+    )
+
+
 def waiting(share: float, num_envs: int, num_workers: int) -> str:
     return (
         f"These envs spend {share:.0%} of a step waiting instead of computing, and with "

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from shmvec._base.checks import check_num_envs
 from shmvec._base.envs.generators import Entropy
@@ -26,36 +26,59 @@ from shmvec._engine.transport.local import LocalThreadsTransport, LocalTransport
 from shmvec._engine.transport.ray_options import RayBackend
 from shmvec._engine.transport.throttle import Throttle
 from shmvec._engine.wire.messages import Grace
-from shmvec._engine.worker.building import Factory
+from shmvec._engine.worker.building import Description, Factory
 from shmvec._engine.worker.host import Threads
 
 _log = logging.getLogger("shmvec")
 
 
-def start(factories: Sequence[Factory], options: PoolOptions) -> Started:
+def require_factories(factories: Sequence[Factory]) -> None:
+    for at, factory in enumerate(factories):
+        if not callable(factory):
+            raise TypeError(f"env_fns[{at}] must be a function that returns an env: {factory!r}")
+
+
+def judge(
+    factories: Sequence[Factory], options: PoolOptions
+) -> tuple[list[Description], Doubt | None]:
+    """Build some envs in a worker of their own, up to the first doubt, and close them again."""
+    started = start(factories, dataclasses.replace(options, num_workers=1), judges=True)
+    started.transport.close(Grace.of(None))
+    return started.descriptions, started.doubt
+
+
+def start(factories: Sequence[Factory], options: PoolOptions, judges: bool = False) -> Started:
     if not factories:
         raise ValueError("env_fns is empty: a pool needs at least one env")
     check_num_envs(len(factories), "len(env_fns)")
-    for env_id, factory in enumerate(factories):
-        if not callable(factory):
-            raise TypeError(
-                f"env_fns[{env_id}] must be a function that returns an env: {factory!r}"
-            )
+    require_factories(factories)
     entropy = None if options.num_workers == 0 else for_new_pool()
-    attempt = functools.partial(_start_in_a_way, factories, options, entropy)
+    begin = functools.partial(_start_to_judge if judges else _start, factories, options, entropy)
+    attempt = functools.partial(_start_in_a_way, begin)
     if options.backend != "shm" or options.num_workers == 0 or options.context is not None:
         return attempt(Start(options.context or "", chosen=True))
     return fallback.start_by_default(attempt, lambda x: x.transport.close(Grace.of(None)))
 
 
-def _start_in_a_way(
-    factories: Sequence[Factory], options: PoolOptions, entropy: Entropy | None, way: Start
-) -> Started:
+def _start_in_a_way(begin: Callable[[Start], Started], way: Start) -> Started:
     try:
-        return _start(factories, options, entropy, way)
+        return begin(way)
     except NotForkedError:
         _log.info("Each worker imports the envs' modules itself, as that starts threads.")
-        return _start(factories, options, entropy, way._replace(preloads=False))
+        return begin(way._replace(preloads=False))
+
+
+def _start_to_judge(
+    factories: Sequence[Factory], options: PoolOptions, entropy: Entropy | None, way: Start
+) -> Started:
+    transport = _new_transport(factories, options, way)
+    try:
+        construction = Construction(_makers(factories, transport), entropy, way.patience)
+        transport.start()
+        return construction.run(transport, judges=True)
+    except BaseException:
+        transport.close(Grace.of(None))
+        raise
 
 
 def _start(
@@ -70,9 +93,7 @@ def _start(
     transport = _new_transport(factories, options, way._replace(may_regroup=is_ours))
     groups, doubt, judges = transport.groups, None, False
     try:
-        inherits = transport.inherits_factories
-        pickled = [None] * size if inherits else _pickle(factories, transport.known)
-        construction = Construction(pickled, entropy, way.patience)
+        construction = Construction(_makers(factories, transport), entropy, way.patience)
         if is_ours and len(groups) < size:
             transport.start_first()
             doubt = construction.run(transport, options.self_contained is None).doubt
@@ -142,9 +163,15 @@ def _new_transport(factories: Sequence[Factory], options: PoolOptions, way: Star
     return ShmTransport(core, groups, factories, way, threads)
 
 
-def _pickle(factories: Sequence[Factory], known: pickling.Known | None) -> Sequence[bytes | None]:
+def _makers(factories: Sequence[Factory], transport: Transport) -> Sequence[bytes | None]:
+    if transport.inherits_factories:
+        return [None] * len(factories)
+    return pickle_factories(dict(enumerate(factories)), transport.known)
+
+
+def pickle_factories(factories: Mapping[int, Factory], known: pickling.Known | None) -> list[bytes]:
     by_identity: dict[int, bytes] = {}
-    for env_id, factory in enumerate(factories):
+    for env_id, factory in factories.items():
         if id(factory) not in by_identity:
             try:
                 by_identity[id(factory)] = pickling.dumps_by_value(factory, known=known)
@@ -153,4 +180,4 @@ def _pickle(factories: Sequence[Factory], known: pickling.Known | None) -> Seque
                     raise
                 message = f"the factory of env {env_id} cannot be pickled: {error}"
                 raise FactoryNotPortableError(message) from error
-    return [by_identity[id(factory)] for factory in factories]
+    return [by_identity[id(factory)] for factory in factories.values()]

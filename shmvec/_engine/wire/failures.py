@@ -25,6 +25,10 @@ suggest_fork = False  # true in a worker that was started clean only because a f
 _MISSING_SETUP = (LookupError, NameError, AttributeError, ImportError, OSError, UnregisteredEnv)
 
 
+class SpentError(Exception):
+    """An env has had its episodes, so this reset is for a new process. Its argument is the seed."""
+
+
 class Failure:
     """An exception that an env raised, in a form that always pickles."""
 
@@ -42,6 +46,8 @@ class Failure:
         self.hint = _hint(operation, error)
         self.restarted = False
         self.env_is_gone = False  # with a hung thread
+        self.is_spent = isinstance(error, SpentError)  # then it is no fault
+        self.seed = error.args[0] if self.is_spent else None
         self._error: Exception | None = error
         self._whole: bytes | None = None
         self._classes: list[bytes | None] = []

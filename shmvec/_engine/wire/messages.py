@@ -30,6 +30,9 @@ Extras: TypeAlias = "dict[str, bytes | Ending]"
 
 RESTORED: Final = b""
 
+# A factory as it travels: pickled, or as it is, or None for the one that the worker has already.
+Maker: TypeAlias = bytes | Callable[[], object] | None
+
 
 class Restarted(dict[object, object]):
     """The info of a row that ends a lost episode. No env's own can be mistaken for it."""
@@ -72,7 +75,7 @@ class Run(NamedTuple):
 
 class Build(NamedTuple):
     id: int
-    factories: Sequence[bytes | None]  # None for one that the worker has already
+    factories: Sequence[Maker]
     entropy: Entropy | None  # for the global generators, unless they are the caller's
     judges: bool = False  # whether to stop at an env that is not known to be self-contained
 
@@ -85,6 +88,7 @@ class Report(NamedTuple):
     made_progress: list[int]
     latest: list[bytes]  # each env's observation, at the end and in restart mode
     meters: Array | None  # if the caller cannot see them
+    bequest: bytes | None  # if its env is spent: what the job goes on from in the next process
 
 
 Result: TypeAlias = bytes | Failure | Doubt | Report  # of one env; bytes are a pickle
@@ -102,7 +106,7 @@ class Attach(NamedTuple):
 
 
 class Revive(NamedTuple):
-    """Rebuild some envs after a fault."""
+    """Rebuild some envs."""
 
     id: int
     revivals: list[Revival]
@@ -111,7 +115,7 @@ class Revive(NamedTuple):
 
 class Revival(NamedTuple):
     env_id: int
-    factory: bytes | None
+    factory: Maker
     settings: list[tuple[bytes, bytes]]  # the calls that set attributes, to make again
     reset_options: bytes | None
     seed: int | None  # for its next reset that brings none
@@ -155,6 +159,7 @@ class Answer(NamedTuple):
     request: int
     results: list[Result]
     pid: int
+    effects: Sequence[tuple[int, str]] = ()  # the envs that it may have changed, and its label
 
 
 class Waiting(NamedTuple):

@@ -3,9 +3,9 @@
 Ownership rule: from the request that names an env until the reply that names it, that env's rows
 belong to its worker. At all other times they belong to the pool. Nothing else guards them.
 
-Keeping rule: in restart mode an observation is also written to the one of its env's two `kept` rows
-that does not hold the latest to arrive. So that one outlives a worker that dies while it writes,
-and a caller that changes a batch that it was lent.
+Keeping rule: where the layout `keeps`, an observation is also written to the one of its env's two
+`kept` rows that does not hold the latest to arrive. So that one outlives a worker that dies while
+it writes, and a caller that changes a batch that it was lent.
 """
 
 from __future__ import annotations
@@ -50,8 +50,14 @@ class Layout:
     shared: bool  # if not, each end has a ring of its own and replies carry copies of the rows
     checked: bool  # if not, values that do not fit their space pass by the side channel
     restarts: bool  # whether an env that crashes is rebuilt
+    rebuild_every: int | None
     queues: bool  # whether first-k writes its observations to rows that it claims
     trusts_classes: bool  # whether an env's classes may say that it is self-contained
+
+    @property
+    def keeps(self) -> bool:
+        """Whether an env's latest row must outlive its worker."""
+        return self.restarts or self.rebuild_every is not None
 
 
 class Ring:
@@ -78,7 +84,7 @@ class Ring:
         # By leaf; None stands for one with no fixed shape. `frames` has the slots end to end.
         size = layout.num_envs
         self.frames = self._leaves("frames")
-        self.kept = self._leaves("kept") if layout.restarts else []
+        self.kept = self._leaves("kept") if layout.keeps else []
         self.observations = [
             self._leaves("frames", range(slot * size, (slot + 1) * size))
             for slot in range(layout.slots)
@@ -186,15 +192,15 @@ def _plan(layout: Layout) -> tuple[dict[Any, tuple[int, tuple[int, ...], Any]], 
         if leaf.dtype is not None:
             fields["actions", index] = ((math.prod(leaf.shape) * ACTION_ITEM_BYTES,), np.uint8)
     rows = dict.fromkeys(fields, layout.num_envs)
-    for name, count in {"frames": layout.slots, "kept": 2 * layout.restarts}.items():
+    for name, count in {"frames": layout.slots, "kept": 2 * layout.keeps}.items():
         for index, leaf in enumerate(layout.observations.leaves):
             if leaf.dtype is not None:
                 # Unpickling copies a dtype; numpy compares its own instance fastest.
                 fields[name, index] = (leaf.shape, np.dtype(leaf.dtype.str))
                 rows[name, index] = count * layout.num_envs
-    # In restart mode an ending must outlive its worker, so it is sent ahead as an `Ended`.
+    # An ending that must outlive its worker is sent ahead as an `Ended`.
     is_one_array = layout.observations.is_leaf and layout.observations.is_fixed
-    if layout.autoreset == "SameStep" and is_one_array and layout.shared and not layout.restarts:
+    if layout.autoreset == "SameStep" and is_one_array and layout.shared and not layout.keeps:
         fields["finals"], rows["finals"] = fields["frames", 0], layout.num_envs
         rows["info_schemas"] = rows["info_rows"] = 2 * layout.num_envs
     offsets, size = {}, 0

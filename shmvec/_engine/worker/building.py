@@ -6,10 +6,12 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import gymnasium
 from gymnasium.vector import VectorEnv
 
 from shmvec._base.envs.layers import core_of, is_env, layers_of
 from shmvec._base.errors import FactoryNotPortableError, ShmvecError
+from shmvec._base.objects import pickling
 
 Factory: TypeAlias = Callable[[], object]
 _Made = TypeVar("_Made")
@@ -18,6 +20,11 @@ _REPORTERS = (
     ("gymnasium", "RecordEpisodeStatistics"),
     ("stable_baselines3", "Monitor"),
     ("shmvec", "AtariGame"),
+)
+_KEEP_REWARDS = (
+    *(gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper),
+    *(gymnasium.wrappers.TimeLimit, gymnasium.wrappers.FrameStackObservation),
+    *(gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker),
 )
 ONE_PER_PROCESS_HINT = (
     "Another env was already built in the same process, and some simulators allow only one per "
@@ -35,17 +42,31 @@ class Description(NamedTuple):
     kind: str  # "vector", "game" or "single"
     layers: tuple[str, ...]  # the names of their classes
     reports_scores: bool  # whether one of them is known to give `info["episode"]`
+    scores_as_paid: bool  # whether that is known to be the sum of the rewards that we get
 
 
 def describe(env: object) -> Description:
     is_game = hasattr(type(env), "state") and callable(getattr(env, "action_space", None))
-    fields = {name: getattr(env, name, None) for name in Description._fields[:-3]}
+    fields = {name: getattr(env, name, None) for name in Description._fields[:-4]}
     if is_game:  # its spaces are methods
         fields |= {"observation_space": None, "action_space": None}
     kind = "vector" if isinstance(env, VectorEnv) else "game" if is_game else "single"
     names = tuple(type(x).__name__ for x in layers_of(env))
     reports = any(map(_reports_scores, layers_of(env, beneath_hooks=True)))
-    return Description(**fields, kind=kind, layers=names, reports_scores=reports)
+    return Description(
+        **fields, kind=kind, layers=names, reports_scores=reports, scores_as_paid=_is_as_paid(env)
+    )
+
+
+def _is_as_paid(env: object) -> bool:
+    steps = [kind.step for kind in _KEEP_REWARDS]
+    others = (x for x in layers_of(env) if getattr(type(x), "step", None) not in steps)
+    outermost = next(others, None)
+    return isinstance(outermost, gymnasium.Wrapper) and _reports_scores(outermost)
+
+
+def pickled_description(env: object) -> bytes:
+    return pickling.dumps(describe(env), "its spaces or metadata", to_caller=True)
 
 
 def _reports_scores(layer: object) -> bool:

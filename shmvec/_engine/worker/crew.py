@@ -37,12 +37,13 @@ class Order(NamedTuple):
     task: bytes
     shared: object
     label: str
+    bequest: bytes | None = None  # of the same job, in this worker's predecessor
 
 
 class Paused(NamedTuple):
     request_id: int
     crew: Crew
-    job: Generator[None, None, object]
+    job: Generator[bytes | None, None, object]
 
 
 class _StoppedError(Exception):
@@ -52,22 +53,25 @@ class _StoppedError(Exception):
 def drive(
     group: Group, members: list[Member], function: Callable[..., object], order: Order, attempt: int
 ) -> list[Result]:
-    """Run a job until it ends or pauses. The same request again lets it go on."""
+    """Run a job until it ends or pauses. The same request again lets it go on.
+
+    If its env `is_spent`, the job yields a bequest, and is then begun with that in a new process.
+    """
     formats, paused, group.paused = group.loop.writer.formats, group.paused, None
     formats.clear()  # each side must hear of every schema
     try:
         if paused is None or paused.request_id != group.request_id:
-            crew = Crew(group, members, attempt)
+            crew = Crew(group, members, attempt, order.bequest)
             job = function(crew, pickling.loads(order.task), order.shared)
-            paused = Paused(group.request_id, crew, cast("Generator[None, None, object]", job))
+            paused = Paused(group.request_id, crew, cast("Generator[bytes, None, object]", job))
         try:
-            next(paused.job)
+            bequest = next(paused.job)
         except StopIteration as end:
             return [paused.crew.report(_dumps(end.value, "the rollout"))]
         except _StoppedError:
             return [*paused.crew.failures]
         group.paused = paused
-        return [paused.crew.report(None)]
+        return [paused.crew.report(None, bequest)]
     except Exception as error:
         if from_signal_handler(error):
             raise
@@ -79,15 +83,18 @@ def drive(
 class Crew:
     """It steps all its envs together, and makes no autoreset. Ids are the pool's."""
 
-    def __init__(self, group: Group, members: list[Member], attempt: int) -> None:
-        self.attempt = attempt  # how often the job has been begun before, and lost
+    def __init__(
+        self, group: Group, members: list[Member], attempt: int, bequest: bytes | None
+    ) -> None:
+        self.attempt = attempt  # how often the job has been begun before, in other processes
+        self.bequest = bequest
         # A rebuild runs the user's factory.
         self.runs_users_code = group.loop.ring.layout.restarts or group.runs_users_code
         self.env_ids = range(members[0].env_id, members[-1].env_id + 1)
         self.failures: list[Failure] = []  # that end the job for good
         self._group, self._members, self._loop = group, members, group.loop
         ring, env = group.loop.ring, members[0].env
-        self._restarts = ring.layout.restarts
+        self._restarts, self._keeps = ring.layout.restarts, ring.layout.keeps
         self._tree, self._split = ring.layout.observations, ActionSplitter(env.action_space)
         self._ring_rows = np.array([member.row for member in members], np.int64)
         self._actions = ActionRing(group.core, ring, is_at_hand=True)
@@ -100,7 +107,7 @@ class Crew:
         self._ends = ring.terminated[own].data, ring.truncated[own].data
         self._crashes: list[Failure] = []
         self._progress = np.zeros(len(members), np.bool_)
-        # In restart mode, each env's latest observation, with its place in a batch if it is in one.
+        # If it `keeps`: each env's latest observation, with its place in a batch if it is in one.
         self._latest: list[tuple[object, int | None]] = [
             (
                 x.obs
@@ -108,7 +115,7 @@ class Crew:
                 else copied(group.loop.writer.latest(x).obs),
                 None,
             )
-            for x in (members if self._restarts else ())
+            for x in (members if self._keeps else ())
         ]
         self._show_lost_envs_their_obs()
         group.enter(members[0], activity.CALL)
@@ -148,12 +155,14 @@ class Crew:
             self._progress |= rows.stepped()
         return rows
 
-    def reset(self, env_ids: Array) -> Generator[None, None, Rows]:
+    def reset(
+        self, env_ids: Array, bequeath: Callable[[], bytes]
+    ) -> Generator[bytes | None, None, Rows]:
         """The job pauses here, while the caller has the envs rebuilt that have crashed."""
         parts = []
         while len(env_ids):
             if self._crashes:
-                yield
+                yield bequeath() if self._crashes[0].is_spent else None
             for member in [self._members[at] for at in env_ids - self.env_ids.start]:
                 try:
                     self._loop.stepper.reset(member.env_id, {}, True)
@@ -163,21 +172,21 @@ class Crew:
             env_ids = np.array([each.env_id for each in self._crashes], np.int64)
         return join(self._tree, parts)
 
-    def report(self, value: bytes | None) -> Report:
+    def report(self, value: bytes | None, bequest: bytes | None = None) -> Report:
         ring, meters = self._loop.ring, None
         if not ring.layout.shared:
             meters, ring.meters[:] = ring.meters.copy(), 0
         progress = (np.flatnonzero(self._progress) + self.env_ids.start).tolist()
-        places = () if value is None else range(len(self._latest))
+        places = () if value is bequest is None else range(len(self._latest))
         latest = [_dumps(self._latest_obs(at), "the last observation") for at in places]
         crashes, self._crashes, self._progress[:] = self._crashes, [], False
-        return Report(value, crashes, progress, latest, meters)
+        return Report(value, crashes, progress, latest, meters, bequest)
 
     def _read(self, env_ids: Array | None) -> Rows:
         """Read the rows of a step, or those of these envs' resets."""
         loop, first_id = self._loop, self.env_ids.start
         extras, failures, schemas = loop.writer.take_news()
-        if failures and not (self._restarts and all(x.crashed for x in failures)):
+        if not all(x.is_spent or (self._restarts and x.crashed) for x in failures):
             self.failures += failures
             raise _StoppedError
         self._crashes += failures
@@ -189,6 +198,8 @@ class Crew:
             more, _, new = loop.writer.take_news()
             extras, schemas = extras | more, schemas + new
         for failure in failures:  # if the caller never reads of this, its next reset must crash
+            if failure.is_spent:
+                continue
             crashed = ShmvecError(f"it crashed in a call that was given up: {failure.summary}")
             self._members[failure.env_id - first_id].driver = cast(Driver, Unbuilt(crashed))
         self._group.enter(self._members[0], activity.CALL, for_env=False)
@@ -200,7 +211,7 @@ class Crew:
             index = (np.setdiff1d(env_ids, failed) if failed else env_ids) - offset
         rows = self._reader.read(index, None, {x - offset: y for x, y in extras.items()})
         rows.env_ids = index + offset
-        if self._restarts:
+        if self._keeps:
             obs = take_obs(self._tree, rows.obs, np.arange(len(index)))  # a copy
             for at, env_id in enumerate(rows.env_ids.tolist()):
                 self._latest[env_id - first_id] = obs, at

@@ -23,6 +23,7 @@ from shmvec._engine.wire.messages import (
     Attach,
     Build,
     Grace,
+    Maker,
     Query,
     Reply,
     Request,
@@ -60,6 +61,7 @@ class Group:
         self.core = host.core
         self.request_id = 0
         self.paused: crew.Paused | None = None
+        self.effects: list[tuple[int, str]] = []  # for the next `Answer`
         self.loop: Loop
         self._probe = WaitProbe()
         self.stepper: Stepper | None = None  # once there is a ring
@@ -113,9 +115,9 @@ class Group:
         stuck = self._members.get(busy) if operation else None
         for member in self._members.values():
             if member is not stuck:
-                self._close(member)
+                self.close_env(member)
         if stuck is not None:  # last, as its `close` may be stuck too
-            self._close(stuck)
+            self.close_env(stuck)
             if operation in (activity.STEP, activity.RESET, activity.CALL):
                 self._host.states[busy - self._first_id] |= activity.CUT_SHORT
         self._mark[0] = activity.IDLE
@@ -148,10 +150,12 @@ class Group:
                 self.stepper = self.loop.stepper
             case Revive():
                 self._entropy = request.entropy
+                vars(self).pop("runs_users_code", None)
                 for revival in request.revivals:
                     self._revive(revival)
         self._mark[0] = activity.IDLE
-        return Answer(request.id, results, os.getpid())
+        effects, self.effects = self.effects, []
+        return Answer(request.id, results, os.getpid(), effects)
 
     def enter(self, member: Member, operation: int, for_env: bool = True) -> None:
         """Before an env's code runs other than by the stepper, and before work without limit."""
@@ -174,8 +178,7 @@ class Group:
             try:
                 if member.env_id in makers:
                     self._build_env(member, makers[member.env_id], 0)
-                described = building.describe(member.env)
-                data = pickling.dumps(described, "its spaces or metadata", to_caller=True)
+                data = building.pickled_description(member.env)
             except Exception as error:
                 if results and not isinstance(error, NotPicklableError):
                     add_note(error, building.ONE_PER_PROCESS_HINT)
@@ -186,12 +189,14 @@ class Group:
         obstacle = self._host.factories and self._host.factories.obstacle()
         return [*results, obstacle] if obstacle else results
 
-    def _load_factory(self, env_id: int, pickled: bytes | None) -> Callable[[], object]:
+    def _load_factory(self, env_id: int, maker: Maker) -> Callable[[], object]:
         self._mark[0] = activity.mark_of(activity.BUILD, env_id)
-        if pickled is None and self._host.factories is not None:
+        if callable(maker):
+            return maker
+        if maker is None and self._host.factories is not None:
             load = functools.partial(self._host.factories.factory, copied=self._host.is_crowded)
             return building.load_factory(load, env_id)
-        return cast(building.Factory, building.load_factory(pickling.loads, pickled))
+        return cast(building.Factory, building.load_factory(pickling.loads, maker))
 
     def _build_env(self, member: Member, make: Callable[[], Any], rebuilds: int) -> None:
         self.enter(member, activity.BUILD)
@@ -210,7 +215,7 @@ class Group:
             build = functools.partial(tether.loop.build, make)
             member.env = building.build(build, self._host.cores)
             member.base_driver = Awaited(member.env, tether)
-        member.driver = member.with_options()
+        member.driver = member.usual_driver()
 
     def run(self, call: Callable[[], object]) -> object:
         """Run some of an env's code where its other code runs, and await it if need be."""
@@ -218,26 +223,27 @@ class Group:
 
     def _revive(self, revival: Revival) -> None:
         member = self._members[revival.env_id]
-        self._close(member)
+        self.close_env(member)
         try:
-            member.obs, last_step = (
-                None if pickled is None else pickling.loads(pickled)
-                for pickled in (revival.last_obs, revival.last_step)
-            )
             member.slot, member.options, member.restored = None, revival.reset_options, None
             make = self._load_factory(member.env_id, revival.factory)
             self._build_env(member, make, revival.rebuilds)
+            member.obs, last_step = (  # only now, as the factory may bring their classes
+                None if pickled is None else pickling.loads(pickled)
+                for pickled in (revival.last_obs, revival.last_step)
+            )
             for function, arguments in revival.settings:
                 Seat(self, member).apply(function, arguments)
             member.driver = LostEpisode(member, revival.seed, last_step)
             member.driver.last_info, member.reset_due = revival.last_info, revival.episode_over
         except Exception as error:
-            self._close(member)
+            self.close_env(member)
             member.env = member.base_driver = member.driver = Unbuilt(error)
         self.loop.writer.judge(member)
 
-    def _close(self, member: Member) -> None:
+    def close_env(self, member: Member) -> None:
         env, driver = member.env, member.base_driver
+        member.judged.clear()
         member.env = member.base_driver = member.driver = Unbuilt(
             ShmvecError(f"env {member.env_id} was closed")
         )

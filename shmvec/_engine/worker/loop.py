@@ -40,7 +40,8 @@ class Loop:
         self.ring = ring = Ring(layout, host.map_ring()) if layout.shared else Ring(own_layout)
         for position, member in enumerate(members):
             member.row = member.env_id if layout.shared else position
-            member.meter = ring.meters[member.row]
+            member.meter, member.episodes.limit = ring.meters[member.row], layout.rebuild_every
+            member.driver = member.usual_driver()
         # A private ring's single slot serves for all.
         slots = ring.observations if layout.shared else ring.observations * layout.slots
         self.writer = writer = RowWriter(ring, slots, members, mark, host)

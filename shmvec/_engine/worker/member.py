@@ -8,7 +8,11 @@ from shmvec._base.errors import ShmvecError
 from shmvec._base.objects import pickling
 from shmvec._base.trees import Array
 from shmvec._engine.core.stepper import Driver
+from shmvec._engine.core.words import RESETS
+from shmvec._engine.wire.failures import SpentError
 from shmvec._engine.wire.messages import Restarted
+from shmvec._engine.worker.effects import Method
+from shmvec._engine.worker.episodes import Episodes
 
 
 class LatestRow(NamedTuple):
@@ -30,6 +34,8 @@ class Member:
         "driver",
         "env",
         "env_id",
+        "episodes",
+        "judged",
         "kept_row",
         "meter",
         "obs",
@@ -51,12 +57,14 @@ class Member:
         self.slot: int | None = None  # where that was written
         self.kept_row = 0  # in restart mode, where a lent one was written too
         self.reset_due = False
+        self.episodes = Episodes()
+        self.judged: set[Method] = set()  # the calls whose effects on this env are known
         self.meter: Array
 
     def set_options(self, options: bytes | None) -> None:
         self.options = options
         if not isinstance(self.driver, LostEpisode):
-            self.driver = self.with_options()
+            self.driver = self.usual_driver()
         self.note_setting()
 
     def note_setting(self) -> None:
@@ -64,8 +72,30 @@ class Member:
         if isinstance(self.driver, LostEpisode):
             self.driver.early_start = None
 
+    def begin_episode(self, seed: object) -> None:
+        try:
+            self.episodes.begin(self.env, seed)
+        except SpentError:
+            self.meter[RESETS] -= 1  # this is none of the env's resets
+            raise
+
+    def usual_driver(self) -> Driver:
+        return _Counted(self) if self.episodes.limit else self.with_options()
+
     def with_options(self) -> Driver:
         return _WithOptions(self.base_driver, self.options) if self.options else self.base_driver
+
+
+class _Counted:
+    def __init__(self, member: Member) -> None:
+        self._member, self._driver = member, member.with_options()
+
+    def step(self, action: object) -> object:
+        return self._driver.step(action)
+
+    def reset(self, **kwargs: object) -> object:
+        self._member.begin_episode(kwargs.get("seed"))
+        return self._driver.reset(**kwargs)
 
 
 class _WithOptions:
@@ -107,10 +137,11 @@ class LostEpisode:
         return True
 
     def reset(self, **kwargs: object) -> object:
+        self._member.begin_episode(kwargs.get("seed"))
         self.last_step, result = None, self.early_start
         if result is None or any(value is not None for value in kwargs.values()):
             result = self._reset(kwargs)
-        self._member.driver = self._member.with_options()
+        self._member.driver = self._member.usual_driver()
         return result
 
     def _reset(self, kwargs: dict[str, object]) -> object:
@@ -123,7 +154,7 @@ class Unbuilt:
     """Stands in for an env that is not there, and fails whatever is asked of it."""
 
     def __init__(self, error: Exception) -> None:
-        self._error = error
+        self.error = error
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise self._error
+        raise self.error

@@ -5,17 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shmvec._base.envs.generators import Entropy
 from shmvec._base.objects import pickling
 from shmvec._engine.wire.failures import Failure
-from shmvec._engine.wire.messages import Result, Revival, Revive
-from shmvec._engine.worker import activity
-from shmvec._engine.worker.member import LatestRow, LostEpisode, Member
+from shmvec._engine.wire.messages import Maker, Result, Revival, Revive
+from shmvec._engine.worker import activity, building, effects
+from shmvec._engine.worker.effects import Method
+from shmvec._engine.worker.member import LatestRow, LostEpisode, Member, Unbuilt
 
 if TYPE_CHECKING:
     from shmvec._engine.worker.group import Group
+
+
+class Calling(NamedTuple):
+    """What the envs of one `Call` share."""
+
+    function: bytes
+    label: str
+    is_setting: bool
+    method: Method | None
 
 
 class Seat:
@@ -55,25 +65,43 @@ class Seat:
         call = functools.partial(pickling.loads(function), self.env, *pickling.loads(arguments))
         return self.run(call)
 
-    def call(self, function: bytes, arguments: bytes, is_setting: bool) -> object:
+    def call(self, calling: Calling, arguments: bytes) -> object:
         """A call that fails on a rebuilt env, as `render` does, is made again after its reset."""
         member = self._member
         try:
-            result = self.apply(function, arguments)
+            result = self._watched(calling, arguments)
         except Exception:
             started = False
             with contextlib.suppress(Exception):
                 started = isinstance(member.driver, LostEpisode) and member.driver.start_early()
             if not started:
                 raise
-            result = self.apply(function, arguments)
-        if is_setting:
+            result = self._watched(calling, arguments)
+        if calling.is_setting:
             member.note_setting()
             self._group.loop.writer.judge(member)
         return result
 
+    def _watched(self, calling: Calling, arguments: bytes) -> object:
+        """Each method's first call tells the pool whether a rebuild would lose its effects."""
+        method, call = calling.method, functools.partial(self.apply, calling.function, arguments)
+        if method is None or method in self._member.judged:
+            return call()
+        result, has_effects = effects.watched(self.env, method, call)
+        self._member.judged.add(method)
+        self._group.effects += [(self.env_id, calling.label)] * has_effects
+        return result
+
     def set_options(self, options: bytes | None) -> None:
         self._member.set_options(options)
+
+    def describe(self) -> bytes:
+        if isinstance(self._member.env, Unbuilt):
+            raise self._member.env.error
+        return building.pickled_description(self.env)
+
+    def close(self) -> None:
+        self._group.close_env(self._member)
 
     # What the engine knows of the env, for a job that saves or loads it.
 
@@ -85,9 +113,10 @@ class Seat:
             "reset_due": member.reset_due,
             "lost": lost and (lost.seed, lost.early_start),
             "options": member.options and pickling.loads(member.options),
+            "episodes": (member.episodes.in_process, member.episodes.since_seed),
         }
 
-    def rebuild(self, factory: bytes | None, builds: int, entropy: Entropy | None) -> None:
+    def rebuild(self, factory: Maker, builds: int, entropy: Entropy | None) -> None:
         """Build the env anew, as it was built that time, and give it nothing more."""
         revival = Revival(self.env_id, factory, [], None, None, None, None, None, False, builds)
         self._group.handle(Revive(0, [revival], entropy))
@@ -97,30 +126,30 @@ class Seat:
         member, options = self._member, saved["options"]
         was_lost = isinstance(member.driver, LostEpisode)
         member.restored, member.driver = None, member.base_driver
+        member.judged.clear()
         member.set_options(options and pickling.dumps(options, "", to_caller=True))
         return was_lost
 
     def reset(self) -> None:
         """It writes no row."""
-        self._member.driver.reset()
+        self._member.with_options().reset()
 
     def finish_loading(self, saved: dict[str, Any], seed: int | None) -> None:
         """The saved row then waits to be shown; see `SHOW_ROW`."""
         member = self._member
         member.reset_due, member.restored = saved["reset_due"], LatestRow(*saved["row"])
+        member.episodes.in_process, member.episodes.since_seed = saved.get("episodes", (1, 1))
         if saved["lost"]:
             own_seed, early_start = saved["lost"]
             member.driver = LostEpisode(member, own_seed if seed is None else seed, None)
             member.driver.early_start = early_start
 
 
-def call_envs(
-    seats: list[Seat], arguments: Sequence[bytes], shared: tuple[bytes, str, bool]
-) -> list[Result]:
-    function, label, is_setting = shared
+def call_envs(seats: list[Seat], arguments: Sequence[bytes], calling: Calling) -> list[Result]:
+    label = calling.label
 
     def one(seat: Seat, own: bytes) -> bytes:
-        result = seat.call(function, own, is_setting)
+        result = seat.call(calling, own)
         return pickling.dumps(result, f"the result of {label}", to_caller=True)
 
     pairs = zip(seats, arguments, strict=True)
@@ -131,3 +160,13 @@ def set_options(seats: list[Seat], options: Sequence[bytes | None], _shared: Non
     for seat, own in zip(seats, options, strict=True):
         seat.set_options(own)
     return [pickling.dumps(None, "")] * len(seats)
+
+
+def describe(seats: list[Seat], _arguments: object, _shared: None) -> list[Result]:
+    return [seat.attempt("construction", seat.describe) for seat in seats]
+
+
+def close(seats: list[Seat], _arguments: object, _shared: None) -> list[Result]:
+    for seat in seats:
+        seat.close()
+    return []

@@ -262,8 +262,8 @@ class ThreadedGroup:
                 ]
             case Build():
                 self._seed(request.entropy, 0)
-                pairs = zip(self._env_ids, request.factories, strict=True)
-                return [(each, Build(request.id, [own], None)) for each, own in pairs]
+                makers = zip(self._env_ids, request.factories, strict=True)
+                return [(each, Build(request.id, [own], None)) for each, own in makers]
             case Revive():
                 self._seed(request.entropy, request.revivals[0].rebuilds)
                 return [(own.env_id, Revive(request.id, [own], None)) for own in request.revivals]
@@ -291,7 +291,8 @@ class _Job:
         request = self.request
         if not isinstance(request, Step | Reset):
             results = [result for answer in self.replies for result in answer.results]
-            return Answer(request.id, results, os.getpid())
+            effects = [effect for answer in self.replies for effect in answer.effects]
+            return Answer(request.id, results, os.getpid(), effects)
         dones = [reply for reply in self.replies if type(reply) is Done]
         if not dones:
             return request.command | WHOLE_GROUP

@@ -101,7 +101,11 @@ class RowWriter:
                 "reset" if activity.read_mark(self._mark[0])[0] == activity.RESET else "step"
             )
         self._extras.pop(member.env_id, None)
-        self._failures.append(failure := Failure(member.env_id, operation, error))
+        failure = Failure(member.env_id, operation, error)
+        if failure.is_spent and isinstance(error.__context__, Exception):  # in `_end_and_reset`
+            failure = Failure(member.env_id, "step", error.__context__)
+            failure.env_intact = False  # it was not reset
+        self._failures.append(failure)
         if not failure.env_intact and member.slot != HOME_SLOT:
             member.slot = None  # it may have freed the memory of its last observation
 
@@ -309,7 +313,7 @@ class RowWriter:
                 None if empty else self._dumps(member, _as_mapping(member, info), "info"),
             )
             self._add(member, messages.FINAL, final)
-            if self._ring.layout.restarts and type(info) is not Restarted:
+            if self._ring.layout.keeps and type(info) is not Restarted:
                 saved = self._dumps(member, step, "last step")
                 self._host.publish(Ended(command, member.env_id, saved))
         finally:  # an info that cannot be pickled must not leave the env finished

@@ -135,7 +135,8 @@ class Collector:
             spec.agents,
             spec.takes_turns,
         )
-        self._scorer = Scorer(self._pool.descriptions, envs.num_envs)
+        self._described = self._pool.descriptions
+        self._scorer = Scorer(self._described, envs.num_envs)
         self._position: Position | None = None
         self._totals: Totals
         self._row_counts = b""  # the pool's, as we left them
@@ -361,7 +362,9 @@ class Collector:
             yield
 
     def _start_holding(self) -> None:
-        spec = self._source.spec
+        spec, described = self._source.spec, self._pool.descriptions
+        if described is not self._described:  # some were rebuilt, maybe as other envs
+            self._described, self._scorer = described, Scorer(described, self._envs.num_envs)
         for stage in self._stages:  # a shard's next-step reset makes an ending a row of a rollout
             stage.start_holding(spec.resets_itself and spec.autoreset is AutoresetMode.NEXT_STEP)
 
@@ -395,8 +398,9 @@ class Collector:
         self._pool.records([])  # it may be closed, or await a `step_wait`
         if self._position is None or self._have_moved():
             raise ResetNeededError(
-                "the envs were stepped, reset or restored since the collector last had them, so it "
-                "cannot go on. Call the collector's reset(), or give other work a pool of its own."
+                "the envs were rebuilt, stepped, reset or restored since the collector last had "
+                "them, so it cannot go on. Call the collector's reset(), or give other work a pool "
+                "of its own."
             )
         return self._position
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from shmvec._base.containers import Kinds
+from shmvec._base.objects import pickling
 from shmvec._base.rows import Rows
 from shmvec._base.stage import Plain, Stage
 from shmvec._base.store import Latest
+from shmvec._base.trees import Array
 from shmvec._engine import Crew
 from shmvec._features.collect.changes import Watch
 from shmvec._features.collect.guest import Guest
@@ -42,7 +44,16 @@ class Outcome(NamedTuple):
     stages: list[tuple[Plain, Latest]]  # each one's report, and the last rows that it gave
 
 
-def collect(crew: Crew, task: Task, packed: Packed) -> Generator[None, None, Outcome]:
+class _Bequest(NamedTuple):
+    """Where a rollout stands when its env is due a new process."""
+
+    recorder: Recorder
+    stages: list[Stage]
+    t: int  # the step that ended the episode
+    ended: Array
+
+
+def collect(crew: Crew, task: Task, packed: Packed) -> Generator[bytes | None, None, Outcome]:
     """`packed` is the policy, with its memory's containers, which may be of its own classes."""
     # Another attempt needs other noise, or it would take the same fatal action.
     guest = Guest(crew, 1, np.random.SeedSequence([*task.noise, task.worker, crew.attempt]))
@@ -53,10 +64,37 @@ def collect(crew: Crew, task: Task, packed: Packed) -> Generator[None, None, Out
             guest.stay()
         watch, group = guest.run(Watch, policy, guest.classes.is_new), crew.env_ids
         blocks = task.block.stores(form.observations, group) if task.block else []
-        recorder = Recorder(form, task.start, task.steps, group.start, blocks)
+
+        def leave() -> Recorder:
+            """Return it without what the caller and a successor have of their own."""
+            guest.run(watch.require_unchanged, guest.keys)
+            stores = recorder.obs.stores
+            for at, block in enumerate(blocks):
+                stores[at] = None if stores[at] is block else stores[at]
+            del recorder.form
+            return recorder
+
+        def bequeath(t: int, ended: Array) -> bytes:
+            stack.reports()  # which may refuse what a wrapper has done
+            bequest = _Bequest(leave(), stack.stages, t, ended)
+            return pickling.dumps(bequest, "the rollout, for rebuild_every,", to_caller=True)
+
+        def start_anew(t: int, ended: Array) -> Generator[bytes | None, None, None]:
+            rows = yield from crew.reset(ended, functools.partial(bequeath, t, ended))
+            rows = stack.on_rows(rows, t + 1 == task.steps)
+            recorder.note_obs(t + 1, rows.env_ids - group.start, rows.obs)
+            recorder.note_starts(t + 1, rows)
+
+        if crew.bequest is None:
+            recorder, last = Recorder(form, task.start, task.steps, group.start, blocks), -1
+        else:
+            recorder, stack.stages, last, over = cast(_Bequest, pickling.loads(crew.bequest))
+            recorder.form, stores = form, recorder.obs.stores
+            stores[:] = [blocks[at] if x is None else x for at, x in enumerate(stores)]
+            yield from start_anew(last, over)
         policy = functools.partial(guest.run, policy)
         needs_rows = form.takes_batch or form.agents or stack.stages
-        for t in range(task.steps):
+        for t in range(last + 1, task.steps):
             actions = recorder.note_decision(t, None, recorder.decide(policy, t, None))
             is_usual, is_last = crew.step(stack.on_actions(actions)), t + 1 == task.steps
             if is_usual and not (is_last or needs_rows) and recorder.rewards.ndim == 2:
@@ -65,15 +103,9 @@ def collect(crew: Crew, task: Task, packed: Packed) -> Generator[None, None, Out
             rows = stack.on_rows(crew.rows(), is_last)
             recorder.note_obs(t + 1, None, rows.obs)
             if (ended := recorder.note_steps(t, None, rows)) is not None:
-                rows = stack.on_rows((yield from crew.reset(ended)), is_last)
-                recorder.note_obs(t + 1, rows.env_ids - group.start, rows.obs)
-                recorder.note_starts(t + 1, rows)
-        guest.run(watch.require_unchanged, guest.keys)
-        end, stores = recorder.end(task.steps), recorder.obs.stores
-        for at, block in enumerate(blocks):
-            stores[at] = None if stores[at] is block else stores[at]
-        del recorder.form  # the caller has it
-        return Outcome(recorder, end, stack.reports())
+                yield from start_anew(t, ended)
+        end = recorder.end(task.steps)
+        return Outcome(leave(), end, stack.reports())
 
 
 class _Stack(contextlib.ExitStack):
@@ -83,6 +115,7 @@ class _Stack(contextlib.ExitStack):
         super().__init__()
         self._group, self._env_ids = crew.env_ids, np.array(crew.env_ids)
         self._run: Callable[..., Any] = _call
+        self._watch: Watch | None = None  # over what a user's wrapper holds outside itself
         if isinstance(task.stages, bytes):
             self.stages: list[Stage] = pickle.loads(task.stages)
         else:
@@ -91,6 +124,7 @@ class _Stack(contextlib.ExitStack):
             )
             guest = self.enter_context(Guest(crew, 2, seeds))
             self.stages, self._run = cast(list[Stage], guest.load(task.stages)), guest.run
+            self._watch = guest.run(Watch, None, guest.classes.is_new, "a vector wrapper")
         self._latest = [Latest() for _ in self.stages]
 
     def on_actions(self, actions: object) -> object:
@@ -108,6 +142,8 @@ class _Stack(contextlib.ExitStack):
 
     def reports(self) -> list[tuple[Plain, Latest]]:
         reports = [self._run(stage.report, self._group) for stage in self.stages]
+        if self._watch is not None:
+            self._run(self._watch.require_unchanged, [])
         return list(zip(reports, self._latest, strict=True))
 
 

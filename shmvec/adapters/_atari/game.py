@@ -136,6 +136,11 @@ class AtariGame(gymnasium.Env[Array, int]):
     def ale(self) -> ALEInterface:
         return self._emulator.ale
 
+    @property
+    def was_real_done(self) -> bool:
+        """False right after a lost life, as on SB3's `EpisodicLifeEnv`."""
+        return self._now.next_life is None
+
     def get_action_meanings(self) -> list[str]:
         return list(self._meanings)
 

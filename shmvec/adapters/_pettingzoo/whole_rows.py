@@ -11,7 +11,7 @@ from shmvec._base.rows import Rows
 from shmvec._base.source import Resets, Steps
 from shmvec._base.stage import Stage
 from shmvec._base.trees import Array, Tree
-from shmvec._engine import Call, Outcome, Pool
+from shmvec._engine import Call, Description, Outcome, Pool
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector.members import Members
 from shmvec._vector.staged import Staged
@@ -79,6 +79,9 @@ class WholeMembers(Members):
     def __init__(self, rows: WholeRows) -> None:
         super().__init__(rows.pool)
         self._rows = rows
+
+    def _fixed(self, env: Description) -> dict[str, object]:
+        return {"agents": env.metadata["possible_agents"]} | super()._fixed(env)
 
     def restore(self, snapshot: Snapshot, env_ids: EnvIds, seed: object) -> Rows:
         rows = self._rows.stage.on_rows(super().restore(snapshot, env_ids, seed))
