@@ -217,6 +217,21 @@ def test_a_time_limit_outside_of_the_reporter():
     assert said[0].filename == __file__
 
 
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_a_learned_first_memory_is_taken_as_it_is_at_each_call(way):
+    def policy(obs, memory):
+        return shmvec.Decision(zeros(obs), memory=memory + 1)
+
+    lengths, learned = (2, 3, 2, 3), np.zeros(())
+    factories = [partial(Counter, length=each) for each in lengths]
+    with shmvec.AsyncVectorEnv(factories, num_workers=0) as envs:
+        collector = shmvec.Collector(envs, policy, memory=learned, **way)
+        earlier = collector.collect(2)
+        learned += 10
+        assert collector.collect(2).memory.T.tolist() == [[10, 11, 10], [2, 10, 11]] * 2
+    assert earlier.memory.T.tolist() == [[0, 1, 0], [0, 1, 2]] * 2
+
+
 def test_an_episode_that_began_unseen_has_no_score():
     with shmvec.AsyncVectorEnv(counters(2), num_workers=0, self_contained=True) as envs:
         envs.reset()

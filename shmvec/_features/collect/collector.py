@@ -24,6 +24,7 @@ from shmvec._base.errors import (
 )
 from shmvec._base.infos import row_of
 from shmvec._base.leaves import as_numpy, copied
+from shmvec._base.policies import memory_form
 from shmvec._base.rows import Rows, join
 from shmvec._base.source import NO_AUTORESET, Resets
 from shmvec._base.stage import Plain
@@ -90,7 +91,8 @@ class Collector:
             actions, or a `Decision`.
         seed: For the first reset alone, and for the policy's noise in the workers.
         policy_input: "obs", or "batch" to give the policy a `Batch`.
-        memory: A recurrent policy's state at an episode's start: one row, or a tree of such.
+        memory: A recurrent policy's state at an episode's start: one row, or a tree of such. Each
+            call takes it as it is then, so it may be learned in place.
         batch_size: Act on the first so many envs that are ready, instead of in lock-step.
         in_workers: Run the policy in each worker, on that worker's envs.
 
@@ -118,7 +120,7 @@ class Collector:
             raise ValueError(f"batch_size is {batch_size}, but there are {envs.num_envs} envs")
         if batch_size is not None and in_workers:
             raise ValueError("batch_size is for a policy in the caller, so leave in_workers off")
-        self.policy = policy
+        self.policy, self._memory = policy, memory
         self._seed = checked_seed(seed)  # until a reset has used it
         self._batch_size, self._in_workers = batch_size and int(batch_size), bool(in_workers)
         self._envs, self._source = envs, kept_source(envs)
@@ -131,7 +133,7 @@ class Collector:
             policy_input == "batch",
             any(stage.converts_actions for stage in spec.stages),
             fit.gives_obs_away(envs, spec),
-            *fit.memory_form(memory),
+            *memory_form(memory),
             spec.agents,
             spec.takes_turns,
         )
@@ -307,6 +309,7 @@ class Collector:
 
     def _start(self, steps: int) -> Position:
         check_count("steps", "None" if steps is None else steps, minimum=1)
+        self._form = self._form._replace(fresh=memory_form(self._memory)[2])  # it may be learned
         fit.require_room(self._form, int(steps), self._envs.num_envs)
         if self._position is None:
             self._reset(None)

@@ -1,20 +1,15 @@
-"""What a collector can work with: which stacks of envs, which memory, and how long a rollout."""
+"""What a collector can work with: which stacks of envs, and how long a rollout."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import numpy as np
-
-from shmvec._base.containers import Kinds, opened
 from shmvec._base.errors import (
     ResourceError,
 )
-from shmvec._base.leaves import copied, is_added_float
 from shmvec._base.machine import memory_ceiling
 from shmvec._base.source import Source, Spec
-from shmvec._base.trees import Tree, is_tensor
+from shmvec._base.trees import Tree
 from shmvec._features.collect import shared_block
 from shmvec._features.collect.recorder import Form
 from shmvec._vector.face import Envs, is_replaced, layers
@@ -67,21 +62,6 @@ def require_fit(envs: Envs, source: Source, by_first_k: bool, in_workers: bool) 
             "envs, or has its own step, reset, send, send_reset or recv. Wrap each env instead, "
             "or leave in_workers off."
         )
-
-
-def memory_form(memory: object) -> tuple[Tree | None, Kinds, list[Any]]:
-    """Return its tree, its containers, and one row of each leaf."""
-    kinds: Kinds = {}
-    if memory is None:
-        return None, kinds, []
-    is_numbers = isinstance(memory, list) and all(np.isscalar(each) for each in memory)
-    plain, outline = opened(np.array(memory) if is_numbers else memory, kinds)
-    tree = Tree.of(outline)
-    rows = [copied(x) if is_tensor(x) else np.array(x) for x in tree.flatten(plain, "memory")]
-    dtypes = [each.dtype for each in rows if not is_tensor(each)]
-    if not rows or not all(x.kind in "biufc" or is_added_float(x) for x in dtypes):
-        raise TypeError(f"memory must be an array of numbers, or a tree of such, not {memory!r}")
-    return tree, kinds, rows
 
 
 def require_room(form: Form, steps: int, num_envs: int) -> None:

@@ -112,6 +112,8 @@ class Recorder:
         self.obs.put(0, start.obs)
         self.memory.put(0, start.memory)
         self.first[0] = start.first
+        if form.memory is not None and len(starts := np.flatnonzero(start.first)):
+            self._forget(np.zeros_like(starts), starts)  # the last call gave them its own
         if form.agents:
             self._note_agents(0, infos, [agents.ACTIVE] if any(start.infos) else ())
 
