@@ -12,7 +12,7 @@ MODULES = ("shmvec", "shmvec.wrappers", "shmvec.adapters.envpool")
 
 
 def parameters(function):
-    """Return "name" or "name=default" for each. Those by keyword alone come after a "*"."""
+    """Return "name" or "name=default" for each. One by keyword alone begins with ":"."""
     try:
         found = [
             x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()
@@ -20,7 +20,7 @@ def parameters(function):
     except (TypeError, ValueError):  # a property, or an exception
         return []
     return [
-        "*" * (x.kind is x.KEYWORD_ONLY) + str(x) for x in found if x.name not in ("self", "cls")
+        ":" * (x.kind is x.KEYWORD_ONLY) + str(x) for x in found if x.name not in ("self", "cls")
     ]
 
 

@@ -9,10 +9,10 @@ from tests.formats.calls import CALLS, parameters
 
 
 def takes_the_calls_of(now, then):
-    in_place = [x for x in then if not x.startswith("*")]
-    by_name = {x.removeprefix("*") for x in now}
-    are_optional = all("=" in x or x.startswith("**") for x in set(now) - set(then))
-    has_all = all(x.removeprefix("*") in by_name for x in then)
+    in_place = [x for x in then if not x.startswith((":", "**"))]
+    by_name = {x.removeprefix(":") for x in now}
+    are_optional = all("=" in x or x.startswith("*") for x in set(now) - set(then))
+    has_all = all(x.removeprefix(":") in by_name for x in then)
     return now[: len(in_place)] == in_place and has_all and are_optional
 
 

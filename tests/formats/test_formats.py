@@ -63,7 +63,7 @@ def test_each_scenario_has_a_sample():
 
 PACKAGE = Path(shmvec.__file__).parent
 # Gymnasium's classes have private attributes of these names too.
-OF_OTHERS = {"_np_random", "_np_random_seed", "_observations", "_rewards"}
+OF_OTHERS = {"_np_random", "_np_random_seed", "_observations", "_rewards", "_saved_kwargs"}
 
 
 def texts_in(data):
