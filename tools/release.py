@@ -1,9 +1,9 @@
 """`make test-release`: the built package, on the oldest and the newest set that we support.
 
-It installs the sdist and a git URL into empty virtual environments, with a compiler and without,
-and one wheel on the oldest and the newest Python. It runs the README's program and `shmvec bench`
-from them, outside the checkout, and the tests of values and of the core against both sets. It also
-sees that no wheel is built whose core is missing.
+It installs the sdist, the wheel and a git URL into virtual environments, each with a compiler and
+without, on the oldest and the newest Python. It runs the README's program and the commands from
+them, outside the checkout, and the tests of values and of the core against both sets. It also sees
+that no wheel is built whose core is missing, and that the changelog begins with this version.
 """
 
 import concurrent.futures
@@ -31,9 +31,11 @@ CORE = [
 # Goes on inside the `with` of the README's program, whose env this policy ends in one step.
 SOLVED = """
     from shmvec import evaluate
-    results = evaluate(envs, lambda obs: -obs % 10, 500)
+    evaluate(envs, lambda obs: -obs % 10, 500, log="log")
+    results = evaluate(envs, lambda obs: 1 / 0, 500, log="log")
     print(envs.stats().compiled, sum(result.length == 1 for result in results))
 """
+AGAIN = ["--no-deps", "--force-reinstall", "--no-cache-dir"]
 NO_COMPILER = ["env", "CC=/bin/false"]
 FOR_RELEASE = ["env", "SHMVEC_REQUIRE_CORE=1"]
 
@@ -69,16 +71,18 @@ def install(python, folder, requirements):
 
 
 def pip_install(folder, requirements, compiled, prefix=()):
-    """Install, run the README's program, and see which core that uses."""
+    """Install, run the README's program, resume its evaluation, and see which core they use."""
     run(*prefix, folder / "bin/pip", "install", "-q", *requirements, cwd=folder)
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    printed = run(folder / "bin/python", "-c", program + SOLVED, cwd=folder)
-    assert printed.splitlines()[-1] == f"{compiled} 500", printed
+    with tempfile.TemporaryDirectory(dir=folder) as empty:
+        # Isolated, so that no PYTHONPATH leads back to the checkout.
+        printed = run(folder / "bin/python", "-I", "-c", program + SOLVED, cwd=empty)
+        assert printed.splitlines()[-1] == f"{compiled} 500", printed
+        assert "500" in run(folder / "bin/shmvec", "results", "log", cwd=empty)
 
 
 def without_a_compiler(folder, source):
-    again = ["--no-deps", "--force-reinstall", "--no-cache-dir", source]
-    pip_install(folder, again, False, NO_COMPILER)
+    pip_install(folder, [*AGAIN, source], False, NO_COMPILER)
 
 
 def from_the_wheel(python, folder, wheel):
@@ -91,7 +95,8 @@ def build(clone, folder):
     """Return a wheel and an sdist. The wheel is of the sdist, which so must hold all sources."""
     run(*FOR_RELEASE, sys.executable, "-m", "build", "--outdir", folder, clone, cwd=folder)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    assert "-cp310-abi3-" in wheel.name, wheel
+    version = re.search(r"^## (\S+)", (clone / "CHANGELOG.md").read_text(), re.M)[1]
+    assert wheel.name.startswith(f"shmvec-{version}-cp310-abi3-"), wheel
     return wheel, sdist
 
 
@@ -133,6 +138,7 @@ def main():
         def newest():
             passed = passes(folder := install(found[-1], scratch / "newest", [url]))
             without_a_compiler(folder, url)
+            pip_install(folder, [*AGAIN, wheel], compiled=True)
             return from_the_wheel(found[-1], scratch / "newest-wheel", wheel) and passed
 
         with concurrent.futures.ThreadPoolExecutor() as threads:
