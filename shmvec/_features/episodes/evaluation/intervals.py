@@ -29,17 +29,21 @@ def mean_and_interval(scores: Array, clusters: Array, is_rate: bool) -> tuple[fl
     deviations = scores - mean
     totals = np.bincount(clusters, deviations - deviations.mean())
     variance = math.fsum(totals**2 / (1 - sizes / count)) / count**2
-    quantile = _student(max(worth - 1, 1))
-    if not is_rate:
-        margin = quantile * math.sqrt(variance)
-        return mean * unit, (mean - margin) * unit, (mean + margin) * unit
+    if is_rate:
+        return mean, *_wilson(mean, min(_trials(mean, variance, worth), count))
+    margin = _student(max(worth - 1, 1)) * math.sqrt(variance)
+    return mean * unit, (mean - margin) * unit, (mean + margin) * unit
 
-    # Korn and Graubard's effective number of trials, kept between the clusters and the scores.
-    if count == len(sizes) or mean in (0, 1):
-        return mean, *_wilson(mean, worth)
-    if_independent = mean * (1 - mean) / (count - 1)
-    trials = count * if_independent / max(variance, if_independent)
-    return mean, *_wilson(mean, max(trials * (_student(count - 1) / quantile) ** 2, worth))
+
+def _trials(rate: float, variance: float, clusters: float) -> float:
+    """Return how many independent episodes the clusters are worth.
+
+    That is more than one each only as far as scores vary within them. A few clusters easily miss
+    a kind that always fails or always succeeds, so one of each is imagined among them.
+    """
+    within = clusters * max(rate * (1 - rate) - clusters * variance, 0)
+    widened = (clusters * rate + 1) / (clusters + 2)
+    return clusters / (1 - within / ((clusters + 2) * widened * (1 - widened)))
 
 
 def _wilson(rate: float, trials: float) -> tuple[float, float]:

@@ -112,10 +112,9 @@ def in_words(summary: Summary) -> list[tuple[str, str]]:
         [summary.mean, summary.low, summary.high], (3, -1)
     ).T.tolist():
         if 0 < (width := high - low) < math.inf:
-            digits = max(3, 3 + math.ceil(math.log10(max(abs(low), abs(high)) / width)))
-            if max(abs(low), abs(high)) < 1e15:  # and so that 12000 is not 1.2e+04
-                digits = max(digits, len(str(round(max(abs(low), abs(high))))))
-            words.append((f"{mean:.{digits}g}", f"{low:.{digits}g} to {high:.{digits}g}"))
+            decimals = max(2 - math.floor(math.log10(width)), 0)
+            form = f".{decimals}f" if decimals < 15 and abs(high) < 1e16 else ""
+            words.append((f"{mean:{form}}", f"{low:{form}} to {high:{form}}"))
         else:
             words.append((f"{mean:.10g}", "no spread seen" if width == 0 else "unknown"))
     return words
