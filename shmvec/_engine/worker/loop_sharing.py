@@ -67,6 +67,7 @@ class Guard:
     ) -> Iterator[None]:
         """Around one call of the env's. With no `cancel`, it may take as long as it likes."""
         cancelled_for = None
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal cancelled_for, timer
