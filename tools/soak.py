@@ -155,7 +155,8 @@ def drive(seed, turns=5000):
     )
     for number, (shape, mode) in enumerate(itertools.product(SHAPES, MODES)):
         started = time.monotonic()
-        counts = Driver([seed, number], autoreset_mode=mode, **SHAPES[shape]).run(turns)
+        own = turns // 2 if "rebuild_every" in SHAPES[shape] else turns  # it starts processes
+        counts = Driver([seed, number], autoreset_mode=mode, **SHAPES[shape]).run(own)
         seconds = time.monotonic() - started
         print(f"driver, {shape}, {mode}: {counts['rows']:,} rows, {seconds:.0f} s", flush=True)
 

@@ -44,6 +44,7 @@ class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
     Args:
         vector_env_fns: One function for each shard, which builds a vector env. Shards may differ
             in size, but not in their spaces or autoreset mode.
+        rebuild_every: Must be None, as a shard's rows are never all between episodes.
         Others: As for `AsyncVectorEnv`, with a shard in the place of an env.
     """
 
@@ -64,7 +65,13 @@ class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
         step_timeout: float | None = None,
         threaded: Threaded = False,
         self_contained: bool | None = None,
+        rebuild_every: None = None,
     ) -> None:
+        if rebuild_every is not None:
+            raise ValueError(
+                f"rebuild_every must make each reset, but a {self._source.NOUN} resets itself. "
+                "Call rebuild() from time to time instead."
+            )
         factories = listed(vector_env_fns)
         shards = [self._in_worker(x) if callable(x) else x for x in factories]
         super().__init__(

@@ -231,3 +231,14 @@ def test_an_envs_own_info_is_not_taken_for_the_engines():
         info = [envs.step({0: 3}) for _ in range(2)][1][0].info
         assert envs.done and "abnormal" not in info
         assert info["eval_episode_return"].tolist() == [6]
+
+
+def test_rebuild_every_gives_a_new_env_a_new_seed_between_episodes():
+    manager = PoolEnvManager(WALKS[:1], rebuild_every=2)
+    manager.seed(5)
+    manager.launch()
+    with contextlib.closing(manager):
+        steps = [manager.step({0: np.array([1])})[0] for _ in range(6)]
+    assert [each.done for each in steps] == [False, True] * 3
+    assert [each.obs[2] == 5 for each in steps] == [True] * 4 + [False] * 2
+    assert not any(each.info.get("abnormal") for each in steps)

@@ -17,7 +17,7 @@ from tests.adapters import require
 from tests.engine.test_placement import Unknown, noting
 from tests.engine.test_threads import HungThreads, Limited, Threads
 from tests.snapshot.test_snapshots import Noisy, assert_resumes
-from tests.support import closing, leaks, scripts
+from tests.support import closing, leaks, rebuilding, scripts
 from tests.support.conformance import ConformanceWithWorkers
 from tests.support.envs import GATE, HANG, KILL, NAP, RAISE, Counter, Faulty, Gate, counters
 from tests.support.rollouts import Rollouts, by_row
@@ -63,6 +63,14 @@ class TestOnRay(ConformanceWithWorkers):
             assert envs.step([1, 2, 3])[1].tolist() == [1, 2, 3]
             assert len(set(envs.call("pid"))) == actors
         assert builds in (None, len((tmp_path / "builds").read_text().split()))
+
+    def test_rebuild_every_and_rebuild(self):
+        options = {"backend": "ray", "autoreset_mode": "SameStep", "rebuild_every": 1}
+        with shmvec.AsyncVectorEnv(rebuilding.tasks(1), **options) as envs:
+            rebuilding.assert_follows(rebuilding.play(envs, 4, seed=0)[0], 0, 1, 0)
+            envs.rebuild(0, [partial(rebuilding.Task, 7)])
+            collector = shmvec.Collector(envs, lambda obs: [0], in_workers=True)
+            assert collector.collect(4).obs[:, 0, :3].tolist() == [[7, 1, x % 3] for x in range(5)]
 
     def test_more_actors_than_fit_are_refused(self):
         with pytest.raises(shmvec.ShmvecError, match=r"num_workers.*Unknown is not known"):

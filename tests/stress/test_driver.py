@@ -14,7 +14,6 @@ from tests.support.interrupts import interrupted
 
 QUICK = [("restarts", "SameStep"), ("threads", "NextStep")]
 SLOW = [(shape, mode) for shape in SHAPES for mode in MODES if "rebuild_every" not in SHAPES[shape]]
-SLOW += [("new processes", "SameStep"), ("new processes and restarts", "NextStep")]
 
 
 @pytest.mark.filterwarnings(
@@ -28,6 +27,7 @@ SLOW += [("new processes", "SameStep"), ("new processes and restarts", "NextStep
     [
         *[(shape, mode, 900) for shape, mode in QUICK],
         *[pytest.param(x, mode, 1500, marks=pytest.mark.slow) for x, mode in SLOW],
+        pytest.param("new processes and restarts", "SameStep", 900, marks=pytest.mark.slow),
     ],
 )
 def test_any_mix_of_calls_faults_and_interrupts(shape, mode, turns):

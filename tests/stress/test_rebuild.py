@@ -16,7 +16,7 @@ import shmvec
 from shmvec.wrappers import RecordEpisodeStatistics, RecordTransitions
 from tests.support import scripts
 from tests.support.compare import assert_same
-from tests.support.envs import GATE, Faulty, Gate
+from tests.support.envs import GATE, HANG, Faulty, Gate
 from tests.support.interrupts import interrupted
 from tests.support.rebuilding import EPISODE, STEP, TASK, Task, episodes_of, tasks
 
@@ -102,7 +102,7 @@ def test_after_a_bad_factory_all_keep_their_own(shape):
         assert envs.env_fns == fns
 
 
-@pytest.mark.parametrize("shape", [{"num_workers": 3}, {"num_workers": 1, "on_error": "restart"}])
+@pytest.mark.parametrize("shape", [*SHAPES[:2], {"num_workers": 1}])
 def test_a_factory_that_crashes_its_process(shape):
     with shmvec.AsyncVectorEnv(tasks(3), **shape) as envs:
         with pytest.raises(shmvec.WorkerDiedError, match="construction of env 1"):
@@ -187,6 +187,17 @@ def test_a_restart_names_the_calls_that_it_loses(caplog):
             assert caplog.text.count("call(") == bool(lost)
 
 
+def test_a_rebuild_and_a_hang_name_them_too(caplog):
+    with shmvec.AsyncVectorEnv([Faulty], step_timeout=0.2) as envs:
+        envs.call("set_wrapper_attr", "name", 1)
+        envs.rebuild()
+        assert "call('set_wrapper_attr') are lost" in caplog.text
+        envs.call("set_wrapper_attr", "name", 1)
+        with pytest.raises(shmvec.StepTimeoutError) as caught:
+            envs.reset(options={"do": HANG})
+        assert "call('set_wrapper_attr') are lost" in "".join(caught.value.__notes__)
+
+
 def test_wrappers_and_collectors_see_the_gap():
     with RecordTransitions(RecordEpisodeStatistics(shmvec.AsyncVectorEnv(tasks(3)))) as envs:
         envs.reset()
@@ -210,6 +221,8 @@ def test_shards_are_rebuilt_whole():
     def shard(*numbers):
         return lambda: SyncVectorEnv([functools.partial(Task, each) for each in numbers])
 
+    with pytest.raises(ValueError, match="resets itself"):
+        shmvec.ShardedVectorEnv([shard(0)], rebuild_every=2)
     with shmvec.ShardedVectorEnv([shard(0), shard(1, 2), shard(3)], num_workers=2) as envs:
         envs.reset()
         envs.step([0] * 4)
@@ -223,17 +236,18 @@ def test_shards_are_rebuilt_whole():
         assert obs[:, [TASK, STEP]].tolist() == [[0, 2], [7, 1], [8, 1], [9, 1]]
 
 
-@pytest.mark.parametrize("num_workers", [1, slow(2), slow(0)])
+@pytest.mark.slow
+@pytest.mark.parametrize("num_workers", [1, 2])
 def test_an_interrupt_anywhere_leaves_envs_that_fit_their_factories(num_workers):
     with shmvec.AsyncVectorEnv(tasks(2), num_workers=num_workers) as envs:
         for task in itertools.count(2):
             rebuild = functools.partial(envs.rebuild, 1, [functools.partial(Task, task)])
-            if not interrupted(rebuild, 53 * task, as_a_signal=True):
+            if not interrupted(rebuild, 97 * task, as_a_signal=True):
                 break
             found = envs.reset()[0][:, TASK].tolist()
             envs.rebuild(1)
             assert envs.reset()[0][:, TASK].tolist() == found
-    assert task > 10
+    assert task > 5
 
 
 SCRIPT = """

@@ -56,7 +56,7 @@ class Ledger:
         # Each worker's unanswered request that writes no rows, and the answers that are awaited.
         self.asked: dict[int, Query] = {}
         self.awaited_id = 0
-        self.answers: dict[int, list[Result] | StepTimeoutError] = {}
+        self.answers: dict[int, list[Result] | Fault] = {}
         self.unsettled: set[int] = set()  # workers that may be busy with forgotten requests
         self.needs_reset: set[int] = set()
         self.never_reset = set(self.everyone)
@@ -170,9 +170,7 @@ class Ledger:
         self.asked.update(requests)
         self.awaited_id = next((request.id for request in requests.values()), 0)
 
-    def accept_answer(
-        self, worker: int, request: int, results: list[Result] | StepTimeoutError
-    ) -> None:
+    def accept_answer(self, worker: int, request: int, results: list[Result] | Fault) -> None:
         if worker in self.asked and self.asked[worker].id == request:
             del self.asked[worker]
             if request == self.awaited_id:
@@ -188,7 +186,7 @@ class Ledger:
         self._attempts[worker] = self._attempts.get(worker, 0) + 1
         return request._replace(attempt=self._attempts[worker])
 
-    def take_answers(self) -> dict[int, list[Result] | StepTimeoutError]:
+    def take_answers(self) -> dict[int, list[Result] | Fault]:
         answers, self.answers, self.awaited_id = self.answers, {}, 0
         return answers
 

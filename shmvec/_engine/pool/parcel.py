@@ -71,11 +71,12 @@ class Packer:
 
     def pack(self, factory: Factory, pickled: bytes, known: pickling.Known) -> Parcel:
         new = {x for x, spec in registration.registry.items() if spec is not self._registry.get(x)}
+        exported = export_registrations(known) if new else {}
         return Parcel(
             pickled,
             list(sys.path),
             {name: x for name, x in os.environ.items() if x != self._environ.get(name)},
-            {name: x for name, x in export_registrations(known).items() if name in new},
+            {name: x for name, x in exported.items() if name in new},
             {path: x for path, x in _named(Survey([factory]), known) if script.is_plain(x)},
         )
 

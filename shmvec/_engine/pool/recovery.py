@@ -5,7 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-from shmvec._base.errors import StepTimeoutError, WorkerDiedError, add_note, blame, mark_restarted
+from shmvec._base.errors import (
+    StepTimeoutError,
+    WorkerDiedError,
+    add_note,
+    blame,
+    mark_restarted,
+    name_envs,
+)
 from shmvec._engine.core.words import HOLD_RESET
 from shmvec._engine.pool import reports
 from shmvec._engine.pool.hangs import Hang
@@ -71,13 +78,14 @@ class Recovery:
             else:
                 self._revive(worker, env_ids, is_fault=False)
 
-    def on_spent(self, worker: int, failure: Failure) -> None:
-        calls = [x for x in self._history.calls_of([failure.env_id]) if x not in self._calls_told]
-        if calls:
+    def warn_of_calls(self, env_ids: Sequence[int]) -> None:
+        """Before a planned rebuild: name each call whose effects it loses, once for the pool."""
+        if calls := [x for x in self._history.calls_of(env_ids) if x not in self._calls_told]:
             self._calls_told.update(calls)
-            _log.warning(
-                "Rebuilding env %d for rebuild_every.%s", failure.env_id, reports.lost_calls(calls)
-            )
+            _log.warning("Rebuilding %s as asked.%s", name_envs(env_ids), reports.lost_calls(calls))
+
+    def on_spent(self, worker: int, failure: Failure) -> None:
+        self.warn_of_calls([failure.env_id])
         self._retire(worker, failure.seed)
 
     def on_answer(self, worker: int, request: int) -> None:
@@ -156,8 +164,13 @@ class Recovery:
         suspects = [x for x in hang.stuck if ledger.reports_faults(activity.read_mark(x)[1])]
         marks = sorted({*hang.marks, *suspects})
         error = reports.hang(worker, self._groups[worker], marks, step_timeout)
-        if self._restarted(worker, marks, error):
-            return
+        if not self._restarted(worker, marks, error):
+            self._fail_and_replace(worker, error)
+
+    def _fail_and_replace(self, worker: int, error: WorkerDiedError | StepTimeoutError) -> None:
+        ledger = self._ledger
+        if calls := self._history.calls_of(self._groups[worker]):
+            add_note(error, reports.lost_calls(calls).strip())
         ledger.need_reset(self._groups[worker])
         owed = ledger.owed(self._groups[worker])
         if owed:
@@ -191,8 +204,10 @@ class Recovery:
         self._history.note_seed(self._groups[worker][0], self.retiring.pop(worker)[1])
         self._replay(worker, self._ledger.owed(self._groups[worker]))
 
-    def _was_replanned(self, worker: int, marks: list[int], error: Fault) -> bool:
-        """Deal with a worker that was lost in a planned rebuild, if no episode was lost with it."""
+    def _was_replanned(
+        self, worker: int, marks: list[int], error: WorkerDiedError | StepTimeoutError
+    ) -> bool:
+        """Deal with a worker that was lost in a planned rebuild, unless it must be restarted."""
         if worker in self.retiring:
             if marks:
                 _log.warning("%s", str(error))
@@ -210,7 +225,11 @@ class Recovery:
             del on_trial[env_id]
         if self.is_alone(env_ids[0]):
             self._replace(worker, is_fault=False)
-        return self.is_alone(env_ids[0])
+        elif self.restarts:
+            return False
+        else:
+            self._fail_and_replace(worker, error)
+        return True
 
     def _restarted(
         self, worker: int, marks: list[int], error: WorkerDiedError | StepTimeoutError

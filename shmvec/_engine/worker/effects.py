@@ -7,8 +7,12 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from shmvec._base.envs.layers import layers_of
 from shmvec._base.objects import script
+
+_DATA = script.ATOMS | {list, dict, set, tuple, np.ndarray}
 
 
 class Method(NamedTuple):
@@ -33,4 +37,5 @@ def _attributes(layers: list[object]) -> list[object]:
     """Not through `vars`, which gives a layer a real dict, and so slows each of its steps."""
     held = gc.get_referents(*layers)
     held += gc.get_referents(*(each for each in held if type(each) is dict))
-    return list(map(script.fingerprint, held))
+    # Any other object is held too, so that no new one gets its `id`.
+    return [script.fingerprint(x) if type(x) in _DATA else (id(x), x) for x in held]
