@@ -27,7 +27,8 @@ def is_numeric(value: object) -> bool:
 def write(value: object, store: Callable[[Array], str] | None) -> tuple[object, Form]:
     """`store` takes a large array, and returns its name. Without it, that becomes base64."""
     given, array = cast(Array, value), as_plain(value)
-    form: Form = {"type": "array", "dtype": npy.dtype_to_descr(array.dtype), "shape": array.shape}
+    dtype = array.dtype.descr if array.dtype.names else array.dtype.str
+    form: Form = {"type": "array", "dtype": dtype, "shape": array.shape}
     if is_tensor(value):
         form |= {"of": "torch", "as": str(given.dtype).partition(".")[2]}
         form["device"] = str(given.device)
@@ -54,8 +55,12 @@ def read(plain: object, form: Form, load: Callable[[str], Array] | None) -> Arra
     dtype = npy.descr_to_dtype(_descr(form["dtype"]))
     if form.get("in") == "base64":
         data = bytearray(base64.b64decode(str(plain), validate=True))
-        return np.frombuffer(data, dtype).reshape(form["shape"])
-    return np.array(plain, dtype).reshape(form["shape"])
+        return np.frombuffer(data, dtype).reshape(shape_in(form))
+    return np.array(plain, dtype).reshape(shape_in(form))
+
+
+def shape_in(form: Form) -> list[int]:
+    return [int(each) for each in form["shape"]]  # as some tools write 3 as 3.0
 
 
 def as_it_was(array: Array, form: Form, library: Any) -> object:  # noqa: ANN401 - a module

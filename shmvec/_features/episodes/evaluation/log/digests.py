@@ -19,12 +19,17 @@ import numpy as np
 from gymnasium import Env, Space
 
 from shmvec._base.leaves import as_plain
+from shmvec._base.objects.installed import package_of_class
 from shmvec._base.trees import Array, is_tensor
 from shmvec._features.episodes.evaluation.log.arrays import is_numeric
 
 _DEEPEST: Final = 50
 _HEAVY_BYTES: Final = 1 << 12
 _PICKLE_PROTOCOL: Final = 4
+_OF_SPACES: Final = (
+    *("shape", "low", "high", "n", "nvec", "start", "min_length", "max_length", "characters"),
+    *("spaces", "feature_space", "stack", "node_space", "edge_space"),
+)
 
 
 class DataDigests:
@@ -140,10 +145,8 @@ def _parts_of(value: Any) -> Iterable[object] | None:  # noqa: ANN401 - any samp
         return value.__func__, value.__self__
     if isinstance(value, Env):  # as a wrapper's function may capture one, in the midst of its work
         return ()
-    if isinstance(value, Space):  # without its generator
-        names = ("shape", "dtype", "min_length", "max_length", "characters")
-        own = {name: x for name, x in vars(value).items() if not name.startswith("_")}
-        return [own | {name: getattr(value, name, None) for name in names}]
+    if isinstance(value, Space):
+        return _space(value)
     if dataclasses.is_dataclass(value):
         ignored = {each.name for each in dataclasses.fields(value) if not each.compare}
         own = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
@@ -153,6 +156,16 @@ def _parts_of(value: Any) -> Iterable[object] | None:  # noqa: ANN401 - any samp
     with contextlib.suppress(Exception):
         return [as_plain(value)] if is_numeric(value) else _pickled(value)
     return [getattr(value, "__dict__", None)]
+
+
+def _space(space: Space[Any]) -> Iterable[object]:
+    """Without its generator, and without what Gymnasium's versions disagree on."""
+    own = {name: getattr(space, name) for name in _OF_SPACES if hasattr(space, name)}
+    if package_of_class(type(space)) != "gymnasium":
+        own |= {name: x for name, x in vars(space).items() if not name.startswith("_")}
+    if isinstance(parts := own.get("spaces"), Mapping):
+        own["spaces"] = dict(parts)
+    return [own | {"dtype": str(space.dtype)}]
 
 
 def _function(function: types.FunctionType) -> Iterable[object]:

@@ -126,15 +126,16 @@ class Contents:
     def _take_header(self, number: int, fields: object) -> None:
         if not isinstance(fields, dict) or fields.get("format") != _FORMAT_NAME:
             raise self._refusal(number, "is not the header of an evaluation log")
-        if (version := fields.get("version")) not in range(1, LOG_VERSION + 1):
-            raise self._refusal(number, f"has version {version!r}: it needs a newer shmvec")
         fields = {"rank": 0, "world_size": 1} | fields
-        names = ("seed", *saved_state.Identity._fields)
+        names = ("version", "seed", "chunk", *saved_state.Identity._fields)
         header = {name: _whole(fields.get(name)) for name in names} | {"tag": fields.get("tag")}
+        if type(version := header["version"]) is int and version > LOG_VERSION:
+            raise self._refusal(number, f"has version {version}: it needs a newer shmvec")
         for name in names:
-            may_lack = name in ("seed", "size", "max_steps") and header[name] is None
+            may_lack = name in ("seed", "chunk", "size", "max_steps") and header[name] is None
             if type(header[name]) is not int and not may_lack:
                 raise self._refusal(number, f"is damaged: its {name} is {header[name]!r}")
+        del header["version"]  # which the logs of one evaluation need not share
         self.header = header
         self._take_envs(number, header, fields.get("envs"))
 

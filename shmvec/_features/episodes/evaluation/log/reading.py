@@ -24,16 +24,16 @@ class Logs(NamedTuple):
     tag: object
 
 
-def read_log(*paths: str | os.PathLike[str]) -> list[EpisodeResult]:
+def read_log(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> list[EpisodeResult]:
     """Return the last result of each episode in an evaluation's log, by index and then repeat.
 
     It changes nothing, so the evaluation may still be running.
 
     Args:
-        *paths: One log, or those of several ranks in any order. Logs of different evaluations are
-            refused.
+        path: A log.
+        *more: The other ranks' logs, in any order. Logs of different evaluations are refused.
     """
-    return read_logs(paths).results
+    return read_logs((path, *more)).results
 
 
 def read_logs(paths: Sequence[FilePath]) -> Logs:

@@ -31,6 +31,7 @@ class Asked(NamedTuple):
     path: str | os.PathLike[str]
     envs: Envs
     seed: int | None
+    chunk: int | None
     tag: object
     to_reset: Callable[[object], Keywords] | None
     trees: Mapping[str, Tree] | None  # of the steps, if they are kept
@@ -46,7 +47,8 @@ class Resumed(NamedTuple):
 def resumed(asked: Asked, schedule: Schedule, pool: Pool) -> Iterator[Resumed]:
     """The schedule then runs only what the log lacks."""
     tag, (facts, modules) = identity.plain_tag(asked.tag), identity.describe(asked.envs, pool)
-    header = {"seed": asked.seed, **schedule.identity()._asdict(), "tag": tag, "envs": facts}
+    call = {"seed": asked.seed, **schedule.identity()._asdict(), "chunk": asked.chunk}
+    header = {**call, "tag": tag, "envs": facts}
     with contextlib.closing(Log(asked.path, header, modules, asked.trees)) as log:
         reused = [x for x in log.found.lines.values() if _answers(x, asked.trees is not None)]
         results = [

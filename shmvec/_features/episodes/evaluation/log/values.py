@@ -185,13 +185,16 @@ class Reader:
                 return array
             return arrays.as_it_was(array, form, library and self._module(library))
         if name == "objects":
-            return np.fromiter(self._items(plain, form), object, len(plain)).reshape(form["shape"])
+            cells = np.fromiter(self._items(plain, form), object, len(plain))
+            return cells.reshape(arrays.shape_in(form))
         if name == "repr":
             self.inexact.add(form["name"])
             return plain
         if name == "enum":
             kind = self._class(form["class"], enum.Enum)
             return plain if kind is None else kind[plain] if type(plain) is str else kind(plain)
+        if name not in _BASES:
+            raise ValueError(f"its `types` has the unknown type {name!r}")
         return self._object(plain, form, _BASES[name])
 
     def _object(self, plain: Any, form: Form, base: Any) -> object:  # noqa: ANN401
