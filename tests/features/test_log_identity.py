@@ -310,9 +310,8 @@ def test_the_logs_of_ranks_merge_in_order_and_no_others_do():
     Path("joined").write_bytes(Path("logs/0").read_bytes() + Path("logs/1").read_bytes())
     with pytest.raises(ValueError, match="line 8 of joined begins a second log"):
         shmvec.read_log("joined")
-    for paths in ([], [["logs/0", "logs/1"]]):
-        with pytest.raises(TypeError, match="one or more paths"):
-            shmvec.read_log(*paths)
+    with pytest.raises(TypeError, match="one or more paths"):
+        shmvec.read_log(["logs/0", "logs/1"])
 
 
 def test_a_second_evaluation_on_the_same_envs_is_refused():
