@@ -23,8 +23,9 @@ from shmvec._snapshot.stored import Snapshot, State
 from shmvec._vector import stack
 from shmvec._vector.bridge import kept_source, mode_of
 from shmvec._vector.face import Envs
-from shmvec._vector.members import has_everywhere, members_of, peek
+from shmvec._vector.members import Members, has_everywhere, members_of, peek
 from shmvec._vector.sharded import ShardMembers
+from shmvec.adapters import _in_worker
 from shmvec.adapters._vec_env import SourceVecEnv
 from shmvec.adapters.pettingzoo import ParallelVectorEnv
 
@@ -118,7 +119,12 @@ class _FromGymnasium(SourceVecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: EnvIds = None) -> list[bool]:
         """Told of a `Monitor`, SB3 reports the infos' returns, and not sums of scaled rewards."""
         records = any("episode" in each.inner.ending_keys for each in self._source.spec.stages)
-        return [records and wrapper_class is Monitor for _ in self._get_indices(indices)]
+        rows, members = list(self._get_indices(indices)), members_of(self._core)
+        if (records and wrapper_class is Monitor) or type(members) is not Members:
+            return [records and wrapper_class is Monitor] * len(rows)
+        names = wrapper_class.__module__, wrapper_class.__name__
+        ids = [range(self.num_envs)[row] for row in rows]
+        return members.each(_in_worker.is_wrapped, ids, "env_is_wrapped", *names)
 
     def _resets(self) -> Resets:
         options = self._options[0]

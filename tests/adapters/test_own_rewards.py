@@ -20,3 +20,15 @@ def test_evaluate_policy():
     pool = shmvec.AsyncVectorEnv(counters(2), num_workers=0, autoreset_mode="SameStep")
     with NormalizeReward(RecordEpisodeStatistics(pool)) as envs:
         assert evaluate_policy(Model(), as_vec_env(envs), 4) == (20, 0)
+
+
+def test_evaluate_policy_with_a_monitor_inside_the_envs():
+    evaluate_policy = require("stable_baselines3.common.evaluation").evaluate_policy
+    from stable_baselines3.common.monitor import Monitor
+
+    from shmvec.adapters.sb3 import as_vec_env
+
+    factories = [lambda make=make: Monitor(make()) for make in counters(2)]
+    pool = shmvec.AsyncVectorEnv(factories, num_workers=0, autoreset_mode="SameStep")
+    with NormalizeReward(pool) as envs:
+        assert evaluate_policy(Model(), as_vec_env(envs), 4) == (20, 0)
