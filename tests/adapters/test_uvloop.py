@@ -21,6 +21,10 @@ def on_uvloop():
 
 
 class TestSharing(Sharing):
+    def pool(self, factory, threaded=True, num_workers=0):
+        """In this process, as a worker that starts clean has asyncio's own policy."""
+        return super().pool(factory, threaded, 0)
+
     def test_the_envs_are_on_uvloop(self):
         with self.pool(Apart) as envs:
             envs.reset()

@@ -101,9 +101,11 @@ class Sharing:
     @pytest.fixture(autouse=True)
     def anew(self, monkeypatch):
         monkeypatch.setattr(loop_sharing, "_PATIENCE_SECONDS", 0.05)
-        SHARED[:] = [Shared()]
+        yield
+        SHARED.clear()
 
     def pool(self, factory, threaded=True, num_workers=1):
+        SHARED[:] = [Shared()]
         return shmvec.AsyncVectorEnv(
             [factory] * SIZE,
             threaded=threaded,

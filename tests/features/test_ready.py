@@ -52,7 +52,7 @@ class Senders:
             await envs.ready(2)
             assert sorted(envs.recv(2, timeout=0).rewards) == [1, 2]
 
-        with shmvec.AsyncVectorEnv([Counter] * 2, num_workers=1) as envs:
+        with shmvec.AsyncVectorEnv([Counter] * 2, num_workers=0, threaded=True) as envs:
             asyncio.run(main(envs))
 
 

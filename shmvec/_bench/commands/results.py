@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import json
 from collections import Counter
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         )
         groups = sorted(found.items(), key=lambda item: place_of(item[0]))
     show = _as_json if args.json else _as_lines
-    print("\n".join(show(args, logs, whole, groups)))
+    with contextlib.suppress(BrokenPipeError):  # `head` has seen enough
+        print("\n".join(show(args, logs, whole, groups)), flush=True)
     return 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
@@ -163,7 +164,7 @@ def _as_numbers(score: object, shape: tuple[int, ...] | None) -> Array:
     numbers = np.asarray(score, np.float64 if is_number(score) else None)
     if numbers.dtype.kind not in "biuf":
         raise TypeError(
-            f"a score must be a boolean, a number or an array of them, not {score!r:.80}"
+            f"a score must be a boolean, a number or an array of them, not {reprlib.repr(score)}"
         )
     if shape not in (None, numbers.shape):
         raise ValueError(f"a score has the shape {numbers.shape}, but the first one had {shape}")
