@@ -270,14 +270,14 @@ LAYOUTS = {
 def test_a_library_is_what_belongs_to_a_distribution(name, monkeypatch, tmp_path):
     folder, files, is_library = LAYOUTS[name]
     stem = folder.removesuffix(".zip")
-    install(stem, files | {"sim/mode.py": "ACTION = 0\ndef act(): return ACTION"}, "unused")
+    install(stem, files | {"sim/mode.py": "DATA = bytes(1)\ndef act(): return DATA[0]"}, "unused")
     if stem != folder:
         shutil.make_archive(stem, "zip", stem)
     monkeypatch.syspath_prepend(tmp_path / folder)
     mode = importlib.import_module("sim.mode")
     try:
         with shmvec.AsyncVectorEnv([Counter], context="fork") as envs:
-            mode.ACTION = 1  # a policy brings the user's modules along, and no library
+            mode.DATA = b"\1"  # a policy brings the user's modules, but a library's constants only
             collector = shmvec.Collector(envs, lambda _: np.array([mode.act()]), in_workers=True)
             assert collector.collect(1).actions.item() == (not is_library)
     finally:
