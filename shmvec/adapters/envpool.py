@@ -131,6 +131,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
 
     @property
     def all_env_ids(self) -> Array:
+        """The ids of all envs, in order."""
         return np.arange(self.num_envs, dtype=np.int32)
 
     def __len__(self) -> int:
@@ -209,6 +210,7 @@ class _EnvPool(VectorEnv[Any, Any, Any], gymnasium.Env[Any, Any]):  # type: igno
         return self._pool.stats(reset)
 
     def close_extras(self, timeout: float | None = None, **kwargs: object) -> None:
+        """Gymnasium's hook, which does the work of `close`. Call `close` instead."""
         if hasattr(self, "_pool"):
             self._pool.close(timeout)
 

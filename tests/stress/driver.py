@@ -245,6 +245,8 @@ class Driver:
             self.expected = {each: self.expected[each] for each in coming if each in self.expected}
             if move in (self.restore, self.collect):
                 self.core.set_attr("name", list(range(SIZE)))
+            if move in (self.restore, self.collect, self.call):  # it may be half set
+                self.core.set_attr("note", None)
             of_all = (self.step, self.reset, self.by_halves, self.restore, self.collect)
             if len(coming) > len(self.expected) or move in of_all:
                 self.reset()
@@ -394,7 +396,7 @@ class Driver:
         else:
             assert factory is None or self.core.get_attr("scene", ids) == (scene,)
         must_refuse(error.ResetNeeded, self.core.send, [PLAIN], ids)
-        assert notes[0] is None or self.core.get_attr("note", ids) == notes, "a lost attribute"
+        assert self.core.get_attr("note", ids) == notes, "a lost attribute"
         self.counts["rebuilds"] += 1
         self.changes += 1
         self.send_reset(ids)

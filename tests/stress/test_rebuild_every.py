@@ -231,14 +231,17 @@ def test_a_long_close_is_waited_for(tmp_path):
         assert (tmp_path / "closed").read_text() == "lingers "
 
 
-def test_a_last_info_that_cannot_be_pickled_is_an_error_and_no_lost_episode():
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_a_last_info_that_cannot_be_pickled_is_an_error_and_no_lost_episode(mode):
     fns = [functools.partial(Closing, 0, 1)]
-    with shmvec.AsyncVectorEnv(fns, autoreset_mode="SameStep", rebuild_every=1) as envs:
+    with shmvec.AsyncVectorEnv(fns, autoreset_mode=mode, rebuild_every=1) as envs:
         envs.reset()
         envs.set_attr("level", 1)
         with pytest.raises(TypeError, match="lock"):
             envs.step([0])
-        envs.reset()
+        envs.set_attr("level", 0)
+        pid, (*_, truncated, infos) = envs.call("pid"), envs.step([0])
+        assert not truncated[0] and "restarted" not in infos and envs.call("pid") != pid
 
 
 @pytest.mark.slow

@@ -117,6 +117,10 @@ class History:
         self.note_seed(env_id, record.get("seed"))
         self.entropy = record.get("entropy", self.entropy)
 
+    def note_ending(self, env_id: int) -> None:
+        """The row that said so may have been lost to an error."""
+        self._episode_over[env_id] = True
+
     def has_row(self, env_id: int) -> bool:
         return bool(self.ring.arrivals[env_id])
 

@@ -96,6 +96,7 @@ class Recovery:
         env_id = failure.env_id
         if failure.is_spent:
             self._ledger.enter_again(env_id)
+            self._history.note_ending(env_id)
             return self.on_spent(worker, failure)
         crashed = self.restarts and failure.crashed and not failure.is_the_callers()
         if crashed and self._can_replay([env_id]) and self.rebuild(worker, failure):

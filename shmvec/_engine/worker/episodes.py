@@ -27,6 +27,9 @@ class Episodes:
         self.in_process += 1
         self.since_seed = self.since_seed + 1 if seed is None else 1
 
+    def allow_another(self) -> None:
+        self.since_seed -= self.since_seed == self.limit
+
 
 def _has_lives_left(env: object) -> bool:
     """Then a reset goes on with the game. Each copy of Atari's EpisodicLifeEnv has this name."""

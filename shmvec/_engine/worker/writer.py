@@ -101,11 +101,7 @@ class RowWriter:
                 "reset" if activity.read_mark(self._mark[0])[0] == activity.RESET else "step"
             )
         self._extras.pop(member.env_id, None)
-        failure = Failure(member.env_id, operation, error)
-        if failure.is_spent and isinstance(error.__context__, Exception):  # in `_end_and_reset`
-            failure = Failure(member.env_id, "step", error.__context__)
-            failure.env_intact = False  # it was not reset
-        self._failures.append(failure)
+        self._failures.append(failure := Failure(member.env_id, operation, error))
         if not failure.env_intact and member.slot != HOME_SLOT:
             member.slot = None  # it may have freed the memory of its last observation
 
@@ -316,6 +312,9 @@ class RowWriter:
             if self._ring.layout.keeps and type(info) is not Restarted:
                 saved = self._dumps(member, step, "last step")
                 self._host.publish(Ended(command, member.env_id, saved))
+        except Exception:
+            member.episodes.allow_another()  # a new process could not give this error
+            raise
         finally:  # an info that cannot be pickled must not leave the env finished
             stepper.reset(command | member.env_id, {}, False)
 
