@@ -41,6 +41,18 @@ def test_envpool():
     assert_follows([(row[0][0], row[-1]["pid"][0]) for row in rows], 0, 2, 3)
 
 
+def test_tianshou():
+    require("tianshou")
+    from shmvec.adapters.tianshou import SubprocVectorEnv
+
+    envs = SubprocVectorEnv(tasks(1), rebuild_every=2)
+    try:
+        pids = [envs.reset()[1][0]["pid"] for _ in range(5)]
+    finally:
+        envs.close()
+    assert [pids.index(each) for each in pids] == [0, 0, 2, 2, 4]
+
+
 def test_atari_is_rebuilt_between_games_and_not_between_lives():
     require("ale_py")
     with shmvec.make_atari("Breakout-v5", 1, seed=0, episodic_life=True, rebuild_every=1) as envs:

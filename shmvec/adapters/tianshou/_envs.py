@@ -103,6 +103,7 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         step_timeout: float | None = None,
         threaded: Threaded = False,
         self_contained: bool | None = None,
+        rebuild_every: int | None = None,
     ) -> None:
         size = len(env_fns)
         is_async = timeout is not None or (wait_num or size) != size
@@ -110,7 +111,8 @@ class SubprocVectorEnv(BaseVectorEnv):  # type: ignore[misc]
             num_workers = size
         method = context.get_start_method() if hasattr(context, "get_start_method") else context
         options = PoolOptions(
-            num_workers, backend, on_error, step_timeout, method, None, threaded, self_contained
+            *(num_workers, backend, on_error, step_timeout, method, None, threaded),
+            *(self_contained, rebuild_every),
         )
         self._pool = pool = Pool(env_fns, options, _form)
         with closed_on_error(pool):
