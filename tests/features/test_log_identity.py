@@ -67,6 +67,11 @@ class Other(Counter):
     pass
 
 
+class Halved(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        return reward / 2
+
+
 OTHERS = {
     "env 'Pendulum-v1'.*'MountainCarContinuous-v0'": (
         pendulum,
@@ -76,6 +81,7 @@ OTHERS = {
     "env's g none, but this one has 2.0": (pendulum, lambda: pendulum(g=2.0)),
     "TimeLimit's max_episode_steps 3.* 4": (pendulum, lambda: pendulum(max_episode_steps=4)),
     "layers .*ClipAction": (pendulum, lambda: pendulum(wrappers.ClipAction)),
+    "layers .*Halved.*Halved": (lambda: pendulum(Halved), lambda: pendulum(Halved, Halved)),
     "TransformReward's func": (lambda: pendulum(times(2)), lambda: pendulum(times(3))),
     "vector wrappers .*NormalizeObservation": (pendulum, lambda: NormalizeObservation(pendulum())),
     "action space Box.-2.*Box.-1": (pendulum, lambda: pendulum(narrowed)),
@@ -123,6 +129,39 @@ def test_how_the_envs_are_run_does_not_count():
         envs.single_observation_space.seed(5)
         envs.send_reset()  # nor does work in flight
         assert shmvec.evaluate(envs, never, 3, log="log") == results
+
+
+class Configured(Counter):
+    def __init__(self, config, api_key):
+        super().__init__()
+        self.config = config
+
+    def reset(self, **arguments):
+        self.config["resets"] += 1
+        return super().reset(**arguments)
+
+
+def configured(api_key="sk-123"):
+    spec = gymnasium.envs.registration.EnvSpec("Configured-v0", Configured)
+    env = gymnasium.make(spec, config={"resets": 0}, api_key=api_key, disable_env_checker=True)
+    draws = np.random.default_rng()
+    return wrappers.TransformReward(env, lambda reward: reward + 0 * draws.random())
+
+
+def test_what_envs_change_as_they_run_does_not_count():
+    with here(configured) as envs:
+        results = [shmvec.evaluate(envs, zeros, 2, log=log) for log in ("first", "second")]
+        assert shmvec.evaluate(envs, never, 2, log="first") == results[0]
+    with here(configured) as envs:
+        assert shmvec.evaluate(envs, never, 2, log="second") == results[1]
+
+
+def test_a_key_counts_but_is_not_shown():
+    with here(configured) as envs:
+        shmvec.evaluate(envs, zeros, 1, log="log")
+    assert "sk-123" not in Path("log").read_text()
+    with here(lambda: configured("sk-4")) as envs, pytest.raises(ValueError, match="api_key"):
+        shmvec.evaluate(envs, never, 1, log="log")
 
 
 def test_a_difference_can_be_waived_in_the_header():
@@ -190,15 +229,31 @@ class Holder:
     noise: int = dataclasses.field(default_factory=lambda: os.urandom(4), compare=False)
 
 
+class Room:
+    pass
+
+
+def maze(stride):
+    """Its rooms are all alike, and their sets have another order each time."""
+    rooms = [Room() for _ in range(12)]
+    for at, room in enumerate(rooms):
+        room.doors, room.is_exit = {rooms[at - 1], rooms[at - 2 - stride]}, at == 5
+    return rooms[0]
+
+
 Level = enum.Enum("Level", ["EASY", "HARD"])
 KINDS = {
     "object": Task,
     "slots": Slotted,
     "deep inside": lambda x: {"a": [Holder({Slotted(x), "b", "c"})]},
+    "very deep": lambda x: functools.reduce(lambda inner, _: Slotted(inner), range(1500), x),
+    "cycles": maze,
     "class": lambda x: dataclasses.make_dataclass(f"Push{x}", ["force"])(1),
     "namespace": lambda x: argparse.Namespace(prize=x),
     "closure": lambda x: lambda answer: answer == x,
     "code": lambda x: (lambda y: y > 0) if x == 1 else (lambda y: y < 0),
+    "global": lambda x: eval("lambda answers: any(y == x for y in answers)", {"x": x}),
+    "built-in method": lambda x: (re.compile("a" * x).match, random.random, random.choice),
     "partial": lambda x: functools.partial(max, x),
     "method": lambda x: Slotted(x).__init__,
     "date": lambda x: datetime.date(2020, 1, x),
@@ -273,6 +328,19 @@ def test_a_to_reset_that_draws_gives_a_resumed_run_the_same_episodes():
     whole, lines = run("whole"), Path("whole").read_text().splitlines(keepends=True)
     Path("part").write_text("".join(lines[at] for at in (0, 1, 3, 4)))
     assert run("part") == whole
+
+
+def test_a_resume_in_groups_loads_no_reset_arguments_before_their_turn():
+    def run(asked):
+        to_reset = lambda x: asked.append(x) or {"options": {"sample": x}}  # noqa: E731
+        options = {"to_reset": to_reset, "group_by": lambda x: x % 2, "log": "log"}
+        with pool(1, num_workers=0) as envs:
+            shmvec.evaluate(envs, zeros, 6, on_result=lambda _: asked.append("end"), **options)
+        return asked
+
+    run([])
+    Path("log").write_text("".join(Path("log").read_text().splitlines(keepends=True)[:4]))
+    assert run([]) == [0, 2, 4, 1, "end", 3, "end", 5, "end"]
 
 
 def test_an_earlier_log_keeps_its_lines_and_learns_whose_it_is(caplog):

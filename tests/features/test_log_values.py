@@ -176,8 +176,49 @@ def test_what_is_not_data_comes_back_as_text_and_the_user_is_told(caplog):
     value = [max, types.SimpleNamespace(kind=threading.Lock), loop, (5,)]
     fresh, resumed, _ = through_a_log(value)
     assert fresh[0] is max
-    assert resumed == [repr(max), repr(value[1]), [1, "[1, [...]]"], (5,)]
+    assert resumed == [repr(max), repr(value[1]), [1, "..."], (5,)]
     assert caplog.text.count("SimpleNamespace, builtin_function_or_method, list") == 2
+
+
+def test_odd_containers_come_back_as_their_data_and_stop_no_run():
+    rooms = [{"number": at} for at in range(20)]
+    for room in rooms:
+        room["doors"] = list(rooms)  # 19! ways lead through them
+    value = [
+        np.ones(2000).view(np.recarray),
+        np.ma.array([1, 2], mask=[0, 1]),
+        fractions.Fraction(2**20_000),
+    ]
+    _, resumed, _ = through_a_log([collections.defaultdict(bool, a=True), *value, rooms])
+    assert_same(resumed[:3], [{"a": True}, np.ones(2000), [1, None]])
+    assert "Fraction" in resumed[3] and resumed[4][0]["doors"][1]["number"] == 1
+
+
+def test_a_log_opens_without_the_classes_of_its_keys_and_members():
+    through_a_log([{Grade(1, None)}, {Grade(2, None): 3}, Status.WON])
+    Path("log").write_text(Path("log").read_text().replace('"Grade"', '"X"').replace("WON", "OLD"))
+    found = shmvec.read_log("log")[0].info["held"][0]
+    assert found == [[{"points": 1, "by": None}], {"Grade(points=2, by=None)": 3}, "OLD"]
+
+
+def test_a_log_takes_nothing_from_fresh_steps():
+    def policy(obs):
+        return shmvec.Decision(zeros(obs), {"tool": [max] * len(obs)})
+
+    with here(lambda: Scripted(done=True)) as envs:
+        (result,) = shmvec.evaluate(envs, policy, 1, keep_steps=True, log="log")
+    assert result.steps.extras["tool"][0] is max
+
+
+def test_results_are_logged_before_the_users_code_can_stall():
+    def note(_):
+        logged.append(len(shmvec.read_log("log")))
+        return {}
+
+    logged, options = [], {"chunk": 1, "to_reset": note, "on_result": note}
+    with here(lambda: Scripted(done=True), 2) as envs:
+        shmvec.evaluate(envs, lambda obs: [[0]] * len(obs), 4, log="log", **options)
+    assert logged == [0, 0, 2, 2, 2, 2, 4, 4]
 
 
 class Robot(gymnasium.Env):

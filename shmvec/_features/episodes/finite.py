@@ -202,7 +202,8 @@ class _Labelled(Schedule):
             raise still_in_flight(sorted(busy))
         return ids
 
-    def _label(self, rows: Rows) -> None:
+    def _on_rows(self, rows: Rows, ended: list[int]) -> None:
+        self._current().hand_out(ended)  # so that the end of the pass is known at once
         keys = self.keys.take(rows.env_ids, 1)
         label(rows.infos, keys[0], keys[1], self._labels)
 

@@ -33,8 +33,7 @@ class Episode(NamedTuple):
 class Pass:
     """Exactly-once rule: an episode leaves the pass only with a result. A lost one is run again.
 
-    An env is given its next episode as soon as it finishes, so that the end is known at once. It
-    is not reset until the episode is started.
+    An env that has been handed an episode is not reset until that is started.
     """
 
     def __init__(
@@ -110,7 +109,6 @@ class Pass:
             else:
                 info = _plain(row_of(batch.infos, row)) if batch.infos else {}
                 self._end(env_id, terminated.item(row), truncated.item(row), info)
-        self.hand_out(ended)
         return ended
 
     def blame(self, error: Exception) -> None:

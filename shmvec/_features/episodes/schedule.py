@@ -213,7 +213,7 @@ class Schedule:
             ended = current.account(rows)
             if current.failure is not None:
                 raise current.failure
-            self._label(rows)
+            self._on_rows(rows, ended)
         except BaseException as error:
             if rows is not None or not isinstance(error, ReentryError):
                 current.failure = error
@@ -221,8 +221,8 @@ class Schedule:
             raise
         return rows, ended
 
-    def _label(self, rows: Rows) -> None:
-        """Here the infos stay the envs' own."""
+    def _on_rows(self, rows: Rows, ended: list[int]) -> None:
+        """Nothing here: `evaluate` logs its results before the dataset can stall or fail."""
 
     def _rows_beneath(self, count: int, timeout: float | None) -> Rows:
         """An episode that fails, where that is recorded, ends in a row like any lost episode's."""

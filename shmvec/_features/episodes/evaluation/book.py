@@ -50,12 +50,16 @@ class Book:
             self.fresh.popleft()
 
     def publish(self, tells: bool = True) -> None:
+        """All are logged before the user is told of any, as that may take long."""
+        logged = []
         while self._unlogged:
             result = self._unlogged[0]
             if self.log is not None:
                 result = self.log.append(result, self._digests[result.index])
                 self.results[result.index, result.repeat] = result
             self._unlogged.popleft()
+            logged.append(result)
+        for result in logged:
             if tells and self._on_result and inspect.isawaitable(told := self._on_result(result)):
                 self.to_await.append(told)
         self.show()

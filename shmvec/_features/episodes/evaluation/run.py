@@ -82,7 +82,7 @@ class Run:
             if given.log is not None:
                 trees = None if self._steps is None else self._steps.trees
                 call = given.seed, given.chunk and int(given.chunk), given.tag, given.to_reset
-                asked = Asked(given.log, given.envs, *call, trees)
+                asked = Asked(given.log, given.envs, *call, given.group_by is not None, trees)
                 book.resume(stack.enter_context(resumed(asked, self.schedule, self.pool)))
             size = self.schedule.identity().size
             total = size and len(range(given.rank, size, given.world_size)) * given.repeats

@@ -10,13 +10,23 @@ import numpy as np
 from shmvec._base.batch import Transitions
 from shmvec._base.errors import BadValueError
 from shmvec._base.trees import Tree
+from shmvec._features.episodes.evaluation.log import makeup
+from shmvec._features.episodes.evaluation.log.digests import NO_DIGEST, hashed
 
 DATA: Final = "data"  # what that digest is of
+_DEEPEST: Final = 50
 _SCALARS = {"env_ids": np.int64, "rewards": np.float64, "terminated": bool, "truncated": bool}
 
 
 def digests_in(fields: Mapping[str, object]) -> dict[str, str]:
     return {DATA: digest} if isinstance(digest := fields.get("digest"), str) else {}
+
+
+def digest_of(value: object, above: tuple[int, ...] = ()) -> bytes | None:
+    """Only data counts, so that any other object has none."""
+    if id(value) in above or len(above) > _DEEPEST or (found := makeup.of_data(value)) is None:
+        return None
+    return hashed(found, [digest_of(x, (*above, id(value))) or NO_DIGEST for x in found.parts])
 
 
 def steps_from_json(given: object, trees: Mapping[str, Tree] | None) -> Transitions:

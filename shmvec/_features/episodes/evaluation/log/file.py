@@ -42,7 +42,7 @@ class Log:
         trees: Mapping[str, Tree] | None,
     ) -> None:
         self.path, self._header = os.fspath(path), header
-        self.reader, self._writer = Reader(may_import), Writer()
+        self.reader = Reader(may_import)
         self._place = Path(path).absolute()  # a policy may change the working directory
         self._reading = Reading(self.path, self._place.resolve(), self.reader, header, trees)
         self._told: set[str] = set()
@@ -60,21 +60,23 @@ class Log:
         self._make_ready(self.found)
 
     def append(self, result: EpisodeResult, digests: Mapping[str, str]) -> EpisodeResult:
-        """Return it with its steps on disk, in the place of those in memory."""
+        """Return it with its steps on disk, unless some of them cannot come back from there."""
         self.mend()
         key, place, entry = (result.index, result.repeat), self._reading.place, None
+        writer = Writer()
         if result.steps is not None and self.path != os.devnull:
-            entry = steps.save(result.steps, place, key, self._writer.as_text)
-            stored = steps.Stored(entry, place, self.reader.may_import)
-            result = dataclasses.replace(result, steps=read_on_use(stored))
+            entry = steps.save(result.steps, place, key, writer.inexact)
+            if not writer.inexact:
+                stored = steps.Stored(entry, place, self.reader.may_import)
+                result = dataclasses.replace(result, steps=read_on_use(stored))
         more = {"digests": digests} | ({} if self._has_envs else {"envs": self._header["envs"]})
-        self._write(text := lines.result_line(result, entry, more, self._writer))
+        self._write(text := lines.result_line(result, entry, more, writer))
         self._entered[key], self._has_envs = Line(result, text), True
-        if new := self._writer.as_text - self._told:
+        if new := writer.inexact - self._told:
             self._told |= new
             _logger.warning(
-                "%s holds only the repr of a value that is not data: %s. To get it back, let the "
-                "env or the policy give numbers, text, arrays or plain objects in its place.",
+                "%s holds only the repr or the data of these: %s. To get a value back as it was, "
+                "let the env or the policy give numbers, text, arrays or plain objects.",
                 *(self.path, ", ".join(sorted(new))),
             )
         return result

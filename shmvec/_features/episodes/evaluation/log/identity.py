@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 import reprlib
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple, TypeAlias
 
@@ -32,6 +34,8 @@ _ABSENT: Final = ("none", "")
 _LONGEST_TEXT: Final = 200
 # Gymnasium's wrappers that change no result. The last often gets a new folder in each run.
 _ONLOOKERS: Final = frozenset({"PassiveEnvChecker", "OrderEnforcing", "RecordVideo"})
+_SECRET: Final = re.compile(r"api_?key|secret|password|token\b|authorization", re.IGNORECASE)
+_first_facts = weakref.WeakKeyDictionary[object, Facts]()  # by env
 _shorten = reprlib.Repr()
 _shorten.maxother = _shorten.maxstring = _LONGEST_TEXT
 _shorten.maxlist = _shorten.maxdict = 20
@@ -66,8 +70,8 @@ def describe(envs: Envs, pool: Pool) -> Described:
 def plain_tag(tag: object) -> object:
     writer = Writer()
     plain, _ = writer.write(tag)
-    if writer.as_text:
-        kinds = ", ".join(sorted(writer.as_text))
+    if writer.inexact:
+        kinds = ", ".join(sorted(writer.inexact))
         raise TypeError(f"tag must be text, numbers or containers of them, but it holds a {kinds}")
     return plain
 
@@ -108,15 +112,27 @@ def _describe_seats(seats: list[Seat], _arguments: object, _shared: object) -> l
 
     def one(seat: Seat) -> bytes:
         modules = list(sys.modules) if seat.env_id == 0 else []
-        return pickling.dumps((_as_facts(_facts_of(seat), digests), modules), _LABEL)
+        options = [("reset options", found)] if (found := seat.reset_options) else []
+        facts = _as_first_seen(seat.env, digests) | _as_facts(options, digests)
+        return pickling.dumps((facts, modules), _LABEL)
 
     return [seat.attempt(_LABEL, functools.partial(one, seat)) for seat in seats]
 
 
-def _facts_of(seat: Seat) -> Iterator[tuple[str, object]]:
+def _as_first_seen(env: object, digests: Digests) -> Facts:
+    """An env may change its own arguments as it runs, and a new process will not have."""
+    with contextlib.suppress(KeyError, TypeError):  # the latter if it cannot be a key
+        return _first_facts[env]
+    facts = _as_facts(_facts_of(env), digests)
+    with contextlib.suppress(TypeError):
+        _first_facts[env] = facts
+    return facts
+
+
+def _facts_of(env: object) -> Iterator[tuple[str, object]]:
     found = [
         each
-        for each in layers_of(seat.env, beneath_hooks=True)
+        for each in layers_of(env, beneath_hooks=True)
         if package_of_class(type(each)) != "gymnasium" or type(each).__name__ not in _ONLOOKERS
     ]
     # A wrapper's `spec` is a deep copy, which has only what we read from the layers.
@@ -124,14 +140,12 @@ def _facts_of(seat: Seat) -> Iterator[tuple[str, object]]:
     if spec := next((each for each in specs if isinstance(each, EnvSpec)), None):
         yield "env", spec.id
         yield from ((f"env's {name}", value) for name, value in spec.kwargs.items())
-    yield "layers", list(dict.fromkeys(_name_of(type(each)) for each in found))
+    yield "layers", [_name_of(type(each)) for each in found]
     by_name: dict[str, list[object]] = {}  # as a class may come twice
     for layer in found:
         for name, value in _arguments_of(layer, has_spec=spec is not None).items():
             by_name.setdefault(f"{type(layer).__name__}'s {name}", []).append(value)
     yield from ((name, x[0] if len(x) == 1 else x) for name, x in by_name.items())
-    if options := seat.reset_options:
-        yield "reset options", options
 
 
 def _arguments_of(layer: object, has_spec: bool) -> dict[str, object]:
@@ -152,4 +166,10 @@ def _name_of(kind: type) -> str:
 
 
 def _as_facts(values: Iterable[tuple[str, object]], digests: Digests) -> Facts:
-    return {name: (_shorten.repr(x)[: 2 * _LONGEST_TEXT], digests.of(x)) for name, x in values}
+    return {name: (_shown(name, value), digests.of(value)) for name, value in values}
+
+
+def _shown(name: str, value: object) -> str:
+    """Logs get shared, and an agent's env may have been given a key."""
+    text = _shorten.repr(value)[: 2 * _LONGEST_TEXT]
+    return "(hidden)" if _SECRET.search(f"{name} {text}") else text

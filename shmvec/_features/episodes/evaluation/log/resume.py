@@ -34,6 +34,7 @@ class Asked(NamedTuple):
     chunk: int | None
     tag: object
     to_reset: Callable[[object], Keywords] | None
+    is_grouped: bool
     trees: Mapping[str, Tree] | None  # of the steps, if they are kept
 
 
@@ -56,7 +57,9 @@ def resumed(asked: Asked, schedule: Schedule, pool: Pool) -> Iterator[Resumed]:
         ]
         counts, repeats = Counter(each.index for each in results), schedule.identity().repeats
         finished = {index for index in counts if counts[index] == repeats}
-        checked = CheckedPass(schedule.shard, asked.to_reset, finished, log.found.digests, log.path)
+        checked = CheckedPass(
+            schedule.shard, asked.to_reset, finished, log.found.digests, log.path, asked.is_grouped
+        )
         if reused:
             _logger.warning("%s", _notice(log, reused))
         log.begin()

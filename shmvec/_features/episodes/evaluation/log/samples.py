@@ -10,7 +10,7 @@ from shmvec._base.errors import BadValueError
 from shmvec._base.source import Keywords
 from shmvec._features.episodes.dataset import Shard
 from shmvec._features.episodes.evaluation.log import earlier
-from shmvec._features.episodes.evaluation.log.digests import DataDigests, Digests
+from shmvec._features.episodes.evaluation.log.digests import Digests
 
 _SAMPLE: Final = "sample"
 _RESET: Final = "reset"  # of what `to_reset` gave; a line lacks it if there was none
@@ -26,6 +26,7 @@ class CheckedPass:
         finished: set[int],
         logged: Mapping[int, Mapping[str, str]],
         path: str,
+        is_grouped: bool,
     ) -> None:
         self.digests: dict[int, dict[str, str]] = {}  # by index, for the lines to come
         self.rank, self.world_size = shard.rank, shard.world_size
@@ -39,14 +40,16 @@ class CheckedPass:
             if (found := next(self._rest, None)) is None:
                 raise self._another_dataset(min(each for each in logged if each > index))
             index, sample = found
-            # For each sample in order, as in the first run: `to_reset` may count or draw.
-            arguments = None if to_reset is None else self.arguments_of(index, sample)
+            # For each sample in order, as in the first run: `to_reset` may count or draw. Groups
+            # have no such order, and leave so many gaps that their arguments could fill the memory.
+            is_asked = to_reset is not None and (index in logged or not is_grouped)
+            arguments = self.arguments_of(index, sample) if is_asked else None
             self._compare(index, sample, logged.get(index, {}))
             if index in finished:
                 del self.digests[index]
             else:
                 self._ahead.append((index, sample))
-                self._arguments |= {} if arguments is None else {index: arguments}
+                self._arguments |= {} if arguments is None or is_grouped else {index: arguments}
 
     def begin(self, skip: Container[int]) -> Iterator[tuple[int, object]]:
         return itertools.chain(self._ahead, self._rest)
@@ -65,7 +68,8 @@ class CheckedPass:
 
     def _compare(self, index: int, sample: object, logged: Mapping[str, str]) -> None:
         own = self.digests[index]
-        if earlier.DATA in logged and DataDigests().of(sample) not in (None, logged[earlier.DATA]):
+        of_data = earlier.digest_of(sample) if earlier.DATA in logged else None
+        if of_data is not None and of_data.hex() != logged[earlier.DATA]:
             raise self._another_dataset(index)
         if logged.get(_SAMPLE, own[_SAMPLE]) != own[_SAMPLE]:
             raise self._another_dataset(index)

@@ -34,9 +34,9 @@ class Entry(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def save(steps: Transitions, log: Path, key: Key, as_text: set[str]) -> Entry:
+def save(steps: Transitions, log: Path, key: Key, inexact: set[str]) -> Entry:
     """Each try gets a name of its own, so no line and no result can ever meet another's steps."""
-    members = _as_members(steps, as_text)
+    members = _as_members(steps, inexact)
     name = f"{log.name}{SUFFIX}/{key[0]}-{key[1]}-{os.urandom(6).hex()}.npz"
     (path := log.parent / name).parent.mkdir(exist_ok=True)
     try:
@@ -50,7 +50,7 @@ def save(steps: Transitions, log: Path, key: Key, as_text: set[str]) -> Entry:
         raise
 
 
-def _as_members(steps: Transitions, as_text: set[str]) -> dict[str, Array]:
+def _as_members(steps: Transitions, inexact: set[str]) -> dict[str, Array]:
     members: dict[str, Array] = {}
 
     def store(array: Array) -> str:
@@ -61,20 +61,20 @@ def _as_members(steps: Transitions, as_text: set[str]) -> dict[str, Array]:
     for field in dataclasses.fields(steps):
         before = len(members)
         fields[field.name] = writer.write(getattr(steps, field.name))
-    as_text |= writer.as_text
+    inexact |= writer.inexact
     # A step leads to the next one's observation, so of `next_obs` only the last row is new.
     for name, array in list(members.items()):
         obs = members.get(earlier := name.removeprefix("next_"))
-        if earlier != name and obs is not None and array.ndim and _is_same(obs[1:], array[:-1]):
+        if earlier != name and obs is not None and _follows(obs, array):
             members[name], follows[name] = array[-1:], earlier
     layout = json.dumps({"fields": fields, "follows": follows}).encode()
     return {"layout": np.frombuffer(layout, np.uint8), **members}
 
 
-def _is_same(one: Array, other: Array) -> bool:
-    is_alike = (one.dtype, one.shape) == (other.dtype, other.shape)
-    one, other = (each.reshape(-1).view(np.uint8) for each in (one, other))
-    return is_alike and np.array_equal(one, other)
+def _follows(obs: Array, next_obs: Array) -> bool:
+    if not obs.ndim or (obs.dtype, obs.shape) != (next_obs.dtype, next_obs.shape):
+        return False
+    return np.array_equal(obs[1:].ravel().view(np.uint8), next_obs[:-1].ravel().view(np.uint8))
 
 
 class Stored:

@@ -1,6 +1,7 @@
 """Write a value as plain JSON and a *form*, which gives it its types back. Reading runs no code.
 
-The form is None where JSON alone is exact. What cannot come back is written as its repr.
+The form is None where JSON alone is exact. What cannot come back is written as its data, or
+as its repr.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import Any, Final, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from shmvec._base.errors import from_signal_handler
 from shmvec._base.objects.installed import package_of_class
 from shmvec._base.trees import Array
 from shmvec._features.episodes.evaluation.log import arrays
@@ -76,28 +78,39 @@ class _InexactError(Exception):
 
 
 class Writer:
+    """For one line, or one episode's steps."""
+
     def __init__(self, store: Callable[[Array], str] | None = None) -> None:
-        self.as_text: set[str] = set()  # the classes of what was written as its repr
+        self.inexact: set[str] = set()  # the classes of what cannot come back as it was
         self._store = store
-        self._above: list[int] = []
+        self._above: dict[int, object] = {}  # by id
         self._objects = 0  # among those above
+        self._cyclic: dict[int, object] = {}  # written only once, as the ways to each are countless
 
     def write(self, value: object) -> Written:
         if _is_json(value):
             return value, None
-        is_too_deep = len(self._above) > _DEEPEST or id(value) in self._above
-        self._above.append(id(value))
+        if id(value) in self._above or id(value) in self._cyclic:
+            self._cyclic |= self._above
+            return self._inexactly(value, lambda _: "...")
+        if len(self._above) > _DEEPEST:
+            return self._inexactly(value, _repr)
+        self._above[id(value)] = value
         try:
-            if is_too_deep:
-                raise _InexactError
             return self._exactly(value)
-        except (_InexactError, TypeError, RuntimeError):  # the latter two from odd arrays
-            if self._objects:
-                raise _InexactError from None
-            self.as_text.add(name := type(value).__name__)
-            return _repr(value), {"type": "repr", "name": name}
+        except Exception as error:  # an odd value must not stop the run
+            if isinstance(error, MemoryError) or from_signal_handler(error):
+                raise
+            return self._inexactly(value, _data_or_repr)
         finally:
-            self._above.pop()
+            del self._above[id(value)]
+
+    def _inexactly(self, value: object, stand_in: Callable[[object], object]) -> Written:
+        if self._objects:
+            raise _InexactError from None
+        self.inexact.add(name := type(value).__name__)
+        plain, form = self.write(stand_in(value))
+        return plain, {"type": "inexact", "name": name} | ({"as": form} if form else {})
 
     def _exactly(self, value: object) -> Written:
         kind = type(value)
@@ -187,15 +200,21 @@ class Reader:
         if name == "objects":
             cells = np.fromiter(self._items(plain, form), object, len(plain))
             return cells.reshape(arrays.shape_in(form))
-        if name == "repr":
+        if name == "inexact":
             self.inexact.add(form["name"])
-            return plain
+            return self.read(plain, form.get("as"))
         if name == "enum":
-            kind = self._class(form["class"], enum.Enum)
-            return plain if kind is None else kind[plain] if type(plain) is str else kind(plain)
+            return self._member(plain, form["class"])
         if name not in _BASES:
             raise ValueError(f"its `types` has the unknown type {name!r}")
         return self._object(plain, form, _BASES[name])
+
+    def _member(self, plain: object, name: Iterable[str]) -> object:
+        if (kind := self._class(name, enum.Enum)) is not None:
+            with contextlib.suppress(KeyError, ValueError):  # it has been renamed or removed
+                return kind[plain] if type(plain) is str else kind(plain)
+        self.inexact.add(".".join(name))
+        return plain
 
     def _object(self, plain: Any, form: Form, base: Any) -> object:  # noqa: ANN401
         kind = self._class(form["class"], base) if "class" in form else base
@@ -206,6 +225,8 @@ class Reader:
             content = base(plain) if base in (str, int, float) else self._items(plain, form)
         if is_bare:
             return content if kind is None else _filled(_blank(kind, base, ()), content)
+        if base in (set, frozenset) and not all(map(_is_hashable, content)):
+            return content
         made, fill = _blank(kind or base, base, (content,)), base.__init__
         if base is collections.defaultdict:
             fill(made, form.get("factory") and _FACTORIES[form["factory"]], content)
@@ -225,10 +246,8 @@ class Reader:
 
     def _pairs(self, plain: dict[str, object], form: Form) -> dict[Any, object]:
         keys, forms = form.get("keys", {}), form.get("items", {})
-        return {
-            self.read(*keys[key]) if key in keys else key: self.read(each, forms.get(key))
-            for key, each in plain.items()
-        }
+        made = {text: key for text in keys if _is_hashable(key := self.read(*keys[text]))}
+        return {made.get(x, x): self.read(each, forms.get(x)) for x, each in plain.items()}
 
     def _module(self, name: str) -> types.ModuleType | None:
         return importlib.import_module(name) if name in self.may_import else sys.modules.get(name)
@@ -255,9 +274,27 @@ def _is_json(value: object) -> bool:
     return value is None or type(value) is str or type(value) is bool
 
 
+def _is_hashable(value: object) -> bool:
+    """An object whose class is not found is a dict. A set of such is a list, and a key is text."""
+    with contextlib.suppress(TypeError):
+        hash(value)
+        return True
+    return False
+
+
 def _as_base(value: object, base: type) -> object:
     """Past whatever a subclass has made of `str` and `repr`."""
     return cast(Any, base).__getnewargs__(value)[0]
+
+
+def _data_or_repr(value: object) -> object:
+    with contextlib.suppress(Exception):
+        if isinstance(value, np.ndarray):
+            is_view = type(value) is not np.ndarray and not hasattr(value, "mask")
+            return np.asarray(value) if is_view else value.tolist()
+        if isinstance(value, dict | types.MappingProxyType):
+            return dict(value)
+    return _repr(value)
 
 
 def _repr(value: object) -> str:
