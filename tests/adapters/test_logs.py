@@ -29,6 +29,17 @@ def test_tensors_and_jax_arrays_come_back_from_a_log():
         assert (type(found), found.dtype, found.shape) == (type(value), value.dtype, value.shape)
 
 
+def test_a_change_to_a_logged_tensor_stays():
+    def policy(obs):
+        return shmvec.Decision(zeros(obs), {"value": torch.zeros(len(obs))})
+
+    with here(Counter) as envs:
+        results = shmvec.evaluate(envs, policy, 6, keep_steps=True, log="log")
+    for each in results:
+        each.steps.extras["value"] += 1
+    assert all(each.steps.extras["value"].all() for each in results)
+
+
 def test_other_libraries_samples_count_by_their_values():
     pandas, image = require("pandas"), require("PIL.Image")
     kinds = [

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shmvec
+from shmvec._features.episodes.evaluation import kept_loop
 from tests.support import leaks, scripts
 from tests.support.envs import Counter
 
@@ -64,6 +65,8 @@ class Keeping:
             with ThreadPoolExecutor(1) as threads:
                 assert threads.submit(score, client).result() == [5] * 3
         assert leaks.descriptors() == before
+        kept_loop.close_all()  # as at the exit
+        assert client.server.cancelled()
 
     @pytest.mark.parametrize("how", ["Ctrl-C", "twice", "exit", "on_result", "handler"])
     def test_after_an_interrupt_the_client_works_and_nothing_else_goes_on(self, how, caplog):

@@ -180,6 +180,10 @@ def test_what_is_not_data_comes_back_as_text_and_the_user_is_told(caplog):
     assert caplog.text.count("SimpleNamespace, builtin_function_or_method, list") == 2
 
 
+class Huge(int):
+    pass
+
+
 def test_odd_containers_come_back_as_their_data_and_stop_no_run():
     rooms = [{"number": at} for at in range(20)]
     for room in rooms:
@@ -187,11 +191,11 @@ def test_odd_containers_come_back_as_their_data_and_stop_no_run():
     value = [
         np.ones(2000).view(np.recarray),
         np.ma.array([1, 2], mask=[0, 1]),
-        fractions.Fraction(2**20_000),
+        Huge(2**20_000),
     ]
     _, resumed, _ = through_a_log([collections.defaultdict(bool, a=True), *value, rooms])
     assert_same(resumed[:3], [{"a": True}, np.ones(2000), [1, None]])
-    assert "Fraction" in resumed[3] and resumed[4][0]["doors"][1]["number"] == 1
+    assert "Huge" in resumed[3] and resumed[4][0]["doors"][1]["number"] == 1
 
 
 def test_a_log_opens_without_the_classes_of_its_keys_and_members():
@@ -274,6 +278,14 @@ def test_kept_steps_come_back_as_they_were(robots):
         assert_same_steps(each, plain)
 
 
+def test_what_a_user_puts_into_logged_steps_stays(robots):
+    results = robots(decide, log="log")
+    for each in results:
+        each.steps.extras["advantage"] = each.steps.obs["camera"] = each.index
+    for each in results:
+        assert each.steps.extras["advantage"] == each.steps.obs["camera"] == each.index
+
+
 @pytest.mark.parametrize("with_folder", [False, True])
 def test_a_log_may_be_moved_and_renamed(robots, with_folder):
     robots(decide, log="a/log")
@@ -343,18 +355,21 @@ def test_a_kill_at_any_line_of_the_writing_loses_no_finished_result():
 
         def run(log, lines=-1, on_result=None):
             def trace(frame, event, _):
-                nonlocal lines
+                global traced
                 if not frame.f_code.co_filename.endswith(("file.py", "steps.py")):
                     return None
-                lines -= 1
-                return trace if lines else os.kill(os.getpid(), signal.SIGKILL)
+                traced += 1
+                return trace if traced != lines else os.kill(os.getpid(), signal.SIGKILL)
             sys.settrace(trace if lines > 0 else None)
             with here(Camera) as envs:
                 options = {"keep_steps": True, "log": log, "on_result": on_result}
                 return shmvec.evaluate(envs, zeros, 2, **options)
 
-        whole, told = run(None), set()
-        for lines in range(1, 10**6, 37):
+        whole, told, traced = run(None), set(), 0
+        run("counted", 10**6)
+        sys.settrace(None)
+        last, traced = traced, 0
+        for lines in (*range(1, last, 37), last, last + 1):
             os.mkdir("run")
             if not (pid := os.fork()):
                 run("run/log", lines, lambda result: open(f"run/told{result.index}", "w").close())
@@ -364,8 +379,6 @@ def test_a_kill_at_any_line_of_the_writing_loses_no_finished_result():
             assert not any(os.path.exists(f"run/told{each.index}") for each in again)
             told.add((status, len(again)))
             shutil.rmtree("run")
-            if not status:
-                break
         print(sorted(told))
     """
     killed = signal.SIGKILL.value

@@ -16,10 +16,18 @@ import signal
 import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 _CANCEL_SECONDS = 10.0  # for an evaluation to end
 _TIDY_SECONDS = 1.0
-_idle: dict[threading.Thread, asyncio.AbstractEventLoop] = {}
+
+
+class _Idle(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    tasks: set[asyncio.Task[object]]  # Python 3.14 lists none in a child, and not all once it runs
+
+
+_idle: dict[threading.Thread, _Idle] = {}
 
 
 def run(evaluation: Coroutine[object, object, None]) -> None:
@@ -36,7 +44,7 @@ def run(evaluation: Coroutine[object, object, None]) -> None:
     finally:
         if task.done():
             _ = task.cancelled() or task.exception()  # or asyncio would log it after an interrupt
-            _idle[threading.current_thread()] = loop
+            _idle[threading.current_thread()] = _Idle(loop, asyncio.all_tasks(loop))
         else:
             loop.close()
 
@@ -44,16 +52,17 @@ def run(evaluation: Coroutine[object, object, None]) -> None:
 @atexit.register
 def close_all() -> None:
     while _idle:
-        if not (loop := _idle.popitem()[1]).is_closed():
+        loop, tasks = _idle.popitem()[1]
+        if not loop.is_closed():
             with contextlib.closing(loop):
-                _run_until_done(loop.create_task(_end_tasks()))
+                _run_until_done(loop.create_task(_end_tasks(tasks)))
 
 
 def _take() -> asyncio.AbstractEventLoop:
     ended = [thread for thread in list(_idle) if not thread.is_alive()]
     for thread in (threading.current_thread(), *reversed(ended)):
-        if (loop := _idle.pop(thread, None)) is not None and not loop.is_closed():
-            return loop
+        if (idle := _idle.pop(thread, None)) is not None and not idle.loop.is_closed():
+            return idle.loop
     return asyncio.new_event_loop()
 
 
@@ -102,8 +111,7 @@ def _cancelled_by_ctrl_c(task: asyncio.Task[None]) -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-async def _end_tasks() -> None:
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+async def _end_tasks(tasks: set[asyncio.Task[object]]) -> None:
     for task in tasks:
         task.cancel()
     if tasks:
@@ -114,8 +122,7 @@ async def _end_tasks() -> None:
 def _disown_in_child() -> None:
     """Never collect them or their tasks here: to close either would change the parent's epoll."""
     while _idle:
-        loop = _idle.popitem()[1]
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object([loop, asyncio.all_tasks(loop)]))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_idle.popitem()[1]))
 
 
 if hasattr(os, "register_at_fork"):

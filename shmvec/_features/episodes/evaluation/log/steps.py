@@ -6,10 +6,11 @@ import collections
 import contextlib
 import dataclasses
 import json
+import operator
 import os
 import weakref
 import zipfile
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple, cast
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from shmvec._base.batch import Transitions
 from shmvec._base.errors import BadValueError
-from shmvec._base.trees import Array
+from shmvec._base.trees import Array, is_tensor
 from shmvec._features.episodes.evaluation.log.values import Reader, Writer
 from shmvec._features.episodes.result import Key
 
@@ -78,19 +79,20 @@ def _follows(obs: Array, next_obs: Array) -> bool:
 
 
 class Stored:
-    """Only the episodes that were read last stay in memory.
+    """Only the episodes that were read last stay in memory, and fields that the user has changed.
 
-    So their arrays are read-only: a change to one would be lost.
+    Arrays are read-only, as a change to one would not show.
     """
 
-    __slots__ = ("__weakref__", "_entry", "_log", "_may_import", "_read")
+    __slots__ = ("__weakref__", "_changed", "_entry", "_log", "_may_import", "_read")
 
     def __init__(self, entry: Entry, log: Path, may_import: Container[str]) -> None:
         folder, _, name = entry.file.partition("/")
         if not (folder.endswith(SUFFIX) and name.endswith(".npz")) or "/" in name:
             raise ValueError(f"{entry.file!r} is not the name of a file of steps")
         self._entry, self._log, self._may_import = entry, log, may_import
-        self._read: dict[str, object] = {}
+        self._read: dict[str, list[object]] = {}  # each field and all in it, as it was read
+        self._changed: dict[str, object] = {}
 
     def __len__(self) -> int:
         return self._entry.count
@@ -103,7 +105,9 @@ class Stored:
 
     def field(self, name: str) -> object:
         if name in (read := self._read):
-            return read[name]
+            return read[name][0]
+        if name in self._changed:
+            return self._changed[name]
         path = next(filter(Path.exists, self._places()), self._log.parent / self._entry.file)
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as members:
@@ -116,8 +120,15 @@ class Stored:
             ) from error
         if not read:
             self._make_room()
-        read[name] = value
+        read[name] = list(_all_in(value))
+        for each in read[name]:
+            if type(each) is np.ndarray:
+                each.flags.writeable = False
         return value
+
+    def forget(self) -> None:
+        self._changed |= {name: x[0] for name, x in list(self._read.items()) if _has_changed(x)}
+        self._read = {}
 
     def _places(self) -> Iterable[Path]:
         """The log may have been renamed, with its folder or without."""
@@ -132,20 +143,26 @@ class Stored:
                 return members[member]
             return np.concatenate([members[earlier][1:], members[member]])
 
-        return _read_only(Reader(self._may_import, load).read(*layout["fields"][name]))
+        return Reader(self._may_import, load).read(*layout["fields"][name])
 
     def _make_room(self) -> None:
         _recent.append(weakref.ref(self))
         with contextlib.suppress(IndexError):  # another thread has
             while len(_recent) > _EPISODES_IN_MEMORY:
                 if (oldest := _recent.popleft()()) is not None:
-                    oldest._read = {}  # noqa: SLF001 - of this class
+                    oldest.forget()
 
 
-def _read_only(value: object) -> object:
-    if type(value) is np.ndarray:
-        value.flags.writeable = False
-    elif isinstance(value, dict | tuple | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            _read_only(each)
-    return value
+def _all_in(value: object) -> Iterator[object]:
+    yield value
+    if isinstance(value, dict | tuple | list):
+        for each in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _all_in(each)
+
+
+def _has_changed(as_read: list[Any]) -> bool:
+    now = list(_all_in(as_read[0]))
+    if len(now) != len(as_read) or not all(map(operator.is_, now, as_read)):
+        return True
+    # A tensor cannot be read-only, but counts its changes, unless it was made in inference mode.
+    return any(is_tensor(x) and (x.is_inference() or x._version) for x in as_read)  # noqa: SLF001
