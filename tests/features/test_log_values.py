@@ -77,6 +77,7 @@ VALUES = [
     *(np.zeros((0, 3), np.int8), np.array(2.5), np.array(["a", "bc"]), np.array([1j])),
     *(np.arange(600, dtype="u2").reshape(2, -1).T, np.array([[None, (1,)]], object)),
     *(np.array(["2020-01-01"], "M8[D]"), np.ones(2, [("a", "i1"), ("b", "f4", (2,))])),
+    *(np.str_(""), np.bytes_(b""), np.ones(1, [(("title", "a"), "i1")])),
     {"type": "tuple", "items": {"0": 1}},
 ]
 

@@ -52,11 +52,11 @@ def read(plain: object, form: Form, load: Callable[[str], Array] | None) -> Arra
     """Return numpy's array, whichever library's it was."""
     if form.get("in") == "file" and load is not None:
         return load(str(plain))
-    dtype = npy.descr_to_dtype(_descr(form["dtype"]))
+    dtype, shape = npy.descr_to_dtype(_descr(form["dtype"])), shape_in(form)
     if form.get("in") == "base64":
         data = bytearray(base64.b64decode(str(plain), validate=True))
-        return np.frombuffer(data, dtype).reshape(shape_in(form))
-    return np.array(plain, dtype).reshape(shape_in(form))
+        return (np.frombuffer(data, dtype) if data else np.zeros(shape, dtype)).reshape(shape)
+    return np.array(plain, dtype).reshape(shape)
 
 
 def shape_in(form: Form) -> list[int]:
@@ -79,4 +79,7 @@ def _descr(found: Any) -> Any:  # noqa: ANN401 - as numpy's
     """JSON has made lists of the tuples of a record's fields."""
     if isinstance(found, str):
         return found
-    return [(name, _descr(kind), *map(tuple, shape)) for name, kind, *shape in found]
+    return [
+        (name if isinstance(name, str) else tuple(name), _descr(kind), *map(tuple, shape))
+        for name, kind, *shape in found
+    ]

@@ -9,7 +9,7 @@ import numpy as np
 
 from shmvec._base.batch import Transitions
 from shmvec._base.errors import BadValueError
-from shmvec._base.trees import Tree
+from shmvec._base.trees import Outline, Tree
 from shmvec._features.episodes.evaluation.log import makeup
 from shmvec._features.episodes.evaluation.log.digests import NO_DIGEST, hashed
 
@@ -44,8 +44,18 @@ def steps_from_json(given: object, trees: Mapping[str, Tree] | None) -> Transiti
 
 
 def _typed(value: object, tree: Tree, name: str) -> object:
-    pairs = zip(tree.flatten(value, name), tree.leaves, strict=True)
+    pairs = zip(tree.flatten(_with_keys(value, tree.outline), name), tree.leaves, strict=True)
     return tree.unflatten([tuple(x) if y.dtype is None else np.array(x, y.dtype) for x, y in pairs])
+
+
+def _with_keys(value: object, outline: Outline) -> object:
+    """JSON has the repr of each key that is no text."""
+    if isinstance(outline, tuple) and isinstance(value, list):
+        return [_with_keys(*pair) for pair in zip(value, outline, strict=True)]
+    if isinstance(outline, dict) and isinstance(value, dict):
+        keys = {key if isinstance(key, str) else repr(key): key for key in outline}
+        return {keys[x]: _with_keys(each, outline[keys[x]]) for x, each in value.items()}
+    return value
 
 
 def _arrays(value: object) -> object:
