@@ -188,6 +188,15 @@ CHANGES = {
         from pettingzoo.classic.tictactoe import tictactoe
         show(lambda: Counter(bool(tictactoe.env())))""",
     ),
+    "Tianshou's collectors, which the finite env has wrapped": (
+        ["2 clean 0"],
+        """
+        import tianshou.env
+        from shmvec.adapters.tianshou import FiniteVectorEnv
+        FiniteVectorEnv([Counter], num_workers=0).close()
+        wrap = tianshou.env.TruncatedAsTerminated
+        show(lambda: Counter(int(wrap(gymnasium.make("CartPole-v1")).action_space.n)))""",
+    ),
     "settings that a library keeps in a table of its own": (
         ["7 clean 0"],
         """

@@ -171,6 +171,34 @@ def test_a_pass_in_parts(wait_num):
         assert_buffer_holds(collector, shards)
 
 
+def test_fewer_episodes_than_are_under_way_lose_no_sample():
+    with collecting(dealt(range(1, 21))) as collector:
+        collector.reset()
+        parts = [collector.collect(n_step=4), collector.collect(n_episode=1)]
+        parts.append(collector.collect(n_episode=20 - len(episodes(*parts))))
+        assert episodes(*parts) == expected(range(1, 21))
+
+
+def test_the_last_episode_asked_for_is_lost():
+    Path("4-5").write_text("raise")
+    with collecting([[0, 3], [4, 6]], on_error="restart") as collector:
+        stats = collector.collect(n_episode=2, reset_before_collect=True)
+        assert episodes(stats) == expected([0, 4])
+        assert episodes(collector.collect(n_episode=2)) == expected([3, 6])
+
+
+def test_an_async_collector_that_waits_for_all_gets_no_padding():
+    with collecting(shards := dealt(range(9)), wait_num=4) as collector:
+        stats = collector.collect(n_episode=9, reset_before_collect=True)
+        assert stats.n_collected_steps == sum(map(length, range(9)))
+        assert_buffer_holds(collector, shards)
+
+
+def test_rebuild_every_is_refused():
+    with pytest.raises(ValueError, match="its shard again"):
+        FiniteVectorEnv([lambda: Shard([0])], rebuild_every=2)
+
+
 def test_hooks_and_normalisers_see_no_padding():
     with collecting(dealt(range(9)), wrapper=VectorEnvNormObs) as collector:
         seen = []

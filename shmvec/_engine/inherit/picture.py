@@ -56,6 +56,10 @@ def _has_no_path(owner: type | types.ModuleType) -> bool:
     return True
 
 
+def _is_ours(function: types.FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("shmvec.")
+
+
 def is_users_code(value: object) -> bool:
     """Return whether a library can hold this only because someone has put it there."""
     if type(value) in _HOLDING_CODE:
@@ -85,6 +89,8 @@ class Painter:
     def digest(self, value: object, depth: int = 0) -> str:
         if type(value) in script.ATOMS or type(value) is complex:
             return hex(value) if type(value) is int else repr(value)  # `repr` refuses a long one
+        if type(value) is types.FunctionType and _is_ours(value):
+            value = vars(value).get("__wrapped__", value)  # an adapter's wrapper changes no env
         if (key := (id(value), depth)) not in self._done:
             (self._opened if depth < _DEEPEST else self._too_deep).add(id(value))
             try:

@@ -88,7 +88,11 @@ class _Collection:
             collector.reset(False, False, gym_reset_kwargs)
         episodes = n_episode or _ENDLESS
         while not finite.exhausted and stats.n_collected_steps < (n_step or _ENDLESS):
-            if (wanted := episodes - stats.n_collected_episodes) <= 0:
+            wanted = episodes - stats.n_collected_episodes
+            # The reset at the end would lose the sample of an episode that is under way.
+            if wanted <= 0 and (
+                self._is_async or not finite._with_samples(self._view.ids, 0).any()
+            ):
                 break
             if not self._is_async:
                 self._narrow(wanted)
@@ -106,18 +110,19 @@ class _Collection:
         if not len(collector.buffer):  # Tianshou's search fails on a buffer that has had no data
             collector.raise_on_nan_in_buffer = False
         if not (finite.exhausted or self._is_async):
-            self._narrow(_ENDLESS)
             if n_episode:  # as Tianshou does
                 collector.reset_env(gym_reset_kwargs)
+            else:
+                self._narrow(_ENDLESS)
         return stats
 
     def _narrow(self, wanted: int) -> None:
         """Leave out the envs that are spent, or whose next episode would be one too many."""
-        collector, ids = self._collector, self._view.ids
-        chosen = self._finite._with_samples()
+        collector, finite, ids = self._collector, self._finite, self._view.ids
         if (obs := collector._pre_collect_obs_RO) is not None and len(obs) != len(ids):
-            ids = self._view.ids = np.sort(chosen)  # as an earlier `collect` has left them
-        if len(at := np.flatnonzero(np.isin(ids, chosen[:wanted]))) < len(ids):
+            # An earlier `collect` has left out the spent ones.
+            ids = self._view.ids = ids[finite._with_samples(ids, _ENDLESS)]
+        if len(at := np.flatnonzero(finite._with_samples(ids, wanted))) < len(ids):
             self._view.ids = ids[at]
             for name in _BY_ENV:
                 if (value := getattr(collector, name)) is not None:
@@ -166,7 +171,9 @@ class _View:
         return getattr(self._env, name)
 
     def step(self, action: Array, id: Array) -> Step:
-        result: Step = self._env.step(action, self.ids[id])
+        # An `AsyncCollector` names spent envs too, and without `wait_num` they would be padded.
+        is_live = self._finite._with_samples(self.ids[id], _ENDLESS)
+        result: Step = self._env.step(action[is_live], self.ids[id][is_live])
         obs, _, terminated, truncated, infos = result
         ended = np.logical_or(terminated, truncated).nonzero()[0]
         self.were_lost = self._finite.is_filler[[info["env_id"] for info in infos[ended]]]

@@ -32,6 +32,11 @@ class FiniteVectorEnv(SubprocVectorEnv):
     """
 
     def __init__(self, env_fns: Factories, *args: Any, **kwargs: Any) -> None:  # noqa: ANN401
+        if kwargs.get("rebuild_every") is not None:
+            raise ValueError(
+                "FiniteVectorEnv takes no rebuild_every, as a new env would begin its shard again. "
+                "Hand out the samples with shmvec.evaluate."
+            )
         super().__init__(env_fns, *args, **kwargs)
         self.exhausted = False
         self.tracker: Any = None
@@ -141,10 +146,13 @@ class FiniteVectorEnv(SubprocVectorEnv):
         for env_id, record in zip(ids, self._pool.records(ids), strict=True):
             self._bookmarks[env_id].note_builds(record["counts"]["builds"])
 
-    def _with_samples(self) -> list[int]:
-        """Return the envs that are not spent, and first those in the midst of an episode."""
-        ids = [each for each in self._everyone if each not in self._spent]
-        return sorted(ids, key=self._unplayed.__contains__)
+    def _with_samples(self, ids: Array, most: int) -> Array:
+        """Mark all that are in the midst of an episode, and others with a sample up to `most`."""
+        is_spent = np.array([each in self._spent for each in ids.tolist()], np.bool_)
+        is_new = np.array([each in self._unplayed for each in ids.tolist()], np.bool_)
+        chosen: Array = ~(is_spent | is_new)
+        chosen[np.flatnonzero(is_new)[: max(most - int(chosen.sum()), 0)]] = True
+        return chosen
 
     def _only_padding(self, env_ids: list[int]) -> Step:
         self._empty_steps += 1
