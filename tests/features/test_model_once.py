@@ -207,6 +207,26 @@ def test_a_prediction_that_is_not_finite_is_no_transition(mode, once):
         assert totals.episode_count == 0
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("once", [False, True])
+def test_a_prediction_that_is_not_finite_gives_no_score(mode, once):
+    def model(obs, actions):
+        is_bad = np.isin(obs[:, :1], (2, 3)) & (obs[:, 2:] == 1)
+        return np.where(is_bad, np.nan, burn(obs, actions))
+
+    with NormalizeObservation(imagined(mode, 4, model, once)) as envs:
+        with pytest.raises(ValueError, match="not finite"):
+            shmvec.evaluate(envs, zeros, range(7))
+        results = shmvec.evaluate(envs, zeros, range(7), on_failure="record")
+        finite = FiniteEpisodes(envs, range(7), on_failure="record")
+        finite.reset()
+        while not finite.exhausted:
+            finite.step([0] * 4)
+    for each in results, finite.results:
+        assert [x.index for x in each if "not finite" in (x.error or "")] == [2, 3]
+        assert [x.length for x in each] == [3, 1, 1, 1, 2, 4, 5]
+
+
 def test_the_envs_own_active_is_not_overwritten():
     class Claims(Fuse):
         def reset(self, *, seed=None, options=None):

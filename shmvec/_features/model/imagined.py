@@ -15,6 +15,7 @@ from shmvec._base.errors import (
     BadValueError,
     NotInFlightError,
     ResetNeededError,
+    blame,
     is_interrupt,
     lost_envs,
 )
@@ -26,6 +27,11 @@ from shmvec._base.stage import Handle, Plain
 from shmvec._base.trees import Array, checked
 from shmvec._features.model.world import World
 from shmvec._vector.face import Envs
+
+_NOT_FINITE = (
+    "the model's prediction is not finite, so this episode has no score. With "
+    "on_failure='record', an evaluation counts it as failed and goes on."
+)
 
 
 class Imagined(Relay):
@@ -100,8 +106,15 @@ class Imagined(Relay):
             self._queue.parts.append(Rows.of_reset(rows, self._obs(rows), infos))
 
     def send(self, actions: object, env_ids: IdList, terms: Terms = USUAL) -> None:
-        if len(rows := self._idle(env_ids)):
-            self._queue.parts.append(self._step_running(actions, rows, terms)[0])
+        """To whoever starts the episodes, a prediction that is not finite is its row's error."""
+        if not len(ids := self._idle(env_ids)):
+            return
+        rows = self._step_running(actions, ids, terms)[0]
+        if not terms.autoreset and (broken := rows.restarted) is not None:
+            failed = rows.env_ids[broken].tolist()
+            self._errors += [blame(BadValueError(_NOT_FINITE), [each]) for each in failed]
+            rows = rows.take(self._tree, np.flatnonzero(~broken))
+        self._queue.parts.append(rows)
 
     def take(self, count: int | None, timeout: float | None) -> Rows:
         if self._errors:
@@ -298,8 +311,7 @@ class Imagined(Relay):
         if step.broken is not None and (broken := step.broken & ~first).any():
             truncated |= broken
             rows.infos |= {"non_finite": broken, "_non_finite": broken.copy()}
-            if terms.autoreset:  # an evaluation would run it again, to the same end
-                rows.restarted = broken.copy()  # so that nothing above takes it for a step
+            rows.restarted = broken.copy()  # so that nothing above takes it for a step
         anew = first
         if first.any():
             rewards[first], terminated[first], truncated[first] = 0.0, False, False
