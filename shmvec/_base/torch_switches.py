@@ -58,8 +58,10 @@ def read(torch: ModuleType) -> dict[str, object]:
     """Before 2.9, torch lacks `fp32_precision`. Once that is set, it hides the older switches."""
     found = {}
     for name, switch in SWITCHES.items():
-        with contextlib.suppress(AttributeError, RuntimeError):
+        try:
             found[name] = switch.get(torch)
+        except (AttributeError, RuntimeError):
+            continue
     return found
 
 

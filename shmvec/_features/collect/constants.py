@@ -6,28 +6,28 @@ import functools
 import sys
 import types
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import TypeAlias, cast
 
 from shmvec._base.objects import script
 from shmvec._base.objects.survey import codes_in, globals_in
 from shmvec._engine import is_known
 
+# A module's name, and the attributes that lead on from it. A named tuple is far slower to pickle.
+Constant: TypeAlias = tuple[str, ...]
 
-class Constant(NamedTuple):
-    """An attribute of a module, or of a class or an object that the module holds."""
 
-    module: str
-    names: tuple[str, ...]
+def get(constant: Constant) -> object:
+    found: object = sys.modules[constant[0]]
+    for name in constant[1:]:
+        found = vars(found)[name]
+    return found
 
-    def get(self) -> object:
-        return functools.reduce(lambda x, name: vars(x)[name], self.names, sys.modules[self.module])
 
-    def set(self, value: object) -> None:
-        holder = self._replace(names=self.names[:-1]).get()
-        if isinstance(holder, type):
-            type.__setattr__(holder, self.names[-1], value)
-        else:  # which may be frozen
-            vars(holder)[self.names[-1]] = value
+def put(constant: Constant, value: object) -> None:
+    if isinstance(holder := get(constant[:-1]), type):
+        type.__setattr__(holder, constant[-1], value)
+    else:  # which may be frozen
+        vars(holder)[constant[-1]] = value
 
 
 def is_unknown(obj: object) -> bool:
@@ -48,7 +48,7 @@ def read_by(roots: frozenset[object], words: frozenset[str]) -> dict[Constant, o
     found = {}
     for constant in _Walk.of(roots, words):
         try:
-            value = constant.get()
+            value = get(constant)
         except (KeyError, TypeError):  # it has gone since
             continue
         if script.is_plain(value):
@@ -75,13 +75,13 @@ class _Walk:
         return [constant for constant, value in walk._named() if walk._is_setting(constant, value)]
 
     def _named(self) -> Iterator[tuple[Constant, object]]:
-        for (module, names), holder in self._holders.values():
+        for place, holder in self._holders.values():
             for name in vars(holder).keys() & self._words:
-                yield Constant(module, (*names, name)), vars(holder)[name]
+                yield (*place, name), vars(holder)[name]
 
     def _is_setting(self, constant: Constant, value: object) -> bool:
-        name = constant.names[-1]
-        is_modules_atom = len(constant.names) == 1 and script.is_plain_atom(value)
+        name = constant[-1]
+        is_modules_atom = len(constant) == 2 and script.is_plain_atom(value)
         if name in self._assigned or name.startswith("__" if is_modules_atom else "_"):
             return False
         return script.is_plain(value)
@@ -95,7 +95,7 @@ class _Walk:
         elif type(obj) is types.FunctionType:
             self._visit_function(obj)
         elif type(obj) is types.ModuleType and is_unknown(obj):
-            self._holders[id(obj)] = Constant(obj.__name__, ()), obj
+            self._holders[id(obj)] = (obj.__name__,), obj
         elif is_unknown(obj):
             self._visit_class(cast(type, obj))
         elif place and (is_unknown(kind) or kind is types.SimpleNamespace):
@@ -111,6 +111,6 @@ class _Walk:
         self._visit(vars(function).get("__wrapped__"))
 
     def _visit_class(self, cls: type) -> None:
-        self._holders[id(cls)] = Constant(cls.__module__, tuple(cls.__qualname__.split("."))), cls
+        self._holders[id(cls)] = (cls.__module__, *cls.__qualname__.split(".")), cls
         for each in (*cls.__bases__, *vars(cls).values()):  # any method may be called
             self._visit(each)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from shmvec._base import torch_switches
 from shmvec._base.objects import script
-from shmvec._features.collect.constants import Constant
+from shmvec._features.collect import constants
+
+_Setting: TypeAlias = tuple[str, ...]  # a constant, or an owner in angle brackets and its switch
 
 _OF_JAX = (
     *("jax_enable_x64", "jax_default_matmul_precision"),
@@ -23,34 +26,43 @@ _EXPLORATION = "tensordict.nn.probabilistic"  # the home of TorchRL's `set_explo
 _NOT_HERE = (KeyError, AttributeError, RuntimeError, TypeError)  # as where it was never imported
 
 
-class _Switch(NamedTuple):
-    owner: str  # "environ", or a module
-    name: str = ""
+def _get(setting: _Setting) -> object:
+    owner, name = setting[0], setting[-1]
+    if owner == "<torch>":
+        return torch_switches.SWITCHES[name].get(sys.modules["torch"])
+    if owner == "<jax>":
+        return getattr(sys.modules["jax"].config, name)
+    if owner == "<environ>":
+        return os.environ.get(name)
+    if owner == "<numpy>":
+        return np.geterr()
+    if owner == "<exploration>":
+        return getattr(sys.modules[_EXPLORATION].interaction_type(), "value", None)
+    return constants.get(setting)
 
-    def get(self) -> object:
-        if self.owner == "environ":
-            return os.environ.get(self.name)
-        if self.owner == "numpy":
-            return np.geterr()
-        if self.owner == _EXPLORATION:
-            return getattr(sys.modules[_EXPLORATION].interaction_type(), "value", None)
-        if self.owner == "jax":
-            return getattr(sys.modules["jax"].config, self.name)
-        return torch_switches.SWITCHES[self.name].get(sys.modules["torch"])
 
-    def set(self, value: object) -> None:
-        if self.owner == "environ" and value is None:
-            os.environ.pop(self.name, None)
-        elif self.owner == "environ":
-            os.environ[self.name] = str(value)
-        elif self.owner == "numpy":
-            np.seterr(**value)  # type: ignore[arg-type]
-        elif self.owner == _EXPLORATION:
-            sys.modules[_EXPLORATION].set_interaction_type(value).__enter__()
-        elif self.owner == "jax":
-            sys.modules["jax"].config.update(self.name, value)
-        else:
-            torch_switches.SWITCHES[self.name].set(sys.modules["torch"], value)
+def _put(setting: _Setting, value: object) -> None:
+    owner, name = setting[0], setting[-1]
+    if owner == "<torch>":
+        torch_switches.SWITCHES[name].set(sys.modules["torch"], value)
+    elif owner == "<jax>":
+        sys.modules["jax"].config.update(name, value)
+    elif owner == "<environ>" and value is None:
+        os.environ.pop(name, None)
+    elif owner == "<environ>":
+        os.environ[name] = str(value)
+    elif owner == "<numpy>":
+        np.seterr(**value)  # type: ignore[arg-type]
+    elif owner == "<exploration>":
+        sys.modules[_EXPLORATION].set_interaction_type(value).__enter__()
+    else:
+        constants.put(setting, value)
+
+
+@functools.lru_cache(maxsize=1)
+def _environment(_encoded: object) -> dict[str, str]:
+    """To decode it takes a microsecond or two for each variable."""
+    return os.environ.copy()
 
 
 class _OfTorch(NamedTuple):
@@ -71,27 +83,31 @@ class _OfTorch(NamedTuple):
 
 class Modes(NamedTuple):
     torch: _OfTorch | None  # None if it has not been imported
-    values: dict[_Switch | Constant, object]
+    values: dict[_Setting, object]
 
     @classmethod
-    def now(cls, environment: Mapping[str, str], constants: Mapping[Constant, object]) -> Modes:
+    def now(cls, environment: Mapping[str, str], read: Mapping[_Setting, object]) -> Modes:
         """A worker's environment is its own, but for what has changed since `environment`."""
-        changed = {name for name, _ in os.environ.items() ^ environment.items()}
-        switches = [_Switch("environ", name) for name in changed]
-        switches += [_Switch(owner) for owner in ("numpy", _EXPLORATION) if owner in sys.modules]
-        switches += [_Switch("jax", name) for name in _OF_JAX if "jax" in sys.modules]
-        values = {each: each.get() for each in switches}
+        current = _environment(tuple(getattr(os.environ, "_data", os.environ).items()))
+        switches: list[_Setting] = [("<numpy>",)]
+        switches += [("<environ>", name) for name, _ in current.items() ^ environment.items()]
+        switches += [("<exploration>",)] if _EXPLORATION in sys.modules else []
+        switches += [("<jax>", name) for name in _OF_JAX if "jax" in sys.modules]
+        values = {each: _get(each) for each in switches}
         if torch := sys.modules.get("torch"):
-            values |= {_Switch("torch", x): y for x, y in torch_switches.read(torch).items()}
-        return cls(_OfTorch.now(), dict([*values.items(), *constants.items()]))
+            values |= {("<torch>", x): y for x, y in torch_switches.read(torch).items()}
+        return cls(_OfTorch.now(), {**values, **read})
 
     def unlike_here(self) -> Modes | None:
         """Return those that this process must switch."""
         values = {}
         for setting, value in self.values.items():
-            with contextlib.suppress(*_NOT_HERE):
-                if not (script.is_plain(own := setting.get()) and own == value):
-                    values[setting] = value
+            try:
+                own = _get(setting)
+            except _NOT_HERE:
+                continue
+            if not ((type(own) in script.ATOMS or script.is_plain(own)) and own == value):
+                values[setting] = value
         torch = None if _OfTorch.now() in (None, self.torch) else self.torch
         return Modes(torch, values) if torch or values else None
 
@@ -99,8 +115,8 @@ class Modes(NamedTuple):
     def held(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for setting, value in self.values.items():
-                stack.callback(setting.set, setting.get())
-                setting.set(value)
+                stack.callback(_put, setting, _get(setting))
+                _put(setting, value)
             if self.torch is not None:
                 torch, (grad, inference, autocast) = sys.modules["torch"], self.torch
                 stack.enter_context(torch.inference_mode(inference))
