@@ -12,6 +12,7 @@ import multiprocessing
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -265,11 +266,9 @@ class Promises:
             for k, timeout in [*too_many, (-1, None), (1.0, None), (1, -1)]:
                 with pytest.raises(ValueError):
                     envs.recv(k, timeout)
-            # `ready` waits if a thread that is not ours, such as Ray's, could send the rest.
-            ours = ("MainThread", "env-", "shmvec-")
-            is_alone = all(each.name.startswith(ours) for each in threading.enumerate())
-            for k in [SIZE + 1, -1, *[unit + 1] * (is_alone and not source.limits_k)]:
-                with pytest.raises(ValueError):
+            for k in [SIZE + 1, -1, *[unit + 1] * (not source.limits_k)]:
+                # `ready` would wait for a thread such as Ray's, which could send the rest.
+                with pytest.raises(ValueError), mock.patch("threading.enumerate", list):
                     asyncio.run(envs.ready(k))
             with pytest.raises(shmvec.ShmvecError, match="in flight"):
                 envs.step([1] * SIZE)
