@@ -120,10 +120,11 @@ class LeafBatches:
 class ActionSplitter:
     """Checks that a batch has one action for each env, and puts it in the pool's form."""
 
-    def __init__(self, space: object) -> None:
-        self.tree = Tree(space)
+    def __init__(self, space: object, tree: Tree | None = None) -> None:
+        """The `tree` of an equal space may have its keys in another order."""
+        self.tree = tree or Tree(space)
         self._is_one_array = self.tree.is_leaf and self.tree.is_fixed
-        self._spaces = [leaf for _, leaf in walk(space)]
+        self._spaces = dict(walk(space))
 
     def __call__(self, actions: object, count: int) -> Column | LeafBatches:
         if type(actions) is np.ndarray and actions.shape[:1] == (count,) and self._is_one_array:
@@ -149,7 +150,8 @@ class ActionSplitter:
         return [self._rows(index, leaf, count) for index, leaf in enumerate(leaves)]
 
     def _rows(self, index: int, batch: Iterable[object], count: int) -> Array | list[object]:
-        leaf, space = self.tree.leaves[index], self._spaces[index]
+        leaf = self.tree.leaves[index]
+        space = self._spaces[leaf.path]
         is_batched = batch_space.dispatch(type(space)) is not batch_space.dispatch(Space)
         if leaf.dtype is None and is_batched:
             batch = iterate(batch_space(space, count), batch)  # it has a batched form of its own

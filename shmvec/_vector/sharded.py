@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from shmvec._base.arguments import EnvIds, checked_seed, known_ids, value_for_each
 from shmvec._base.checks import listed
 from shmvec._base.rows import Rows
-from shmvec._base.trees import Leaf, Tree
+from shmvec._base.trees import Leaf, Tree, walk
 from shmvec._engine import Call, Description, Form, RayBackend, Stats, Threaded
 from shmvec._snapshot import pools
 from shmvec._snapshot.stored import Snapshot
@@ -100,6 +100,8 @@ class ShardedVectorEnv(AsyncVectorEnv, _GymnasiumBase):  # type: ignore[misc]
         self.render_mode = envs[0].render_mode
         self.single_action_space = spaces.action_space_of(envs)
         self.single_observation_space = spaces.observation_space_of(envs, "same")
+        if len(orders := set(map(_order_of_keys, envs))) > 1:
+            raise ValueError(f"all spaces must have their keys in one order, not {orders}")
         width = max(shard.metadata.size for shard in envs)
         scalars = [Leaf((), (), np.dtype(kind)) for kind in self._kind.COLUMNS]
         return Form(
@@ -195,6 +197,7 @@ class ShardMembers(Members):
             "number of rows": size,
             "autoreset mode": mode_of(metadata).value,
             "agents": metadata.get("possible_agents"),
+            "order of keys": _order_of_keys(env),
         }
 
     @naming_rows
@@ -237,6 +240,11 @@ def _blocks(leaves: list[Leaf], width: int) -> object:
         gym_spaces.Space() if leaf.dtype is None else _Block((width, *leaf.shape), leaf.dtype)
         for leaf in leaves
     )
+
+
+def _order_of_keys(shard: Description) -> tuple[object, ...]:
+    """A shard's leaves travel by position, and spaces in another order are still equal."""
+    return tuple(path for x in (shard.observation_space, shard.action_space) for path, _ in walk(x))
 
 
 def _common_mode(metadata: list[dict[str, Any]]) -> AutoresetMode:

@@ -190,7 +190,7 @@ def test_a_restart_names_the_calls_that_it_loses(caplog):
 def test_a_rebuild_and_a_hang_name_them_too(caplog):
     with shmvec.AsyncVectorEnv([Faulty], step_timeout=0.2) as envs:
         envs.call("set_wrapper_attr", "name", 1)
-        envs.rebuild()
+        envs.rebuild(0, [Faulty])
         assert "call('set_wrapper_attr') are lost" in caplog.text
         envs.call("set_wrapper_attr", "name", 1)
         with pytest.raises(shmvec.StepTimeoutError) as caught:
@@ -236,17 +236,43 @@ def test_shards_are_rebuilt_whole():
         assert obs[:, [TASK, STEP]].tolist() == [[0, 2], [7, 1], [8, 1], [9, 1]]
 
 
+class Echo(gymnasium.Env):
+    def __init__(self, keys):
+        self.action_space = spaces.Dict([(key, spaces.Discrete(3)) for key in keys])
+        self.observation_space = self.action_space
+
+    def reset(self, *, seed=None, options=None):
+        return {"a": 1, "b": 2}, {}
+
+    def step(self, action):
+        return action, 0.0, False, False, {}
+
+
+def test_keys_in_another_order_swap_no_values():
+    with shmvec.AsyncVectorEnv([lambda: Echo("ab")]) as envs:
+        envs.rebuild(0, [lambda: Echo("ba")])
+        rollout = shmvec.Collector(envs, lambda obs: obs, in_workers=True).collect(1)
+        assert rollout.obs["a"].ravel().tolist() == [1, 1]
+    one, other = (functools.partial(SyncVectorEnv, [lambda x=x: Echo(x)]) for x in ("ab", "ba"))
+    with shmvec.ShardedVectorEnv([one]) as envs, pytest.raises(ValueError, match="order of keys"):
+        envs.rebuild(0, [other])
+    with pytest.raises(ValueError, match="keys in one order"):
+        shmvec.ShardedVectorEnv([one, other])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [1, 2])
 def test_an_interrupt_anywhere_leaves_envs_that_fit_their_factories(num_workers):
     with shmvec.AsyncVectorEnv(tasks(2), num_workers=num_workers) as envs:
+        kept = 1
         for task in itertools.count(2):
             rebuild = functools.partial(envs.rebuild, 1, [functools.partial(Task, task)])
             if not interrupted(rebuild, 97 * task, as_a_signal=True):
                 break
+            # An interrupted rebuild goes back to the kept factory, and so tests the one before.
             found = envs.reset()[0][:, TASK].tolist()
-            envs.rebuild(1)
-            assert envs.reset()[0][:, TASK].tolist() == found
+            assert found in ([0, kept], [0, task])
+            kept = found[1]
     assert task > 5
 
 
@@ -267,18 +293,22 @@ SCRIPT = """
             super().__init__(SCALE * task + self.extra)
 
     def task_of(factory):
+        return [task_in(envs, factory) for envs in (alone, crowded)]
+
+    def task_in(envs, factory):
         try:
             envs.rebuild(0, [factory])
         except shmvec.ShmvecError as error:
             return str(error).split()[0]
         envs.reset()
         envs.restore(envs.snapshot(check=False))
-        return int(envs.step([0, 0])[0][0, 0])
+        return int(envs.step([0] * envs.num_envs)[0][0, 0])
 
     if sys.argv[1] == "clean":
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     first = lambda: Early(args.task + settings.TASK)
-    with shmvec.AsyncVectorEnv([first] * 2, num_workers=int(sys.argv[2])) as envs:
+    alone, crowded = (shmvec.AsyncVectorEnv([first] * x, num_workers=1) for x in (1, 2))
+    with alone, crowded:
         class Late(Task):
             pass
 
@@ -293,12 +323,13 @@ SCRIPT = """
         Early.extra = 9
         found.append(task_of(Early))
         Early.extra, SCALE = 0, 10
-        print(*found, task_of(lambda: Early(1)))
+        for each in zip(*found, task_of(lambda: Early(1))):
+            print(*each)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "clean"])
 def test_a_factory_sees_the_script_as_it_is_now(start):
-    assert scripts.output_of(SCRIPT, start, 2) == "3 4 5 6 7 8 9 10"
-    assert scripts.output_of(SCRIPT, start, 1) == "3 4 5 args.task TASK 0 Early.extra SCALE"
+    alone, crowded = scripts.output_of(SCRIPT, start).splitlines()
+    assert (alone, crowded) == ("3 4 5 6 7 8 9 10", "3 4 5 args.task TASK 0 Early.extra SCALE")

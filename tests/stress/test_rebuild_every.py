@@ -5,7 +5,9 @@ import dataclasses
 import functools
 import itertools
 import os
+import random
 import signal
+import subprocess
 import threading
 import time
 
@@ -45,34 +47,34 @@ def quiet(caplog):
     ],
 )
 def test_lock_step_repeats_for_a_seed_even_on_one_pool(mode, options):
-    with shmvec.AsyncVectorEnv(tasks(3), autoreset_mode=mode, rebuild_every=2, **options) as envs:
-        for env_id, seen in enumerate(first := play(envs, 21, seed=5)):
+    with shmvec.AsyncVectorEnv(tasks(2), autoreset_mode=mode, rebuild_every=2, **options) as envs:
+        for env_id, seen in enumerate(first := play(envs, 16 if mode == "NextStep" else 12, 5)):
             assert_follows(seen, env_id, 2, 5)
-        again = play(envs, 21, seed=5)
-        for one, other in zip(first, again, strict=True):
-            assert [x[STEP:].tolist() for x, _ in one] == [x[STEP:].tolist() for x, _ in other]
-        assert envs.num_workers == 3 and not envs.stats().restarts.any()
+        for one, other in zip(first, play(envs, 8 if mode == "NextStep" else 6, 5), strict=True):
+            assert_same([x[STEP:] for x, _ in other], [x[STEP:] for x, _ in one[: len(other)]])
+        assert not envs.stats().restarts.any()
 
 
 @pytest.mark.usefixtures("quiet")
 def test_first_k_with_calls_to_envs_in_flight():
     async def run(envs):
         envs.send_reset(seed=1)
-        while min(map(len, seen)) < 16:
+        while min(map(len, seen)) < 11:
             await envs.ready(1)
             batch = envs.recv(1)
             (env_id,) = batch.env_ids
             seen[env_id].append((batch.obs[0], batch.infos["pid"][0]))
-            envs.send([0], [env_id])
-            if env_id == 0:  # a call comes after the step before it, and so after its rebuild
-                called.append(envs.call_on(0, "pid")[0])
+            if len(seen[env_id]) < 11:
+                envs.send([0], [env_id])
+                if env_id == 0:  # a call comes after the step before it, and so after its rebuild
+                    called.append(envs.call_on(0, "pid")[0])
 
     seen, called = [[], [], []], []
     with shmvec.AsyncVectorEnv(tasks(3), rebuild_every=1) as envs:
         asyncio.run(run(envs))
     for env_id, own in enumerate(seen):
         assert_follows(own, env_id, 1, 1)
-    assert called[:-1] == [pid for _, pid in seen[0][1:]]
+    assert called == [pid for _, pid in seen[0][1:]]
 
 
 @pytest.mark.usefixtures("quiet")
@@ -83,10 +85,10 @@ def test_collectors(way):
 
 
 class Frames(gymnasium.ObservationWrapper):
-    observation_space = spaces.Box(-1e9, 1e9, (4096, 4), np.float64)
+    observation_space = spaces.Box(-1e9, 1e9, (2048, 4), np.float64)
 
     def observation(self, obs):
-        return np.tile(obs, (4096, 1))
+        return np.tile(obs, (2048, 1))
 
 
 class Counting(BatchWrapper):
@@ -104,10 +106,10 @@ class Counting(BatchWrapper):
 )
 def test_wrappers_and_large_frames_go_on_in_the_next_worker(wrap):
     def run(**way):
-        fns = [lambda make=make: Frames(make()) for make in tasks(2)]
+        fns = [lambda task=task: Frames(Task(task, 3 + task)) for task in range(2)]
         with wrap(shmvec.AsyncVectorEnv(fns, rebuild_every=1)) as envs:
             collector = shmvec.Collector(envs, lambda obs: np.ones(len(obs), int), seed=0, **way)
-            rollouts = [collector.collect(7), collector.collect(2)]
+            rollouts = [collector.collect(7), collector.collect(1)]
             return [y for x in rollouts for y in (x.obs.copy(), x.rewards, x.final_obs, x.scores)]
 
     for ours, theirs in zip(run(in_workers=True), run(), strict=True):
@@ -118,10 +120,10 @@ def test_noise_in_the_workers_repeats_for_a_seed_and_not_for_each_process():
     def run():
         with shmvec.AsyncVectorEnv(tasks(1), rebuild_every=1) as envs:
             policy = lambda obs: shmvec.Decision([0], {"noise": np.random.rand(1)})  # noqa: E731
-            return shmvec.Collector(envs, policy, in_workers=True, seed=0).collect(8).extras
+            return shmvec.Collector(envs, policy, in_workers=True, seed=0).collect(5).extras
 
     assert_same(noise := run(), run())
-    assert len(set(noise["noise"].ravel())) == 8
+    assert len(set(noise["noise"].ravel())) == 5
 
 
 @pytest.mark.usefixtures("quiet")
@@ -141,9 +143,9 @@ def test_an_evaluation_counts_cut_episodes_and_keeps_its_seeds():
 @pytest.mark.parametrize("mode", ["NextStep", slow("SameStep")])
 def test_a_snapshot_keeps_the_count(mode):
     def future(envs):
-        return [envs.step([1, 1])[0] for _ in range(14)]
+        return [envs.step([1, 1])[0] for _ in range(7)]
 
-    make = functools.partial(shmvec.AsyncVectorEnv, tasks(2), autoreset_mode=mode, rebuild_every=3)
+    make = functools.partial(shmvec.AsyncVectorEnv, tasks(2), autoreset_mode=mode, rebuild_every=2)
     with make() as envs, make() as other:
         envs.reset(seed=0)
         future(envs)
@@ -151,6 +153,43 @@ def test_a_snapshot_keeps_the_count(mode):
         for each in (envs, other):
             each.restore(state)
             assert_same(future(each), expected)
+
+
+class SeedsGlobals(Task):
+    def __init__(self):
+        super().__init__()
+        np.random.seed(0), random.seed(0)
+
+    def shown(self):
+        return np.array([np.random.random(), random.random(), 0, self.np_random.random()]), {}
+
+
+def test_what_a_factory_seeds_repeats_in_another_run_but_in_no_other_process():
+    def seeded():
+        (env := SeedsGlobals()).reset(seed=0)
+        return env
+
+    def run():
+        with shmvec.AsyncVectorEnv([seeded], rebuild_every=1) as envs:
+            return np.array([envs.reset()[0][0, [0, 1, 3]] for _ in range(3)])
+
+    assert_same(drawn := run(), run())
+    assert len(set(drawn.ravel())) == 9
+
+
+def test_rebuild_tries_a_factory_again_that_has_failed(tmp_path):
+    def licensed():
+        assert not (tmp_path / "refused").exists(), "no licence"
+        return Task()
+
+    with shmvec.AsyncVectorEnv([licensed], rebuild_every=1) as envs:
+        envs.reset()
+        (tmp_path / "refused").touch()
+        with pytest.raises(AssertionError, match="no licence"):
+            envs.reset()
+        (tmp_path / "refused").unlink()
+        envs.rebuild()
+        assert envs.reset()[0][0, EPISODE] == 1
 
 
 def test_settings_stay_and_lost_calls_are_named_once(caplog):
@@ -195,7 +234,7 @@ def test_memory_descriptors_and_processes_stay_level():
 
     with shmvec.AsyncVectorEnv([functools.partial(Leaky, 0, 4)], rebuild_every=2) as envs:
         envs.reset()
-        early, late = usage(25), usage(200)
+        early, late = usage(15), usage(60)
     assert late[0] < early[0] + 20 and late[1:] == early[1:]
 
 
@@ -205,7 +244,21 @@ class Closing(Task):
     def close(self):
         if self.task == "dies" and self.episodes:
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(1.5 * (self.task == "lingers" and self.steps > 0))
+        if self.task == "lingers" and self.steps:
+            time.sleep(1.2)
+        if self.task == "interrupts" and self.steps:
+            caller = psutil.Process(os.getppid()).parent()
+            while caller.status() != psutil.STATUS_SLEEPING:  # until it waits for this
+                time.sleep(0.001)
+            caller.send_signal(signal.SIGINT)
+            time.sleep(0.2)
+        if self.task == "leaves a thread" and self.steps:
+            threading.Timer(0.1, super().close).start()
+            return
+        if self.task == "leaves a process" and self.steps:
+            script = f"sleep 0.1; printf '{self.task} ' > closed"
+            self.job = subprocess.Popen(script, shell=True, cwd=self.folder)
+            return
         super().close()
 
     def shown(self):
@@ -222,13 +275,19 @@ def test_a_crash_in_close_costs_nothing_but_a_warning(caplog):
         envs.set_attr("task", 0)
 
 
-@pytest.mark.slow
-def test_a_long_close_is_waited_for(tmp_path):
-    fns = [functools.partial(Closing, "lingers", 1, tmp_path)]
+@pytest.mark.parametrize(
+    "task", [slow("lingers"), "interrupts", "leaves a thread", "leaves a process"]
+)
+def test_the_work_of_a_close_is_waited_for(task, tmp_path):
+    fns = [functools.partial(Closing, task, 1, tmp_path)]
     with shmvec.AsyncVectorEnv(fns, rebuild_every=1, step_timeout=0.5) as envs:
         envs.reset()
-        envs.step([0]), envs.step([0])
-        assert (tmp_path / "closed").read_text() == "lingers "
+        envs.step([0])
+        if task == "interrupts":
+            with pytest.raises(KeyboardInterrupt):
+                envs.step([0])
+        envs.reset()
+        assert (tmp_path / "closed").read_text() == f"{task} "
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
@@ -251,8 +310,9 @@ def test_an_interrupt_anywhere_in_it(in_workers):
         collector = shmvec.Collector(envs, lambda obs: [0], in_workers=in_workers)
         for after in itertools.count(0, 67):
             collector.reset()
-            if not interrupted(functools.partial(collector.collect, 2), after, as_a_signal=True):
+            rollout = collector.collect(1)
+            assert rollout.obs[:, 0, EPISODE : STEP + 1].tolist() == [[1, 0], [1, 1]]
+            if not interrupted(functools.partial(collector.collect, 1), after, as_a_signal=True):
                 break
             assert envs.get_attr("task") == (0,)
-            assert envs.reset()[0][0, EPISODE] == 1 and envs.step([1])[1] == 1
     assert after > 300

@@ -49,6 +49,13 @@ def seed_for(entropy: Entropy, env_id: int, rebuilds: int, with_torch: bool) -> 
         sys.modules["torch"].default_generator.manual_seed(_seed(entropy.torch, env_id, rebuilds))
 
 
+def branch_off(env_id: int, rebuilds: int) -> None:
+    """Seed them anew from their own states, which a factory may have made the same as before."""
+    torch, bits = sys.modules.get("torch"), type(np.random.mtrand.get_bit_generator())
+    numbers = random.getrandbits(64), np.random.randint(2**63), torch.initial_seed() if torch else 0
+    seed_for(Entropy(*numbers, bits), env_id, rebuilds, with_torch=True)
+
+
 def start_anew(seed: int, with_torch: bool) -> None:
     """Seed them as a script would."""
     random.seed(seed)

@@ -17,6 +17,7 @@ from shmvec._engine.wire.info_columns import InfoColumns, per_env
 from shmvec._engine.wire.messages import Extras, Maker, Report, Revival
 from shmvec._engine.wire.ring import Ring
 from shmvec._engine.worker.building import Description
+from shmvec._engine.worker.episodes import derived_seed
 
 MAX_RESTARTS_WITHOUT_PROGRESS: Final = 5
 
@@ -178,8 +179,7 @@ class History:
             self._just_rebuilt.add(env_id)
         seed = None
         if env_id in self._seeds:
-            entropy = [self._seeds[env_id], env_id, self._rebuilds[env_id]]
-            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
+            seed = derived_seed(self._seeds[env_id], env_id, self._rebuilds[env_id])
         return Revival(
             env_id,
             self.on_trial.get(env_id, self.factories[env_id]),

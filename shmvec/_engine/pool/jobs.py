@@ -81,7 +81,8 @@ class Jobs:
         if isinstance(work, Call):
             function, setting = self._splitter.dumps(work.function, work.label), work.setting
             pickled = self._splitter.each_once(work.arguments, f"an argument of {work.label}")
-            shared = seat.Calling(function, work.label, setting is not None, work.method)
+            method = work.method and (work.method.name, work.method.has_arguments)
+            shared: seat.Calling = function, work.label, setting is not None, method
             job = Job(seat.call_envs, work.env_ids, pickled, work.label, lambda _: shared)
         elif isinstance(work, ResetOptions):
             options = self._pickled_options(work.options)

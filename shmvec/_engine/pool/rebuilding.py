@@ -36,7 +36,7 @@ class Rebuilding:
             makers = self._packed(by_id := dict(zip(env_ids, factories, strict=True)))
             self._require_a_safe_place(by_id, check)
         line.wait(lambda: line.behind_with_jobs(self._splitter.positions(env_ids)))
-        line.inbox.recovery.warn_of_calls(env_ids if factories is None else [])
+        line.inbox.recovery.warn_of_calls(env_ids)
         line.working = True
         line.ledger.need_reset(env_ids)
         line.ledger.note_unseen_rows(as_ids(env_ids))

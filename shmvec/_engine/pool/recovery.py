@@ -60,7 +60,8 @@ class Recovery:
         self._history = history
         self._groups = transport.groups
         self._being_rebuilt: set[int] = set()  # workers that an interrupt would leave half made
-        self.retiring: dict[int, tuple[int, object]] = {}  # each one's job, and its reset's seed
+        self.retiring: dict[int, object] = {}  # each with the seed of the reset that it refused
+        self._closing: dict[int, int] = {}  # those whose job has been sent, with its id
         self.swapped: dict[int, list[int]] = {}  # by worker, the envs of a `rebuild` under way
         self.accidents: list[Fault] = []  # workers that its factories have cost
         self._calls_told: set[str] = set()
@@ -89,7 +90,7 @@ class Recovery:
         self._retire(worker, failure.seed)
 
     def on_answer(self, worker: int, request: int) -> None:
-        if worker in self.retiring and self.retiring[worker][0] == request:
+        if self._closing.get(worker) == request:
             self._renew(worker)
 
     def on_failure(self, worker: int, failure: Failure) -> None:
@@ -186,26 +187,32 @@ class Recovery:
         """Make the workers sound again. What was in flight is not replayed."""
         self._history.on_trial = {}
         planned = {*self.retiring, *(x for x, ids in self.swapped.items() if self.is_alone(ids[0]))}
-        self._being_rebuilt.update(self._transport.recover(), planned)
-        self.retiring.clear()
+        torn, busy = self._being_rebuilt, self._transport.busy
+        torn.update(self._transport.recover())
+        # A `close` that is under way goes on, as its answer is yet to come.
+        self._closing = {x: job for x, job in self._closing.items() if x not in torn and busy(x)}
+        torn.update(planned.difference(self._closing))
+        self.retiring = {worker: self.retiring[worker] for worker in self._closing}
         for worker, env_ids in self.swapped.items():
-            if worker not in self._being_rebuilt:
+            if worker not in planned | torn:
                 self._revive(worker, env_ids, is_fault=False)
-        for worker in sorted(self._being_rebuilt):
+        for worker in sorted(torn):
             self._replace(worker, is_fault=worker not in planned)
         self.swapped.clear()
 
     def _retire(self, worker: int, seed: object) -> None:
         job = Run(self._ledger.new_id(), [*self._groups[worker]], seat.close, [None], None)
-        self.retiring[worker] = job.id, seed
+        self.retiring[worker] = seed
         self._transport.send(worker, job)
+        self._closing[worker] = job.id
 
     def _renew(self, worker: int) -> None:
+        self._closing.pop(worker, None)
         self._replace(worker, is_fault=False)
-        self._history.note_seed(self._groups[worker][0], self.retiring.pop(worker)[1])
+        self._history.note_seed(self._groups[worker][0], self.retiring.pop(worker))
         self._replay(worker, self._ledger.owed(self._groups[worker]))
 
-    def _was_replanned(
+    def _was_lost_in_a_rebuild(
         self, worker: int, marks: list[int], error: WorkerDiedError | StepTimeoutError
     ) -> bool:
         """Deal with a worker that was lost in a planned rebuild, unless it must be restarted."""
@@ -235,7 +242,7 @@ class Recovery:
     def _restarted(
         self, worker: int, marks: list[int], error: WorkerDiedError | StepTimeoutError
     ) -> bool:
-        if self._was_replanned(worker, marks, error):
+        if self._was_lost_in_a_rebuild(worker, marks, error):
             return True
         if not (self.restarts and self._can_replay(self._ledger.owed(self._groups[worker]))):
             return False

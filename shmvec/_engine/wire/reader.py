@@ -48,10 +48,9 @@ class Reader:
         self.columns = info_columns.InfoColumns(core, ring)
         self._tree = tree = ring.layout.observations
         self._everyone = np.arange(ring.layout.num_envs)
+        spaces = dict(walk(observation_space))
         self._loose = [
-            (index, _batcher(space))
-            for index, (_, space) in enumerate(walk(observation_space))
-            if tree.leaves[index].dtype is None
+            (at, _batcher(spaces[x.path])) for at, x in enumerate(tree.leaves) if x.dtype is None
         ]
         self._is_plain = tree.is_fixed and batches and (ring.finals is None or not autoresets)
         self._scalars = ring.rewards, ring.terminated, ring.truncated, ring.first

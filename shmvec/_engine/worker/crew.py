@@ -95,7 +95,8 @@ class Crew:
         self._group, self._members, self._loop = group, members, group.loop
         ring, env = group.loop.ring, members[0].env
         self._restarts, self._keeps = ring.layout.restarts, ring.layout.keeps
-        self._tree, self._split = ring.layout.observations, ActionSplitter(env.action_space)
+        self._tree = ring.layout.observations
+        self._split = ActionSplitter(env.action_space, ring.layout.actions)
         self._ring_rows = np.array([member.row for member in members], np.int64)
         self._actions = ActionRing(group.core, ring, is_at_hand=True)
         self._reader = Reader(

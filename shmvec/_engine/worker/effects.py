@@ -22,12 +22,14 @@ class Method(NamedTuple):
     has_arguments: bool
 
 
-def watched(env: object, method: Method, call: Callable[[], object]) -> tuple[object, bool]:
+def watched(
+    env: object, name: str, has_arguments: bool, call: Callable[[], object]
+) -> tuple[object, bool]:
     """Return its result, and False if it takes nothing, gives something, and changes no layer."""
-    if method.name == "render" or method.has_arguments:
-        return call(), method.name != "render"
+    if name == "render" or has_arguments:
+        return call(), name != "render"
     layers = layers_of(env, beneath_hooks=True)
-    if not any(callable(inspect.getattr_static(each, method.name, None)) for each in layers):
+    if not any(callable(inspect.getattr_static(each, name, None)) for each in layers):
         return call(), False
     before, result = _attributes(layers), call()
     return result, result is None or _attributes(layers) != before

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from shmvec._base.envs.layers import layers_of
+import numpy as np
+
+from shmvec._base.envs.layers import core_of, layers_of
 from shmvec._engine.wire.failures import SpentError
 
 
@@ -29,6 +31,17 @@ class Episodes:
 
     def allow_another(self) -> None:
         self.since_seed -= self.since_seed == self.limit
+
+
+def seed_of_its_own(env: object, env_id: int, rebuilds: int) -> int:
+    """For an env that the pool never seeded. A seed in its factory would repeat its episodes."""
+    own = getattr(core_of(env), "_np_random", None)  # `np_random` would make one
+    drawn = own.bytes(8) if own else np.random.bytes(8)
+    return derived_seed(int.from_bytes(drawn, "little"), env_id, rebuilds)
+
+
+def derived_seed(seed: int, env_id: int, rebuilds: int) -> int:
+    return int(np.random.SeedSequence([seed, env_id, rebuilds]).generate_state(1)[0] >> 1)
 
 
 def _has_lives_left(env: object) -> bool:

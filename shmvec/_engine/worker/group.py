@@ -37,6 +37,7 @@ from shmvec._engine.wire.messages import (
 )
 from shmvec._engine.worker import activity, building, crew, progress
 from shmvec._engine.worker.awaiting import Awaited, refuse_coroutines
+from shmvec._engine.worker.episodes import seed_of_its_own
 from shmvec._engine.worker.host import Host
 from shmvec._engine.worker.loop import Loop
 from shmvec._engine.worker.member import LostEpisode, Member, Unbuilt
@@ -234,12 +235,22 @@ class Group:
             )
             for function, arguments in revival.settings:
                 Seat(self, member).apply(function, arguments)
-            member.driver = LostEpisode(member, revival.seed, last_step)
+            member.driver = LostEpisode(member, self._seed_anew(member, revival), last_step)
             member.driver.last_info, member.reset_due = revival.last_info, revival.episode_over
         except Exception as error:
             self.close_env(member)
             member.env = member.base_driver = member.driver = Unbuilt(error)
         self.loop.writer.judge(member)
+
+    def _seed_anew(self, member: Member, revival: Revival) -> int | None:
+        """With `rebuild_every`, what a factory seeds must not begin each process alike."""
+        if member.episodes.limit is None:
+            return revival.seed
+        if self.is_alone:
+            generators.branch_off(member.env_id, revival.rebuilds)
+        if revival.seed is None:
+            return seed_of_its_own(member.env, member.env_id, revival.rebuilds)
+        return revival.seed
 
     def close_env(self, member: Member) -> None:
         env, driver = member.env, member.base_driver

@@ -11,7 +11,6 @@ from shmvec._engine.core.stepper import Driver
 from shmvec._engine.core.words import RESETS
 from shmvec._engine.wire.failures import SpentError
 from shmvec._engine.wire.messages import Restarted
-from shmvec._engine.worker.effects import Method
 from shmvec._engine.worker.episodes import Episodes
 
 
@@ -58,7 +57,7 @@ class Member:
         self.kept_row = 0  # in restart mode, where a lent one was written too
         self.reset_due = False
         self.episodes = Episodes()
-        self.judged: set[Method] = set()  # the calls whose effects on this env are known
+        self.judged: set[tuple[str, bool]] = set()  # each `Method` whose effects are known
         self.meter: Array
 
     def set_options(self, options: bytes | None) -> None:

@@ -13,16 +13,19 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures.thread import _threads_queues
 from pathlib import Path
 from typing import NamedTuple
 
 _log = logging.getLogger("shmvec")
 _LOOK_SECONDS = 1.0
+_JOB_SECONDS = 0.05
 # What counts as progress. A loop that sleeps and looks at a file again stays below both.
 _WORK_SECONDS = 0.5
 _READ_BYTES = 1 << 20
 _PID_BITS = 22
+_PIDS = 1 << _PID_BITS
 _MOST_LISTINGS = 8
 
 
@@ -137,6 +140,32 @@ def start_no_daemons(thread: threading.Thread) -> None:
     """Before it closes an env: a thread that `close` starts takes after it, and must be awaited."""
     # `daemon` refuses a change once the thread runs.
     thread._daemonic = False  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def awaiting_jobs(seconds: float) -> Iterator[None]:
+    """Around the `close` of a process that is then killed: wait for what that has started.
+
+    Not for an executor's threads, such as Ray's own, which stay until Python exits.
+    """
+    with contextlib.suppress(PermissionError):  # it leads a session, and so a group, already
+        os.setpgid(0, 0)  # so that even a job's orphan is known to be ours
+    pid, began, earlier = os.getpid(), this_moment(), set(threading.enumerate())
+    start_no_daemons(threading.current_thread())
+    yield
+
+    def new_threads() -> list[int | None]:
+        new = set(threading.enumerate()).difference(earlier, _threads_queues)
+        return [each.native_id for each in new if not each.daemon]
+
+    def jobs() -> list[Process]:
+        if this_moment() % _PIDS == began % _PIDS != 0:  # none was born, and a listing is slow
+            return []
+        return Processes().jobs_of(pid, pid, began)
+
+    patience = Patience(seconds)
+    while (new_threads() or jobs()) and patience.lasts(lambda: threads(new_threads()) + jobs()):
+        time.sleep(_JOB_SECONDS)
 
 
 def show() -> None:

@@ -5,27 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shmvec._base.envs.generators import Entropy
 from shmvec._base.objects import pickling
 from shmvec._engine.wire.failures import Failure
-from shmvec._engine.wire.messages import Maker, Result, Revival, Revive
-from shmvec._engine.worker import activity, building, effects
-from shmvec._engine.worker.effects import Method
+from shmvec._engine.wire.messages import PATIENCE_SECONDS, Maker, Result, Revival, Revive
+from shmvec._engine.worker import activity, building, effects, progress
 from shmvec._engine.worker.member import LatestRow, LostEpisode, Member, Unbuilt
 
 if TYPE_CHECKING:
     from shmvec._engine.worker.group import Group
 
 
-class Calling(NamedTuple):
-    """What the envs of one `Call` share."""
-
-    function: bytes
-    label: str
-    is_setting: bool
-    method: Method | None
+# What the envs of one `Call` share: its function, label, whether it is a setting, and its `Method`.
+# Plain tuples, as the names of classes would add a tenth to a call's time.
+Calling: TypeAlias = tuple[bytes, str, bool, tuple[str, bool] | None]
 
 
 class Seat:
@@ -67,29 +62,29 @@ class Seat:
 
     def call(self, calling: Calling, arguments: bytes) -> object:
         """A call that fails on a rebuilt env, as `render` does, is made again after its reset."""
-        member = self._member
+        member, (function, label, is_setting, method) = self._member, calling
+        apply = self.apply
+        if method is not None and method not in member.judged:
+            apply = functools.partial(self._watched, method, label)
         try:
-            result = self._watched(calling, arguments)
+            result = apply(function, arguments)
         except Exception:
             started = False
             with contextlib.suppress(Exception):
                 started = isinstance(member.driver, LostEpisode) and member.driver.start_early()
             if not started:
                 raise
-            result = self._watched(calling, arguments)
-        if calling.is_setting:
+            result = apply(function, arguments)
+        if is_setting:
             member.note_setting()
             self._group.loop.writer.judge(member)
         return result
 
-    def _watched(self, calling: Calling, arguments: bytes) -> object:
+    def _watched(self, method: tuple[str, bool], label: str, *call: bytes) -> object:
         """Each method's first call tells the pool whether a rebuild would lose its effects."""
-        method, call = calling.method, functools.partial(self.apply, calling.function, arguments)
-        if method is None or method in self._member.judged:
-            return call()
-        result, has_effects = effects.watched(self.env, method, call)
+        result, has_effects = effects.watched(self.env, *method, lambda: self.apply(*call))
         self._member.judged.add(method)
-        self._group.effects += [(self.env_id, calling.label)] * has_effects
+        self._group.effects += [(self.env_id, label)] * has_effects
         return result
 
     def set_options(self, options: bytes | None) -> None:
@@ -101,7 +96,8 @@ class Seat:
         return building.pickled_description(self.env)
 
     def close(self) -> None:
-        self._group.close_env(self._member)
+        with progress.awaiting_jobs(PATIENCE_SECONDS):
+            self._group.close_env(self._member)
 
     # What the engine knows of the env, for a job that saves or loads it.
 
@@ -146,7 +142,7 @@ class Seat:
 
 
 def call_envs(seats: list[Seat], arguments: Sequence[bytes], calling: Calling) -> list[Result]:
-    label = calling.label
+    label = calling[1]
 
     def one(seat: Seat, own: bytes) -> bytes:
         result = seat.call(calling, own)
@@ -167,6 +163,5 @@ def describe(seats: list[Seat], _arguments: object, _shared: None) -> list[Resul
 
 
 def close(seats: list[Seat], _arguments: object, _shared: None) -> list[Result]:
-    for seat in seats:
-        seat.close()
+    seats[0].close()  # it is alone
     return []

@@ -6,13 +6,11 @@ Ray passes bytes through untouched, and its own pickling is several times slower
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import queue
 import sys
-import threading
-import time
-from concurrent.futures.thread import _threads_queues
 
 from shmvec._base.envs.registry import install_registrations
 from shmvec._engine.core import Core
@@ -24,7 +22,6 @@ from shmvec._engine.worker.host import Host, Threads
 from shmvec._engine.worker.threads import ThreadedGroup
 
 _COLLECT_SECONDS = 1.0
-_LOOK_SECONDS = 0.2
 
 
 class GroupActor:
@@ -89,22 +86,11 @@ class GroupActor:
         return list(map(activity.with_count, marks, loop.ring.meters[rows]))
 
     def close(self, grace: Grace) -> list[int]:
-        """Return the positions of the envs that did not close.
-
-        A worker's exit waits for the threads that `close` starts. An actor is killed, so it waits.
-        """
+        """Return the positions of the envs that did not close."""
         if len(self._marks) == 1 and self._marks[0] == self._transfer:
             self._marks[0] = activity.IDLE
-        with contextlib.suppress(PermissionError):  # it leads a session, and so a group, already
-            os.setpgid(0, 0)  # so that even a job's orphan is known to be ours
-        began, earlier = progress.this_moment(), set(threading.enumerate())
-        progress.start_no_daemons(threading.current_thread())
-        self._group.close(grace)
-        # Ray ends an actor's children with it. The caller keeps the clock.
-        while _threads_since(earlier) or progress.Processes().jobs_of(
-            os.getpid(), os.getpgrp(), began
-        ):
-            time.sleep(_LOOK_SECONDS)
+        with progress.awaiting_jobs(math.inf):  # the caller keeps the clock
+            self._group.close(grace)
         return [at for at, state in enumerate(self._host.states) if state & activity.OPEN]
 
     def _publish(self, reply: Reply) -> None:
@@ -112,12 +98,6 @@ class GroupActor:
 
     def _finish(self, reply: Reply) -> None:
         self._replies.put((reply, True))
-
-
-def _threads_since(earlier: set[threading.Thread]) -> list[threading.Thread]:
-    """Not an executor's, such as Ray's own, which stay until Python exits."""
-    new = set(threading.enumerate()) - earlier
-    return [each for each in new if not each.daemon and each not in _threads_queues]
 
 
 def family_of(pid: int) -> list[progress.Process]:
