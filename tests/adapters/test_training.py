@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import sys
 from functools import partial
 
 import numpy as np
@@ -91,10 +90,11 @@ def less_precise():
 
 
 def modes():
+    from tensordict.nn.probabilistic import interaction_type
+
     product, precision = torch.ones(1, 1) @ torch.ones(1, 1), torch.get_float32_matmul_precision()
-    exploration = sys.modules["tensordict.nn.probabilistic"].interaction_type()
     found = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), product.dtype
-    return f"{found} {precision} {exploration}"
+    return f"{found} {precision} {interaction_type()}"
 
 
 class Tells(Uneven):
@@ -111,7 +111,8 @@ def test_torchs_modes_hold_for_the_policy_and_not_for_the_envs():
 
     greedy = partial(require("tensordict.nn").set_interaction_type, "mode")
     narrow, usual, seen = partial(torch.autocast, "cpu"), modes(), set()
-    with shmvec.AsyncVectorEnv([Tells], num_workers=1) as envs:
+    # tensordict's tables depend on what earlier tests have imported, which a clean start refuses.
+    with shmvec.AsyncVectorEnv([Tells], num_workers=1, context="spawn") as envs:
         collector = shmvec.Collector(envs, policy, in_workers=True)
         for mode in torch.no_grad, torch.inference_mode, in_double, narrow, less_precise, greedy:
             with mode():
