@@ -1,9 +1,11 @@
 """`evaluate` for agents: batches, repeats, failures and the log."""
 
+import asyncio
 import contextlib
 import json
 import os
 import signal
+import types
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import shmvec
 from shmvec.wrappers import FiniteEpisodes, RecordEpisodeStatistics, Statistics
 from tests.features.test_finite import MODES, Task, pool, zeros
 from tests.support import scripts
+from tests.support.compare import assert_same
 from tests.support.envs import HANG, KILL, RAISE, Counter, Scripted, misbehave
 
 SAMPLES = Path(__file__).parents[1] / "formats/samples"
@@ -269,3 +272,48 @@ def test_a_log_with_bare_carriage_returns_is_refused_and_left_alone(tmp_path):
         with pytest.raises(ValueError, match="bare CR"):
             shmvec.evaluate(envs, zeros, 2, log=log)
     assert log.read_bytes() == saved
+
+
+@pytest.mark.parametrize("group_by", [None, lambda sample: sample["n"] % 2])
+def test_what_the_dataset_or_to_reset_refills_is_taken_as_it_was(group_by):
+    class Reads(Task):
+        def reset(self, *, seed=None, options=None):
+            given = options["sample"]
+            number = given["n"] if isinstance(given, dict) else given.n
+            return super().reset(seed=seed, options={"sample": number})
+
+    def refilled():
+        sample = {}
+        for sample["n"] in range(7):
+            yield sample
+
+    def to_reset(sample):
+        config.n = sample["n"]
+        return {"options": {"sample": config}}
+
+    config, expected = types.SimpleNamespace(), [n * (1 + n % 4) for n in range(7)]
+    with shmvec.AsyncVectorEnv([Reads] * 4, num_workers=0) as envs:
+        for dataset, convert in ((refilled(), None), ([{"n": n} for n in range(7)], to_reset)):
+            results = shmvec.evaluate(envs, zeros, dataset, to_reset=convert, group_by=group_by)
+            assert [each.episode_return for each in results] == expected
+        list(spent := refilled())
+        with pytest.raises(shmvec.ShmvecError, match="spent"):
+            shmvec.evaluate(envs, zeros, spent)
+
+
+def test_an_async_policy_may_refill_its_actions():
+    async def policy(obs):
+        await asyncio.sleep(0)
+        actions[:] = obs[:, 0]
+        return actions
+
+    actions = np.zeros(1, int)
+    with pool(4, num_workers=0) as envs:
+        results = shmvec.evaluate(envs, policy, [4, 8, 12, 16], keep_steps=True)
+    assert [each.steps.actions.tolist() for each in results] == [[4], [8], [12], [16]]
+
+
+def test_a_time_in_an_info_stays_one():
+    info = {"at": np.datetime64("2020-01-02T03:04", "ns")}
+    with shmvec.AsyncVectorEnv([lambda: Scripted(info=info, done=True)], num_workers=0) as envs:
+        assert_same(shmvec.evaluate(envs, zeros, 1)[0].info, info)

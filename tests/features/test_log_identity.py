@@ -390,3 +390,33 @@ def test_a_second_evaluation_on_the_same_envs_is_refused():
 
     with shmvec.AsyncVectorEnv([lambda: gymnasium.make("CartPole-v1")] * 2, num_workers=0) as envs:
         assert shmvec.evaluate(envs, policy, 3) == shmvec.evaluate(envs, zeros, 3)
+
+
+ARGS, CONFIG = argparse.Namespace(scale=1, started=0), {"task": {"bonus": 0}, "started": 0}
+
+
+def test_the_settings_that_a_lambda_reads_count_and_no_others(monkeypatch):
+    def scaled(env):
+        return wrappers.TransformReward(env, lambda x: x * ARGS.scale + CONFIG["task"]["bonus"])
+
+    def run(policy):
+        with pendulum(scaled) as envs:
+            return shmvec.evaluate(envs, policy, 1, log="log")
+
+    results = run(still)
+    for settings in (vars(ARGS), CONFIG):
+        monkeypatch.setitem(settings, "started", 1)
+    assert run(never) == results
+    for settings, name in ((vars(ARGS), "scale"), (CONFIG["task"], "bonus")):
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match="TransformReward"):
+            patch.setitem(settings, name, 2)
+            run(never)
+
+
+def test_ranks_whose_datasets_had_other_orders_are_told_so(caplog):
+    with pool(1, num_workers=0) as envs:
+        for log, rank, order in (("a", 0, [1, 2, 3]), ("b", 1, [1, 2, 3]), ("c", 1, [2, 3, 1])):
+            shmvec.evaluate(envs, zeros, order, log=log, rank=rank, world_size=2)
+    assert len(shmvec.read_log("a", "b")) == 3 and not caplog.text
+    shmvec.read_log("a", "c")
+    assert "more than one rank" in caplog.text

@@ -128,7 +128,8 @@ def _limits(alone: Run, ignored: list[str]) -> list[str]:
     episodes = sum(row.is_reset and not row.error for row in alone.rows)
     notes = [
         f"This holds for {len(alone.rows) - 1} steps with random actions, over {episodes} resets. "
-        "What changes only later, such as a slow curriculum, was not seen: for that, raise `steps`."
+        "What changes only later, such as a slow curriculum, was not seen: "
+        "for that, raise `steps` (`--steps`)."
     ]
     if errors := [row.error for row in alone.rows if row.error]:
         notes.append(f"{len(errors)} of those steps raised an error, the first {errors[0]}.")

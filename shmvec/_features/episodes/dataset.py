@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import itertools
 import os
 from collections.abc import Container, Iterator, Mapping, Sequence, Sized
@@ -27,6 +29,7 @@ class Shard:
         self.rank, self.world_size = int(rank), int(world_size)
         self._dataset: Any = dataset
         self._spent = False
+        self.makes_samples = type(dataset) not in (list, tuple, range)  # by code of its own
         # Having `__getitem__` proves little: torch's IterableDataset has one that only raises.
         self._indexed = isinstance(dataset, Sequence | np.ndarray) or (
             hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
@@ -39,7 +42,7 @@ class Shard:
         """Return a pass over the shard, as (index, sample), without the indices in `skip`."""
         if self._indexed:
             return self._by_index(skip)
-        if self._spent:
+        if self._spent or (inspect.isgenerator(self._dataset) and not self._dataset.gi_frame):
             raise ShmvecError(
                 "the dataset is a one-shot iterator, and it is spent. For more than one pass, give "
                 "a sequence, or an object whose __iter__ starts again."
@@ -55,7 +58,7 @@ class Shard:
                     sample = self._dataset[index]
                 except Exception as error:
                     raise _with_place(error, index) from error.__cause__
-                yield index, sample
+                yield index, _own(sample) if self.makes_samples else sample
 
     def _in_order(self, items: Iterator[Any], skip: Container[int]) -> Iterator[tuple[int, Any]]:
         for index in itertools.count():
@@ -66,7 +69,12 @@ class Shard:
             except Exception as error:
                 raise _with_place(error, index) from error.__cause__
             if index % self.world_size == self.rank and index not in skip:
-                yield index, sample
+                yield index, _own(sample)
+
+
+def _own(sample: object) -> object:
+    """A sample may wait for its turn, while the dataset refills what it came in."""
+    return copy.copy(sample) if type(sample) in (dict, list, np.ndarray) else sample
 
 
 class _Rows:

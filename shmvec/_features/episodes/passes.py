@@ -192,7 +192,7 @@ class Pass:
 def _plain(info: dict[str, Any]) -> dict[str, Any]:
     """Turn numpy scalars into Python's, whose types do not depend on the rest of a batch."""
     for key, value in info.items():
-        if isinstance(value, np.generic):
+        if isinstance(value, np.generic) and value.dtype.char not in "MmVgG":  # Python lacks those
             info[key] = value.item()
         elif type(value) is dict:
             info[key] = _plain(dict(value))

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shmvec._base.batch import Transitions
-from shmvec._base.containers import is_array
 from shmvec._base.leaves import as_plain
 
 Key: TypeAlias = tuple[int, int]  # a sample's index, and a repeat
@@ -66,9 +65,13 @@ def _is_same(one: Any, other: Any) -> bool:  # noqa: ANN401 - whatever an info h
         return one.keys() == other.keys() and all(_is_same(one[x], other[x]) for x in one)
     if any(isinstance(one, kind) and isinstance(other, kind) for kind in (list, tuple)):
         return len(one) == len(other) and all(map(_is_same, one, other))
-    if not (is_array(one) or is_array(other)):
+    if not (_has_cells(one) or _has_cells(other)):
         return bool(one == other or (one != one and other != other))
-    one, other = (as_plain(x) if is_array(x) else np.array(x, object) for x in (one, other))
+    one, other = (as_plain(x) if _has_cells(x) else np.array(x, object) for x in (one, other))
     if one.shape == other.shape and object in (one.dtype, other.dtype):
         return all(map(_is_same, one.ravel().tolist(), other.ravel().tolist()))
     return np.array_equal(one, other, one.dtype.kind in "fc" and other.dtype.kind in "fc")
+
+
+def _has_cells(value: object) -> bool:
+    return hasattr(type(value), "__array__")

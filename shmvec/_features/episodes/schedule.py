@@ -22,6 +22,7 @@ from shmvec._base.errors import (
     was_restarted,
 )
 from shmvec._base.leaves import blank_obs
+from shmvec._base.objects import pickling
 from shmvec._base.rows import Rows, join
 from shmvec._base.source import Keywords, Resets, Terms
 from shmvec._base.trees import Array, Tree
@@ -179,9 +180,10 @@ class Schedule:
             self._seed, self._tries = None if seed is None else int(seed), {}
         finished, pass_seed, common = set(results), self._seed, dict(options or {})
         to_reset = self.to_reset
+        may_change = to_reset is not None or self.shard.makes_samples
 
         def episodes_of(some: Iterator[tuple[int, Any]]) -> Iterator[Episode]:
-            return _episodes(some, finished, repeats, pass_seed, to_reset, common)
+            return _episodes(some, finished, repeats, pass_seed, to_reset, common, may_change)
 
         next_for: Callable[[int], Episode | None]
         if rules.group_by is None:
@@ -271,11 +273,13 @@ def _episodes(
     seed: int | None,
     to_reset: _ToReset | None,
     options: dict[str, Any],
+    may_change: bool,
 ) -> Iterator[Episode]:
     for index, item in samples:
         own = to_reset(index, item) if to_reset else {"options": {**options, "sample": item}}
         if not isinstance(own, Mapping):
             raise TypeError(f"to_reset must return keyword arguments for reset, not {own!r}")
+        own = as_they_are(own) if may_change else own
         kwargs = dict(own) if seed is None else {"seed": seed + index, **own}
         for repeat in range(repeats):
             if (index, repeat) in finished:
@@ -285,6 +289,19 @@ def _episodes(
                 yield Episode((index, repeat), kwargs | {"seed": int(state[0] >> 1)})
             else:
                 yield Episode((index, repeat), kwargs)
+
+
+def as_they_are(arguments: Keywords) -> Keywords:
+    """Copy them: before they are sent, the user's code may refill them for the next sample."""
+    if not isinstance(arguments, Mapping) or not arguments:
+        return arguments
+    try:
+        copied: Keywords = pickling.loads(pickling.dumps(dict(arguments), "", to_caller=True))
+    except Exception as error:
+        if is_interrupt(error):
+            raise
+        return arguments  # a wrapper may take what does not pickle, or else the pool names it
+    return copied
 
 
 def _next_in_order(episodes: Iterator[Episode], _env_id: int) -> Episode | None:

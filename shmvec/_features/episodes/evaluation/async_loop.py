@@ -10,6 +10,7 @@ from time import monotonic
 
 import numpy as np
 
+from shmvec._base.leaves import copied
 from shmvec._base.rows import Rows
 from shmvec._features.episodes.evaluation.plain_loop import act, is_async
 from shmvec._features.episodes.evaluation.run import Run
@@ -104,7 +105,7 @@ class AsyncLoop:
             answer = run.player.ask(row)
             answer = await answer if inspect.isawaitable(answer) else answer
             run.pool.policy_seconds += (monotonic() - began) / run.size
-            return run.note_answer(answer, row.env_ids)
+            return copied(run.note_answer(answer, row.env_ids))  # other calls run before the send
         except (KeyboardInterrupt, SystemExit):
             for task in self._thinking:  # these stop the loop, and a second would cut its clean-up
                 task.cancel()

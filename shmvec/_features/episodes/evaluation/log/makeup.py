@@ -8,6 +8,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import inspect
 import itertools
 import numbers
 import os
@@ -127,15 +128,28 @@ def _function(function: types.FunctionType) -> Iterable[object]:
         with contextlib.suppress(ValueError):  # not assigned yet
             captured.append(_captured(cell.cell_contents))
     # At a script's top level, the variables around it are globals.
-    named = (function.__globals__.get(name) for name in _globals_in(function.__code__))
+    named = _globals_in(function.__code__, function.__globals__)
     captured += [each for each in named if isinstance(each, numbers.Number | str)]
     return function.__code__, function.__defaults__, function.__kwdefaults__, captured
 
 
-def _globals_in(code: types.CodeType) -> list[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+def _globals_in(code: types.CodeType, scope: Mapping[str, object]) -> list[object]:
+    """Follow `args.scale` and `config["scale"]` too, as far as that runs no code."""
+    found: list[object] = []
+    is_following = False
+    for each in dis.get_instructions(code):
+        if each.opname == "LOAD_GLOBAL":
+            found.append(scope.get(each.argval))
+        elif is_following and each.opname == "LOAD_ATTR":
+            found.append(inspect.getattr_static(found[-1], each.argval, None))
+        elif is_following and each.opname == "LOAD_CONST" and type(found[-1]) is dict:
+            found.append(found[-1].get(each.argval) if type(each.argval) is str else None)
+        elif each.opname != "BINARY_SUBSCR" and each.argrepr != "[]":
+            is_following = False
+            continue
+        is_following |= each.opname == "LOAD_GLOBAL"
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return own + [name for each in inner for name in _globals_in(each)]
+    return found + [value for each in inner for value in _globals_in(each, scope)]
 
 
 def _captured(value: object) -> object:

@@ -11,8 +11,9 @@ from shmvec._base.source import Keywords
 from shmvec._features.episodes.dataset import Shard
 from shmvec._features.episodes.evaluation.log import earlier
 from shmvec._features.episodes.evaluation.log.digests import Digests
+from shmvec._features.episodes.schedule import as_they_are
 
-_SAMPLE: Final = "sample"
+SAMPLE: Final = "sample"
 _RESET: Final = "reset"  # of what `to_reset` gave; a line lacks it if there was none
 
 
@@ -30,7 +31,7 @@ class CheckedPass:
     ) -> None:
         self.digests: dict[int, dict[str, str]] = {}  # by index, for the lines to come
         self.rank, self.world_size = shard.rank, shard.world_size
-        self.dataset_size = shard.dataset_size
+        self.dataset_size, self.makes_samples = shard.dataset_size, shard.makes_samples
         self._to_reset, self._path, self._digests = to_reset, path, Digests()
         self._rest = self._digested(shard.begin(finished - logged.keys()))
         self._ahead: list[tuple[int, object]] = []
@@ -49,7 +50,8 @@ class CheckedPass:
                 del self.digests[index]
             else:
                 self._ahead.append((index, sample))
-                self._arguments |= {} if arguments is None or is_grouped else {index: arguments}
+                if arguments is not None and not is_grouped:
+                    self._arguments[index] = as_they_are(arguments)
 
     def begin(self, skip: Container[int]) -> Iterator[tuple[int, object]]:
         return itertools.chain(self._ahead, self._rest)
@@ -63,7 +65,7 @@ class CheckedPass:
 
     def _digested(self, samples: Iterator[tuple[int, object]]) -> Iterator[tuple[int, object]]:
         for index, sample in samples:
-            self.digests[index] = {_SAMPLE: self._digests.of(sample)}
+            self.digests[index] = {SAMPLE: self._digests.of(sample)}
             yield index, sample
 
     def _compare(self, index: int, sample: object, logged: Mapping[str, str]) -> None:
@@ -71,9 +73,9 @@ class CheckedPass:
         of_data = earlier.digest_of(sample) if earlier.DATA in logged else None
         if of_data is not None and of_data.hex() != logged[earlier.DATA]:
             raise self._another_dataset(index)
-        if logged.get(_SAMPLE, own[_SAMPLE]) != own[_SAMPLE]:
+        if logged.get(SAMPLE, own[SAMPLE]) != own[SAMPLE]:
             raise self._another_dataset(index)
-        if _SAMPLE in logged and logged.get(_RESET) != own.get(_RESET):
+        if SAMPLE in logged and logged.get(_RESET) != own.get(_RESET):
             raise BadValueError(
                 f"{self._path} is the log of another evaluation: the reset arguments of sample "
                 f"{index} have changed. Give the same `to_reset`, or another log."
