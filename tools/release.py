@@ -25,15 +25,15 @@ CORE = [
     *[f"tests/features/test_{name}.py" for name in ("async", "collector", "normalize", "scores")],
     *[f"tests/snapshot/test_{name}.py" for name in ("snapshots", "state", "code")],
     "tests/engine/test_placement.py",
-    "tests/formats/test_pickles.py",
+    *[f"tests/formats/test_{name}.py" for name in ("pickles", "logs")],
     "tests/engine/test_libraries.py::test_a_modules_annotations_do_not_prevent_a_clean_start",
 ]
 # Goes on inside the `with` of the README's program, whose env this policy ends in one step.
 SOLVED = """
-    from shmvec import evaluate
-    evaluate(envs, lambda obs: -obs % 10, 500, log="log")
-    results = evaluate(envs, lambda obs: 1 / 0, 500, log="log")
-    print(envs.stats().compiled, sum(result.length == 1 for result in results))
+        from shmvec import evaluate
+        evaluate(envs, lambda obs: -obs % 10, 500, log="log")
+        results = evaluate(envs, lambda obs: 1 / 0, 500, log="log")
+        print(envs.stats().compiled, sum(result.length == 1 for result in results))
 """
 AGAIN = ["--no-deps", "--force-reinstall", "--no-cache-dir"]
 NO_COMPILER = ["env", "CC=/bin/false"]

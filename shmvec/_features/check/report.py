@@ -50,7 +50,7 @@ def advice(
         return [*notes, "This does not show that it is self-contained."]
     if not doubts:
         return [*notes, "Every layer is known to be self-contained, so there is nothing to add."]
-    notes.append("To let it share a process, and be saved by its attributes:")
+    notes.append("It has passed, but a pool cannot know that. To let it share, and be saved:")
     return notes + [f"- {each.reason}. {each.cure}" for each in doubts]
 
 
