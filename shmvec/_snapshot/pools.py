@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from shmvec._base.envs.generators import Entropy
@@ -46,6 +47,7 @@ def take(pool: Pool, env_ids: list[int], facts: dict[str, object], check: bool) 
                 "blobs": saved.used,
                 "history": record["counts"],
                 "is new": saved.is_new,
+                "is swapped": record["is_swapped"],
             }
         )
     return snapshot
@@ -91,6 +93,7 @@ def restore(
     records = pool.records(env_ids)
     _require_fit(snapshot, pool, env_ids, facts)
     saved = dict(zip(env_ids, itertools.cycle(snapshot.envs)))
+    _warn_of_other_factories(pool, [saved[x] for x in env_ids], env_ids, records)
     is_a_resume = len(snapshot.envs) == len(env_ids) == pool.num_envs and not snapshot.is_joined
     entropy = records[0]["entropy"] if records else None
     if is_a_resume and snapshot.entropy and entropy:
@@ -117,6 +120,21 @@ def restore(
     pool.adopt(list(loaded), [after[x] | {"given": given} for x, given in loaded.items()])
     outcome.get()
     return rows
+
+
+def _warn_of_other_factories(
+    pool: Pool, saved: Sequence[Mapping[str, object]], env_ids: list[int], records: list[Record]
+) -> None:
+    """We cannot compare factories, and the pool may have been built with the right ones."""
+    each = zip(env_ids, saved, records, strict=True)
+    ids = [x for x, own, record in each if own.get("is swapped", False) != record["is_swapped"]]
+    if ids and (pool.options.rebuild_every or pool.options.on_error == "restart"):
+        logging.getLogger("shmvec").warning(
+            "For %s, `rebuild` had changed the factory in the saved pool or in this one, but not "
+            "in both. A snapshot holds no factory, so the next rebuild or restart uses this "
+            "pool's. If that makes another env, call `rebuild` before `restore`.",
+            name_envs(ids),
+        )
 
 
 def _send_scripts_globals(pool: Pool, env_ids: list[int], names: set[str]) -> None:

@@ -24,7 +24,7 @@ class Snapshot:
     """Its fields are the stored format. layers.py says what a recipe is."""
 
     pool: dict[str, object]  # what a pool must have to take it
-    envs: list[dict[str, Any]]  # "kind", "recipe", "blobs" that it uses, "history" and "is new"
+    envs: list[dict[str, Any]]  # "kind", "recipe", "blobs" that it uses, "history" and two flags
     blobs: dict[bytes, bytes]
     entropy: tuple[Any, ...] | None
     wrappers: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # outermost first

@@ -156,7 +156,7 @@ def test_an_unknown_env_gets_no_neighbour_by_default():
         assert envs.reset()[0][:, TASK].tolist() == [8, 1, 2]
 
 
-def test_restarts_rebuild_every_and_snapshots_use_the_new_factory():
+def test_restarts_rebuild_every_and_snapshots_use_the_new_factory(caplog):
     def limited():
         return gymnasium.wrappers.TimeLimit(Task(7), 9)
 
@@ -173,6 +173,9 @@ def test_restarts_rebuild_every_and_snapshots_use_the_new_factory():
     with shmvec.AsyncVectorEnv([limited], rebuild_every=1) as other:
         other.restore(state)
         assert_same([other.step([0])[0] for _ in range(6)], expected)
+        other.rebuild(0, [limited])
+        other.restore(state)
+    assert caplog.text.count("holds no factory") == 1
 
 
 def test_a_restart_names_the_calls_that_it_loses(caplog):

@@ -31,6 +31,7 @@ class Record(TypedDict, total=False):
     options: bytes | None  # for each reset
     given: tuple[Sequence[tuple[str, object, object]], Mapping[str, Any] | None]  # both, unpickled
     factory: Maker
+    is_swapped: bool  # whether `rebuild` gave it that
     entropy: Entropy | None  # the whole pool's
     needs_reset: str  # why, if it does
 
@@ -42,7 +43,7 @@ class History:
         self.entropy = entropy
         self.ring: Ring  # once the envs have been built
         self.columns: InfoColumns
-        self.factories = list(factories)
+        self.factories, self._first_factories = list(factories), list(factories)
         self.on_trial: dict[int, Maker] = {}  # in the place of those, during a `rebuild`
         self.descriptions: list[Description] = []  # a new list whenever one changes
         self._calls: dict[int, dict[str, None]] = {}  # that may have changed each env
@@ -97,6 +98,7 @@ class History:
             },
             "settings": dict(self._settings.get(env_id, {})),
             "factory": self.factories[env_id],
+            "is_swapped": self.factories[env_id] is not self._first_factories[env_id],
             "entropy": self.entropy,
         }
 
