@@ -45,6 +45,7 @@ class Inside:
         self.members = members  # only of a pool
         self.halves: set[str] = set()  # methods whose `*_async` or `*_wait` a subclass replaces
         self.is_wrapped = False
+        self.settings: tuple[str, ...] = ()  # attributes that a user may take for the whole stack's
 
     @property
     def state(self) -> Plain:

@@ -19,7 +19,7 @@ from shmvec._snapshot.names import is_ours
 from shmvec._snapshot.stored import Snapshot
 from shmvec._vector import stack
 from shmvec._vector.bridge import kept_source, mode_of
-from shmvec._vector.face import HOOKS, Envs, Face, Inside, inside_of, is_replaced, owner_of
+from shmvec._vector.face import HOOKS, Envs, Face, Inside, inside_of, is_replaced, layers, owner_of
 from shmvec._vector.finals import FinalsWatch
 from shmvec._vector.hooks import Hooks, rows_of
 from shmvec._vector.staged import Staged
@@ -35,6 +35,17 @@ class Wrapper(Face, _Base):  # type: ignore[misc]
             raise TypeError(f"{type(self).__name__} wraps a Gymnasium vector env, not {envs!r}")
         super().__init__(envs)
         self.__shmvec__ = Inside(kept_source(envs))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """A user's subclass may have its own use for the name of a setting beneath."""
+        if "env" in vars(self) and is_ours(type(self)):
+            for depth, layer in enumerate(layers(self.env), 1):
+                if (inside := inside_of(layer)) is not None and name in inside.settings:
+                    raise TypeError(
+                        f"`{name}` belongs to the {type(layer).__name__} beneath this "
+                        f"{type(self).__name__}: assign to `envs{'.env' * depth}.{name}`"
+                    )
+        super().__setattr__(name, value)
 
     @property
     def autoreset_mode(self) -> AutoresetMode:

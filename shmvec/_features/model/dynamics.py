@@ -34,6 +34,7 @@ class Dynamics:
                 raise ValueError(f"a model needs an {what} space of fixed shape, not {space}")
         if one_hot and not isinstance(action_space, spaces.Discrete):
             raise ValueError(f"one_hot needs a Discrete action space, not {action_space}")
+        self.arguments = {"one_hot": bool(one_hot), "clip": clip}
         self.tree = Tree(observation_space)
         self.action_tree = Tree(action_space)
         self._one_hot = cast(spaces.Discrete, action_space) if one_hot else None

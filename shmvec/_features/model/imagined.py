@@ -41,9 +41,7 @@ class Imagined(Relay):
     that has ended is padding in lock-step and gives nothing in first-k, as in `FiniteEpisodes`.
     """
 
-    def __init__(
-        self, real: Source, world: World, horizon: int | None, once: bool, wrapper: Envs
-    ) -> None:
+    def __init__(self, real: Source, world: World, once: bool, wrapper: Envs) -> None:
         super().__init__(real)
         name = type(wrapper).__name__
         self.spec = real.spec._replace(
@@ -52,7 +50,6 @@ class Imagined(Relay):
         self.world, self._tree = world, world.dynamics.tree
         self._once, self._wrapper = once, Handle(wrapper)
         self._split = ActionSplitter(wrapper.single_action_space)
-        self._limits = world.real.time_limits() if horizon is None else np.array([horizon])
         self._starts: list[Array] | None = None  # given start states; None means real resets
         self._queue = RowQueue(self._tree)
         self._errors: list[Exception] = []  # of real resets, which wait there too
@@ -148,7 +145,7 @@ class Imagined(Relay):
             "episodes' generators": world.own_rngs,
             "starts": self._starts,
             "row numbers": self._counts,
-            "horizons": self._horizons,
+            "horizon": world.horizon,
             "states": self._state,
             "steps": self._steps,
             "due": self._due,
@@ -163,7 +160,8 @@ class Imagined(Relay):
         world.reward_fn = state["reward function"]
         world.termination_fn = state["termination function"]
         self._starts, self._counts = state["starts"], state["row numbers"]
-        self._horizons, self._state = state["horizons"], state["states"]
+        world.horizon, self._state = state.get("horizon", world.horizon), state["states"]
+        world.real.forget()
         self._steps, self._due, self._were_reset = state["steps"], state["due"], state["were reset"]
         self._everyone, self._once = np.arange(len(self._counts)), state.get("once", self._once)
 
@@ -188,10 +186,13 @@ class Imagined(Relay):
 
     def _start_episodes(self, resets: Resets, env_ids: IdList | None, terms: Terms) -> None:
         """Reset real envs as they are told to. An error among their rows waits for `take`."""
+        each = [kwargs or {} for kwargs in resets.each or ()]
+        starts = [self._given_starts(x.get("options"), is_single=True) for x in each]
         if self._starts is not None:
             self._starts = None
             self._allocate(self.world.real.count)
         self.beneath.send_reset(resets, ids := self._idle(env_ids), terms)
+        given = {row: own for row, own in zip(ids.tolist(), starts, strict=True) if own}
         while len(self.beneath.in_flight()):
             try:
                 rows = self.beneath.take(None, None)
@@ -201,25 +202,36 @@ class Imagined(Relay):
                 self._errors.append(error)
             else:
                 self._begin(rows.env_ids, self._tree.flatten(rows.obs, "observation"))
+                for row in given.keys() & rows.env_ids.tolist():
+                    for whole, leaf in zip(self._state, given[row], strict=True):
+                        whole[row] = leaf[0]
+                rows.obs = self._obs(rows.env_ids)
                 self._queue.parts.append(rows)
-        for row, kwargs in zip(ids.tolist(), resets.each or (), strict=True):
-            self.world.seed_episode(row, kwargs and kwargs.get("seed"))
+        for row, kwargs in zip(ids.tolist(), each, strict=True):
+            self.world.seed_episode(row, kwargs.get("seed"))
 
     def _allocate(self, size: int) -> None:
         if size != len(self._everyone):
             wrapper, self._everyone = self._wrapper.get(), np.arange(size)
             wrapper.observation_space = batch_space(wrapper.single_observation_space, size)
             wrapper.action_space = batch_space(wrapper.single_action_space, size)
-            self._counts, self._horizons = np.zeros(size, np.int64), np.resize(self._limits, size)
+            self._counts = np.zeros(size, np.int64)
         self._state = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._tree.leaves]
         self._steps = np.full(size, -1)  # negative until a row is reset
         self._due = np.zeros(size, np.bool_)  # for a next-step autoreset, or with `once` any reset
 
-    def _given_starts(self, options: Options) -> list[Array] | None:
+    def _given_starts(self, options: object, is_single: bool = False) -> list[Array] | None:
         if (given := options.get("start_obs") if isinstance(options, Mapping) else None) is None:
             return None
         leaves = [np.asarray(each) for each in self._tree.flatten(given, "start_obs")]
+        if is_single and leaves[0].ndim == len(self._tree.leaves[0].shape):
+            leaves = [each[None] for each in leaves]
         size = len(leaves[0]) if leaves[0].ndim else 0
+        if is_single and size != 1:
+            raise BadValueError(
+                f"an episode's start_obs must be one observation, but it has {size} rows. Make "
+                "them the dataset, and have to_reset give each sample's own."
+            )
         starts = [
             checked(array, leaf._replace(shape=(size, *leaf.shape)), "start_obs").copy()
             for array, leaf in zip(leaves, self._tree.leaves, strict=True)
@@ -297,13 +309,14 @@ class Imagined(Relay):
         at, size = slice(None) if env_ids is self._everyone else env_ids, len(env_ids)
         self._require_started(at)
         actions = self._split.tree.unflatten(self._split.leaves(actions, size))
+        limits = self.world.limits(env_ids)
         step = self.world.step(env_ids, [state[at] for state in self._state], actions)
         for state, leaf in zip(self._state, step.leaves, strict=True):
             state[at] = leaf
         self._steps[at] += 1
         self._counts[at] += 1
         rewards, terminated = cast(Array, step.rewards), cast(Array, step.terminated)
-        truncated, first = self._steps[at] >= self._horizons[at], self._due[at].copy()
+        truncated, first = self._steps[at] >= limits, self._due[at].copy()
         obs = self._tree.unflatten(step.leaves)
         rows = Rows(env_ids, obs, rewards, terminated, truncated, first, {})
         if step.members is not None:

@@ -32,15 +32,29 @@ class RealEnvs:
         self._members = members_of(envs)
         self._trees = (Tree(envs.single_observation_space), Tree(envs.single_action_space))
         self.count: int = self._core.num_envs
+        self._described: object = None
+        self.forget()
+
+    def forget(self) -> None:
+        """They are asked each question once, until they are rebuilt or restored."""
+        self._limits: Array | None = None
+        self._offers: dict[str, bool] = {}
 
     def time_limits(self) -> Array:
-        limits = self._run(_time_limit, dict.fromkeys(range(self.count), ()), "time limit")
-        whole = getattr(self._core, "max_episode_steps", None)  # a natively vectorised env's
-        return np.array([x or whole or np.inf for x in limits or [None] * self.count], np.float64)
+        self._notice_rebuilds()
+        if self._limits is None:
+            own = self._run(_time_limit, dict.fromkeys(range(self.count), ()), "time limit")
+            whole = getattr(self._core, "max_episode_steps", None)  # a natively vectorised env's
+            self._limits = np.array([x or whole or np.inf for x in own or [None] * self.count])
+        return self._limits
 
     def offer(self, name: str) -> bool:
         """Return whether every env has a method of this name."""
-        return all(self._run(_has, dict.fromkeys(range(self.count), (name,)), name) or [False])
+        self._notice_rebuilds()
+        if name not in self._offers:
+            answers = self._run(_has, dict.fromkeys(range(self.count), (name,)), name)
+            self._offers[name] = all(answers or [False])
+        return self._offers[name]
 
     def apply(self, name: str, rows: Array, *batches: object) -> Array:
         """Return each row's `env.name(...)`, for (next_obs) or (obs, actions, next_obs)."""
@@ -56,6 +70,11 @@ class RealEnvs:
         for at, answer in zip(places.values(), self._run(_apply, asked, f"{name}()"), strict=True):
             values[at] = answer
         return values
+
+    def _notice_rebuilds(self) -> None:
+        if self._members is not None and self._members.pool.descriptions is not self._described:
+            self._described = self._members.pool.descriptions
+            self.forget()
 
     def _run(
         self, function: Callable[..., object], asked: Mapping[int, tuple[object, ...]], label: str

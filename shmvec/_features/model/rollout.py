@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import cast
 
-from shmvec._base.checks import check_count
 from shmvec._features.model.dynamics import Clip, Dynamics, Model
 from shmvec._features.model.imagined import Imagined
 from shmvec._features.model.real_envs import RealEnvs
-from shmvec._features.model.world import World
+from shmvec._features.model.world import RewardFn, TerminationFn, World
 from shmvec._vector.face import Envs, Inside, layers
 from shmvec._vector.wrapper import BatchWrapper, Wrapper, require_single_rows
 
+_CHANGEABLE = ("horizon", "reward_fn", "termination_fn")
+_FIXED = ("one_hot", "clip", "once")
 _NEED_REAL_STEPS = (
     "FiniteEpisodes",
     "ModelRollout",
@@ -27,6 +28,8 @@ class ModelRollout(Wrapper):
 
     `reset(options={"start_obs": batch})` starts from given states, with a row for each. Such a row
     goes back to its own start state when its episode ends, unless `once` is set.
+
+    Between steps you may assign to `model`, `horizon`, `reward_fn` and `termination_fn`.
 
     Args:
         envs: Any Gymnasium vector env. It is reset, but never stepped. Its autoreset mode holds.
@@ -48,8 +51,8 @@ class ModelRollout(Wrapper):
         envs: Envs,
         model: Model | Sequence[Model],
         *,
-        reward_fn: Callable[[Any, Any, Any], object] | None = None,
-        termination_fn: Callable[[Any], object] | None = None,
+        reward_fn: RewardFn | None = None,
+        termination_fn: TerminationFn | None = None,
         horizon: int | None = None,
         one_hot: bool = False,
         clip: Clip = None,
@@ -66,18 +69,26 @@ class ModelRollout(Wrapper):
                 raise ValueError(
                     f"{name} would never see a step under a ModelRollout: put it on top"
                 )
-        check_count("horizon", horizon, minimum=1)
-        for name, function in (("reward_fn", reward_fn), ("termination_fn", termination_fn)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {function!r}")
         dynamics = Dynamics(envs.single_observation_space, envs.single_action_space, one_hot, clip)
-        world = World(model, dynamics, RealEnvs(envs), reward_fn, termination_fn)
-        if "NormalizeObservation" in beneath and world.asks_envs:
-            raise ValueError(
-                "the env's own reward() or done() would be given normalised observations. Put "
-                "NormalizeObservation on top, or pass reward_fn and termination_fn."
-            )
-        self.__shmvec__ = Inside(Imagined(source, world, horizon, bool(once), self))
+        world = World(model, dynamics, RealEnvs(envs), "NormalizeObservation" in beneath)
+        self.one_hot, self.clip, self.once = one_hot, clip, once
+        self.__shmvec__ = Inside(Imagined(source, world, bool(once), self))
+        self.__shmvec__.settings = ("model", *_CHANGEABLE)
+        self.horizon, self.reward_fn, self.termination_fn = horizon, reward_fn, termination_fn
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if isinstance(own := getattr(vars(self).get("__shmvec__"), "own", None), Imagined):
+            if name in _CHANGEABLE:
+                own.world.change(name, value)
+            elif name in _FIXED and value is not vars(self).get(name, value):
+                raise TypeError(f"`{name}` cannot be changed: wrap the envs in a new ModelRollout")
+        super().__setattr__(name, value)
+
+    @property
+    def _saved_kwargs(self) -> dict[str, object]:
+        """For an evaluation's log, under the name that Gymnasium's wrappers have for it."""
+        world = cast(Imagined, self.__shmvec__.own).world
+        return {"horizon": world.horizon and int(world.horizon), **world.dynamics.arguments}
 
     @property
     def exhausted(self) -> bool:

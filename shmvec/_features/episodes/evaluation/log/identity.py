@@ -55,6 +55,8 @@ def describe(envs: Envs, pool: Pool) -> Described:
         "action space": envs.single_action_space,
         "vector wrappers": [_name_of(type(each)) for each in layers(envs)][:-1],
     }
+    wrappers = (x for x in list(layers(envs))[:-1] if type(x).__name__ not in _ONLOOKERS)
+    own |= {f"vector {name}": x for name, x in _arguments_by_name(wrappers, has_spec=False)}
     facts: Facts = {}
     for name in dict.fromkeys(name for each, _ in found for name in each):
         texts = {digest: text for text, digest in (x.get(name, _ABSENT) for x, _ in found)}
@@ -141,9 +143,13 @@ def _facts_of(env: object) -> Iterator[tuple[str, object]]:
         yield "env", spec.id
         yield from ((f"env's {name}", value) for name, value in spec.kwargs.items())
     yield "layers", [_name_of(type(each)) for each in found]
+    yield from _arguments_by_name(found, has_spec=spec is not None)
+
+
+def _arguments_by_name(found: Iterable[object], has_spec: bool) -> Iterator[tuple[str, object]]:
     by_name: dict[str, list[object]] = {}  # as a class may come twice
     for layer in found:
-        for name, value in _arguments_of(layer, has_spec=spec is not None).items():
+        for name, value in _arguments_of(layer, has_spec).items():
             by_name.setdefault(f"{type(layer).__name__}'s {name}", []).append(value)
     yield from ((name, x[0] if len(x) == 1 else x) for name, x in by_name.items())
 
