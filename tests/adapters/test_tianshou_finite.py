@@ -171,8 +171,32 @@ def test_a_pass_in_parts(wait_num):
         assert_buffer_holds(collector, shards)
 
 
-def test_fewer_episodes_than_are_under_way_lose_no_sample():
-    with collecting(dealt(range(1, 21))) as collector:
+@pytest.mark.parametrize("wait_num", [None, 1, 4])
+@pytest.mark.parametrize("resets", [False, True])
+def test_fewer_episodes_are_just_those(wait_num, resets):
+    with collecting(shards := dealt(range(12)), wait_num) as collector:
+        collector.reset()
+        counts = [2, 1, 5, 2, 2]
+        parts = [collector.collect(n_episode=x, reset_before_collect=resets) for x in counts]
+        assert [len(each.lens) for each in parts] == counts
+        assert episodes(*parts) == expected(range(12))
+        assert_buffer_holds(collector, shards)
+
+
+@both_collectors
+def test_an_abandoned_episode_is_no_part_of_the_next(wait_num):
+    with collecting([[1, 2], [4, 3], [8, 5]], wait_num) as collector:
+        collector.reset()
+        collector.collect(n_step=6)
+        stats = collector.collect(n_episode=3, reset_before_collect=True)
+        assert episodes(stats) == expected([2, 3, 5])
+        rows = collector.buffer[collector.buffer.sample_indices(0)]
+        assert rows.done.sum() == (rows.obs[:, 1] == 0).sum() == 3 + rows.truncated.sum() > 3
+
+
+@both_collectors
+def test_fewer_episodes_than_are_under_way_lose_no_sample(wait_num):
+    with collecting(dealt(range(1, 21)), wait_num) as collector:
         collector.reset()
         parts = [collector.collect(n_step=4), collector.collect(n_episode=1)]
         parts.append(collector.collect(n_episode=20 - len(episodes(*parts))))

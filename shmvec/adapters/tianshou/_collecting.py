@@ -54,16 +54,25 @@ def teach_collectors(finite_class: type[FiniteVectorEnv]) -> None:
 
     @functools.wraps(their_reset := Collector.reset_env)
     def reset_env(collector: Collector, *args: object, **kwargs: object) -> object:
+        if finite_env(collector) is None:
+            return their_reset(collector, *args, **kwargs)
+        _cut_off_episodes(collector.buffer)
         try:
             return their_reset(collector, *args, **kwargs)
         except StopIteration:
-            if finite_env(collector) is None:
-                raise
             return objects([]), objects([])  # `collect` then tells that there is no data
 
     Collector.reset_env = reset_env
     for cls in (Collector, AsyncCollector):
         cls._collect = collecting(cls._collect)
+
+
+def _cut_off_episodes(buffer: ReplayBuffer) -> None:
+    """Or the steps of one that a reset abandons would count as part of its env's next."""
+    for own in getattr(buffer, "buffers", [buffer]):
+        if own._ep_len and len(own):
+            own.truncated[own.last_index] = own.done[own.last_index] = True
+        own._ep_return, own._ep_len, own._ep_start_idx = 0.0, 0, own._insertion_idx
 
 
 class _Collection:
@@ -89,12 +98,12 @@ class _Collection:
         episodes = n_episode or _ENDLESS
         while not finite.exhausted and stats.n_collected_steps < (n_step or _ENDLESS):
             wanted = episodes - stats.n_collected_episodes
-            # The reset at the end would lose the sample of an episode that is under way.
-            if wanted <= 0 and (
-                self._is_async or not finite._with_samples(self._view.ids, 0).any()
-            ):
+            # A reset would lose the sample of an episode that is under way.
+            if wanted <= 0 and not finite._with_samples(self._view.ids, 0).any():
                 break
-            if not self._is_async:
+            if self._is_async:
+                self._hold_back(wanted)
+            else:
                 self._narrow(wanted)
             # With `n_step` it keeps its place. Only with `n_episode` may a hook add to episodes.
             self._step(1, n_episode and _ENDLESS, random, render, gym_reset_kwargs)
@@ -127,6 +136,17 @@ class _Collection:
             for name in _BY_ENV:
                 if (value := getattr(collector, name)) is not None:
                     setattr(collector, name, value[at])
+
+    def _hold_back(self, wanted: int) -> None:
+        """An `AsyncCollector` forgets an env that gives no row, so hand it back in its turn."""
+        collector, finite, view = self._collector, self._finite, self._view
+        view.may_step = finite._with_samples(view.ids, wanted)
+        ready = collector._ready_env_ids_R
+        if due := sorted(x for x in finite._unplayed.keys() - ready.tolist() if view.may_step[x]):
+            collector._ready_env_ids_R = np.concatenate([ready, due])
+            # The policy has seen their first observations already.
+            hidden = collector._current_hidden_state_in_all_envs_EH
+            collector._reset_hidden_state_based_on_type(np.array(due), hidden)
 
     def _step(self, *arguments: object) -> None:
         collector, stats, view = self._collector, self._stats, self._view
@@ -162,6 +182,7 @@ class _View:
 
     def __init__(self, env: BaseVectorEnv, finite: FiniteVectorEnv) -> None:
         self._env, self._finite, self.ids = env, finite, np.arange(len(env))
+        self.may_step = np.ones(len(env), np.bool_)  # by env
         self.were_lost = np.zeros(0, np.bool_)  # for each episode that the latest step has ended
 
     def __len__(self) -> int:
@@ -172,7 +193,7 @@ class _View:
 
     def step(self, action: Array, id: Array) -> Step:
         # An `AsyncCollector` names spent envs too, and without `wait_num` they would be padded.
-        is_live = self._finite._with_samples(self.ids[id], _ENDLESS)
+        is_live = self.may_step[self.ids[id]]
         result: Step = self._env.step(action[is_live], self.ids[id][is_live])
         obs, _, terminated, truncated, infos = result
         ended = np.logical_or(terminated, truncated).nonzero()[0]
