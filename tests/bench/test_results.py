@@ -99,6 +99,12 @@ def test_a_partial_score_says_so(run):
     assert run("empty").split()[-4:] == ["-", "-", "0", "0"]
 
 
+def test_a_log_of_a_generator_says_that_it_cannot_tell(run):
+    write(each for each in SAMPLES)
+    assert run("log").startswith("MAY BE INCOMPLETE")
+    assert strict_json(run("log", "--json"))["complete"] is None
+
+
 def test_keys_and_groups_of_every_kind(run):
     values = [10, 9, "9", "(all)", "", None, "None", np.array([1, 2]), float("nan"), "é" * 300]
     info = {"length": 7.5, "a": {"b": np.array([2.0, 3.0]), 3: 4}}

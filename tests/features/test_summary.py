@@ -34,6 +34,27 @@ def test_a_rate_gets_wilsons_interval(kind):
     assert str(summary) == "0.700 (95%: 0.397 to 0.892) over 10 episodes"
 
 
+class Tensor:
+    """Hashed by its identity, as torch's is."""
+
+    def __init__(self, value):
+        self.tolist = lambda: value
+
+
+@pytest.mark.parametrize(
+    ("by", "keys"),
+    [
+        (Tensor, [0, 1]),
+        (lambda x: ("a", Tensor([x])), [("a", (0,)), ("a", (1,))]),
+        (lambda x: np.array([x, np.nan]), [(0, math.nan), (1, math.nan)]),
+        (lambda x: np.float32(x or "nan"), [math.nan, 1]),
+    ],
+)
+def test_groups_count_by_their_values(by, keys):
+    groups = summarize(singles(1, 2, 3, 4), by=lambda x: by(x.index % 2))
+    assert {key: each.mean for key, each in groups.items()} == {keys[0]: 2, keys[1]: 3}
+
+
 def test_no_success_and_no_miss_claim_no_certainty():
     assert ends(summarize(singles(*[0.0] * 20))) == [0, 0, pytest.approx(0.16112515805)]
     assert ends(summarize(singles(*[True] * 20))) == [1, pytest.approx(0.83887484195), 1]

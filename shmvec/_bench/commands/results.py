@@ -79,6 +79,8 @@ def _as_lines(
         yield harmless(f"Tag: {label_of(logs.tag)}")
     if gaps := _gaps(logs):
         yield f"INCOMPLETE: {', and '.join(gaps)}. The final score may be far from this one."
+    elif logs.expected is None:
+        yield "MAY BE INCOMPLETE: the log has no size of its dataset, so it cannot tell."
     others = [""] * (len(args.by) - 1)
     named = [([*map(label_of, key)] if key else ["(unknown)", *others], x) for key, x in groups]
     element = ["element"] if np.ndim(whole.mean) else []

@@ -83,6 +83,7 @@ def summarize(
             default it is the return. Arrays are summarised element by element.
         by: Maps a result to its group. The outcome is then a dict with each group's summary. A
             failed episode has no `info`; where `by` raises on one, its group is None.
+            An array, a tensor or a list counts by its values, and every NaN is `math.nan`.
     """
     for name, function in {"score": score, "by": by}.items():
         if function is not None and not callable(function):
@@ -153,11 +154,21 @@ class _Method:
 
 def _group_of(result: EpisodeResult, by: Callable[[EpisodeResult], Hashable] | None) -> Hashable:
     try:
-        return by(result) if by else None
+        group = by(result) if by else None
     except Exception:
         if result.error is None:
             raise
         return None
+    return _by_value(group)
+
+
+def _by_value(group: Hashable) -> Hashable:
+    """In a dict, no tensor is the same key as another, and no NaN either."""
+    if hasattr(group, "tolist") and not isinstance(group, np.generic | type):
+        group = group.tolist()
+    if isinstance(group, list | tuple):
+        return getattr(group, "_make", tuple)(map(_by_value, group))  # a named tuple stays one
+    return math.nan if isinstance(group, float | np.floating) and math.isnan(group) else group
 
 
 def _as_numbers(score: object, shape: tuple[int, ...] | None) -> Array:
