@@ -25,6 +25,7 @@ AGENTS = {
             global _level
             _level = value""",
     "agents/actor.py": """
+        import os
         from agents import config
         loaded, model = False, None
         def load():
@@ -36,7 +37,18 @@ AGENTS = {
             greed = 0
             def read(self):
                 found = config.EPSILON, config.TABLE["bonus"], config.SETTINGS.heat
-                return *found, config.level(), self.greed, load()()""",
+                return *found, config.level(), self.greed, load()()
+        class Lazy:
+            model = table = None
+            @classmethod
+            def read(cls):
+                if cls.model is None:
+                    cls.model = lambda: 7
+                    os.write(1, b"model ")
+                if cls.table is None:
+                    cls.table = [1]
+                    os.write(1, b"table ")
+                return cls.model() + cls.table[0]""",
 }
 
 
@@ -71,6 +83,18 @@ def test_a_flag_that_the_packages_code_sets_does_not_arrive_without_its_data(age
     with shmvec.AsyncVectorEnv([Counter]) as envs:
         (read := agents[0].Actor().read)()
         assert seen(shmvec.Collector(envs, zeros, in_workers=True), read)[-1] == 7
+
+
+def test_what_a_class_fills_lazily_is_not_filled_at_each_call(agents, capfd):
+    def policy(obs):
+        return zeros(obs) * read()
+
+    read = agents[0].Lazy.read
+    with shmvec.AsyncVectorEnv([Counter], context="spawn") as envs:
+        collector = shmvec.Collector(envs, policy, in_workers=True)
+        for _ in range(3):
+            collector.collect(4)
+    assert capfd.readouterr().out.split() == ["model", "table", "table", "table"]
 
 
 def test_the_environment_and_numpys_errors(monkeypatch):

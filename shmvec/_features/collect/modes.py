@@ -24,6 +24,7 @@ _OF_JAX = (
 )
 _EXPLORATION = "tensordict.nn.probabilistic"  # the home of TorchRL's `set_exploration_type`
 _NOT_HERE = (KeyError, AttributeError, RuntimeError, TypeError)  # as where it was never imported
+_were_empty: set[_Setting] = set()  # None both here and in the caller, at some earlier call
 
 
 def _get(setting: _Setting) -> object:
@@ -99,20 +100,27 @@ class Modes(NamedTuple):
         return cls(_OfTorch.now(), {**values, **read})
 
     def unlike_here(self) -> Modes | None:
-        """Return those that this process must switch."""
+        """Return those that this process must switch. An object that it has put in the place of
+        a None, such as a model loaded on first use, is its own."""
         values = {}
         for setting, value in self.values.items():
             try:
                 own = _get(setting)
             except _NOT_HERE:
                 continue
-            if not ((type(own) in script.ATOMS or script.is_plain(own)) and own == value):
+            if own is None and value is None:
+                _were_empty.add(setting)
+            elif type(own) in script.ATOMS or script.is_plain(own):
+                if own != value:
+                    values[setting] = value
+            elif value is not None or setting not in _were_empty:
                 values[setting] = value
         torch = None if _OfTorch.now() in (None, self.torch) else self.torch
         return Modes(torch, values) if torch or values else None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """What the policy assigns to a constant, it finds again when they are next held."""
         with contextlib.ExitStack() as stack:
             for setting, value in self.values.items():
                 stack.callback(_put, setting, _get(setting))
@@ -124,3 +132,4 @@ class Modes(NamedTuple):
                 narrow = autocast and getattr(torch, autocast)
                 stack.enter_context(torch.autocast("cpu", narrow, enabled=bool(autocast)))
             yield
+            self.values.update({x: _get(x) for x in self.values if not x[0].startswith("<")})
