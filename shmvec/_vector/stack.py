@@ -92,6 +92,5 @@ def _checked(envs: Envs, env_ids: EnvIds) -> tuple[Members, list[tuple[Envs, Sta
     sources = [cast(Staged, cast(Inside, inside_of(each)).own) for each in wrappers]
     for source in sources:
         source.require_at_rest()
-    return cast(Members, cast(Inside, inside_of(core)).members), list(
-        zip(wrappers, sources, strict=True)
-    )
+    members = cast(Members, cast(Inside, inside_of(core)).members)
+    return members, list(zip(wrappers, sources, strict=True))

@@ -235,9 +235,8 @@ class _Sender(FaithfulPickler):
                 self._stored += len(obj.content)
                 if self._arrays is None and self._stored > _UNNAMED_BYTES:
                     raise pickling.TooLargeError
-                self._places[id(obj)] = (
-                    self._arrays.place(obj.content) if self._arrays else Place(0, 0)
-                )
+                place = self._arrays.place(obj.content) if self._arrays else Place(0, 0)
+                self._places[id(obj)] = place
             return self._places[id(obj)]
         may_be_named = type(obj) not in script.ATOMS and is_sentinel(obj)
         if may_be_named and (home := self._there.libraries.home_of(obj)):

@@ -20,12 +20,7 @@ from shmvec._base.errors import NotInFlightError, blame, lost_envs, name_envs, s
 from shmvec._base.rows import Rows
 from shmvec._base.source import USUAL, IdList, Keywords, Resets, Spec, Steps, Terms
 from shmvec._base.trees import Array, Ids, Tree
-from shmvec._engine.core.words import (
-    ENCODING_SHIFT,
-    HOLD_RESET,
-    REPORT_FAULTS,
-    SLOT_SHIFT,
-)
+from shmvec._engine.core.words import ENCODING_SHIFT, HOLD_RESET, REPORT_FAULTS, SLOT_SHIFT
 from shmvec._engine.pool import reports, startup
 from shmvec._engine.pool.drives import Drive, Driving
 from shmvec._engine.pool.frames import FrameQueue, is_worth_it
@@ -107,11 +102,8 @@ class Pool:
         """Size the ring, and have the workers map it."""
         line, ledger, options = self._line, self._ledger, self.options
         transport, inbox, space = line.transport, line.inbox, form.observation_space
-        self.spec, self._check_actions, self._noun = (
-            Spec(form.autoreset),
-            form.check_actions,
-            form.noun,
-        )
+        self.spec = Spec(form.autoreset)
+        self._check_actions, self._noun = form.check_actions, form.noun
         observations = Tree(space := space if form.checked or Tree(space).is_leaf else None)
         slots = slot_count(observations, self.num_envs, form.copy)
         shared = form.shared and transport.shares_memory

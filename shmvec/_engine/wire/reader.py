@@ -64,10 +64,8 @@ class Reader:
             for leaf, _ in self._loose:
                 leaves.insert(leaf, None)  # type: ignore[arg-type]
         else:
-            (rewards, terminated, truncated, first), leaves = (
-                self._gather(self._scalars, env_ids),
-                lent,
-            )
+            rewards, terminated, truncated, first = self._gather(self._scalars, env_ids)
+            leaves = lent
         obs = leaves[0] if self._tree.is_leaf else self._tree.unflatten(leaves)
         rows = Rows(index, obs, rewards, terminated, truncated, first, {})
         if extras or not self._is_plain:

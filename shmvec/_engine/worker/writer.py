@@ -97,9 +97,8 @@ class RowWriter:
     def fail(self, member: Member, error: Exception, operation: str | None = None) -> None:
         """The env's row is void, and the next reply must say why."""
         if operation is None:
-            operation = (
-                "reset" if activity.read_mark(self._mark[0])[0] == activity.RESET else "step"
-            )
+            doing = activity.read_mark(self._mark[0])[0]
+            operation = "reset" if doing == activity.RESET else "step"
         self._extras.pop(member.env_id, None)
         self._failures.append(failure := Failure(member.env_id, operation, error))
         if not failure.env_intact and member.slot != HOME_SLOT:

@@ -116,10 +116,8 @@ class Player:
         """One round of `agent_iter`, so a dead step is a step too."""
         self._masks, self._errors, parts = {}, 0, {}
         if self.env.agents:
-            agent, parts = (
-                self.env.agent_selection,
-                dict(zip(_OF_A_STEP, self.env.last(), strict=True)),
-            )
+            agent = self.env.agent_selection
+            parts = dict(zip(_OF_A_STEP, self.env.last(), strict=True))
             mask = actions.mask_in(parts["observation"], parts["info"])
             self._masks = {agent: _ENDED if parts["terminated"] or parts["truncated"] else mask}
             parts |= {"agent": agent, "rewards": self.env.rewards}

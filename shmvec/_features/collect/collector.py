@@ -245,10 +245,8 @@ class Collector:
             for stage, saved in zip(holding, own["pending"], strict=True):
                 stage.load_held(saved)
             is_whole = own.get("whole", np.ones(len(own["first"]), np.bool_))
-            self._noise, self._totals = (
-                own["noise"],
-                Totals(own["returns"], own["lengths"], is_whole),
-            )
+            totals = Totals(own["returns"], own["lengths"], is_whole)
+            self._noise, self._totals = own["noise"], totals
             self._scorer.reports |= own.get("reports", False)
             self._stand_at(
                 Position(own["obs"], own["memory"], own["first"], own["rewards"], own["infos"])

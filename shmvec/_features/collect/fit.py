@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 
-from shmvec._base.errors import (
-    ResourceError,
-)
+from shmvec._base.errors import ResourceError
 from shmvec._base.machine import memory_ceiling
 from shmvec._base.source import Source, Spec
 from shmvec._base.trees import Tree

@@ -32,11 +32,8 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
 
     def __init__(self, crew: Crew, stream: int, seeds: np.random.SeedSequence) -> None:
         self.classes, self._swaps = Classes(), True
-        self._aside, self._stream, self._seeds = (
-            functools.partial(crew.aside, stream),
-            stream,
-            seeds,
-        )
+        self._aside = functools.partial(crew.aside, stream)
+        self._stream, self._seeds = stream, seeds
         self.keys: list[object] = []  # JAX's, as they were renewed
         self._renewals = 0  # how often a generator was asked for
         self._made: dict[int, object] = {}

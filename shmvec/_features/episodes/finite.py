@@ -237,9 +237,8 @@ class _Labelled(Schedule):
         last.end_with(self.tree, np.arange(1), last.infos)
         keys = [*self._labels, *(key for x in self.spec.stages for key in x.inner.ending_keys)]
         kept = {key: x for key, x in last.infos.items() if str(key).removeprefix("_") in keys}
-        last.obs, last.infos = (
-            (last.obs, kept) if first is None else (first.obs, first.infos | kept)
-        )
+        last.obs = last.obs if first is None else first.obs
+        last.infos = kept if first is None else first.infos | kept
         return last
 
     def _padded(self) -> Rows:

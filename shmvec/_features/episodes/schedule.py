@@ -243,11 +243,8 @@ class Schedule:
         if self._unreported or not parts:
             ids, self._unreported = self._unreported[:count], self._unreported[count:]
             lost = Rows.of_reset(np.array(ids, np.int64), blank_obs(self._space, len(ids)), {})
-            lost.first, lost.truncated, lost.restarted = (
-                lost.truncated,
-                lost.first,
-                lost.first.copy(),
-            )
+            lost.first, lost.truncated = lost.truncated, lost.first
+            lost.restarted = lost.truncated.copy()
             parts.append(lost)
         return parts[0] if len(parts) == 1 else join(self.tree, parts)
 

@@ -59,10 +59,8 @@ def load(
             raise BadValueError(f"state version {state['version']} needs a newer shmvec")
         listed = [_result(copy.deepcopy(each)) for each in state["results"]]
         tries = {(int(x), int(y)): int(count) for x, y, count in state.get("tries", ())}
-        seed, saved = (
-            state["seed"],
-            {name: {**_DEFAULTS, **state}[name] for name in identity._fields},
-        )
+        seed = state["seed"]
+        saved = {name: {**_DEFAULTS, **state}[name] for name in identity._fields}
     except BadValueError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -47,10 +47,8 @@ class _Scaling(Stage):
     def on_restore(self, before: Mapping[str, object], obs: object) -> None:
         """Others may hold the statistics, so the object stays."""
         statistics = cast(Statistics, before["statistics"])
-        statistics.__shmvec__, self.public.statistics = (
-            self.public.statistics.__shmvec__,
-            statistics,
-        )
+        statistics.__shmvec__ = self.public.statistics.__shmvec__
+        self.public.statistics = statistics
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -122,11 +120,8 @@ class ScaleObservations(_Scaling):
         lost, final = rows.lost(), rows.with_final()
         if lost is not None:  # such a row repeats an observation, unless a reset came with it
             counted = counted & ~(lost if final is None else lost & ~final)
-        finals = (
-            {}
-            if final is None
-            else {at: cast(Plain, rows.finals)["final_obs"][at] for at in np.flatnonzero(final)}
-        )
+        ends = () if final is None else np.flatnonzero(final)
+        finals = {at: cast(Plain, rows.finals)["final_obs"][at] for at in ends}
         for at, obs in finals.items():
             for path in scaler.moments:
                 require_finite(scaler.leaf(obs, path)[None], [ids[at]], "final observation", path)

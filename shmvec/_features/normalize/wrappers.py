@@ -70,11 +70,8 @@ class NormalizeObservation(Normalizer):
         shapes = _chosen_shapes(beneath, keys, spec)
         self.statistics = Statistics("observation", shapes, clip, epsilon)
         self.single_observation_space = _bounded(beneath, self.statistics)
-        agents = (
-            envs.unwrapped.metadata["possible_agents"]
-            if spec.agents and not spec.takes_turns
-            else []
-        )
+        is_joint = spec.agents and not spec.takes_turns
+        agents = envs.unwrapped.metadata["possible_agents"] if is_joint else []
         owners = {x: agents.index(x[0]) for x in shapes if x and x[0] in agents}
         use_stage(self, ScaleObservations(self, beneath, spec.takes_turns, owners))
 

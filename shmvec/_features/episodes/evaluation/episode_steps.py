@@ -61,9 +61,8 @@ class EpisodeSteps(StepLog):
 
     def on_rows(self, rows: Rows) -> Rows:
         lost = rows.lost()
-        for env_id in (
-            () if lost is None else rows.env_ids[lost & self.has_obs[rows.env_ids]].tolist()
-        ):
+        failed = () if lost is None else rows.env_ids[lost & self.has_obs[rows.env_ids]].tolist()
+        for env_id in failed:
             action = _one(self.actions, self.sent, env_id) if self.has_action[env_id] else None
             self._failed[env_id] = _one(self.observations, self.shown, env_id), action
         # What is kept adds up to the return. The policy gets the rewards that it was trained on.

@@ -63,8 +63,6 @@ def _arrays(value: object) -> object:
     if isinstance(value, dict):
         return {key: _arrays(each) for key, each in value.items()}
     cells = np.array(value, object)
-    return (
-        np.array(value)
-        if all(isinstance(x, int | float) for x in cells.flat)
-        else tuple(cast(list[object], value))
-    )
+    if all(isinstance(x, int | float) for x in cells.flat):
+        return np.array(value)
+    return tuple(cast(list[object], value))
