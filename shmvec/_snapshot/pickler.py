@@ -46,6 +46,7 @@ from shmvec._snapshot.reseeding import make_generator
 _UNNAMED = script.ATOMS - {bytes} | {tuple}  # what never goes by a name
 _NO_SENTINELS = frozenset({list, dict, types.BuiltinFunctionType})
 _CODE = (type, types.FunctionType)
+_OWNERS = (type, types.ModuleType)
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.SeedSequence, random.Random)
 _FRAMEWORKS = {"gymnasium", "shmvec"}  # whose pickling hooks are sound
 _LOWEST_ADDRESS = 1 << 22
@@ -105,6 +106,8 @@ class StatePickler(views.ViewPickler):
             return self._names[id(obj)]
         if issubclass(kind, _CODE):
             return _our_name(obj)
+        if type(obj) is types.BuiltinFunctionType and isinstance(obj.__self__, _OWNERS):
+            return None  # it has a name of its own, though any enum holds `object.__new__` too
         home = self._homes.get(id(obj))
         if home and script.holds(home, obj) and self._is_constant(obj):
             return "attribute", *home, kind.__name__

@@ -244,3 +244,27 @@ def test_a_class_that_has_captured_a_setting_of_the_run_is_the_envs_own():
         envs.restore(saved.read_bytes())
         print(*(rank for rank, _ in envs.call("where")))"""
     assert [scripts.output_of(code) for _ in range(2)] == ["0 1"] * 2
+
+
+def test_a_snapshot_does_not_need_an_unrelated_module():
+    Path("colours.py").write_text("import enum\nfrom math import sin\nTint = enum.Enum('T', 'A')")
+    code = """
+        import math, pathlib, sys
+        import shmvec
+        from tests.support.envs import Counter
+        class Holder(Counter):
+            self_contained = True
+            def __init__(self):
+                super().__init__()
+                self.tools = math.sin, object.__new__
+        if sys.argv[1] == "save":
+            import colours
+        with shmvec.AsyncVectorEnv([Holder], num_workers=0) as envs:
+            envs.reset()
+            if sys.argv[1] == "save":
+                pathlib.Path("state").write_bytes(envs.snapshot())
+            envs.restore(pathlib.Path("state").read_bytes())
+            print(envs.get_attr("tools")[0][0](0), "colours" in sys.modules)
+    """
+    assert scripts.output_of(code, "save") == "0.0 True"
+    assert scripts.output_of(code, "load") == "0.0 False"
