@@ -45,11 +45,19 @@ def interrupted(operation, after, as_a_signal=False):
         frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = step, True, False
         return step
 
-    try:
-        sys.settrace(trace)  # inside, as a real signal may come just after it
-        operation()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
+    def attempt():
+        """A generator has an `exc_info` of its own. An interrupt as an `except` begins or ends,
+        where no signal can land, leaves that set, and it would hold the pool's frames."""
+        try:
+            sys.settrace(trace)  # inside, as a real signal may come just after it
+            operation()
+        except KeyboardInterrupt:
+            was_interrupted = True
+        else:
+            was_interrupted = False
+        finally:
+            sys.settrace(None)
+        yield was_interrupted
+
+    (was_interrupted,) = attempt()
+    return was_interrupted
