@@ -161,6 +161,18 @@ class Rollouts:
         for rollout in rollouts:
             start = assert_is_part_of(rollout, expected, start)
 
+    def test_a_policy_that_draws_as_it_loads_leaves_the_envs_their_draws(self, options, way):
+        class Policy:
+            def __reduce__(self):
+                return lambda: (np.random.random(), random.random(), by_row)[-1], ()
+
+            __call__ = staticmethod(by_row)
+
+        factories = counters(4, Uneven)
+        with shmvec.AsyncVectorEnv(factories, **options) as envs:
+            rollout = shmvec.Collector(envs, Policy(), seed=3, **way).collect(6)
+        assert_is_part_of(rollout, plain_loop(factories, by_row, 6, 3), 0)
+
     def test_nested_and_variable_spaces(self, options):
         space = spaces.Dict(
             text=spaces.Text(5),

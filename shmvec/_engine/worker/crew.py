@@ -231,7 +231,12 @@ class Crew:
 @functools.cache
 def _more_streams(core: Core) -> Streams:
     """Stream 0 is that of whichever env held the generators last."""
-    return new_streams(core, 3)
+    streams = new_streams(core, 3)
+    for stream in (1, 2):  # or they would share that env's bit generator
+        streams.hand_to(stream)
+        np.random.mtrand.set_bit_generator(np.random.MT19937(stream))
+    streams.hand_to(0)
+    return streams
 
 
 def _dumps(value: object, what: str) -> bytes:

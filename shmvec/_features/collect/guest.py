@@ -46,15 +46,17 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
 
     def load(self, packed: Packed) -> object:
         """It runs as that code does, as unpickling may draw too."""
-        for name in packed.imports:
-            with contextlib.suppress(ImportError):  # the policy will meet it, or expects it
-                importlib.import_module(name)
+        torch = sys.modules.get("torch")
+        envs_state = torch and torch.get_rng_state()
+        self._aside(_import, packed.imports)
         if packed.caller != os.getpid():
             _keep_jax_off_the_gpu()
         _sweep(len(packed.pickled))
         of_jax = packed.modes._replace(torch=None).unlike_here()  # it rounds arrays as they arrive
         with self, of_jax.held() if of_jax else contextlib.nullcontext():
             loaded = self._aside(self._load, packed)
+        if torch:
+            torch.set_rng_state(envs_state)
         if "torch" in sys.modules:
             seed = self._seeds.generate_state(3).item(2)
             self._torch_state = sys.modules["torch"].Generator().manual_seed(seed).get_state()
@@ -96,7 +98,7 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
         loaded = pickling.loads(packed.pickled, self._resolve)
         python, numpy = self._seeds.generate_state(2).tolist()
         random.seed(python)
-        np.random.mtrand.set_bit_generator(np.random.MT19937(numpy))  # the envs keep theirs
+        np.random.mtrand.set_bit_generator(np.random.MT19937(numpy))
         return loaded
 
     def _resolve(self, stand_in: Renewed | Jitted | str) -> object:
@@ -125,6 +127,12 @@ class Guest(contextlib.AbstractContextManager["Guest"]):
         if kind.__module__.startswith("torch"):
             return kind().manual_seed(seed)
         return kind(seed if details is None else details(seed))
+
+
+def _import(names: list[str]) -> None:
+    for name in names:
+        with contextlib.suppress(ImportError):  # the policy will meet it, or expects it
+            importlib.import_module(name)
 
 
 def _sweep(size: int) -> None:
