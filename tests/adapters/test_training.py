@@ -285,3 +285,11 @@ if __name__ == "__main__":
 
 def test_jax_policies():
     assert scripts.output_of(JAX) == "done"
+
+
+def test_the_callers_modes_import_no_framework_in_a_worker():
+    require("jax")
+    with shmvec.AsyncVectorEnv(counters(1), context="spawn") as envs:
+        shmvec.Collector(envs, lambda obs: [0], in_workers=True).collect(1)
+        (modules,) = envs.call("run", lambda _: set(__import__("sys").modules))
+    assert "numpy" in modules and modules.isdisjoint(["jax", "torch"])

@@ -32,7 +32,8 @@ def _get(setting: _Setting) -> object:
     if owner == "<torch>":
         return torch_switches.SWITCHES[name].get(sys.modules["torch"])
     if owner == "<jax>":
-        return getattr(sys.modules["jax"].config, name)
+        value = getattr(sys.modules["jax"].config, name)
+        return getattr(value, "value", value)  # to unpickle its enum would import JAX
     if owner == "<environ>":
         return os.environ.get(name)
     if owner == "<numpy>":
