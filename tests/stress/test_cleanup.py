@@ -152,6 +152,24 @@ def test_nothing_outlives_a_killed_caller(moment, platform):
         script.communicate("x")
 
 
+def test_a_nudge_ends_no_worker_while_it_makes_its_semaphore():
+    code = """
+    import os, pathlib, posix_ipc, shmvec, signal
+    from tests.support.envs import Counter
+    def make(name, flags=0, real=posix_ipc.Semaphore, caller=os.getpid()):
+        if flags and os.getpid() != caller:
+            os.kill(os.getpid(), signal.SIGUSR2)  # as when the caller has just been killed
+            pathlib.Path("whole").touch()
+        return real(name, flags)
+    posix_ipc.Semaphore = make
+    try:
+        shmvec.AsyncVectorEnv([Counter], context="fork")
+    except shmvec.WorkerDiedError as error:
+        print("SIGUSR2" in str(error), os.path.exists("whole"))
+    """
+    assert scripts.output_of(code, SHMVEC_PORTABLE="1") == "True True"
+
+
 @pytest.mark.alone
 def test_no_name_lasts_while_a_pool_runs(platform):
     names = leaks.names()

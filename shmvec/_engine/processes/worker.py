@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shmvec._base.errors import ShmvecError
@@ -55,7 +55,8 @@ def run_worker(
     _follow_template(wiring, birth)
     wiring.close(keep=wiring.descriptors_of(worker))
     own.name_process(f"shmvec-w{worker}")
-    server = Server(wiring, control, worker, generation)
+    with _nudged_later():  # an end inside `sem_open` would leave the C library's temporary file
+        server = Server(wiring, control, worker, generation)
     block, tally = server.block, server.tally
     block.marks[:] = activity.new_marks(len(block.marks))
     block.states[:] = bytes(len(block.states))
@@ -136,6 +137,18 @@ def _follow_template(wiring: Wiring, birth: Birth) -> None:
     own.die_with_writer(birth.lifeline)
     if os.getppid() != birth.template_pid:
         os._exit(1)
+
+
+@contextlib.contextmanager
+def _nudged_later() -> Iterator[None]:
+    nudges: list[int] = []
+    before = signal.signal(signal.SIGUSR2, lambda number, _: nudges.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR2, signal.SIG_DFL if before is None else before)
+    if nudges:
+        signal.raise_signal(signal.SIGUSR2)
 
 
 def _close_when_nudged(
