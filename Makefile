@@ -11,10 +11,10 @@ INSTALL := pip install -q --no-compile
 # With a skipped framework as a failure, and on loopback alone, for Ray's sake.
 STRICT := SHMVEC_NO_SKIPS=1 $(ALL)/python -m tools.isolated
 FRAMEWORK_TESTS := tests/adapters --ignore=tests/adapters/test_ding.py
-# These do not depend on the core. They run with the rest, and so not again on the twin.
+# These do not depend on the core, and so do not run again on the twin.
 NOT_CORE := tests/engine/test_libraries.py tests/engine/test_listed.py tests/snapshot/test_code.py
-CORE_TESTS := tests/engine tests/vector tests/snapshot $(NOT_CORE:%=--ignore=%)
-OTHER_TESTS := $(NOT_CORE) tests/bench tests/docs tests/features tests/formats tests/stress
+CORE_TESTS := tests/engine tests/vector tests/snapshot
+OTHER_TESTS := tests/bench tests/docs tests/features tests/formats tests/stress
 IN_PAIRS = $(MAKE) -j2 --output-sync --no-print-directory
 
 # Tests start many interpreters, and each would compile its imports again.
@@ -40,7 +40,7 @@ test-twin: .venv/ready
 	SHMVEC_PURE=1 $(MAKE) --no-print-directory test
 
 twin-core:
-	SHMVEC_PURE=1 $(BIN)/pytest -q -m 'not alone and not slow' $(CORE_TESTS)
+	SHMVEC_PURE=1 $(BIN)/pytest -q -m 'not alone and not slow' $(CORE_TESTS) $(NOT_CORE:%=--ignore=%)
 
 test-sanitized: .venv/ready
 	$(BIN)/python -m tools.sanitized
