@@ -108,7 +108,7 @@ class Seat:
             "row": tuple(self._group.loop.writer.latest(member)),
             "reset_due": member.reset_due,
             "lost": lost and (lost.seed, lost.early_start),
-            "options": member.options and pickling.loads(member.options),
+            "options": self.reset_options,
             "episodes": (member.episodes.in_process, member.episodes.since_seed),
         }
 

@@ -48,15 +48,16 @@ class Resumed(NamedTuple):
 def resumed(asked: Asked, schedule: Schedule, pool: Pool) -> Iterator[Resumed]:
     """The schedule then runs only what the log lacks."""
     tag, (facts, modules) = identity.plain_tag(asked.tag), identity.describe(asked.envs, pool)
-    call = {"seed": asked.seed, **schedule.identity()._asdict(), "chunk": asked.chunk}
+    whose = schedule.identity()
+    call = {"seed": asked.seed, **whose._asdict(), "chunk": asked.chunk}
     header = {**call, "tag": tag, "envs": facts}
     with contextlib.closing(Log(asked.path, header, modules, asked.trees)) as log:
         reused = [x for x in log.found.lines.values() if _answers(x, asked.trees is not None)]
         results = [
             x.result if asked.trees else dataclasses.replace(x.result, steps=None) for x in reused
         ]
-        counts, repeats = Counter(each.index for each in results), schedule.identity().repeats
-        finished = {index for index in counts if counts[index] == repeats}
+        counts = Counter(each.index for each in results)
+        finished = {index for index in counts if counts[index] == whose.repeats}
         checked = CheckedPass(
             schedule.shard, asked.to_reset, finished, log.found.digests, log.path, asked.is_grouped
         )
